@@ -1,0 +1,188 @@
+package engine
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+)
+
+// The bounds of a lease's TTL, in seconds. etcd grants nothing under 2.
+const (
+	MinTTL     = 2
+	DefaultTTL = 10
+	MaxTTL     = 300
+)
+
+const (
+	maxPort = 65535
+	// maxExact is the largest integer that every JSON reader keeps exact.
+	maxExact = 1<<53 - 1
+)
+
+// Registration declares everything that one lease holds.
+type Registration struct {
+	BootID string `json:"boot_id"`
+	// Lease is a UUID that the process picks and keeps secret.
+	Lease      string `json:"lease"`
+	TTLSeconds int    `json:"ttl_seconds,omitzero"`
+	// Generation is sent back when republishing, so that boots keep their
+	// order after etcd has lost its data.
+	Generation int64 `json:"generation,omitzero"`
+	// Seq rises with each change; a lower one than stored changes nothing.
+	Seq int64 `json:"seq,omitzero"`
+	// Ready is true when nil.
+	Ready *bool `json:"ready,omitzero"`
+	Spec
+	Workers []Worker `json:"workers,omitempty"`
+}
+
+// Limits bound one registration. A zero field means its default.
+type Limits struct {
+	// Workers is the most ranks in an engine. The default is 4,096.
+	Workers int
+	// Addresses is the most KV base addresses of a worker. The default is 4,096.
+	Addresses int
+	// PayloadBytes is the largest payload of a worker. The default is 8 MiB.
+	PayloadBytes int
+	// Depth is the deepest nesting of JSON. The default is 32.
+	Depth int
+}
+
+// WithDefaults returns l with its zero fields filled in.
+func (l Limits) WithDefaults() Limits {
+	return Limits{
+		Workers:      cmp.Or(l.Workers, 4096),
+		Addresses:    cmp.Or(l.Addresses, 4096),
+		PayloadBytes: cmp.Or(l.PayloadBytes, 8<<20),
+		Depth:        cmp.Or(l.Depth, 32),
+	}
+}
+
+// Normalize fills in defaults, and brings ids, hosts and the spec to their
+// canonical form, in place. It returns CodeInvalid or CodeTooLarge for the
+// first field that is wrong.
+func (r *Registration) Normalize(limits Limits) (err error) {
+	limits = limits.WithDefaults()
+	if r.BootID, err = ParseUUID("boot_id", r.BootID); err != nil {
+		return err
+	}
+	if r.Lease, err = ParseUUID("lease", r.Lease); err != nil {
+		return err
+	}
+	if r.Lease == r.BootID {
+		return Errorf(CodeInvalid, "lease equals boot_id %s: the boot id is public and the lease is a secret, so generate two UUIDs", r.BootID)
+	}
+	r.TTLSeconds = cmp.Or(r.TTLSeconds, DefaultTTL)
+	if err := cmp.Or(
+		checkRange("ttl_seconds", r.TTLSeconds, MinTTL, MaxTTL),
+		checkRange("generation", r.Generation, 0, maxExact),
+		checkRange("seq", r.Seq, 0, maxExact),
+		r.normalize(limits),
+	); err != nil {
+		return err
+	}
+	return r.normalizeWorkers(limits)
+}
+
+func (r *Registration) normalizeWorkers(limits Limits) error {
+	if len(r.Workers) > limits.Workers {
+		return Errorf(CodeTooLarge, "workers has %d entries, over the limit of %d", len(r.Workers), limits.Workers)
+	}
+	if r.Workerless && len(r.Workers) > 0 {
+		return invalid("workerless", true, "a workerless engine publishes no ranks, but workers has %d", len(r.Workers))
+	}
+	seen := make(map[Rank]int, len(r.Workers))
+	for i := range r.Workers {
+		w := &r.Workers[i]
+		field := fmt.Sprintf("workers[%d]", i)
+		if err := w.normalize(field, r.Parallel, limits); err != nil {
+			return err
+		}
+		if first, twice := seen[w.Rank]; twice {
+			return invalid(field+".rank", w.Rank, "workers[%d] has the same rank", first)
+		}
+		seen[w.Rank] = i
+	}
+	return nil
+}
+
+func (w *Worker) normalize(field string, p Parallel, limits Limits) (err error) {
+	for _, axis := range [...]struct {
+		name       string
+		rank, size int
+	}{{"dp", w.Rank.DP, p.DP}, {"pp", w.Rank.PP, p.PP}, {"tp", w.Rank.TP, p.TP}, {"pcp", w.Rank.PCP, p.PCP}} {
+		if axis.rank < 0 || axis.rank >= axis.size {
+			return invalid(field+".rank."+axis.name, axis.rank, "want 0 to %d, as parallel.%s is %d", axis.size-1, axis.name, axis.size)
+		}
+	}
+	if w.Host, err = parseHost(field+".host", w.Host); err != nil {
+		return err
+	}
+	if len(w.Ports) == 0 || len(w.Ports) > 16 {
+		return Errorf(CodeInvalid, `%s.ports has %d entries: want 1 to 16, such as {"side_channel": 5600}`, field, len(w.Ports))
+	}
+	for name, port := range w.Ports {
+		if err := cmp.Or(CheckName("a name in "+field+".ports", name), checkRange(field+".ports."+name, port, 1, maxPort)); err != nil {
+			return err
+		}
+	}
+	if n := max(len(w.KVBaseAddrs), len(w.BlockLens)); n > limits.Addresses {
+		return Errorf(CodeTooLarge, "%s has %d kv_base_addrs or block_lens, over the limit of %d", field, n, limits.Addresses)
+	}
+	for i, n := range w.BlockLens {
+		if n < 0 || n > maxExact {
+			return checkRange(fmt.Sprintf("%s.block_lens[%d]", field, i), n, 0, maxExact)
+		}
+	}
+	if len(w.Payload) > limits.PayloadBytes {
+		return Errorf(CodeTooLarge, "%s.payload has %d bytes, over the limit of %d", field, len(w.Payload), limits.PayloadBytes)
+	}
+	return cmp.Or(
+		checkIdentifier(field+".engine_id", w.EngineID, 256),
+		checkRange(field+".memory_epoch", w.MemoryEpoch, 0, maxExact),
+	)
+}
+
+// CheckRemote refuses a normalized registration that names a loopback host.
+// It is for one that came from another machine, where peers would dial themselves.
+func (r *Registration) CheckRemote() error {
+	const why = "peers on other machines cannot dial a loopback host; give this machine's address"
+	for i := range r.Workers {
+		if host := r.Workers[i].Host; IsLoopback(host) {
+			return invalid(fmt.Sprintf("workers[%d].host", i), host, why)
+		}
+	}
+	if r.Bootstrap != nil && IsLoopback(r.Bootstrap.Host) {
+		return invalid("bootstrap.host", r.Bootstrap.Host, why)
+	}
+	if addr, ok := r.EndpointAddress(); ok && IsLoopback(addr.Host) {
+		return invalid("endpoint", r.Endpoint, why)
+	}
+	return nil
+}
+
+// DrainRequest is the optional body of a drain or an undrain.
+type DrainRequest struct {
+	// BootID, if given, must be the current boot.
+	BootID string `json:"boot_id,omitzero"`
+	Reason string `json:"reason,omitzero"`
+	Sticky bool   `json:"sticky,omitzero"`
+}
+
+// Normalize checks the request and makes its boot id canonical.
+func (d *DrainRequest) Normalize() (err error) {
+	if d.BootID != "" {
+		if d.BootID, err = ParseUUID("boot_id", d.BootID); err != nil {
+			return err
+		}
+	}
+	d.Reason = strings.TrimSpace(d.Reason)
+	return checkLength("reason", d.Reason, 512)
+}
+
+func checkRange[N int | int64](field string, n, least, most N) error {
+	if n < least || n > most {
+		return invalid(field, n, "want %d to %d", least, most)
+	}
+	return nil
+}

@@ -1,0 +1,103 @@
+// Package engine holds kvregistry's words as types: engines, boots, workers and
+// leases, with their validation and their errors. It does no I/O.
+package engine
+
+import "encoding/json"
+
+// Role says which side of a KV transfer an engine can take.
+type Role string
+
+// The roles. A prefill engine produces KV, a decode engine consumes it.
+const (
+	Prefill Role = "prefill"
+	Decode  Role = "decode"
+	Both    Role = "both"
+)
+
+// Produces reports whether the role can be the producer of a transfer.
+func (r Role) Produces() bool { return r == Prefill || r == Both }
+
+// Consumes reports whether the role can be the consumer of a transfer.
+func (r Role) Consumes() bool { return r == Decode || r == Both }
+
+// Connector names the protocol by which an engine moves KV.
+type Connector string
+
+// The connectors whose rules the registry knows.
+const (
+	Generic         Connector = "generic"
+	NIXL            Connector = "nixl"
+	NIXLPush        Connector = "nixl-push"
+	Mooncake        Connector = "mooncake"
+	FlagCX          Connector = "flagcx"
+	Ascend          Connector = "ascend"
+	AscendLayerwise Connector = "ascend-layerwise"
+	SGLang          Connector = "sglang"
+)
+
+// Connectors lists every connector.
+func Connectors() []Connector {
+	return []Connector{Generic, NIXL, NIXLPush, Mooncake, FlagCX, Ascend, AscendLayerwise, SGLang}
+}
+
+// Spec describes a boot. It is fixed for the boot's life, and every process of
+// the boot must send the same one.
+type Spec struct {
+	Role      Role      `json:"role"`
+	Connector Connector `json:"connector,omitzero"`
+	// Endpoint is the URL that routers send requests to.
+	Endpoint string            `json:"endpoint,omitzero"`
+	Model    Model             `json:"model"`
+	KV       KV                `json:"kv,omitzero"`
+	Parallel Parallel          `json:"parallel,omitzero"`
+	Labels   map[string]string `json:"labels,omitempty"`
+	// Bootstrap is the engine's one bootstrap server (SGLang, vLLM's Mooncake).
+	Bootstrap *HostPort `json:"bootstrap,omitzero"`
+	// Workerless marks an engine that is routable but publishes no ranks.
+	Workerless bool `json:"workerless,omitzero"`
+	// Features are capabilities that select newer pairing rules.
+	Features []string `json:"features,omitempty"`
+	// Extra is a small JSON object that the registry stores and returns.
+	Extra json.RawMessage `json:"extra,omitempty"`
+}
+
+// Model identifies the weights. Zero fields are "not given".
+type Model struct {
+	Name     string `json:"name"`
+	Revision string `json:"revision,omitzero"`
+	Layers   int    `json:"layers,omitzero"`
+	KVHeads  int    `json:"kv_heads,omitzero"`
+	MLA      *bool  `json:"mla,omitzero"`
+}
+
+// KV describes the cache's format. Zero fields are "not given".
+type KV struct {
+	DType     string `json:"dtype,omitzero"`
+	BlockSize int    `json:"block_size,omitzero"`
+	Layout    string `json:"layout,omitzero"`
+	Hash      string `json:"hash,omitzero"`
+}
+
+// HostPort is a server's address. An IPv6 host has no brackets.
+type HostPort struct {
+	Host string `json:"host"`
+	Port int    `json:"port"`
+}
+
+// Publishers is the number of PCP ranks that must register. vLLM's connectors
+// publish one replica per distinct DCP shard; in Ascend and SGLang every rank
+// listens for itself.
+func (s *Spec) Publishers() int {
+	p := s.Parallel.WithDefaults()
+	switch s.Connector {
+	case Ascend, AscendLayerwise, SGLang:
+		return p.PCP
+	default:
+		return min(p.PCP, p.DCP)
+	}
+}
+
+// Needs reports whether the engine is incomplete without the given rank.
+func (s *Spec) Needs(r Rank) bool {
+	return !s.Workerless && r.PCP < s.Publishers()
+}

@@ -1,0 +1,89 @@
+package engine
+
+import "time"
+
+// State says whether an engine can be routed to and looked up.
+type State string
+
+// The states, in order of precedence. Only Ready is routed to; Draining and
+// Unready can still be looked up.
+const (
+	Down       State = "down"
+	Incomplete State = "incomplete"
+	Draining   State = "draining"
+	Unready    State = "unready"
+	Ready      State = "ready"
+)
+
+// States lists every state.
+func States() []State { return []State{Down, Incomplete, Draining, Unready, Ready} }
+
+// The values of a summary's Reason. A draining engine has the drain's own text.
+const (
+	// ReasonExpired means that every lease lapsed. The same boot may return.
+	ReasonExpired    = "expired"
+	ReasonStopped    = "stopped"
+	ReasonCrashed    = "crashed"
+	ReasonEvicted    = "evicted"
+	ReasonSuperseded = "superseded"
+	// ReasonEndpointTaken means that a later boot under another name has the same endpoint.
+	ReasonEndpointTaken = "endpoint_taken"
+)
+
+// WarningEngineIDReused says that a boot uses an earlier boot's engine id, so
+// connectors that cache by id will not notice the restart.
+const WarningEngineIDReused = "engine_id_reused"
+
+// Summary is what routers and operators see of a boot. It never holds memory
+// addresses, payloads or leases.
+type Summary struct {
+	Namespace  string `json:"namespace"`
+	Name       string `json:"name"`
+	BootID     string `json:"boot_id"`
+	Generation int64  `json:"generation"`
+	// Version is an opaque digest of the boot's worker data.
+	Version string `json:"version"`
+	State   State  `json:"state"`
+	Reason  string `json:"reason,omitzero"`
+	// SupersededBy is the successor's boot id, in a down event.
+	SupersededBy string    `json:"superseded_by,omitzero"`
+	Missing      []Rank    `json:"missing"`
+	Warnings     []string  `json:"warnings"`
+	StartedAt    time.Time `json:"started_at"`
+	Drain        *Drain    `json:"drain,omitzero"`
+	Spec
+	Replicas []Replica `json:"replicas"`
+	// Hosts are the distinct hosts of the workers, sorted.
+	Hosts []string `json:"hosts"`
+}
+
+// Replica is the first worker of one DP rank.
+type Replica struct {
+	DP       int            `json:"dp"`
+	EngineID string         `json:"engine_id,omitzero"`
+	Host     string         `json:"host"`
+	Ports    map[string]int `json:"ports"`
+}
+
+// Drain is a standing request not to route to an engine.
+type Drain struct {
+	Reason string `json:"reason,omitzero"`
+	// Sticky drains outlive the boot.
+	Sticky bool `json:"sticky,omitzero"`
+	// By is the name of the token that asked.
+	By string    `json:"by,omitzero"`
+	At time.Time `json:"at"`
+}
+
+// Boot is one life of an engine, as its history remembers it.
+type Boot struct {
+	BootID     string    `json:"boot_id"`
+	Generation int64     `json:"generation"`
+	Hosts      []string  `json:"hosts"`
+	EngineIDs  []string  `json:"engine_ids,omitempty"`
+	StartedAt  time.Time `json:"started_at"`
+	// EndedAt and Reason are zero while the boot lives.
+	EndedAt      time.Time `json:"ended_at,omitzero"`
+	Reason       string    `json:"reason,omitzero"`
+	SupersededBy string    `json:"superseded_by,omitzero"`
+}
