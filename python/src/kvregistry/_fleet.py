@@ -1,0 +1,77 @@
+"""Turns a watch's events into a table, doubting the registry while it is unsettled. No I/O and no locks."""
+
+from dataclasses import dataclass, replace
+
+from .engine import Summary
+from .replies import Event
+
+
+@dataclass(frozen=True)
+class Change:
+    """A change to a table."""
+
+    engine: Summary
+    """A new or changed engine; or, with the state "down", a boot that has left the table."""
+    previous: Summary | None
+    """What the table held of the same boot."""
+
+
+def doubtful(held: Summary, said: Summary | None) -> bool:
+    """Reports whether an unsettled registry could say this of a live engine."""
+    if said is None or said.generation < held.generation:
+        return said is None or said.boot_id != held.boot_id or not _final(said)
+    return said.boot_id == held.boot_id and (said.state == "incomplete" or (said.state == "down" and not _final(said)))
+
+
+def _final(engine: Summary) -> bool:
+    return engine.state == "down" and engine.reason != "expired"
+
+
+def ending(held: Summary, said: Summary | None) -> Summary | None:
+    """Returns the held boot as down, if what the registry says of its name means that."""
+    if said is None:
+        return replace(held, state="down", reason="expired")
+    if said.boot_id != held.boot_id:
+        return replace(held, state="down", reason="superseded", superseded_by=said.boot_id)
+    return said if said.state == "down" else None
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.engines: dict[str, Summary] = {}
+        self.settled = False
+        # The registry's last word on each name that is kept against it; None for "absent".
+        self._doubted: dict[str, Summary | None] = {}
+
+    def apply(self, event: Event) -> list[Change]:
+        if event.settled is not None:
+            self.settled = event.settled
+        said: dict[str, Summary | None] = {}
+        if event.kind == "snapshot":
+            said = dict.fromkeys(self.engines)
+        elif event.kind == "bookmark" and self.settled:
+            said = dict(self._doubted)
+        for engine in event.engines:
+            if event.kind != "down" or not self._late(engine):
+                said[engine.name] = engine
+        return [change for name, word in said.items() for change in self._reconcile(name, word)]
+
+    def _late(self, down: Summary) -> bool:
+        """Reports whether the registry has already told of a later boot than this one."""
+        last = self._doubted.get(down.name, self.engines.get(down.name))
+        return last is not None and last.boot_id != down.boot_id and last.generation > down.generation
+
+    def _reconcile(self, name: str, said: Summary | None) -> list[Change]:
+        held = self.engines.get(name)
+        if held is not None and not self.settled and doubtful(held, said):
+            self._doubted[name] = said
+            return []
+        self._doubted.pop(name, None)
+        changes = []
+        if held is not None and (down := ending(held, said)):
+            changes.append(Change(down, self.engines.pop(name)))
+            held = None
+        if said is not None and said.state != "down" and said != held:
+            self.engines[name] = said
+            changes.append(Change(said, held))
+        return changes

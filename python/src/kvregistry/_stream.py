@@ -1,0 +1,94 @@
+"""One watch connection, read as events."""
+
+import json
+import time
+from collections.abc import Generator, Iterator
+from http.client import HTTPResponse
+
+from ._socket import DeadlineSocket
+from ._transport import MAX_REPLY_BYTES, NETWORK_ERRORS, SHAPE_ERRORS, Transport, interpret, read_body
+from ._wire import decode
+from .engine import Summary
+from .errors import RegistryError, Unavailable
+from .replies import Event, Listing
+
+
+class Watch:
+    """The events of one connection to one replica. Iterate once; close() ends it from any thread."""
+
+    def __init__(self, transport: Transport, target: str, timeout: float, silence: float) -> None:
+        self._transport = transport
+        self._target = target
+        self._timeout = timeout
+        self._silence = silence
+        self._socket: DeadlineSocket | None = None
+        self._closed = False
+
+    def __iter__(self) -> Generator[Event, None, None]:
+        """Yields a snapshot, then changes. Raises Unavailable when the stream breaks or falls silent."""
+        failures = []
+        for server in self._transport.in_order():
+            started = False
+            try:
+                sock = self._socket = self._transport.connect(server, time.monotonic() + self._timeout)
+                if self._closed:
+                    return
+                headers = {"Accept": "text/event-stream"}
+                with self._transport.send(server, sock, "GET", self._target, None, headers) as response:
+                    if response.status != 200:
+                        interpret(response, read_body(response))
+                    for event in self._events(sock, response):
+                        started = True
+                        yield event
+                raise Unavailable("the watch ended")
+            except Unavailable as error:
+                failures.append(f"{server.url}: {error.detail}")
+            except RegistryError:
+                raise
+            except (*NETWORK_ERRORS, *SHAPE_ERRORS) as error:
+                failures.append(f"{server.url}: {error}")
+            finally:
+                self._abandon()
+            if self._closed:
+                return
+            self._transport.avoid(server)
+            if started:
+                break
+        raise Unavailable("; ".join(failures))
+
+    def close(self) -> None:
+        self._closed = True
+        if sock := self._socket:
+            sock.interrupt()
+
+    def _abandon(self) -> None:
+        if sock := self._socket:
+            sock.discard()
+
+    def _events(self, sock: DeadlineSocket, response: HTTPResponse) -> Iterator[Event]:
+        kind, data = "", bytearray()
+        sock.deadline = time.monotonic() + self._silence
+        try:
+            while (line := response.readline(MAX_REPLY_BYTES - len(data))).endswith(b"\n"):
+                name, _, value = line.rstrip(b"\r\n").partition(b":")
+                if name == b"event":
+                    kind = value.strip().decode()
+                elif name == b"data":
+                    data += value + b"\n"
+                elif not line.strip():
+                    # Comments and unknown events prove nothing: a proxy may send them for a dead replica.
+                    if event := _parse(kind, data):
+                        yield event
+                        sock.deadline = time.monotonic() + self._silence
+                    kind, data = "", bytearray()
+        except TimeoutError:
+            raise Unavailable(f"the watch was silent for {self._silence:g} s") from None
+
+
+def _parse(kind: str, data: bytearray) -> Event | None:
+    if kind in ("engine", "down"):
+        return Event(kind=kind, engines=(decode(Summary, json.loads(data)),))
+    if kind in ("snapshot", "bookmark"):
+        listing = decode(Listing, json.loads(data))
+        return Event(kind=kind, engines=listing.engines, settled=listing.settled)
+    return None

@@ -1,0 +1,204 @@
+"""HTTP to a set of replicas: kept-alive connections, a deadline for each attempt, and failover."""
+
+import contextlib
+import http.client
+import json
+import re
+import ssl
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from . import _fork
+from ._socket import DeadlineSocket
+from .errors import Invalid, NotModified, RegistryError, Unavailable, _from_problem
+
+T = TypeVar("T")
+
+NETWORK_ERRORS = (OSError, http.client.HTTPException)
+SHAPE_ERRORS = (ValueError, TypeError, KeyError, RecursionError)
+MAX_REPLY_BYTES = 1 << 30
+_MAX_IDLE = 8
+
+
+@dataclass(frozen=True)
+class Reply:
+    data: Any
+    etag: str
+    settled: bool
+    stale: bool
+
+
+class Server:
+    """One replica's address, and the idle connections to it."""
+
+    def __init__(self, url: str) -> None:
+        url = url.strip()
+        if "@" in url:
+            raise Invalid("a server URL holds credentials: give the token on its own")
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        wrong = Invalid(f"server is {url!r}: want a URL such as http://127.0.0.1:7600")
+        try:
+            parts = urlsplit(self.url)
+            port = parts.port
+        except ValueError:
+            raise wrong from None
+        if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"[^!-~]|[?#]", url):
+            raise wrong
+        self.secure = parts.scheme == "https"
+        self.host = parts.hostname
+        self.port = port or (443 if self.secure else 80)
+        self.prefix = parts.path
+        self.idle: list[DeadlineSocket] = []
+
+    def take_idle(self) -> DeadlineSocket | None:
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return None
+
+
+class Transport:
+    """Takes no lock, so any thread and any forked child may use it."""
+
+    def __init__(self, servers: Sequence[Server], token: str, tls: ssl.SSLContext | None) -> None:
+        self.servers = servers
+        self._tls = tls
+        self._headers = {"User-Agent": "kvregistry-python"}
+        if token:
+            self._headers["Authorization"] = f"Bearer {token}"
+        self._preferred = 0
+        _fork.track(self)
+
+    def close(self) -> None:
+        for server in self.servers:
+            while sock := server.take_idle():
+                sock.discard()
+
+    _after_fork = close
+
+    def in_order(self) -> list[Server]:
+        first = self._preferred
+        return [*self.servers[first:], *self.servers[:first]]
+
+    def avoid(self, server: Server) -> None:
+        """Makes later requests start at the next replica."""
+        index = self.servers.index(server)
+        if self._preferred == index:
+            self._preferred = (index + 1) % len(self.servers)
+
+    def call(
+        self,
+        method: str,
+        target: str,
+        parse: Callable[[Reply], T],
+        timeout: float,
+        body: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> T:
+        """Tries each replica once, for timeout seconds. A stale answer stands only if none has a better one."""
+        failures = []
+        retry_after = 0.0
+        stale: list[T] = []
+        for server in self.in_order():
+            try:
+                reply = self._exchange(server, method, target, body, headers or {}, time.monotonic() + timeout)
+                if not reply.stale:
+                    return parse(reply)
+                stale.append(parse(reply))
+            except Unavailable as error:
+                failures.append(f"{server.url}: {error.detail}")
+                retry_after = error.retry_after
+            except RegistryError:
+                raise
+            except NETWORK_ERRORS as error:
+                failures.append(f"{server.url}: {error}")
+            except SHAPE_ERRORS as error:
+                failures.append(f"{server.url}: not a kvregistry reply ({error})")
+            self.avoid(server)
+        if stale:
+            return stale[0]
+        unavailable = Unavailable("; ".join(failures))
+        unavailable.retry_after = retry_after
+        raise unavailable
+
+    def connect(self, server: Server, deadline: float) -> DeadlineSocket:
+        return DeadlineSocket(server.host, server.port, self._tls if server.secure else None, deadline)
+
+    def send(
+        self,
+        server: Server,
+        sock: DeadlineSocket,
+        method: str,
+        target: str,
+        body: bytes | None,
+        headers: Mapping[str, str],
+    ) -> http.client.HTTPResponse:
+        connection = http.client.HTTPConnection(server.host, server.port)
+        connection.sock = sock
+        # A server that refuses a large body hangs up before it has all come, and its reply says why.
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            connection.request(method, server.prefix + target, body, {**self._headers, **headers})
+        return connection.getresponse()
+
+    def _exchange(
+        self, server: Server, method: str, target: str, body: bytes | None, headers: Mapping[str, str], deadline: float
+    ) -> Reply:
+        while True:
+            reused = server.take_idle()
+            sock = reused or self.connect(server, deadline)
+            sock.deadline = deadline
+            try:
+                with self.send(server, sock, method, target, body, headers) as response:
+                    content = read_body(response)
+            except BaseException as error:
+                sock.discard()
+                # The server may have closed an idle connection. Every request of the API is safe to repeat.
+                if reused and isinstance(error, ConnectionError | ssl.SSLError):
+                    continue
+                if isinstance(error, TimeoutError):
+                    while other := server.take_idle():  # they are likely to hang as well
+                        other.discard()
+                raise
+            if response.will_close or len(server.idle) >= _MAX_IDLE:
+                sock.discard()
+            else:
+                server.idle.append(sock)
+            return interpret(response, content)
+
+
+def read_body(response: http.client.HTTPResponse) -> bytes:
+    parts, size = [], 0
+    while part := response.read(1 << 20):
+        parts.append(part)
+        size += len(part)
+        if size > MAX_REPLY_BYTES:
+            raise http.client.HTTPException(f"the reply is over {MAX_REPLY_BYTES} bytes")
+    if response.length:
+        raise http.client.IncompleteRead(b"", response.length)
+    return b"".join(parts)
+
+
+def interpret(response: http.client.HTTPResponse, content: bytes) -> Reply:
+    """Returns a successful reply, and raises any other as its error."""
+    stale = response.getheader("Kvregistry-Stale") is not None
+    settled = not stale and response.getheader("Kvregistry-Settled") != "false"
+    if response.status in (200, 204):
+        data = json.loads(content) if response.status == 200 else None
+        return Reply(data, response.getheader("ETag", ""), settled, stale)
+    if response.status == 304:
+        error: RegistryError = NotModified("the reply has not changed")
+    else:
+        try:
+            error = _from_problem(json.loads(content))
+        except SHAPE_ERRORS:
+            # A proxy's 404 or 502 must not pass for the registry's word on an engine.
+            error = Unavailable(f"HTTP {response.status} that is not from kvregistry: {content[:100]!r}")
+    if response.status >= 500 and type(error) is RegistryError:
+        error = Unavailable(str(error))
+    error.settled = error.settled and settled
+    with contextlib.suppress(ValueError):
+        error.retry_after = min(max(0, int(response.getheader("Retry-After", "0"))), 60)
+    raise error

@@ -1,0 +1,351 @@
+"""The REST API, with one method for each route."""
+
+import dataclasses
+import math
+import os
+import re
+import ssl
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
+
+from ._stream import Watch
+from ._transport import Reply, Server, Transport
+from ._wire import decode, encode, fields
+from .engine import Spec, Summary, Worker
+from .errors import Invalid
+from .replies import Boot, Handshake, Listing, Lookup, Plan, RankStatus, Registered, Renewed, Transfer
+
+T = TypeVar("T")
+L = TypeVar("L", bound=Lookup)
+Path = str | os.PathLike[str]
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+
+
+class Client:
+    """One namespace of a registry. Threads and forked children may share it.
+
+    An argument left as None comes from KVREGISTRY_SERVER, _NAMESPACE, _TOKEN, _CA_CERT, _CLIENT_CERT or _CLIENT_KEY.
+    Each call tries every server once, for timeout seconds each, and raises a RegistryError if it fails.
+    """
+
+    def __init__(
+        self,
+        server: str | Sequence[str] | None = None,
+        *,
+        namespace: str | None = None,
+        token: str | None = None,
+        ca_cert: Path | None = None,
+        client_cert: Path | None = None,
+        client_key: Path | None = None,
+        timeout: float = 5.0,
+    ) -> None:
+        if server is None:
+            server = _setting(None, "SERVER") or "http://127.0.0.1:7600"
+        servers = [Server(url) for url in (server.split(",") if isinstance(server, str) else server) if url.strip()]
+        if not servers:
+            raise Invalid(f"server is {server!r}: want at least one URL")
+        token = _setting(token, "TOKEN")
+        if not re.fullmatch(r"[!-~]*", token):
+            raise Invalid("the token holds a space or a character that is not printable ASCII")
+        tls = None
+        if any(s.secure for s in servers):
+            tls = _tls(
+                _setting(ca_cert, "CA_CERT"), _setting(client_cert, "CLIENT_CERT"), _setting(client_key, "CLIENT_KEY")
+            )
+        self.namespace = _check_name("namespace", _setting(namespace, "NAMESPACE") or "default")
+        self.timeout = _check_seconds("timeout", timeout)
+        self._root = f"/v1/namespaces/{self.namespace}"
+        self._transport = Transport(servers, token, tls)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes the idle connections. A later call opens a new one."""
+        self._transport.close()
+
+    def register(
+        self,
+        name: str,
+        spec: Spec,
+        workers: Iterable[Worker] = (),
+        *,
+        boot_id: str,
+        lease: str,
+        ttl: int = 10,
+        ready: bool = True,
+        generation: int = 0,
+        seq: int = 0,
+        timeout: float | None = None,
+    ) -> Registered:
+        """Declares everything that one lease holds, once. Registration also keeps it alive."""
+        body = {
+            **fields(spec, Spec),
+            "boot_id": boot_id,
+            "lease": lease,
+            "ttl_seconds": ttl,
+            "ready": ready,
+            "generation": generation,
+            "seq": seq,
+            "workers": [fields(worker, Worker) for worker in workers],
+        }
+        return self._call("PUT", self._engine(name), _as(Registered), body=body, timeout=timeout)
+
+    def renew(self, lease: str, *, timeout: float | None = None) -> Renewed:
+        return self._call("POST", f"{self._lease(lease)}/renew", _as(Renewed), timeout=timeout)
+
+    def release(self, lease: str, reason: str = "stopped", *, timeout: float | None = None) -> None:
+        """Gives up a lease's workers. The reason "crashed" ends the whole boot."""
+        self._call("DELETE", self._lease(lease), _nothing, {"reason": reason}, timeout=timeout)
+
+    def engines(
+        self,
+        *,
+        role: str | None = None,
+        model: str | None = None,
+        state: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        engine_id: str | None = None,
+        host: str | None = None,
+        address: str | None = None,
+        pairs_with: str | None = None,
+        consistency: str | None = None,
+    ) -> Listing:
+        query = _selector(role, model, labels) | {
+            "state": state,
+            "engine_id": engine_id,
+            "host": host,
+            "address": address,
+            "pairs_with": pairs_with,
+            "consistency": consistency,
+        }
+        return self._call("GET", f"{self._root}/engines", _as(Listing), query)
+
+    def engine(self, name: str, *, consistency: str | None = None) -> Summary:
+        """Returns the current boot, also when it is down."""
+        return self._call("GET", self._engine(name), _as(Summary), {"consistency": consistency})
+
+    def lookup(
+        self,
+        name: str,
+        *,
+        dp: int | None = None,
+        pp: int | None = None,
+        tp: int | None = None,
+        pcp: int | None = None,
+        boot_id: str | None = None,
+        version: str | None = None,
+        wait: float = 0,
+        etag: str | None = None,
+        consistency: str | None = None,
+    ) -> Lookup:
+        """Returns an engine's workers, filtered by any axes given.
+
+        boot_id and version pin the engine. wait blocks for up to 60 s while it is unknown, down or incomplete. With
+        etag, an unchanged reply raises NotModified.
+        """
+        query = {"dp": dp, "pp": pp, "tp": tp, "pcp": pcp}
+        pins = {"boot_id": boot_id, "version": version, "consistency": consistency}
+        return self._look_up(Lookup, f"{self._engine(name)}/workers", query | pins, wait, etag)
+
+    def handshake(
+        self,
+        *,
+        producer: str | None = None,
+        consumer: str | None = None,
+        asker: str = "consumer",
+        pp: int = 0,
+        tp: int = 0,
+        pcp: int = 0,
+        peer_dp: int | None = None,
+        peer_engine_id: str | None = None,
+        boot_id: str | None = None,
+        version: str | None = None,
+        wait: float = 0,
+        etag: str | None = None,
+        consistency: str | None = None,
+    ) -> Handshake:
+        """Returns the peer workers that the asker's rank (pp, tp, pcp) is linked to.
+
+        asker is "consumer" or "producer". peer_dp is the other side's DP rank, and peer_engine_id may stand for its
+        name and DP rank. The other arguments are those of lookup.
+        """
+        query = {
+            "producer": producer,
+            "consumer": consumer,
+            "for": asker,
+            "pp": pp,
+            "tp": tp,
+            "pcp": pcp,
+            "consumer_dp" if asker == "producer" else "producer_dp": peer_dp,
+            "peer_engine_id": peer_engine_id,
+        }
+        pins = {"boot_id": boot_id, "version": version, "consistency": consistency}
+        return self._look_up(Handshake, f"{self._root}/handshake", query | pins, wait, etag)
+
+    def ranks(self, name: str) -> tuple[RankStatus, ...]:
+        """Returns the ranks that are present, in any state of the engine."""
+        return self._call("GET", f"{self._engine(name)}/ranks", _as(tuple[RankStatus, ...], "ranks"))
+
+    def history(self, name: str) -> tuple[Boot, ...]:
+        """Returns a name's boots, newest first."""
+        return self._call("GET", f"{self._engine(name)}/history", _as(tuple[Boot, ...], "boots"))
+
+    def drain(self, name: str, *, boot_id: str = "", reason: str = "", sticky: bool = False) -> Summary:
+        body = {"boot_id": boot_id, "reason": reason, "sticky": sticky}
+        return self._call("PUT", f"{self._engine(name)}/drain", _as(Summary), body=body)
+
+    def undrain(self, name: str, *, boot_id: str = "") -> Summary:
+        return self._call("DELETE", f"{self._engine(name)}/drain", _as(Summary), body={"boot_id": boot_id})
+
+    def evict(self, name: str, boot_id: str) -> None:
+        """Ends that boot for good."""
+        self._call("DELETE", self._engine(name), _nothing, {"boot_id": boot_id})
+
+    def plan(self, producer: str, consumer: str) -> Plan:
+        return self._call("GET", f"{self._root}/plan", _as(Plan), {"producer": producer, "consumer": consumer})
+
+    def transfer(
+        self,
+        producer: str,
+        consumer: str,
+        *,
+        producer_dp: int | None = None,
+        consumer_dp: int | None = None,
+        callback_url: str | None = None,
+    ) -> Transfer:
+        """Asks the server for one request's legs. Table.transfer computes the same without the network."""
+        optional = {"producer_dp": producer_dp, "consumer_dp": consumer_dp, "callback_url": callback_url}
+        body = {"producer": producer, "consumer": consumer, **_given(optional)}
+        return self._call("POST", f"{self._root}/transfers", _as(Transfer), body=body)
+
+    def watch(
+        self,
+        *,
+        role: str | None = None,
+        model: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        silence: float = 12.0,
+    ) -> Watch:
+        """Returns one connection's events. A replica sends one at least every 5 s. Table also reconnects."""
+        target = _target(f"{self._root}/watch", _selector(role, model, labels))
+        return Watch(self._transport, target, self.timeout, _check_seconds("silence", silence))
+
+    def targets(
+        self, *, role: str | None = None, model: str | None = None, labels: Mapping[str, str] | None = None
+    ) -> list[dict[str, Any]]:
+        """Returns the engines as Prometheus scrape targets."""
+        return self._call("GET", f"{self._root}/targets", _as(list), _selector(role, model, labels))
+
+    def namespaces(self) -> dict[str, dict[str, int]]:
+        """Returns the number of engines in each state, for each namespace that the token may read."""
+        return self._call("GET", "/v1/namespaces", lambda r: {n["name"]: n["engines"] for n in r.data["namespaces"]})
+
+    def status(self) -> dict[str, Any]:
+        """Returns one replica's account of itself."""
+        return self._call("GET", "/v1/status", _as(dict))
+
+    def _current(self, name: str) -> Lookup:
+        """Is engine(), with the reply's settled and stale."""
+        return self._call(
+            "GET",
+            self._engine(name),
+            lambda r: Lookup(engine=decode(Summary, r.data), settled=r.settled, stale=r.stale),
+        )
+
+    def _engine(self, name: str) -> str:
+        return f"{self._root}/engines/{_check_name('name', name)}"
+
+    def _lease(self, lease: str) -> str:
+        return f"{self._root}/leases/{quote(lease, safe='')}"
+
+    def _look_up(self, cls: type[L], path: str, query: Mapping[str, Any], wait: float, etag: str | None) -> L:
+        if not 0 <= wait <= 60:
+            raise Invalid(f"wait is {wait}: want 0 to 60 seconds")
+        return self._transport.call(
+            "GET",
+            _target(path, {**query, "wait": f"{math.ceil(wait * 1000)}ms" if wait else None}),
+            lambda r: dataclasses.replace(decode(cls, r.data), etag=r.etag, settled=r.settled, stale=r.stale),
+            self.timeout + wait,
+            headers=_given({"If-None-Match": etag}),
+        )
+
+    def _call(
+        self,
+        method: str,
+        path: str,
+        parse: Callable[[Reply], T],
+        query: Mapping[str, Any] | None = None,
+        *,
+        body: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> T:
+        content, headers = None, {}
+        if body is not None:
+            try:
+                content, headers = encode(body), {"Content-Type": "application/json"}
+            except (TypeError, ValueError) as error:
+                raise Invalid(str(error)) from None
+        return self._transport.call(
+            method, _target(path, query or {}), parse, timeout or self.timeout, content, headers
+        )
+
+
+def _as(cls: type[T], key: str = "") -> Callable[[Reply], T]:
+    return lambda reply: decode(cls, reply.data[key] if key else reply.data)
+
+
+def _nothing(reply: Reply) -> None:
+    return None
+
+
+def _given(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _target(path: str, query: Mapping[str, Any]) -> str:
+    encoded = urlencode(_given(query), doseq=True)
+    return f"{path}?{encoded}" if encoded else path
+
+
+def _selector(role: str | None, model: str | None, labels: Mapping[str, str] | None) -> dict[str, Any]:
+    return {"role": role, "model": model, "label": [f"{key}={value}" for key, value in (labels or {}).items()]}
+
+
+def _setting(given: Path | None, variable: str) -> str:
+    return (os.environ.get(f"KVREGISTRY_{variable}", "") if given is None else os.fspath(given)).strip()
+
+
+def _check_name(field: str, name: str) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise Invalid(
+            f"{field} is {name!r}: want 1 to 128 letters, digits, '.', '_' or '-', starting with a letter or digit"
+        )
+    return name
+
+
+def _check_seconds(field: str, seconds: float) -> float:
+    if not isinstance(seconds, int | float) or not 0 < seconds <= 86400:
+        raise Invalid(f"{field} is {seconds!r}: want a number of seconds above 0, and at most a day")
+    return seconds
+
+
+def _tls(ca_cert: str, client_cert: str, client_key: str) -> ssl.SSLContext:
+    if client_key and not client_cert:
+        raise Invalid("client_key is given without client_cert")
+    try:
+        context = ssl.create_default_context(cafile=ca_cert or None)
+    except OSError as error:
+        raise Invalid(f"ca_cert is {ca_cert!r}: {error}") from None
+    if client_cert:
+        try:
+            # Without a password, an encrypted key would make OpenSSL prompt on the terminal.
+            context.load_cert_chain(client_cert, client_key or None, password="")
+        except OSError as error:
+            raise Invalid(f"client_cert is {client_cert!r} and client_key is {client_key!r}: {error}") from None
+    return context

@@ -1,0 +1,143 @@
+"""Engines, boots and workers as values. Field names are those of the REST API."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+
+def _addresses(data: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(int(address, 0) if isinstance(address, str) else address for address in data)
+
+
+@dataclass(frozen=True, order=True)
+class Rank:
+    """A worker's place in its engine."""
+
+    dp: int = 0
+    pp: int = 0
+    tp: int = 0
+    pcp: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallel:
+    """An engine's sizes."""
+
+    dp: int = 1
+    pp: int = 1
+    tp: int = 1
+    pcp: int = 1
+    dcp: int = 1
+    pp_layers: tuple[int, ...] = ()
+    """Layers per stage, where they are not vLLM's default split."""
+    dp_offset: int = 0
+    """The first DP rank of an engine that is part of a larger server."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """The weights. An empty, zero or None field is "not given"."""
+
+    name: str
+    revision: str = ""
+    layers: int = 0
+    kv_heads: int = 0
+    mla: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class KV:
+    """The cache's format. An empty or zero field is "not given"."""
+
+    dtype: str = ""
+    block_size: int = 0
+    layout: str = ""
+    hash: str = ""
+
+
+@dataclass(frozen=True)
+class HostPort:
+    """A server's address. An IPv6 host has no brackets."""
+
+    host: str
+    port: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """Describes a boot. It is fixed for the boot's life, and all its processes send the same one."""
+
+    role: str
+    model: Model
+    connector: str = "generic"
+    endpoint: str = ""
+    kv: KV = KV()
+    parallel: Parallel = Parallel()
+    labels: Mapping[str, str] = field(default_factory=dict)
+    bootstrap: HostPort | None = None
+    workerless: bool = False
+    features: tuple[str, ...] = ()
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Worker:
+    """One rank of a boot, with all that a peer needs to reach its memory."""
+
+    host: str
+    ports: Mapping[str, int]
+    rank: Rank = Rank()
+    engine_id: str = ""
+    kv_base_addrs: Annotated[tuple[int, ...], _addresses] = ()
+    block_lens: tuple[int, ...] = ()
+    payload: bytes = field(default=b"", repr=False)
+    memory_epoch: int = 0
+    """Raise it when memory is registered again, so that peers notice even at the same addresses."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replica:
+    """The first worker of one DP rank."""
+
+    dp: int
+    host: str
+    ports: Mapping[str, int] = field(default_factory=dict)
+    engine_id: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drain:
+    """A standing request not to route to an engine."""
+
+    reason: str = ""
+    sticky: bool = False
+    by: str = ""
+    at: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary(Spec):
+    """What routers see of a boot: its spec and state, without addresses or payloads."""
+
+    name: str
+    boot_id: str
+    state: str
+    namespace: str = ""
+    generation: int = 0
+    version: str = ""
+    reason: str = ""
+    superseded_by: str = ""
+    missing: tuple[Rank, ...] = ()
+    warnings: tuple[str, ...] = ()
+    started_at: str = ""
+    drain: Drain | None = None
+    replicas: tuple[Replica, ...] = ()
+    hosts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """One reason why two engines cannot pair."""
+
+    code: str
+    detail: str

@@ -1,0 +1,420 @@
+"""Peers' addresses, cached for as long as they are true."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from . import _fork
+from ._fleet import Change, doubtful, ending
+from .client import Client
+from .engine import Rank, Summary, Worker
+from .errors import Down, Invalid, NotFound, RegistryError, Superseded, Unavailable, VersionChanged
+from .replies import Event, Handshake, Lookup
+from .table import Table
+
+L = TypeVar("L", bound=Lookup)
+
+_log = logging.getLogger("kvregistry")
+
+_FETCH_ATTEMPTS = 5
+
+
+@dataclass(frozen=True)
+class Drop:
+    """Tells the cache's user to forget one boot at one version."""
+
+    engine: Summary
+    """The peer as it was looked up."""
+    workers: tuple[Worker, ...]
+    """Every worker of it that the cache has handed out, in rank order."""
+    reason: str
+    """Why the boot ended; or "version_changed"; or "cache_full" for a live peer that the cache no longer follows."""
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    peers: int
+    entries: int
+    bytes: int
+    hits: int
+    misses: int
+
+
+@dataclass(eq=False)
+class _Peer:
+    """One boot at one version, and the replies that came from it."""
+
+    engine: Summary
+    replies: dict[tuple[Any, ...], int] = field(default_factory=dict)  # their sizes, oldest first
+    workers: dict[Rank, Worker] = field(default_factory=dict)
+    holders: int = 0
+    reason: str = ""
+
+
+@dataclass(eq=False)
+class _Fetch:
+    """The names that something was heard of while a request was out."""
+
+    names: set[str] = field(default_factory=set)
+    everything: bool = False
+
+    def raced(self, name: str) -> bool:
+        return self.everything or name in self.names
+
+
+class _Feed(Table):
+    def __init__(self, client: Client, silence: float, listener: Callable[[Event | None, list[Change]], None]) -> None:
+        self._listener = listener
+        super().__init__(client, silence=silence)
+
+    def _heard(self, event: Event | None, changes: list[Change]) -> None:
+        self._listener(event, changes)
+
+
+class PeerCache:
+    """An LRU of lookups and handshakes that a watch invalidates. A hit touches no network.
+
+    on_drop is called once for each peer that leaves the cache, after its last holder has let go. It runs on the
+    watch's thread or on the caller's, with no lock held. close() does not call it. A forked child starts empty.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        *,
+        max_entries: int = 16384,
+        max_bytes: int = 256 << 20,
+        on_drop: Callable[[Drop], object] | None = None,
+        silence: float = 12.0,
+    ) -> None:
+        if max_entries < 1 or max_bytes < 1:
+            raise Invalid(f"max_entries is {max_entries} and max_bytes is {max_bytes}: want at least 1 of each")
+        self._client = client
+        self._max_entries = max_entries
+        self._max_bytes = max_bytes
+        self._on_drop = on_drop
+        self._closed = False
+        self._after_fork()
+        with self._lock:  # keeps the watch's thread out until table is set
+            self.table: Table = _Feed(client, silence, self._heard)
+        _fork.track(self)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._replies: dict[tuple[Any, ...], tuple[Any, _Peer]] = {}
+        self._peers: OrderedDict[str, _Peer] = OrderedDict()  # least recently used first
+        self._ahead: set[_Peer] = set()  # fetched before the watch told of them
+        self._leaving: set[_Peer] = set()  # dropped, but still held
+        self._fetches: set[_Fetch] = set()
+        self._bytes = self._hits = self._misses = 0
+
+    def __enter__(self) -> "PeerCache":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for peer in list(self._peers.values()):
+                self._remove(peer, "closed")
+        self.table.close()
+
+    def stats(self) -> CacheStats:
+        with self._lock:
+            return CacheStats(len(self._peers), len(self._replies), self._bytes, self._hits, self._misses)
+
+    def lookup(
+        self,
+        name: str,
+        *,
+        dp: int | None = None,
+        pp: int | None = None,
+        tp: int | None = None,
+        pcp: int | None = None,
+        boot_id: str | None = None,
+        version: str | None = None,
+        wait: float = 0,
+    ) -> Lookup:
+        """Is Client.lookup, cached. The reply's engine is as it was when fetched; table has its present state."""
+        key = (None, name, dp, pp, tp, pcp, boot_id, version)
+        return self._hit(key) or self._fetch(
+            key,
+            wait,
+            lambda left: self._client.lookup(
+                name, dp=dp, pp=pp, tp=tp, pcp=pcp, boot_id=boot_id, version=version, wait=left
+            ),
+        )
+
+    def handshake(
+        self,
+        *,
+        producer: str | None = None,
+        consumer: str | None = None,
+        asker: str = "consumer",
+        pp: int = 0,
+        tp: int = 0,
+        pcp: int = 0,
+        peer_dp: int | None = None,
+        peer_engine_id: str | None = None,
+        boot_id: str | None = None,
+        version: str | None = None,
+        wait: float = 0,
+    ) -> Handshake:
+        """Is Client.handshake, cached."""
+        own, other = (producer, consumer) if asker == "producer" else (consumer, producer)
+        key = (own, other, asker, pp, tp, pcp, peer_dp, peer_engine_id, boot_id, version)
+        return self._hit(key) or self._fetch(
+            key,
+            wait,
+            lambda left: self._client.handshake(
+                producer=producer,
+                consumer=consumer,
+                asker=asker,
+                pp=pp,
+                tp=tp,
+                pcp=pcp,
+                peer_dp=peer_dp,
+                peer_engine_id=peer_engine_id,
+                boot_id=boot_id,
+                version=version,
+                wait=left,
+            ),
+        )
+
+    def acquire(self, reply: Lookup) -> Callable[[], None]:
+        """Holds the peer of a reply from this cache, and returns the function that lets it go.
+
+        A held peer is not evicted, and if it ends its drop waits. Raises Superseded, Down, VersionChanged or NotFound
+        if the peer has left the cache since the reply: look it up again.
+        """
+        with self._lock:
+            peer = self._peers.get(reply.engine.name)
+            if peer is None or not _same(peer.engine, reply.engine):
+                raise self._why_gone(reply.engine)
+            peer.holders += 1
+            lock, holding = self._lock, [peer]
+
+        def release() -> None:
+            if lock is not self._lock:  # the hold is the parent process's
+                return
+            with lock:
+                if not holding:
+                    return
+                holding.pop().holders -= 1
+                drops = self._trim()
+                if not peer.holders and peer in self._leaving:
+                    self._leaving.remove(peer)
+                    drops.append(peer)
+            self._announce(drops)
+
+        return release
+
+    @contextlib.contextmanager
+    def hold(self, reply: L) -> Iterator[L]:
+        """Is acquire for a with block: `with cache.hold(cache.lookup(name)) as peer`."""
+        release = self.acquire(reply)
+        try:
+            yield reply
+        finally:
+            release()
+
+    def _why_gone(self, engine: Summary) -> RegistryError:
+        cached = self._peers.get(engine.name)
+        now = cached.engine if cached else self.table.get(engine.name)
+        what = f"boot {engine.boot_id} of {engine.name}"
+        if now is None:
+            down = Down(f"{what} has ended")
+            down.reason = next((p.reason for p in self._leaving if _same(p.engine, engine)), "")
+            return down
+        if now.boot_id != engine.boot_id:
+            superseded = Superseded(f"{what} was replaced by {now.boot_id}")
+            superseded.current_boot_id = now.boot_id
+            return superseded
+        if now.version != engine.version:
+            return VersionChanged(f"{what} has changed its workers; look it up again")
+        return NotFound(f"{what} is not in this cache; look it up again, and raise the cache's size if this recurs")
+
+    def _hit(self, key: tuple[Any, ...]) -> Any:
+        with self._lock:
+            found = self._replies.get(key)
+            if found is None:
+                self._misses += 1
+                return None
+            self._hits += 1
+            self._peers.move_to_end(found[1].engine.name)
+            return found[0]
+
+    def _fetch(self, key: tuple[Any, ...], wait: float, ask: Callable[[float], L]) -> L:
+        if self._closed:
+            raise RuntimeError("the peer cache is closed")
+        self.table._follow()
+        deadline = time.monotonic() + wait
+        for _ in range(_FETCH_ATTEMPTS):
+            fetch = _Fetch()
+            with self._lock:
+                self._fetches.add(fetch)
+            try:
+                reply = ask(wait)
+                with self._lock:
+                    drops = self._store(key, reply, fetch)
+            finally:
+                with self._lock:
+                    self._fetches.discard(fetch)
+            if drops is not None:
+                self._announce(drops)
+                return reply
+            wait = max(0.0, deadline - time.monotonic())
+        raise VersionChanged(f"{reply.engine.name} changed during each of {_FETCH_ATTEMPTS} lookups")
+
+    def _store(self, key: tuple[Any, ...], reply: Lookup, fetch: _Fetch) -> list[_Peer] | None:
+        """Caches a reply and returns the peers to announce; or returns None if it must be asked for again."""
+        if self._closed:
+            return []
+        engine = reply.engine
+        peer, watched = self._peers.get(engine.name), self.table.get(engine.name)
+        known = peer.engine if peer else watched
+        if key[0] in fetch.names and key[0] != engine.name:
+            return None
+        if known is None or not _same(known, engine):
+            # Versions have no order, so only a request made after the news is surely newer than it.
+            if fetch.raced(engine.name):
+                return None
+            older = known is not None and engine.generation < known.generation
+            newer = engine.generation > known.generation if known else not self.table.synced
+            if (older and not reply.settled) or (reply.stale and not newer):
+                raise Unavailable(f"the replica that answered is behind on {engine.name}")
+
+        drops = []
+        if peer is not None and not _same(peer.engine, engine):
+            drops = self._remove(peer, _verdict(peer.engine, engine))
+            peer = None
+        if peer is None:
+            # A peer that returns unchanged while still held must not be dropped under its new users.
+            peer = next((p for p in self._leaving if _same(p.engine, engine)), None) or _Peer(engine)
+            self._leaving.discard(peer)
+            self._peers[engine.name] = peer
+            if watched is None or not _same(watched, engine):
+                self._ahead.add(peer)
+            for other in self._fetches:
+                other.names.add(engine.name)
+        self._forget(key)
+        peer.workers.update((worker.rank, worker) for worker in reply.workers)
+        peer.replies[key] = _size(reply)
+        self._bytes += peer.replies[key]
+        self._replies[key] = (reply, peer)
+        self._peers.move_to_end(engine.name)
+        return drops + self._trim()
+
+    def _forget(self, key: tuple[Any, ...]) -> None:
+        if found := self._replies.pop(key, None):
+            self._bytes -= found[1].replies.pop(key)
+
+    def _remove(self, peer: _Peer, reason: str) -> list[_Peer]:
+        """Takes a peer out, and returns it if it can be announced now."""
+        for key in list(peer.replies):
+            self._forget(key)
+        del self._peers[peer.engine.name]
+        self._ahead.discard(peer)
+        peer.reason = reason
+        if peer.holders:
+            self._leaving.add(peer)
+            return []
+        return [peer]
+
+    def _trim(self) -> list[_Peer]:
+        drops = []
+        while len(self._replies) > self._max_entries or (self._bytes > self._max_bytes and len(self._replies) > 1):
+            newest = next(reversed(self._peers.values()))
+            idle = next((p for p in self._peers.values() if not p.holders and p is not newest), None)
+            if idle is not None:
+                drops += self._remove(idle, "cache_full")
+            elif len(newest.replies) > 1:
+                self._forget(next(iter(newest.replies)))
+            else:
+                break
+        return drops
+
+    def _announce(self, drops: list[_Peer]) -> None:
+        for peer in drops:
+            if self._on_drop is not None and not self._closed:
+                try:
+                    self._on_drop(Drop(peer.engine, tuple(w for _, w in sorted(peer.workers.items())), peer.reason))
+                except Exception:
+                    _log.exception("on_drop failed for %s", peer.engine.name)
+
+    def _heard(self, event: Event | None, changes: list[Change]) -> None:
+        drops = []
+        with self._lock:
+            named = {engine.name for engine in event.engines} if event and event.kind != "snapshot" else set()
+            for fetch in self._fetches:
+                fetch.names |= named | {change.engine.name for change in changes if change.previous}
+                fetch.everything |= event is not None and event.kind == "snapshot"
+            for change in changes:
+                drops += self._apply(change.engine)
+            for peer in list(self._ahead):
+                if (watched := self.table.get(peer.engine.name)) and _same(watched, peer.engine):
+                    self._ahead.remove(peer)
+            unsure = [peer for peer in self._ahead if not named or peer.engine.name in named]
+        self._announce(drops)
+        for peer in unsure:
+            if not self._confirm(peer):
+                break
+
+    def _apply(self, engine: Summary) -> list[_Peer]:
+        if engine.state == "down":
+            # A handshake also depends on the asker's spec, which the next boot of that name may change.
+            for key in [key for key in self._replies if key[0] == engine.name]:
+                self._forget(key)
+        peer = self._peers.get(engine.name)
+        if peer is None:
+            return []
+        if peer in self._ahead:
+            # The watch may still be telling of the time before the fetch. Only a later or an ended boot is sure.
+            ended = engine.boot_id == peer.engine.boot_id and engine.state == "down" and engine.reason != "expired"
+            if not ended and engine.generation <= peer.engine.generation:
+                return []
+        elif engine.state == "down" and engine.boot_id != peer.engine.boot_id:
+            return []
+        reason = _verdict(peer.engine, engine)
+        return self._remove(peer, reason) if reason else []
+
+    def _confirm(self, peer: _Peer) -> bool:
+        """Asks about a peer that the watch disagrees on, and returns whether the registry answered."""
+        said: Summary | None
+        try:
+            reply = self._client._current(peer.engine.name)
+            said, settled = reply.engine, reply.settled
+            if reply.stale:
+                return False
+        except NotFound as error:
+            said, settled = None, error.settled
+        except RegistryError:
+            return False
+        reason = _verdict(peer.engine, said) if settled or not doubtful(peer.engine, said) else ""
+        with self._lock:
+            drops = self._remove(peer, reason) if reason and peer in self._ahead else []
+        self._announce(drops)
+        return True
+
+
+def _same(a: Summary, b: Summary) -> bool:
+    return a.boot_id == b.boot_id and a.version == b.version
+
+
+def _verdict(held: Summary, said: Summary | None) -> str:
+    """Returns the reason to drop a peer of whose name the registry says this, or "" to keep it."""
+    if down := ending(held, said):
+        return down.reason or "expired"
+    return "" if said is not None and said.version == held.version else "version_changed"
+
+
+def _size(reply: Lookup) -> int:
+    """Estimates the memory of a reply. A Python integer in a tuple takes about 40 bytes."""
+    return 2048 + sum(1024 + len(w.payload) + 40 * (len(w.kv_base_addrs) + len(w.block_lens)) for w in reply.workers)

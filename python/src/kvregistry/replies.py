@@ -1,0 +1,135 @@
+"""What the registry answers. Field names are those of the REST API."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .engine import Mismatch, Rank, Summary, Worker
+
+
+@dataclass(frozen=True, kw_only=True)
+class Registered:
+    engine: Summary
+    ttl_seconds: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Renewed:
+    ttl_seconds: int
+    seq: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    engines: tuple[Summary, ...] = ()
+    settled: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lookup:
+    """One boot at one version, with its workers in rank order."""
+
+    engine: Summary
+    workers: tuple[Worker, ...] = ()
+    etag: str = ""
+    settled: bool = True
+    stale: bool = False
+    """The replica had lost etcd, and answered from memory."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinkedWorker(Worker):
+    """A peer's worker, with what the asker does with it."""
+
+    action: str
+    """Either "transfer", or "notify" for a worker that sends nothing but must be told."""
+    layers: tuple[int, ...] = ()
+    """The half-open range (from, to)."""
+    links: int = 0
+    """The number of links that this worker has, which is the completions that it waits for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Handshake(Lookup):
+    """One worker's share of a plan, with its peers' data."""
+
+    workers: tuple[LinkedWorker, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Link:
+    producer: Rank
+    consumer: Rank
+    action: str
+    layers: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    compatible: bool
+    reasons: tuple[Mismatch, ...] = ()
+    links: tuple[Link, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Boot:
+    """One life of an engine, as its history remembers it."""
+
+    boot_id: str
+    generation: int
+    hosts: tuple[str, ...] = ()
+    engine_ids: tuple[str, ...] = ()
+    started_at: str = ""
+    ended_at: str = ""
+    reason: str = ""
+    superseded_by: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankStatus:
+    """A worker without its memory, and the health of its lease."""
+
+    rank: Rank
+    host: str
+    ports: Mapping[str, int] = field(default_factory=dict)
+    engine_id: str = ""
+    ready: bool = True
+    ttl_seconds: int = 0
+    remaining_seconds: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """One event of a watch."""
+
+    kind: str
+    """One of "snapshot", "engine", "down" and "bookmark"."""
+    engines: tuple[Summary, ...] = ()
+    """Every engine in a snapshot, one in "engine" and "down", none in a bookmark."""
+    settled: bool | None = None
+    """Given by snapshots and bookmarks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Leg:
+    """What a router does to a request before it sends it to one engine."""
+
+    name: str
+    boot_id: str
+    endpoint: str = ""
+    dp: int = 0
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: Mapping[str, Any] = field(default_factory=dict)
+    remove: tuple[str, ...] = ()
+    forward: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transfer:
+    """The two legs of one request."""
+
+    transfer_id: str
+    order: str
+    """One of "sequential", "concurrent" and "consumer_first"."""
+    producer: Leg
+    consumer: Leg

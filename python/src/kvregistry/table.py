@@ -1,0 +1,197 @@
+"""A namespace's engines in memory, kept current by a watch."""
+
+import contextlib
+import copy
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from . import _fork
+from ._backoff import Backoff
+from ._fleet import Change, Fleet
+from .client import Client
+from .engine import Summary
+from .errors import Forbidden, Invalid, RegistryError, Unauthenticated, Unavailable
+from .replies import Event
+
+_log = logging.getLogger("kvregistry")
+
+# Longer than a registry takes to settle: a replica that is still unsettled has probably lost etcd on its own.
+_UNSETTLED_PATIENCE = 20.0
+
+
+class Table:
+    """The engines that are not down. It starts watching at once, and no read touches the network.
+
+    While the registry is away or unsettled, engines that only seem to be gone are kept. on_change is called on the
+    watch's thread, in order, once the table shows the change. A forked child starts its own watch at its first read.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        *,
+        role: str | None = None,
+        model: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        on_change: Callable[[Change], object] | None = None,
+        silence: float = 12.0,
+    ) -> None:
+        self._client = client
+        self._open = functools.partial(client.watch, role=role, model=model, labels=dict(labels or {}), silence=silence)
+        self._watch = self._open()
+        self._on_change = on_change
+        self._fleet = Fleet()
+        self._changed = threading.Condition()
+        self._stop = threading.Event()
+        self._synced = False
+        self._error: RegistryError | None = None
+        self._thread: threading.Thread | None = None
+        _fork.track(self)
+        self._follow()
+
+    def __enter__(self) -> "Table":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stops watching. The table keeps its last contents."""
+        with self._changed:
+            self._stop.set()
+            self._watch.close()
+            self._changed.notify_all()
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join(self._client.timeout)
+
+    @property
+    def synced(self) -> bool:
+        """Whether a snapshot has come. Until then an empty table says nothing about the fleet."""
+        self._follow()
+        return self._synced
+
+    @property
+    def settled(self) -> bool:
+        """Whether the watch is alive and the registry is sure of itself. If not, the table may be behind."""
+        return self.synced and self._fleet.settled and self._error is None and not self._stop.is_set()
+
+    @property
+    def error(self) -> RegistryError | None:
+        """Why the watch is broken; None while it is alive."""
+        return self._error
+
+    def get(self, name: str) -> Summary | None:
+        self._follow()
+        return self._fleet.engines.get(name)
+
+    def engines(self) -> list[Summary]:
+        """Returns every engine, by name."""
+        self._follow()
+        with self._changed:
+            return [engine for _, engine in sorted(self._fleet.engines.items())]
+
+    def ready(self, role: str | None = None, model: str | None = None) -> list[Summary]:
+        """Returns the engines that may be routed to, by name. The role "both" counts as "prefill" and as "decode"."""
+        if role not in (None, "prefill", "decode", "both"):
+            raise Invalid(f"role is {role!r}: want prefill, decode or both")
+        return [
+            engine
+            for engine in self.engines()
+            if engine.state == "ready" and (role is None or engine.role in (role, "both"))
+            if model is None or engine.model.name == model
+        ]
+
+    def wait(self, condition: Callable[[], object] | None = None, timeout: float = 10.0) -> None:
+        """Waits for the first snapshot, and until condition() is true.
+
+        Raises a refusal of the watch at once. After timeout it raises Unavailable if the watch is not alive, and
+        TimeoutError otherwise.
+        """
+        self._follow()
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._reached(condition), timeout):
+                raise self._overdue(timeout)
+
+    def _reached(self, condition: Callable[[], object] | None) -> bool:
+        if self.synced and (condition is None or condition()):
+            return True
+        if self._stop.is_set():
+            raise RuntimeError("the table is closed")
+        if isinstance(error := self._error, Invalid | Unauthenticated | Forbidden):
+            raise copy.copy(error)
+        return False
+
+    def _overdue(self, timeout: float) -> Exception:
+        if self._error is not None or not self._synced:
+            return Unavailable(f"no watch after {timeout:g} s: {self._error or 'no answer'}")
+        return TimeoutError(f"the table did not meet the condition in {timeout:g} s")
+
+    def _heard(self, event: Event | None, changes: list[Change]) -> None:
+        """Is called after each event, and with None after the watch broke."""
+        if self._on_change is not None:
+            for change in changes:
+                try:
+                    self._on_change(change)
+                except Exception:
+                    _log.exception("on_change failed for %s", change.engine.name)
+
+    def _follow(self) -> None:
+        if self._thread is None:
+            with self._changed:
+                if self._thread is None and not self._stop.is_set():
+                    self._thread = threading.Thread(target=self._run, name="kvregistry-watch", daemon=True)
+                    self._thread.start()
+
+    def _after_fork(self) -> None:
+        stopped = self._stop.is_set()
+        self._changed, self._stop, self._thread = threading.Condition(), threading.Event(), None
+        if stopped:
+            self._stop.set()
+        self._watch._abandon()
+        self._error = Unavailable("the watch of this forked process has not connected yet")
+
+    def _run(self) -> None:
+        backoff = Backoff()
+        while True:
+            with self._changed:
+                if self._stop.is_set():
+                    return
+                self._watch = self._open()
+            began = time.monotonic()
+            retry_after = 0.0
+            try:
+                self._consume()
+            except Exception as error:
+                retry_after = self._broke(error).retry_after
+            # A stream that breaks right after its snapshot must not be reopened at full speed.
+            if time.monotonic() - began > 5:
+                backoff.reset()
+            self._stop.wait(max(backoff.next(2.0), retry_after))
+
+    def _consume(self) -> None:
+        transport = self._client._transport
+        last_settled = time.monotonic()
+        with contextlib.closing(self._watch.__iter__()) as events:
+            for event in events:
+                with self._changed:
+                    changes = self._fleet.apply(event)
+                    self._synced, self._error = True, None
+                    self._changed.notify_all()
+                self._heard(event, changes)
+                if self._fleet.settled:
+                    last_settled = time.monotonic()
+                elif len(transport.servers) > 1 and time.monotonic() - last_settled > _UNSETTLED_PATIENCE:
+                    events.throw(Unavailable(f"unsettled for {_UNSETTLED_PATIENCE:g} s; trying the next replica"))
+
+    def _broke(self, error: Exception) -> RegistryError:
+        failure = error if isinstance(error, RegistryError) else Unavailable(repr(error))
+        with self._changed:
+            if self._error is None or self._error.code != failure.code:
+                _log.warning("the watch is broken, and the table keeps its engines: %s", failure)
+            self._error = failure
+            self._changed.notify_all()
+        self._heard(None, [])
+        return failure
