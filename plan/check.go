@@ -1,0 +1,256 @@
+package plan
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+// The codes of the reasons why two engines cannot pair.
+const (
+	RoleMismatch      = "role_mismatch"
+	ConnectorMismatch = "connector_mismatch"
+	// ModelMismatch covers the name, revision, layers, KV heads and MLA.
+	ModelMismatch = "model_mismatch"
+	// KVMismatch covers the dtype, hash, block size and layout.
+	KVMismatch      = "kv_mismatch"
+	TPNotDivisible  = "tp_not_divisible"
+	ReplicatedHeads = "replicated_heads"
+	PPMismatch      = "pp_mismatch"
+	DCPMismatch     = "dcp_mismatch"
+	ConsumerPCP     = "consumer_pcp"
+	// Unsupported is a layout for which the connector has no known rule.
+	Unsupported = "unsupported"
+)
+
+// Check returns every reason why two engines cannot pair, or nil if they can.
+// It builds no links, so it is cheap enough to call for a whole fleet.
+func Check(producer, consumer *engine.Spec) []engine.Mismatch {
+	p := newPair(producer, consumer)
+	p.check()
+	return p.reasons
+}
+
+func incompatible(reasons []engine.Mismatch) *engine.Error {
+	details := make([]string, len(reasons))
+	for i, r := range reasons {
+		details[i] = r.Detail
+	}
+	err := engine.Errorf(engine.CodeIncompatible, "the engines cannot pair: %s", strings.Join(details, ". "))
+	err.Reasons = reasons
+	return err
+}
+
+// A connector is what sets one protocol apart from the shared rules.
+type connector interface {
+	// check adds the connector's own reasons.
+	check(p *pair)
+	// link may assume that the pair passed every check.
+	link(p *pair) topology
+	// route fills in the order, the id and the legs' requests.
+	route(r *request) error
+}
+
+func connectorOf(name engine.Connector) connector {
+	switch name {
+	case engine.Generic:
+		return generic{}
+	case engine.NIXL:
+		return nixl{}
+	case engine.NIXLPush:
+		return nixlPush{}
+	case engine.Mooncake:
+		return mooncake{}
+	case engine.FlagCX:
+		return flagCX{}
+	case engine.Ascend:
+		return ascend{}
+	case engine.AscendLayerwise:
+		return ascendLayerwise{}
+	case engine.SGLang:
+		return sglang{}
+	}
+	return nil
+}
+
+// A pair is two specs under examination. What only one of them says about the
+// model is taken to hold for both.
+type pair struct {
+	producer, consumer *engine.Spec
+	// p and c are their sizes, with the defaults filled in.
+	p, c engine.Parallel
+	name engine.Connector
+	mla  bool
+	// heads is 1 for MLA. It and layers are 0 when neither side gives them.
+	heads, layers int
+	reasons       []engine.Mismatch
+}
+
+func newPair(producer, consumer *engine.Spec) *pair {
+	p := &pair{
+		producer: producer, consumer: consumer,
+		p: producer.Parallel.WithDefaults(), c: consumer.Parallel.WithDefaults(),
+		name:   cmp.Or(producer.Connector, engine.Generic),
+		heads:  cmp.Or(producer.Model.KVHeads, consumer.Model.KVHeads),
+		layers: cmp.Or(layerCount(producer), layerCount(consumer)),
+	}
+	if mla := cmp.Or(producer.Model.MLA, consumer.Model.MLA); mla != nil && *mla {
+		p.mla, p.heads = true, 1
+	}
+	return p
+}
+
+func (p *pair) topology() topology { return connectorOf(p.name).link(p) }
+
+func (p *pair) refuse(code, format string, args ...any) {
+	p.reasons = append(p.reasons, engine.Mismatch{Code: code, Detail: fmt.Sprintf(format, args...)})
+}
+
+// refuseField names a field, both its values and the rule that they break.
+func (p *pair) refuseField(code, field string, producer, consumer any, rule string, args ...any) {
+	p.refuse(code, "%s is %s on the producer and %s on the consumer: %s", field, show(producer), show(consumer), fmt.Sprintf(rule, args...))
+}
+
+func (p *pair) refuseTP(code, rule string, args ...any) {
+	p.refuseField(code, "parallel.tp", p.p.TP, p.c.TP, rule, args...)
+}
+
+func (p *pair) refusePP(code, rule string, args ...any) {
+	p.refuseField(code, "parallel.pp", p.p.PP, p.c.PP, rule, args...)
+}
+
+func (p *pair) refuseDCP(code, rule string, args ...any) {
+	p.refuseField(code, "parallel.dcp", p.p.DCP, p.c.DCP, rule, args...)
+}
+
+func (p *pair) refusePCP(code, rule string, args ...any) {
+	p.refuseField(code, "parallel.pcp", p.p.PCP, p.c.PCP, rule, args...)
+}
+
+// show leaves text as it is between the quotes, so that other languages'
+// clients can give the same details. Validation keeps control characters out.
+func show(value any) string {
+	text, ok := value.(string)
+	switch {
+	case !ok:
+		return fmt.Sprint(value)
+	case text == "":
+		return "absent"
+	}
+	return `"` + text + `"`
+}
+
+// bothHave reports whether the two engines list a feature.
+func (p *pair) bothHave(feature string) bool {
+	return slices.Contains(p.producer.Features, feature) && slices.Contains(p.consumer.Features, feature)
+}
+
+// differ reports whether both sides give a value, and not the same one.
+func differ[T comparable](a, b T) bool {
+	var absent T
+	return a != absent && b != absent && a != b
+}
+
+const mustBeEqual = "they must be equal"
+
+func (p *pair) check() {
+	if !p.producer.Role.Produces() || !p.consumer.Role.Consumes() {
+		p.refuseField(RoleMismatch, "role", string(p.producer.Role), string(p.consumer.Role),
+			"the producer must be prefill or both, and the consumer decode or both")
+	}
+	other := cmp.Or(p.consumer.Connector, engine.Generic)
+	if p.name != other {
+		p.refuseField(ConnectorMismatch, "connector", string(p.name), string(other), mustBeEqual)
+	}
+	p.checkModel()
+	p.checkSizes()
+	if p.name != other {
+		return // Neither connector's own rules apply.
+	}
+	if rules := connectorOf(p.name); rules != nil {
+		rules.check(p)
+	} else {
+		p.refuseField(Unsupported, "connector", string(p.name), string(other), "this version does not know its rules")
+	}
+}
+
+func (p *pair) checkModel() {
+	a, b := p.producer, p.consumer
+	if a.Model.Name != b.Model.Name {
+		p.refuseField(ModelMismatch, "model.name", a.Model.Name, b.Model.Name, mustBeEqual)
+	}
+	if a.Model.Revision != b.Model.Revision {
+		p.refuseField(ModelMismatch, "model.revision", a.Model.Revision, b.Model.Revision, mustBeEqual)
+	}
+	if differ(layerCount(a), layerCount(b)) {
+		p.refuseField(ModelMismatch, "model.layers", layerCount(a), layerCount(b), mustBeEqual)
+	}
+	if differ(a.Model.KVHeads, b.Model.KVHeads) {
+		p.refuseField(ModelMismatch, "model.kv_heads", a.Model.KVHeads, b.Model.KVHeads, mustBeEqual)
+	}
+	if a.Model.MLA != nil && b.Model.MLA != nil && *a.Model.MLA != *b.Model.MLA {
+		p.refuseField(ModelMismatch, "model.mla", *a.Model.MLA, *b.Model.MLA, mustBeEqual)
+	}
+	if differ(a.KV.DType, b.KV.DType) {
+		p.refuseField(KVMismatch, "kv.dtype", a.KV.DType, b.KV.DType, mustBeEqual)
+	}
+	if differ(a.KV.Hash, b.KV.Hash) {
+		p.refuseField(KVMismatch, "kv.hash", a.KV.Hash, b.KV.Hash, mustBeEqual)
+	}
+}
+
+func (p *pair) checkSizes() {
+	switch {
+	case !nested(p.p.TP, p.c.TP):
+		p.refuseTP(TPNotDivisible, "one must divide the other")
+	case p.p.TP != p.c.TP && !p.evenHeads():
+		p.refuseTP(Unsupported, "each must divide model.kv_heads (%d) or be a multiple of it", p.heads)
+	}
+	if p.c.PCP > 1 {
+		p.refusePCP(ConsumerPCP, "a consumer must have 1")
+	}
+	switch {
+	case p.layers == 0 && p.p.PP != p.c.PP && min(p.p.PP, p.c.PP) > 1:
+		p.refusePP(PPMismatch, "give model.layers, which decides the stages that overlap")
+	case p.layers > 0 && max(p.p.PP, p.c.PP) > max(p.layers, layerCount(p.consumer)):
+		p.refusePP(PPMismatch, "neither may exceed model.layers (%d)", p.layers)
+	}
+}
+
+// evenHeads reports whether both engines give each TP rank the same number of heads.
+func (p *pair) evenHeads() bool {
+	return p.heads == 0 || nested(p.heads, p.p.TP) && nested(p.heads, p.c.TP)
+}
+
+// replicates reports whether an engine of this TP size holds copies of a KV
+// head. MLA does not count: connectors never split it by head.
+func (p *pair) replicates(tp int) bool { return !p.mla && p.heads > 0 && tp > p.heads }
+
+func (p *pair) checkSingleStages() {
+	if p.p.PP > 1 || p.c.PP > 1 {
+		p.refusePP(PPMismatch, "%s needs 1 on both", p.name)
+	}
+}
+
+func (p *pair) checkSingleConsumerStage() {
+	if p.c.PP > 1 {
+		p.refusePP(PPMismatch, "%s needs 1 on the consumer", p.name)
+	}
+}
+
+// checkSameSplit is for connectors that pair equal pipelines stage by stage.
+func (p *pair) checkSameSplit() {
+	if p.p.PP != p.c.PP || p.p.PPLayers == nil && p.c.PPLayers == nil {
+		return
+	}
+	s := p.stages()
+	for i := range p.p.PP {
+		if a, b := s.producer.depth(i), s.consumer.depth(i); a != b {
+			p.refuseField(PPMismatch, fmt.Sprintf("parallel.pp_layers[%d]", i), a, b, "%s pairs equal pipelines stage by stage", p.name)
+			return
+		}
+	}
+}

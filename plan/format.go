@@ -1,0 +1,57 @@
+package plan
+
+import "strings"
+
+// blocksDiffer reports whether both sides give a block size, and not the same one.
+func (p *pair) blocksDiffer() bool { return differ(p.producer.KV.BlockSize, p.consumer.KV.BlockSize) }
+
+func (p *pair) refuseBlocks(rule string, args ...any) {
+	p.refuseField(KVMismatch, "kv.block_size", p.producer.KV.BlockSize, p.consumer.KV.BlockSize, rule, args...)
+}
+
+func (p *pair) checkEqualBlocks() {
+	if p.blocksDiffer() {
+		p.refuseBlocks("%s needs them equal", p.name)
+	}
+}
+
+func (p *pair) refuseLayouts(rule string, args ...any) {
+	p.refuseField(KVMismatch, "kv.layout", p.producer.KV.Layout, p.consumer.KV.Layout, rule, args...)
+}
+
+// layoutName gives vLLM's older layout names their present spelling.
+func layoutName(layout string) string {
+	switch layout = strings.ToUpper(layout); layout {
+	case "HND":
+		return "LBHNC"
+	case "NHD":
+		return "LBNHC"
+	}
+	return layout
+}
+
+// interleavesHeads reports whether a layout is one of vLLM's in which a
+// block's share of one head is not a plain slice of that block.
+func interleavesHeads(layout string) bool {
+	switch layoutName(layout) {
+	case "LBNHC", "LHBNC", "BLNHC", "BHLNC":
+		return true
+	}
+	return false
+}
+
+func (p *pair) layoutsDiffer() bool {
+	return differ(layoutName(p.producer.KV.Layout), layoutName(p.consumer.KV.Layout))
+}
+
+// checkLayouts is for connectors that copy bytes as they lie. splitsHeads says
+// that some block is cut by head on its way.
+func (p *pair) checkLayouts(splitsHeads bool) {
+	switch {
+	case p.mla:
+	case p.layoutsDiffer():
+		p.refuseLayouts("%s needs them equal", p.name)
+	case splitsHeads && (interleavesHeads(p.producer.KV.Layout) || interleavesHeads(p.consumer.KV.Layout)):
+		p.refuseLayouts("between tp %d and tp %d, %s needs each head contiguous, as in HND (LBHNC)", p.p.TP, p.c.TP, p.name)
+	}
+}

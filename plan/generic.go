@@ -1,0 +1,63 @@
+package plan
+
+// featureUnequalDCP selects the context-parallel rules of newer vLLM releases.
+const featureUnequalDCP = "unequal_dcp"
+
+// generic has the widest rules: any pipelines, block sizes and layouts.
+type generic struct{}
+
+func (generic) check(p *pair) {
+	if p.bothHave(featureUnequalDCP) {
+		p.checkUnequalDCP()
+	} else {
+		p.checkEqualDCP()
+	}
+}
+
+func (p *pair) checkEqualDCP() {
+	dcp, pcp := p.p.DCP, p.p.PCP
+	switch {
+	case dcp != p.c.DCP:
+		p.refuseDCP(DCPMismatch, "they must be equal unless both engines list the feature %s", featureUnequalDCP)
+	case dcp <= pcp || p.c.TP == p.p.TP*pcp || p.heads == 0:
+		// Each consumer worker finds its shard among its TP-mapped workers, or nothing is known of the heads.
+	case p.p.TP%p.heads != 0 || p.p.TP/p.heads*pcp%dcp != 0:
+		p.refuseDCP(DCPMismatch, "the producer's DCP groups span several of the %d KV heads, so tp %d cannot feed tp %d", p.heads, p.p.TP, p.c.TP)
+	}
+}
+
+func (p *pair) checkUnequalDCP() {
+	if p.p.DCP == 1 && p.c.DCP == 1 {
+		return
+	}
+	if !p.mla {
+		p.refuseDCP(DCPMismatch, "with %s, DCP needs model.mla to be true", featureUnequalDCP)
+	}
+	switch {
+	case p.p.PCP > 1 && p.p.DCP == 1:
+		p.refuseDCP(DCPMismatch, "a producer that replicates its cache over pcp %d cannot feed a DCP consumer", p.p.PCP)
+	case p.p.PCP > 1 && (p.p.TP > 1 || p.p.DCP != p.p.PCP):
+		p.refuseDCP(DCPMismatch, "with %s, a producer with PCP and DCP needs tp 1 and dcp equal to pcp, not tp %d and pcp %d", featureUnequalDCP, p.p.TP, p.p.PCP)
+	case p.p.DCP > 1 && p.p.DCP != p.p.TP*p.p.PCP || p.c.DCP > 1 && p.c.DCP != p.c.TP:
+		p.refuseDCP(DCPMismatch, "with %s, each must be 1 or its engine's whole TP size (%d and %d)", featureUnequalDCP, p.p.TP*p.p.PCP, p.c.TP)
+	case !nested(p.p.DCP, p.c.DCP):
+		p.refuseDCP(DCPMismatch, "one must divide the other")
+	}
+	if p.p.TP == 1 && p.p.DCP > 1 && !nested(p.p.PCP, p.c.TP) {
+		p.refuse(TPNotDivisible, "parallel.pcp is %d on the producer, where it counts as the TP size, and parallel.tp is %d on the consumer: one must divide the other", p.p.PCP, p.c.TP)
+	}
+}
+
+func (generic) link(p *pair) topology {
+	if p.p.DCP > 1 && p.bothHave(featureUnequalDCP) {
+		return topology{p.stages(), unequalShards{shards: p.p.DCP, consumerTP: p.c.TP, period: min(p.p.DCP, p.c.DCP), alongPCP: p.p.PCP > 1}}
+	}
+	return topology{p.stages(), p.byShards(p.p.PCP, p.p.DCP)}
+}
+
+func (generic) route(r *request) error {
+	prefill, decode := r.vllm("xfer-", Sequential)
+	prefill["transfer_id"], decode["transfer_id"] = r.TransferID, r.TransferID
+	r.forwardProducer(decode)
+	return nil
+}

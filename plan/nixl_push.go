@@ -1,0 +1,39 @@
+package plan
+
+import "cmp"
+
+// nixlPush is vLLM's NixlPushConnector. The producer handshakes and writes, so
+// NIXL's checks on its peer apply to the consumer.
+type nixlPush struct{}
+
+func (nixlPush) check(p *pair) {
+	if p.p.DCP > 1 || p.c.DCP > 1 {
+		p.refuseDCP(DCPMismatch, "nixl-push needs 1 on both")
+	}
+	p.checkSingleConsumerStage()
+	if p.c.TP > p.p.TP && p.replicates(p.c.TP) {
+		p.refuseTP(ReplicatedHeads, "nixl-push cannot write to a larger TP size that exceeds model.kv_heads (%d)", p.heads)
+	}
+	switch {
+	case !p.blocksDiffer():
+	case p.producer.KV.BlockSize%p.consumer.KV.BlockSize != 0:
+		p.refuseBlocks("nixl-push needs the producer's to be a multiple of the consumer's")
+	case p.c.TP > p.p.TP && !p.mla:
+		p.refuseBlocks("nixl-push needs them equal when the consumer has the larger TP size")
+	}
+	p.checkLayouts(p.p.TP != p.c.TP && !p.replicates(p.c.TP))
+}
+
+func (nixlPush) link(p *pair) topology { return topology{p.stages(), p.byHeads()} }
+
+func (nixlPush) route(r *request) error {
+	if err := cmp.Or(r.needEngineID(), r.needSideChannel()); err != nil {
+		return err
+	}
+	_, decode := r.vllm("xfer-", Concurrent)
+	r.nameProducer(decode)
+	// The engines match the legs by their shared X-Request-Id.
+	decode["remote_request_id"] = r.TransferID
+	decode["tp_size"], decode["pp_size"] = r.sizes.TP, r.sizes.PP
+	return nil
+}

@@ -1,0 +1,130 @@
+// Package plan decides whether two engines can pair, which of their workers
+// talk to each other, and what a router must put in the two legs of a request.
+// Its functions are pure: they do no I/O and keep no state.
+package plan
+
+import "github.com/kvregistry/kvregistry/engine"
+
+// Action says what travels over a link.
+type Action string
+
+// The actions.
+const (
+	// ActionTransfer moves KV from the producer worker to the consumer worker.
+	ActionTransfer Action = "transfer"
+	// ActionNotify moves nothing, but the producer worker must still be told.
+	ActionNotify Action = "notify"
+)
+
+// maxLinks bounds a plan: two engines of 4,096 workers can have 16 million links.
+const maxLinks = 1 << 16
+
+// Plan says whether two engines can pair, and how.
+type Plan struct {
+	Compatible bool              `json:"compatible"`
+	Reasons    []engine.Mismatch `json:"reasons"`
+	// Links join one DP rank of each side, whose DP ranks they leave 0. They
+	// are in rank order, by consumer and then by producer.
+	Links []Link `json:"links"`
+	// Truncated says that Links holds only the first 65,536. Share is never cut.
+	Truncated bool `json:"truncated,omitzero"`
+}
+
+// Link joins a producer worker and a consumer worker. A producer worker waits
+// for as many completions as it has links.
+type Link struct {
+	Producer engine.Rank `json:"producer"`
+	Consumer engine.Rank `json:"consumer"`
+	Action   Action      `json:"action"`
+	// Layers is the half-open range that both workers hold. It is [0, 0] when
+	// neither spec gives a layer count, which means all that they share.
+	Layers [2]int `json:"layers"`
+	// PerRequest marks the links to replicas of which the connector picks one
+	// for each request. One of them stands for all as the transfer.
+	PerRequest bool `json:"per_request,omitzero"`
+	// Candidates, on that transfer, lists all those replicas, its own included.
+	Candidates []engine.Rank `json:"candidates,omitempty"`
+}
+
+// New returns the plan for two specs. An incompatible one has every reason and
+// no links.
+func New(producer, consumer *engine.Spec) Plan {
+	p := newPair(producer, consumer)
+	if p.check(); len(p.reasons) > 0 {
+		return Plan{Reasons: p.reasons, Links: []Link{}}
+	}
+	plan := Plan{Compatible: true, Reasons: []engine.Mismatch{}}
+	t := p.topology()
+	for i := range p.c.PP * p.c.TP {
+		rank := engine.Rank{PP: i / p.c.TP, TP: i % p.c.TP}
+		for _, peer := range t.producersOf(rank) {
+			if len(plan.Links) == maxLinks {
+				plan.Truncated = true
+				return plan
+			}
+			plan.Links = append(plan.Links, Link{
+				Producer: peer.Rank, Consumer: rank, Action: peer.Action, Layers: peer.Layers,
+				PerRequest: peer.PerRequest, Candidates: peer.Candidates,
+			})
+		}
+	}
+	return plan
+}
+
+// Side is one end of a transfer.
+type Side string
+
+// The sides.
+const (
+	Producer Side = "producer"
+	Consumer Side = "consumer"
+)
+
+// Duty is a link as one of its ends sees it. Link describes the shared fields.
+type Duty struct {
+	Action Action `json:"action"`
+	Layers [2]int `json:"layers"`
+	// Links is the number of links that the peer worker has in the whole plan.
+	Links      int           `json:"links"`
+	PerRequest bool          `json:"per_request,omitzero"`
+	Candidates []engine.Rank `json:"candidates,omitempty"`
+}
+
+// Peer is a worker of the other engine, and what to do with it.
+type Peer struct {
+	Rank engine.Rank `json:"rank"`
+	Duty
+}
+
+// Share returns one worker's part of the plan: its peers in rank order, with
+// their DP ranks left 0. It is empty for a producer rank that does not publish.
+// Its cost follows the size of the answer, and it reads neither the endpoint,
+// the labels nor the bootstrap server of a spec.
+//
+// The error is an *engine.Error: CodeInvalid for a rank outside the asker's
+// layout, or CodeIncompatible with the reasons.
+func Share(producer, consumer *engine.Spec, asker Side, rank engine.Rank) ([]Peer, error) {
+	p := newPair(producer, consumer)
+	layout := p.c
+	switch asker {
+	case Consumer:
+	case Producer:
+		layout = p.p
+	default:
+		return nil, engine.Errorf(engine.CodeInvalid, "the asker is %q: want %q or %q", asker, Producer, Consumer)
+	}
+	if !layout.Contains(rank) {
+		return nil, engine.Errorf(engine.CodeInvalid, "rank %s is outside the %s's layout of dp %d x pp %d x tp %d x pcp %d",
+			rank, asker, layout.DP, layout.PP, layout.TP, layout.PCP)
+	}
+	if p.check(); len(p.reasons) > 0 {
+		return nil, incompatible(p.reasons)
+	}
+	if asker == Consumer {
+		return p.topology().producersOf(rank), nil
+	}
+	if rank.PCP >= producer.Publishers() {
+		return []Peer{}, nil
+	}
+	return p.topology().consumersOf(rank), nil
+}
