@@ -1,0 +1,229 @@
+package client
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/go-json-experiment/json"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+// readPatience is how long a read waits for one server before it also asks the next.
+const readPatience = 2 * time.Second
+
+// Freshness says how far a reply, or a refusal, can be trusted.
+type Freshness struct {
+	// Stale means that no replica could reach etcd, and one answered from memory
+	// that is Age old.
+	Stale bool
+	Age   time.Duration
+	// Settled is false while live engines may look absent, incomplete or expired.
+	Settled bool
+}
+
+type request struct {
+	method, path string
+	query        url.Values
+	body         []byte
+	// timeout bounds each attempt.
+	timeout time.Duration
+	// patience, if set, is how long an attempt runs alone before the next server
+	// is asked as well. Requests whose order matters leave it zero.
+	patience time.Duration
+	// err is a fault in the arguments, found while building the request.
+	err error
+}
+
+type reply struct {
+	Freshness
+	server     int
+	body       []byte
+	retryAfter time.Duration
+	err        error
+}
+
+// do asks the servers in turn, from the one that answered last, until one gives
+// an answer that no other could improve on.
+func (c *Client) do(ctx context.Context, req request) reply {
+	if req.err != nil {
+		return reply{err: req.err}
+	}
+	first := int(c.preferred.Load())
+	replies := make(chan reply, len(c.servers))
+	var attempts sync.WaitGroup
+	defer attempts.Wait()
+	race, cancel := context.WithCancel(ctx)
+	defer cancel()
+
+	var failed []reply
+	for started := 0; len(failed) < len(c.servers); {
+		var impatient <-chan time.Time
+		if started < len(c.servers) {
+			server := (first + started) % len(c.servers)
+			attempts.Go(func() { replies <- c.attempt(race, server, req) })
+			if started++; req.patience > 0 {
+				impatient = time.After(req.patience)
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return reply{err: ctx.Err()}
+		case <-impatient:
+		case r := <-replies:
+			if code := engine.CodeOf(r.err); !r.Stale && code != engine.CodeUnavailable && code != engine.CodeRateLimited {
+				c.preferred.Store(int32(r.server))
+				return r
+			}
+			failed = append(failed, r)
+		}
+	}
+	if ctx.Err() != nil {
+		return reply{err: ctx.Err()}
+	}
+	return leastBad(failed)
+}
+
+// leastBad prefers the youngest stale answer, then a refusal to serve now, and
+// otherwise says what went wrong on each server.
+func leastBad(replies []reply) reply {
+	var best *reply
+	var details []string
+	var retryAfter time.Duration
+	for i, r := range replies {
+		if e, ok := errors.AsType[*engine.Error](r.err); ok && e.Code == engine.CodeUnavailable {
+			details = append(details, e.Detail)
+			retryAfter = max(retryAfter, r.retryAfter)
+		} else if best == nil || r.Stale && (!best.Stale || r.Age < best.Age) {
+			best = &replies[i]
+		}
+	}
+	if best != nil {
+		return *best
+	}
+	return reply{retryAfter: retryAfter, err: engine.Errorf(engine.CodeUnavailable, "%s", strings.Join(details, "; "))}
+}
+
+func (c *Client) attempt(ctx context.Context, server int, req request) reply {
+	ctx, cancel := context.WithTimeoutCause(ctx, req.timeout, timeoutError(req.timeout))
+	defer cancel()
+	resp, err := c.send(ctx, server, req)
+	if err != nil {
+		return reply{server: server, err: err}
+	}
+	defer resp.Body.Close()
+	return c.readReply(ctx, server, resp)
+}
+
+func (c *Client) send(ctx context.Context, server int, req request) (*http.Response, error) {
+	target := c.servers[server] + req.path
+	if len(req.query) > 0 {
+		target += "?" + req.query.Encode()
+	}
+	r, err := http.NewRequestWithContext(ctx, req.method, target, bytes.NewReader(req.body))
+	if err != nil {
+		return nil, c.unreachable(ctx, server, err)
+	}
+	// Every route is idempotent. An empty key sends nothing, and lets net/http
+	// retry on a connection that the server closed while it was idle.
+	r.Header["Idempotency-Key"] = nil
+	if req.body != nil {
+		r.Header.Set("Content-Type", "application/json")
+	}
+	if c.token != "" {
+		r.Header.Set("Authorization", "Bearer "+c.token)
+	}
+	resp, err := c.http.Do(r)
+	if err != nil {
+		return nil, c.unreachable(ctx, server, err)
+	}
+	return resp, nil
+}
+
+func (c *Client) readReply(ctx context.Context, server int, resp *http.Response) reply {
+	body, err := io.ReadAll(resp.Body)
+	if err != nil {
+		return reply{server: server, err: c.unreachable(ctx, server, err)}
+	}
+	r := reply{server: server, body: body}
+	r.Age, r.Stale = seconds(resp.Header.Get(engine.HeaderStale))
+	r.Settled = !r.Stale && resp.Header.Get(engine.HeaderSettled) != "false"
+	r.retryAfter, _ = seconds(resp.Header.Get("Retry-After"))
+	switch {
+	case resp.StatusCode == http.StatusNoContent:
+	case resp.StatusCode == http.StatusOK && strings.Contains(resp.Header.Get("Content-Type"), "json"):
+	default:
+		r.err = refusal(c.servers[server], resp, body)
+	}
+	return r
+}
+
+func seconds(header string) (d time.Duration, given bool) {
+	s, _ := strconv.ParseFloat(header, 64)
+	return time.Duration(s * float64(time.Second)), header != ""
+}
+
+// refusal reads a problem document. Anything else comes from a proxy or another
+// program, whose 404 must not pass for an unknown engine.
+func refusal(server string, resp *http.Response, body []byte) *engine.Error {
+	var e engine.Error
+	if strings.HasPrefix(resp.Header.Get("Content-Type"), "application/problem+json") && json.Unmarshal(body, &e) == nil && e.Code != "" {
+		if resp.StatusCode >= http.StatusInternalServerError && e.Code != engine.CodeStoreFull {
+			e.Code, e.Detail = engine.CodeUnavailable, server+": "+e.Detail
+		}
+		return &e
+	}
+	code := map[int]engine.Code{
+		http.StatusUnauthorized:          engine.CodeUnauthenticated,
+		http.StatusForbidden:             engine.CodeForbidden,
+		http.StatusRequestEntityTooLarge: engine.CodeTooLarge,
+		http.StatusTooManyRequests:       engine.CodeRateLimited,
+	}[resp.StatusCode]
+	return engine.Errorf(cmp.Or(code, engine.CodeUnavailable), "%s answered %s, and not as a registry does: %.100q", server, resp.Status, bytes.TrimSpace(body))
+}
+
+type timeoutError time.Duration
+
+func (t timeoutError) Error() string {
+	return fmt.Sprintf("no answer for %v", time.Duration(t).Round(time.Millisecond))
+}
+
+func (c *Client) unreachable(ctx context.Context, server int, err error) *engine.Error {
+	if e, ok := errors.AsType[*url.Error](err); ok {
+		err = e.Err // The URL may hold a lease, which is a secret.
+	}
+	if timeout, ok := errors.AsType[timeoutError](context.Cause(ctx)); ok {
+		err = timeout
+		c.http.CloseIdleConnections() // They probably lead into the same black hole.
+	}
+	return engine.Errorf(engine.CodeUnavailable, "%s: %v", c.servers[server], err)
+}
+
+// jitter shortens d by up to a quarter, so that a fleet does not act in step.
+func jitter(d time.Duration) time.Duration { return d - rand.N(d/4+1) }
+
+// backoff is the pause after the given number of failures in a row.
+func backoff(failures int, most time.Duration) time.Duration {
+	return jitter(min(50*time.Millisecond<<min(failures, 10), most))
+}
+
+// sleep reports false if ctx ended first.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}

@@ -1,0 +1,175 @@
+package client
+
+import (
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+// interval is the longest time between renewals.
+func (r *Registration) interval() time.Duration {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return min(r.ttl/3, 3*time.Second)
+}
+
+func (r *Registration) keepRenewed() {
+	next, failures := time.Now().Add(jitter(r.interval())), 0
+	for sleep(r.ctx, time.Until(next)) {
+		// Counted from the start, so that a renewal that hung is followed at once.
+		interval := r.interval()
+		next = time.Now().Add(jitter(interval))
+		if r.renew(interval) {
+			failures = 0
+		} else if soon := time.Now().Add(backoff(failures, interval)); soon.Before(next) {
+			next = soon
+			failures++
+		}
+	}
+}
+
+// renew reports whether the registry answered.
+func (r *Registration) renew(interval time.Duration) bool {
+	r.mu.Lock()
+	publishes := r.publishes
+	r.mu.Unlock()
+	if publishes == 0 {
+		return true
+	}
+	// Every server is asked within one interval, however many of them hang.
+	req := r.client.renewal(r.lease)
+	req.timeout, req.patience = interval, interval/time.Duration(len(r.client.servers))
+	renewed, _, err := decode[engine.Renewed](r.client.do(r.ctx, req))
+
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case r.ctx.Err() != nil, publishes != r.publishes: // The answer is about the past.
+	case engine.CodeOf(err) == engine.CodeLeaseNotFound:
+		if !r.dirty {
+			r.report(err)
+			r.markDirty()
+		}
+	case err != nil:
+		r.report(err)
+		return false
+	case r.dirty && renewed.Seq <= r.wanted.Seq: // The publisher is at work.
+	case renewed.Seq == r.wanted.Seq:
+		r.report(nil)
+	default:
+		// The registry ignores a lower seq than it has, which happens when a
+		// process starts over with the same lease.
+		if renewed.Seq > r.wanted.Seq {
+			r.wanted.Seq = renewed.Seq + 1
+		}
+		r.markDirty()
+	}
+	return true
+}
+
+func (r *Registration) keepPublished() {
+	for {
+		select {
+		case <-r.Done():
+			return
+		case <-r.wake:
+		}
+		for failures := 0; ; failures++ {
+			retryAfter, again := r.publish()
+			if !again {
+				break
+			}
+			// Never longer than a heartbeat, whatever the server asks: the engine is out of routing meanwhile.
+			interval := r.interval()
+			if !sleep(r.ctx, max(backoff(failures, interval), jitter(min(retryAfter, interval)))) {
+				return
+			}
+		}
+	}
+}
+
+// publish sends what is wanted, if it still has to be sent.
+func (r *Registration) publish() (retryAfter time.Duration, again bool) {
+	r.mu.Lock()
+	sent, dirty := r.wanted, r.dirty
+	r.mu.Unlock()
+	if !dirty {
+		return 0, false
+	}
+	answer := r.client.do(r.ctx, r.client.publication(r.name, &sent))
+	registered, _, err := decode[engine.Registered](answer)
+
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch code := engine.CodeOf(err); {
+	case r.ctx.Err() != nil:
+	case err == nil:
+		r.acknowledge(sent, registered)
+	case (code == engine.CodeInvalid || code == engine.CodeTooLarge) && r.accepted != nil && !sameSlice(sent.Workers, r.accepted.Workers):
+		r.revert(sent, err)
+	case code == engine.CodeSuperseded, code == engine.CodeDown, code == engine.CodeSpecConflict,
+		code == engine.CodeInvalid, code == engine.CodeTooLarge:
+		r.end(err)
+	default:
+		r.report(err)
+		return answer.retryAfter, true
+	}
+	return 0, false
+}
+
+// sameSlice tells one call of SetWorkers from another, as each makes its own copy.
+func sameSlice(a, b []engine.Worker) bool {
+	return len(a) == len(b) && (len(a) == 0 || &a[0] == &b[0])
+}
+
+// The methods below need r.mu.
+
+func (r *Registration) acknowledge(sent engine.Registration, registered *engine.Registered) {
+	// A generation belongs to one boot. Another's would let this one take the name back.
+	if registered.Engine.BootID == r.bootID {
+		r.wanted.Generation = max(r.wanted.Generation, registered.Engine.Generation)
+	}
+	r.accepted, r.dirty = &sent, sent.Seq != r.wanted.Seq
+	r.publishes++
+	r.ttl = time.Duration(max(registered.TTLSeconds, engine.MinTTL)) * time.Second
+	r.status.Engine = registered.Engine
+	r.report(nil)
+}
+
+// revert goes back to the workers that the registry last took. Ready is kept,
+// since it cannot be the cause.
+func (r *Registration) revert(sent engine.Registration, err error) {
+	r.log.Warn("the registry refused an update; keeping the earlier workers", "error", err)
+	r.refused, r.refusal = sent.Workers, err
+	if sameSlice(sent.Workers, r.wanted.Workers) {
+		r.wanted.Workers = r.accepted.Workers
+		r.wanted.Seq++
+	}
+	r.markDirty()
+	r.notify()
+}
+
+func (r *Registration) markDirty() {
+	r.dirty = true
+	select {
+	case r.wake <- struct{}{}:
+	default:
+	}
+}
+
+// report logs changes only, so that an outage is two lines and not a flood.
+func (r *Registration) report(err error) {
+	switch was := r.status.Err; {
+	case err != nil && (was == nil || engine.CodeOf(err) != engine.CodeOf(was)):
+		r.log.Warn("the lease is not confirmed; retrying", "error", err)
+	case err == nil && was != nil:
+		r.log.Info("the lease is held")
+	}
+	r.status.Held, r.status.Err = err == nil, err
+	r.notify()
+}
+
+func (r *Registration) notify() {
+	close(r.changed)
+	r.changed = make(chan struct{})
+}

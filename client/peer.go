@@ -1,0 +1,104 @@
+package client
+
+import (
+	"cmp"
+	"container/list"
+	"maps"
+	"slices"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+// Peer is a held answer from a PeerCache. All its holders share it, so it must
+// not be modified.
+type Peer struct {
+	// Engine is the peer as it was when fetched.
+	Engine engine.Summary
+	// Workers are in rank order. Their duties are zero in the answer to a lookup.
+	Workers []PeerWorker
+
+	cache  *PeerCache
+	memory *memory
+	key    peerKey
+	done   chan struct{}
+}
+
+// Release lets go of the peer. Call it once for each Lookup or Handshake that
+// returned it.
+func (p *Peer) Release() {
+	p.cache.mu.Lock()
+	defer p.cache.mu.Unlock()
+	p.cache.release(p.memory)
+}
+
+// Done is closed when the answer has left the cache. For a held peer that means
+// that its boot ended or its version changed, or that the cache was closed.
+func (p *Peer) Done() <-chan struct{} { return p.done }
+
+// The values of a Drop's Reason, besides the reasons of a down engine.
+const (
+	DropVersionChanged = "version_changed"
+	DropCacheFull      = "cache_full"
+	DropClosed         = "closed"
+)
+
+// Drop tells the user of a PeerCache to forget one boot at one version.
+type Drop struct {
+	// Engine is the peer as it was when last fetched. By now its name may belong
+	// to a new boot, so go by BootID and Version.
+	Engine engine.Summary
+	// Workers are all of the peer's workers that the cache handed out, in rank order.
+	Workers []engine.Worker
+	// Reason is one of the Drop constants, or a reason such as engine.ReasonSuperseded.
+	Reason string
+}
+
+// identity names one state of a peer's memory.
+type identity struct{ name, bootID, version string }
+
+func identify(s *engine.Summary) identity { return identity{s.Name, s.BootID, s.Version} }
+
+// memory is all that the cache has of one boot at one version. It is the unit
+// that is held, evicted and dropped: a connector has one set of connections to a
+// peer, however many queries led to it.
+type memory struct {
+	summary *engine.Summary
+	workers map[engine.Rank]*engine.Worker
+	answers []*Peer
+	bytes   int64
+	holders int
+	// recency is nil once the memory is retired.
+	recency *list.Element
+	// confirmed says that the watch has shown this version, so that whatever it
+	// shows next is newer.
+	confirmed bool
+	reason    string
+	// dropped is made when the callback is due, and closed when it has run.
+	dropped chan struct{}
+}
+
+// matches reports whether s is this memory, in a state that can be looked up.
+func (m *memory) matches(s *engine.Summary) bool { return resolves(s, m.summary) }
+
+func resolves(s, fetched *engine.Summary) bool {
+	return s != nil && identify(s) == identify(fetched) && s.State != engine.Down && s.State != engine.Incomplete
+}
+
+// endedBy gives the reason why s, which does not match, retires the memory.
+func (m *memory) endedBy(s *engine.Summary) string {
+	if s != nil && s.BootID == m.summary.BootID && s.State != engine.Down {
+		return DropVersionChanged
+	}
+	return endOf(m.summary, s).Reason
+}
+
+func (m *memory) drop() Drop {
+	d := Drop{Engine: *m.summary, Reason: m.reason}
+	layout := m.summary.Parallel.WithDefaults()
+	for _, rank := range slices.SortedFunc(maps.Keys(m.workers), func(a, b engine.Rank) int {
+		return cmp.Compare(layout.Index(a), layout.Index(b))
+	}) {
+		d.Workers = append(d.Workers, *m.workers[rank])
+	}
+	return d
+}

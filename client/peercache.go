@@ -1,0 +1,211 @@
+package client
+
+import (
+	"cmp"
+	"container/list"
+	"context"
+	"strings"
+	"sync"
+)
+
+// PeerCacheOptions configure a PeerCache.
+type PeerCacheOptions struct {
+	// MaxEntries bounds the answers that are kept. The default is 16,384.
+	MaxEntries int
+	// MaxBytes bounds their encoded size. The default is 1 GiB. Peers that are
+	// held are never evicted, so they can take the cache over either bound.
+	MaxBytes int64
+	// OnDrop is called once for each boot and version that leaves the cache, after
+	// its last holder has let go. Calls run one at a time on goroutines of the
+	// cache. They must not close it, or look up the peer that they drop.
+	OnDrop func(Drop)
+}
+
+// PeerCacheStats are a PeerCache's counters.
+type PeerCacheStats struct {
+	Entries      int
+	Bytes        int64
+	Hits, Misses int64
+	// Watch says whether the cache is hearing of restarts.
+	Watch TableStatus
+}
+
+// PeerCache keeps the answers to lookups and handshakes until the watch says that
+// they are over. A hit needs neither the network nor an allocation, so it works
+// while the registry is away. It is safe for concurrent use.
+type PeerCache struct {
+	client  *Client
+	options PeerCacheOptions
+	table   *Table
+	running sync.WaitGroup
+	// dropping makes the callbacks take turns.
+	dropping sync.Mutex
+
+	mu      sync.Mutex
+	closed  bool
+	stats   PeerCacheStats
+	answers map[peerKey]*Peer
+	// current has each name's memory that is not retired, and recency has the
+	// same, most recently used first.
+	current map[string]*memory
+	recency list.List
+	// undropped also has the retired ones, until their callback has run.
+	undropped map[identity]*memory
+	// askers are the engines that cached handshakes were made for.
+	askers  map[string]bool
+	fetches map[fetchKey]*fetch
+}
+
+// peerKey is a query without its conditions. One of the two is zero.
+type peerKey struct {
+	lookup    LookupQuery
+	handshake HandshakeQuery
+}
+
+func (k *peerKey) asker() string {
+	if k.handshake.ForProducer {
+		return k.handshake.Producer
+	}
+	return k.handshake.Consumer
+}
+
+// NewPeerCache starts to watch the namespace, and returns at once. Close the cache when done.
+func (c *Client) NewPeerCache(o PeerCacheOptions) *PeerCache {
+	o.MaxEntries, o.MaxBytes = cmp.Or(o.MaxEntries, 16384), cmp.Or(o.MaxBytes, 1<<30)
+	// A fetch has to be at least as new as the watch.
+	fresh := *c
+	fresh.cached = false
+	p := &PeerCache{
+		client: &fresh, options: o, table: c.idleTable(TableOptions{}),
+		answers: map[peerKey]*Peer{}, current: map[string]*memory{}, undropped: map[identity]*memory{},
+		askers: map[string]bool{}, fetches: map[fetchKey]*fetch{},
+	}
+	p.table.onEvent = p.invalidate
+	p.table.running.Go(p.table.follow)
+	return p
+}
+
+// Lookup holds and returns an engine's workers. Its errors are Client.Lookup's.
+func (p *PeerCache) Lookup(ctx context.Context, q LookupQuery) (*Peer, error) {
+	key := peerKey{lookup: q}
+	key.lookup.Conditions = Conditions{}
+	return p.hold(ctx, fetchKey{key, q.Conditions})
+}
+
+// Handshake holds and returns one worker's peers. Its errors are Client.Handshake's.
+func (p *PeerCache) Handshake(ctx context.Context, q HandshakeQuery) (*Peer, error) {
+	key := peerKey{handshake: q}
+	key.handshake.Conditions = Conditions{}
+	return p.hold(ctx, fetchKey{key, q.Conditions})
+}
+
+func (p *PeerCache) hold(ctx context.Context, key fetchKey) (*Peer, error) {
+	p.mu.Lock()
+	if p.closed {
+		p.mu.Unlock()
+		return nil, ErrClosed
+	}
+	// Another pin than the cached one goes to the registry: the caller may have
+	// heard of a restart before the watch did.
+	if peer := p.answers[key.peerKey]; peer != nil &&
+		(key.BootID == "" || strings.EqualFold(key.BootID, peer.Engine.BootID)) &&
+		(key.Version == "" || key.Version == peer.Engine.Version) {
+		p.stats.Hits++
+		peer.memory.holders++
+		p.recency.MoveToFront(peer.memory.recency)
+		p.mu.Unlock()
+		return peer, nil
+	}
+	p.stats.Misses++
+	f := p.join(key)
+	p.mu.Unlock()
+	return p.await(ctx, f)
+}
+
+// Stats returns the cache's counters.
+func (p *PeerCache) Stats() PeerCacheStats {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	stats := p.stats
+	stats.Watch = p.table.Status()
+	return stats
+}
+
+// Close drops every peer and waits for the callbacks. A peer that is still held
+// is dropped when it is released.
+func (p *PeerCache) Close() {
+	p.table.Close()
+	p.mu.Lock()
+	for _, m := range p.current {
+		p.retire(m, DropClosed)
+	}
+	p.closed = true
+	p.mu.Unlock()
+	p.running.Wait()
+}
+
+// The methods below need p.mu.
+
+func (p *PeerCache) release(m *memory) {
+	if m.holders == 0 {
+		p.client.log.Error("a peer was released more often than it was held", "engine", m.summary.Name)
+		return
+	}
+	if m.holders--; m.holders > 0 {
+		return
+	}
+	if m.recency == nil {
+		p.drop(m)
+	} else {
+		p.shrink()
+	}
+}
+
+func (p *PeerCache) shrink() {
+	for e := p.recency.Back(); e != nil && (p.stats.Entries > p.options.MaxEntries || p.stats.Bytes > p.options.MaxBytes); {
+		m := e.Value.(*memory)
+		if e = e.Prev(); m.holders == 0 {
+			p.retire(m, DropCacheFull)
+		}
+	}
+}
+
+// retire stops handing m out.
+func (p *PeerCache) retire(m *memory, reason string) {
+	for _, peer := range m.answers {
+		if p.answers[peer.key] == peer {
+			delete(p.answers, peer.key)
+		}
+		close(peer.done)
+	}
+	p.stats.Entries -= len(m.answers)
+	p.stats.Bytes -= m.bytes
+	p.recency.Remove(m.recency)
+	delete(p.current, m.summary.Name)
+	m.answers, m.bytes, m.recency, m.reason = nil, 0, nil, reason
+	if m.holders == 0 {
+		p.drop(m)
+	}
+}
+
+func (p *PeerCache) drop(m *memory) {
+	if p.options.OnDrop == nil {
+		delete(p.undropped, identify(m.summary))
+		return
+	}
+	m.dropped = make(chan struct{})
+	callback := func() {
+		p.dropping.Lock()
+		p.options.OnDrop(m.drop())
+		p.dropping.Unlock()
+		p.mu.Lock()
+		delete(p.undropped, identify(m.summary))
+		p.mu.Unlock()
+		close(m.dropped)
+	}
+	if p.closed { // Close may be past its wait.
+		go callback()
+		return
+	}
+	p.running.Go(callback)
+}

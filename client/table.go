@@ -1,0 +1,280 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/plan"
+)
+
+// TableOptions configure a Table. The callbacks run one at a time, after the table
+// has changed. They may read it, but not close it, and they hold up its watch.
+type TableOptions struct {
+	Filter Filter
+	// OnChange gets each new or changed engine. A boot that ends comes once, with
+	// engine.Down and its reason, before its successor.
+	OnChange func(engine.Summary)
+	// OnStatus is called when Synced, Connected or Settled changes, after the
+	// OnChange calls of the same event.
+	OnStatus func(TableStatus)
+}
+
+// TableStatus says how far a Table can be trusted.
+type TableStatus struct {
+	// Synced is set by the first snapshot. Until then an empty table means nothing.
+	Synced bool
+	// Connected is false while the table has no watch, and Err says why.
+	Connected bool
+	// Settled means that the table is the registry's word. Otherwise it may
+	// still hold engines that are gone.
+	Settled bool
+	Err     error
+}
+
+// Table is a router's view of the engines that are not down, kept up to date by
+// a watch. It keeps its entries while the registry is away or unsettled. It is
+// safe for concurrent use. The maps and slices of its summaries are shared, and
+// must not be modified.
+type Table struct {
+	client  *Client
+	options TableOptions
+	// onEvent gets each event that has been applied, with the changes it made.
+	onEvent func(context.Context, Event, []engine.Summary)
+
+	ctx     context.Context
+	stop    context.CancelFunc
+	running sync.WaitGroup
+	// answered is closed by the first snapshot, or by a refusal before it.
+	answered chan struct{}
+	answer   func()
+
+	mu     sync.RWMutex
+	fleet  *fleet
+	status TableStatus
+}
+
+// NewTable starts to watch, and returns at once. Close the table when done.
+func (c *Client) NewTable(o TableOptions) *Table {
+	t := c.idleTable(o)
+	t.running.Go(t.follow)
+	return t
+}
+
+func (c *Client) idleTable(o TableOptions) *Table {
+	t := &Table{client: c, options: o, fleet: newFleet(), answered: make(chan struct{})}
+	t.ctx, t.stop = context.WithCancel(context.Background())
+	t.answer = sync.OnceFunc(func() { close(t.answered) })
+	return t
+}
+
+// Close stops the watch and waits for the callbacks. The table stays readable.
+func (t *Table) Close() {
+	t.stop()
+	t.running.Wait()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.status = TableStatus{Synced: t.status.Synced, Err: ErrClosed}
+}
+
+// Wait returns nil once the first snapshot is in and its callbacks have run. It
+// gives up early if the filter or the token is refused, though the table keeps trying.
+func (t *Table) Wait(ctx context.Context) error {
+	select {
+	case <-t.answered:
+	case <-t.ctx.Done():
+	case <-ctx.Done():
+	}
+	switch s := t.Status(); {
+	case s.Synced:
+		return nil
+	case ctx.Err() != nil && s.Err != nil:
+		return fmt.Errorf("%w, after: %w", ctx.Err(), s.Err)
+	default:
+		return cmp.Or(ctx.Err(), s.Err, ErrClosed)
+	}
+}
+
+// Status returns the state of the watch.
+func (t *Table) Status() TableStatus {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.status
+}
+
+// Get returns the named engine, unless it is down or unknown.
+func (t *Table) Get(name string) (engine.Summary, bool) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	if s := t.fleet.live[name]; s != nil {
+		return *s, true
+	}
+	return engine.Summary{}, false
+}
+
+// Engines returns the engines that are not down, by name. Only those in state
+// engine.Ready may be routed to. The status is that of the same moment.
+func (t *Table) Engines() ([]engine.Summary, TableStatus) {
+	return t.selected(func(*engine.Summary) bool { return true })
+}
+
+// PairsWith returns the other ready engines that can pair with the named one, in
+// either direction, by name. The errors are those of Transfer for an absent engine.
+func (t *Table) PairsWith(name string) ([]engine.Summary, error) {
+	of, err := t.find(name)
+	if err != nil {
+		return nil, err
+	}
+	partners, _ := t.selected(func(s *engine.Summary) bool {
+		return s.Name != name && s.State == engine.Ready && (canFeed(of, s) || canFeed(s, of))
+	})
+	return partners, nil
+}
+
+func canFeed(producer, consumer *engine.Summary) bool {
+	return producer.Role.Produces() && consumer.Role.Consumes() && len(plan.Check(&producer.Spec, &consumer.Spec)) == 0
+}
+
+// Transfer computes the two legs of one request, without the network. Its errors
+// are engine.CodeNotFound, CodeDown, CodeNotRoutable, CodeIncompatible and
+// CodeInvalid, and CodeUnavailable before the first snapshot.
+func (t *Table) Transfer(producer, consumer string, o plan.TransferOptions) (plan.Transfer, error) {
+	p, err := t.find(producer)
+	if err != nil {
+		return plan.Transfer{}, err
+	}
+	c, err := t.find(consumer)
+	if err != nil {
+		return plan.Transfer{}, err
+	}
+	return plan.NewTransfer(p, c, o)
+}
+
+func (t *Table) find(name string) (*engine.Summary, error) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	switch s := t.fleet.known(name); {
+	case !t.status.Synced:
+		return nil, engine.Errorf(engine.CodeUnavailable, "the table has not heard from the registry yet")
+	case s == nil:
+		return nil, engine.Errorf(engine.CodeNotFound, "the table has no engine %q", name)
+	case s.State == engine.Down:
+		return nil, &engine.Error{Code: engine.CodeDown, Reason: s.Reason, Detail: fmt.Sprintf("engine %q is down: %s", name, s.Reason)}
+	default:
+		return s, nil
+	}
+}
+
+func (t *Table) known(name string) *engine.Summary {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.fleet.known(name)
+}
+
+func (t *Table) selected(keep func(*engine.Summary) bool) ([]engine.Summary, TableStatus) {
+	var found []*engine.Summary
+	t.mu.RLock()
+	status := t.status
+	for _, s := range t.fleet.live {
+		if keep(s) {
+			found = append(found, s)
+		}
+	}
+	t.mu.RUnlock()
+	slices.SortFunc(found, func(a, b *engine.Summary) int { return cmp.Compare(a.Name, b.Name) })
+	list := make([]engine.Summary, len(found))
+	for i, s := range found {
+		list[i] = *s
+	}
+	return list, status
+}
+
+func (t *Table) follow() {
+	server := int(t.client.preferred.Load())
+	for failures := 0; ; failures++ {
+		started := time.Now()
+		var err error
+		if server, err = t.followOnce(server); t.ctx.Err() != nil {
+			return
+		}
+		if time.Since(started) > 2*time.Second {
+			failures = 0
+		}
+		if err != nil {
+			t.disconnected(err)
+		}
+		if !sleep(t.ctx, backoff(failures, 2*time.Second)) {
+			return
+		}
+	}
+}
+
+// followOnce follows one connection, and returns the server to try next.
+func (t *Table) followOnce(first int) (next int, err error) {
+	var probed time.Time
+	for event, err := range t.client.watch(t.ctx, t.options.Filter, first) {
+		if err != nil {
+			return event.server + 1, err
+		}
+		t.apply(event.Event)
+		// A replica that has lost etcd streams bookmarks for ever, and no news.
+		if !t.Status().Settled && time.Since(probed) > readPatience {
+			probed = time.Now()
+			if better, ok := t.client.settledServer(t.ctx, event.server); ok {
+				return better, nil
+			}
+		}
+	}
+	return first, errors.New("the watch ended")
+}
+
+func (t *Table) apply(e Event) {
+	t.mu.Lock()
+	changes := t.fleet.apply(e)
+	was := t.status
+	t.status = TableStatus{Synced: was.Synced || e.Type == engine.EventSnapshot, Connected: true, Settled: t.fleet.settled}
+	now := t.status
+	t.mu.Unlock()
+
+	if was.Err != nil {
+		t.client.log.Info("the watch is connected")
+	}
+	if t.onEvent != nil {
+		t.onEvent(t.ctx, e, changes)
+	}
+	if t.options.OnChange != nil {
+		for _, s := range changes {
+			t.options.OnChange(s)
+		}
+	}
+	if t.options.OnStatus != nil && now != was {
+		t.options.OnStatus(now)
+	}
+	if now.Synced {
+		t.answer()
+	}
+}
+
+func (t *Table) disconnected(err error) {
+	t.mu.Lock()
+	was := t.status
+	t.status = TableStatus{Synced: was.Synced, Err: err}
+	now := t.status
+	t.mu.Unlock()
+
+	code := engine.CodeOf(err)
+	if code != engine.CodeOf(was.Err) {
+		t.client.log.Warn("the watch is broken; keeping the table and retrying", "error", err)
+	}
+	if t.options.OnStatus != nil && was.Connected {
+		t.options.OnStatus(now)
+	}
+	if code != engine.CodeUnavailable && code != engine.CodeRateLimited {
+		t.answer()
+	}
+}

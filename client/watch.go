@@ -1,0 +1,122 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"io"
+	"iter"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+// Watch yields the events of one connection, starting with a snapshot. It always
+// ends with an error: ctx's, a refusal, or engine.CodeUnavailable when the stream
+// broke or went silent. A Table reconnects and keeps the state for you.
+func (c *Client) Watch(ctx context.Context, f Filter) iter.Seq2[Event, error] {
+	return func(yield func(Event, error) bool) {
+		for event, err := range c.watch(ctx, f, int(c.preferred.Load())) {
+			if !yield(event.Event, err) {
+				return
+			}
+		}
+	}
+}
+
+type servedEvent struct {
+	Event
+	server int
+}
+
+// watch streams from the first server that gives an event, trying each once.
+func (c *Client) watch(ctx context.Context, f Filter, first int) iter.Seq2[servedEvent, error] {
+	return func(yield func(servedEvent, error) bool) {
+		var failed []reply
+		for i := range c.servers {
+			server := (first + i) % len(c.servers)
+			var heard bool
+			err := c.stream(ctx, server, f, func(e Event) bool {
+				heard = true
+				return yield(servedEvent{e, server}, nil)
+			})
+			if err == nil {
+				return
+			}
+			if ctx.Err() != nil {
+				err = ctx.Err()
+			}
+			if code := engine.CodeOf(err); heard || code != engine.CodeUnavailable && code != engine.CodeRateLimited {
+				yield(servedEvent{server: server}, err)
+				return
+			}
+			failed = append(failed, reply{err: err})
+		}
+		yield(servedEvent{server: first}, leastBad(failed).err)
+	}
+}
+
+// stream returns nil only when handle asked it to stop.
+func (c *Client) stream(ctx context.Context, server int, f Filter, handle func(Event) bool) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	patience := c.timeout
+	if len(c.servers) > 1 {
+		patience = min(patience, 2*readPatience)
+	}
+	opening := time.AfterFunc(patience, func() { cancel(timeoutError(patience)) })
+	defer opening.Stop()
+	resp, err := c.send(ctx, server, request{method: http.MethodGet, path: c.path("/watch"), query: f.values()})
+	if err != nil {
+		return err
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode != http.StatusOK || !strings.HasPrefix(resp.Header.Get("Content-Type"), "text/event-stream") {
+		body, _ := io.ReadAll(io.LimitReader(resp.Body, 1<<20))
+		return refusal(c.servers[server], resp, body)
+	}
+	opening.Stop()
+
+	events := newEventReader(&guardedReader{resp.Body, c.silence, cancel}, maxEventBytes)
+	for {
+		event, err := events.next()
+		if errors.Is(err, io.EOF) {
+			err = errors.New("the server ended the watch")
+		}
+		if err != nil {
+			return c.unreachable(ctx, server, err)
+		}
+		if !handle(event) {
+			return nil
+		}
+	}
+}
+
+// guardedReader cancels a stream that stays silent. Only the time spent in Read
+// counts, so that a slow callback is not taken for a dead server.
+type guardedReader struct {
+	io.Reader
+	silence time.Duration
+	cancel  context.CancelCauseFunc
+}
+
+func (g *guardedReader) Read(p []byte) (int, error) {
+	defer time.AfterFunc(g.silence, func() { g.cancel(timeoutError(g.silence)) }).Stop()
+	return g.Reader.Read(p)
+}
+
+// settledServer finds a server, other than the given one, that is settled.
+func (c *Client) settledServer(ctx context.Context, other int) (int, bool) {
+	req := c.Cached().read(c.path("/engines"), ListQuery{EngineID: "-"}.values())
+	req.timeout = readPatience
+	for server := range c.servers {
+		if server == other {
+			continue
+		}
+		if list, _, err := decode[engine.List](c.attempt(ctx, server, req)); err == nil && list.Settled {
+			return server, true
+		}
+	}
+	return 0, false
+}
