@@ -2,18 +2,60 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"os"
 
 	"github.com/spf13/cobra"
+
+	"github.com/kvregistry/kvregistry/internal/console"
+	"github.com/kvregistry/kvregistry/internal/version"
 )
 
 func main() {
-	root := &cobra.Command{Use: "kvregistry", SilenceUsage: true, SilenceErrors: true}
-	root.AddCommand(serverCommands()...)
-	root.AddCommand(integrationCommands()...)
-	if err := root.Execute(); err != nil {
-		fmt.Fprintln(os.Stderr, "kvregistry:", err)
-		os.Exit(1)
+	err := rootCommand().Execute()
+	if err == nil {
+		return
+	}
+	exit, ok := errors.AsType[*exitError](err)
+	if !ok {
+		exit = &exitError{code: 1, err: err}
+	}
+	if exit.err != nil {
+		fmt.Fprintln(os.Stderr, "kvregistry:", console.Problem(err))
+	}
+	os.Exit(exit.code)
+}
+
+// rootCommand installs no signal handler: the agent forwards signals, and the
+// other commands stop on them.
+func rootCommand() *cobra.Command {
+	cobra.EnableCommandSorting = false
+	cobra.EnableTraverseRunHooks = true // A command's own hook does not replace the root's.
+	root := &cobra.Command{
+		Use:   "kvregistry",
+		Short: "Metadata and discovery for disaggregated LLM serving",
+		Long: `kvregistry knows which prefill and decode engines are alive, where their KV caches
+are, and which of them can pair. It tells everyone when an engine's boot is over.`,
+		Example: `  kvregistry demo
+  kvregistry serve
+  kvregistry ls`,
+		Version:           version.String(),
+		SilenceUsage:      true,
+		SilenceErrors:     true,
+		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error { return readVariables(cmd) },
+	}
+	root.SetFlagErrorFunc(usageError)
+	addGroup(root, "Run the registry:", serverCommands())
+	addGroup(root, "Connect engines and routers:", integrationCommands())
+	nameVariables(root)
+	return root
+}
+
+func addGroup(root *cobra.Command, title string, commands []*cobra.Command) {
+	root.AddGroup(&cobra.Group{ID: title, Title: title})
+	for _, cmd := range commands {
+		cmd.GroupID = title
+		root.AddCommand(cmd)
 	}
 }

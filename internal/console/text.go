@@ -1,0 +1,22 @@
+// Package console writes what the registry says for people at a terminal.
+package console
+
+import (
+	"strconv"
+	"strings"
+	"unicode"
+)
+
+// Clean spells out control characters and those that reorder text, so that a
+// label cannot move the cursor, add a line or disguise its neighbours.
+func Clean(s string) string {
+	var b strings.Builder
+	for _, r := range s {
+		if unicode.IsControl(r) || unicode.In(r, unicode.Bidi_Control, unicode.Zl, unicode.Zp) {
+			b.WriteString(strings.Trim(strconv.QuoteRuneToASCII(r), "'"))
+		} else {
+			b.WriteRune(r)
+		}
+	}
+	return b.String()
+}
