@@ -1,0 +1,174 @@
+package plan_test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/plan"
+)
+
+// A verdict is a pair and its reasons, each as "code field", joined by commas.
+type verdict struct{ shared, producer, consumer, reasons string }
+
+func (v verdict) name() string { return v.shared + " | " + v.producer + " | " + v.consumer }
+
+func verdicts() []verdict {
+	return []verdict{
+		{"", "", "", ""},
+		{"role=both", "", "", ""},
+		{"", "generic", "", ""},
+		{"", "role=decode", "", "role_mismatch role"},
+		{"", "", "role=prefill", "role_mismatch role"},
+		{"", "nixl pp=2", "sglang", "connector_mismatch connector"},
+		{"from-a-newer-registry", "", "", "unsupported connector"},
+		{"", "name=a", "name=\"b\\é", "model_mismatch model.name"},
+		{"", "revision=a", "", "model_mismatch model.revision"},
+		{"", "layers=4 heads=8 mla dtype=fp8 hash=1", "", ""},
+		{"", "layers=4 heads=8 mla dtype=fp8 hash=1", "layers=5 heads=4 mla=false dtype=bf16 hash=2",
+			"model_mismatch model.layers,model_mismatch model.kv_heads,model_mismatch model.mla,kv_mismatch kv.dtype,kv_mismatch kv.hash"},
+		{"", "pp=2 split=1,2", "layers=4", "model_mismatch model.layers"},
+		{"", "tp=2", "tp=3", "tp_not_divisible parallel.tp"},
+		{"heads=8", "tp=3", "tp=6", "unsupported parallel.tp"},
+		{"heads=8 tp=3", "", "", ""},
+		{"", "", "pcp=2", "consumer_pcp parallel.pcp"},
+		{"", "pp=2", "pp=3", "pp_mismatch parallel.pp"},
+		{"", "pp=2 layers=3", "pp=3", ""},
+		{"", "layers=2", "pp=3", "pp_mismatch parallel.pp"},
+		{"", "block=32 layout=NHD tp=2", "block=24 layout=HND", ""},
+
+		{"tp=2 mla", "dcp=2", "", "dcp_mismatch parallel.dcp"},
+		{"tp=2 mla", "dcp=2 +unequal_dcp", "", "dcp_mismatch parallel.dcp"},
+		{"heads=8 dcp=2", "tp=4", "tp=2", "dcp_mismatch parallel.dcp"},
+		{"heads=2 dcp=2", "tp=4", "tp=8", ""},
+		{"+unequal_dcp heads=8", "tp=2 pcp=2", "tp=4", ""},
+		{"+unequal_dcp tp=2 dcp=2 heads=1", "", "", "dcp_mismatch parallel.dcp"},
+		{"+unequal_dcp mla", "pcp=2", "tp=2 dcp=2", "dcp_mismatch parallel.dcp"},
+		{"+unequal_dcp mla", "tp=2 pcp=2 dcp=4", "tp=4 dcp=4", "dcp_mismatch parallel.dcp"},
+		{"+unequal_dcp mla", "pcp=4 dcp=2", "tp=4", "dcp_mismatch parallel.dcp"},
+		{"+unequal_dcp mla tp=4", "dcp=2", "", "dcp_mismatch parallel.dcp"},
+		{"+unequal_dcp mla tp=4", "", "dcp=2", "dcp_mismatch parallel.dcp"},
+		{"+unequal_dcp mla", "pcp=2 dcp=2", "tp=3 dcp=3", "dcp_mismatch parallel.dcp,tp_not_divisible parallel.pcp"},
+
+		{"nixl", "pp=2", "", "pp_mismatch parallel.pp"},
+		{"nixl", "", "pp=2", "pp_mismatch parallel.pp"},
+		{"nixl heads=2", "tp=4", "tp=2", "replicated_heads parallel.tp"},
+		{"nixl", "block=16", "block=32", ""},
+		{"nixl", "block=32", "block=16", "kv_mismatch kv.block_size"},
+		{"nixl", "block=16 tp=2", "block=32", "kv_mismatch kv.block_size"},
+		{"nixl mla", "block=16 tp=2 layout=NHD", "block=32 layout=HND", ""},
+		{"nixl mla tp=2 dcp=2", "block=16", "block=32", "kv_mismatch kv.block_size"},
+		{"nixl", "layout=hnd", "layout=LBHNC", ""},
+		{"nixl", "layout=HND", "layout=NHD", "kv_mismatch kv.layout"},
+		{"nixl", "layout=HND", "layout=NHD tp=2 +permute_local_kv", ""},
+		{"nixl +permute_local_kv", "layout=NHD", "layout=HND", "kv_mismatch kv.layout"},
+		{"nixl layout=NHD", "", "tp=2", "kv_mismatch kv.layout"},
+
+		{"nixl-push", "pp=2 pcp=2", "", ""},
+		{"nixl-push pp=2", "", "", "pp_mismatch parallel.pp"},
+		{"nixl-push mla tp=2 dcp=2", "", "", "dcp_mismatch parallel.dcp"},
+		{"nixl-push heads=2", "tp=2", "tp=4", "replicated_heads parallel.tp"},
+		{"nixl-push", "block=32", "block=16", ""},
+		{"nixl-push", "block=16", "block=32", "kv_mismatch kv.block_size"},
+		{"nixl-push", "block=32", "block=16 tp=2", "kv_mismatch kv.block_size"},
+
+		{"mooncake heads=2", "tp=4", "", "replicated_heads parallel.tp"},
+		{"mooncake heads=2", "tp=4 +replicated_heads", "", "replicated_heads parallel.tp"},
+		{"mooncake heads=2 +replicated_heads", "tp=4", "", ""},
+		{"mooncake heads=2", "tp=2", "tp=4", "replicated_heads parallel.tp"},
+		{"mooncake heads=2 layout=NHD", "tp=4", "tp=2", ""},
+		{"mooncake heads=2 layout=NHD", "tp=2", "", "kv_mismatch kv.layout"},
+		{"mooncake", "block=16", "block=32", "kv_mismatch kv.block_size"},
+		{"mooncake", "pcp=2", "", "unsupported parallel.pcp"},
+		{"mooncake mla tp=2", "dcp=2", "", "dcp_mismatch parallel.dcp"},
+		{"mooncake mla tp=2 dcp=2", "", "", ""},
+		{"mooncake mla dcp=2", "tp=2", "tp=4", "unsupported parallel.tp"},
+		{"mooncake layers=8", "pp=4", "", ""},
+		{"mooncake layers=8", "pp=4", "pp=2", "pp_mismatch parallel.pp"},
+		{"mooncake layers=8 pp=2", "split=3,5", "", "pp_mismatch parallel.pp_layers[0]"},
+		{"mooncake layers=8 pp=2", "split=4,4", "", ""},
+
+		{"flagcx heads=8", "tp=4", "tp=2", ""},
+		{"flagcx heads=2 +replicated_heads", "tp=4", "", "replicated_heads parallel.tp"},
+		{"flagcx pp=2", "", "", "pp_mismatch parallel.pp"},
+
+		{"ascend", "tp=2", "tp=4", "tp_not_divisible parallel.tp"},
+		{"ascend", "pp=2", "", ""},
+		{"ascend pp=2", "", "", "pp_mismatch parallel.pp"},
+		{"ascend", "pp=2 pcp=2", "", "pp_mismatch parallel.pp"},
+		{"ascend mla tp=4", "dcp=2", "dcp=4", "dcp_mismatch parallel.dcp"},
+		{"ascend mla tp=4", "dcp=2 pcp=2", "dcp=4", ""},
+		{"ascend heads=4 tp=4 dcp=2", "", "", "unsupported parallel.dcp"},
+		{"ascend", "block=32", "block=16", ""},
+		{"ascend", "block=32", "block=48", "kv_mismatch kv.block_size"},
+		{"ascend mla tp=4 dcp=2", "block=16", "block=32", "kv_mismatch kv.block_size"},
+		{"ascend mla tp=4", "block=32 dcp=4", "block=16 dcp=2", "kv_mismatch kv.block_size"},
+		{"ascend mla tp=4", "block=16 dcp=4", "block=32 dcp=2", ""},
+
+		{"ascend-layerwise", "tp=2", "tp=4", "tp_not_divisible parallel.tp"},
+		{"ascend-layerwise", "pp=2", "", "pp_mismatch parallel.pp"},
+		{"ascend-layerwise mla tp=2", "dcp=2", "", "unsupported parallel.dcp"},
+		{"ascend-layerwise", "block=16", "block=32", ""},
+		{"ascend-layerwise", "block=32", "block=16", "kv_mismatch kv.block_size"},
+		{"ascend-layerwise", "block=16 pcp=2", "block=32", "kv_mismatch kv.block_size"},
+
+		{"sglang heads=2", "tp=8 pp=2 pcp=2", "", ""},
+		{"sglang", "block=1", "block=64", "kv_mismatch kv.block_size"},
+		{"sglang mla", "layout=a", "layout=b", "kv_mismatch kv.layout"},
+		{"sglang", "", "pp=2", "pp_mismatch parallel.pp"},
+		{"sglang pp=2", "split=2,3", "split=3,2", "pp_mismatch parallel.pp_layers[0]"},
+		{"sglang mla", "tp=2", "tp=4 dcp=4", ""},
+		{"sglang mla tp=2", "dcp=2", "", "dcp_mismatch parallel.dcp"},
+		{"sglang mla dcp=2", "tp=2", "tp=4", "dcp_mismatch parallel.tp"},
+		{"sglang tp=2", "", "dcp=2", "dcp_mismatch parallel.dcp"},
+		{"sglang mla tp=2", "pcp=2", "dcp=2", "dcp_mismatch parallel.dcp"},
+		{"sglang mla tp=2", "+kv_sharding", "dcp=2", "dcp_mismatch parallel.dcp"},
+		{"sglang mla", "tp=2 +kv_sharding", "", "unsupported parallel.tp"},
+		{"sglang mla", "pcp=2 +layer_split", "", "unsupported parallel.pcp"},
+		{"sglang", "pcp=2 +all_cp_ranks", "", "unsupported parallel.pcp"},
+		{"sglang", "pcp=2 +kv_sharding", "+all_cp_ranks", ""},
+	}
+}
+
+func TestEveryReasonIsGivenWithItsField(t *testing.T) {
+	for _, v := range verdicts() {
+		var got []string
+		for _, r := range plan.Check(specs(v.shared, v.producer, v.consumer)) {
+			got = append(got, r.Code+" "+strings.Fields(r.Detail)[0])
+		}
+		if strings.Join(got, ",") != v.reasons {
+			t.Errorf("%s: got %q, want %q", v.name(), got, v.reasons)
+		}
+	}
+}
+
+func TestADetailNamesTheFieldAndBothValues(t *testing.T) {
+	for _, test := range []struct {
+		producer, consumer string
+		want               engine.Mismatch
+	}{
+		{"revision=b968826", "revision=0a1b2c3", engine.Mismatch{Code: "model_mismatch",
+			Detail: `model.revision is "b968826" on the producer and "0a1b2c3" on the consumer: they must be equal`}},
+		{"revision=b968826", "", engine.Mismatch{Code: "model_mismatch",
+			Detail: `model.revision is "b968826" on the producer and absent on the consumer: they must be equal`}},
+		{"block=32", "block=16", engine.Mismatch{Code: "kv_mismatch",
+			Detail: "kv.block_size is 32 on the producer and 16 on the consumer: nixl needs the consumer's to be a multiple of the producer's"}},
+	} {
+		got := plan.New(specs("nixl", test.producer, test.consumer))
+		if got.Compatible || len(got.Links) > 0 || len(got.Reasons) != 1 || got.Reasons[0] != test.want {
+			t.Errorf("%s to %s: got %+v, want only %+v", test.producer, test.consumer, got, test.want)
+		}
+	}
+}
+
+func TestTwoRevisionsServeSideBySide(t *testing.T) {
+	for _, from := range []string{"old", "new"} {
+		for _, to := range []string{"old", "new"} {
+			p, c := specs("nixl", "revision="+from, "revision="+to)
+			_, err := plan.NewTransfer(summary("p", p), summary("d", c), plan.TransferOptions{})
+			if (err == nil) != (from == to) {
+				t.Errorf("revision %s to %s: error %v", from, to, err)
+			}
+		}
+	}
+}
