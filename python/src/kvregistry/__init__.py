@@ -2,6 +2,7 @@
 
 from ._fleet import Change
 from ._stream import Watch
+from .aio import AsyncTable
 from .client import Client
 from .engine import KV, Drain, HostPort, Mismatch, Model, Parallel, Rank, Replica, Spec, Summary, Worker
 from .errors import (
@@ -25,6 +26,9 @@ from .errors import (
     Unavailable,
     VersionChanged,
 )
+from .legs import apply_leg, transfer
+from .matcher import Match, Matcher, Ticket, TransferTimeout, Unmatched
+from .pairing import mismatches
 from .peers import CacheStats, Drop, PeerCache
 from .registration import Registration
 from .replies import (
@@ -46,6 +50,7 @@ from .table import Table
 
 __all__ = [
     "KV",
+    "AsyncTable",
     "Boot",
     "CacheStats",
     "Change",
@@ -66,6 +71,8 @@ __all__ = [
     "LinkedWorker",
     "Listing",
     "Lookup",
+    "Match",
+    "Matcher",
     "Mismatch",
     "Model",
     "NotFound",
@@ -89,11 +96,17 @@ __all__ = [
     "Summary",
     "Superseded",
     "Table",
+    "Ticket",
     "TooLarge",
     "Transfer",
+    "TransferTimeout",
     "Unauthenticated",
     "Unavailable",
+    "Unmatched",
     "VersionChanged",
     "Watch",
     "Worker",
+    "apply_leg",
+    "mismatches",
+    "transfer",
 ]

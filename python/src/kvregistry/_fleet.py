@@ -1,9 +1,12 @@
 """Turns a watch's events into a table, doubting the registry while it is unsettled. No I/O and no locks."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, replace
 
 from .engine import Summary
 from .replies import Event
+
+_DEPARTURES = 4096
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Fleet:
     def __init__(self) -> None:
         self.engines: dict[str, Summary] = {}
         self.settled = False
+        # Why the latest boots left, by name and boot id, for readers that fall behind.
+        self.departed: OrderedDict[tuple[str, str], str] = OrderedDict()
         # The registry's last word on each name that is kept against it; None for "absent".
         self._doubted: dict[str, Summary | None] = {}
 
@@ -70,6 +75,9 @@ class Fleet:
         changes = []
         if held is not None and (down := ending(held, said)):
             changes.append(Change(down, self.engines.pop(name)))
+            self.departed[name, held.boot_id] = down.reason
+            if len(self.departed) > _DEPARTURES:
+                self.departed.popitem(last=False)
             held = None
         if said is not None and said.state != "down" and said != held:
             self.engines[name] = said

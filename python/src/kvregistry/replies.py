@@ -47,6 +47,9 @@ class LinkedWorker(Worker):
     """The half-open range (from, to)."""
     links: int = 0
     """The number of links that this worker has, which is the completions that it waits for."""
+    per_request: bool = False
+    """The connector picks one of several replicas for each request, and this is one of them."""
+    candidates: tuple[Rank, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +65,8 @@ class Link:
     consumer: Rank
     action: str
     layers: tuple[int, ...] = ()
+    per_request: bool = False
+    candidates: tuple[Rank, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +74,7 @@ class Plan:
     compatible: bool
     reasons: tuple[Mismatch, ...] = ()
     links: tuple[Link, ...] = ()
+    truncated: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,13 +8,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
-from . import _fork
+from . import _fork, legs
 from ._backoff import Backoff
 from ._fleet import Change, Fleet
 from .client import Client
 from .engine import Summary
-from .errors import Forbidden, Invalid, RegistryError, Unauthenticated, Unavailable
-from .replies import Event
+from .errors import Forbidden, Invalid, NotFound, RegistryError, Unauthenticated, Unavailable
+from .replies import Event, Transfer
 
 _log = logging.getLogger("kvregistry")
 
@@ -22,27 +22,15 @@ _log = logging.getLogger("kvregistry")
 _UNSETTLED_PATIENCE = 20.0
 
 
-class Table:
-    """The engines that are not down. It starts watching at once, and no read touches the network.
-
-    While the registry is away or unsettled, engines that only seem to be gone are kept. on_change is called on the
-    watch's thread, in order, once the table shows the change. A forked child starts its own watch at its first read.
-    """
+class _Entries:
+    """The watch and the reads that Table and AsyncTable share."""
 
     def __init__(
-        self,
-        client: Client,
-        *,
-        role: str | None = None,
-        model: str | None = None,
-        labels: Mapping[str, str] | None = None,
-        on_change: Callable[[Change], object] | None = None,
-        silence: float = 12.0,
+        self, client: Client, role: str | None, model: str | None, labels: Mapping[str, str] | None, silence: float
     ) -> None:
         self._client = client
         self._open = functools.partial(client.watch, role=role, model=model, labels=dict(labels or {}), silence=silence)
         self._watch = self._open()
-        self._on_change = on_change
         self._fleet = Fleet()
         self._changed = threading.Condition()
         self._stop = threading.Event()
@@ -52,14 +40,7 @@ class Table:
         _fork.track(self)
         self._follow()
 
-    def __enter__(self) -> "Table":
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Stops watching. The table keeps its last contents."""
+    def _close(self) -> None:
         with self._changed:
             self._stop.set()
             self._watch.close()
@@ -104,16 +85,33 @@ class Table:
             if model is None or engine.model.name == model
         ]
 
-    def wait(self, condition: Callable[[], object] | None = None, timeout: float = 10.0) -> None:
-        """Waits for the first snapshot, and until condition() is true.
+    def transfer(
+        self,
+        producer: str,
+        consumer: str,
+        *,
+        producer_dp: int | None = None,
+        consumer_dp: int | None = None,
+        callback_url: str | None = None,
+    ) -> Transfer:
+        """Is kvregistry.transfer for two of the table's engines.
 
-        Raises a refusal of the watch at once. After timeout it raises Unavailable if the watch is not alive, and
-        TimeoutError otherwise.
+        For a name that it does not hold, it raises NotFound, or Unavailable while the table may be behind.
         """
-        self._follow()
-        with self._changed:
-            if not self._changed.wait_for(lambda: self._reached(condition), timeout):
-                raise self._overdue(timeout)
+        return legs.transfer(
+            self._need(producer),
+            self._need(consumer),
+            producer_dp=producer_dp,
+            consumer_dp=consumer_dp,
+            callback_url=callback_url,
+        )
+
+    def _need(self, name: str) -> Summary:
+        if engine := self.get(name):
+            return engine
+        if self.settled:
+            raise NotFound(f"the table has no live engine named {name!r}")
+        raise Unavailable(f"the table has no engine named {name!r}, and may be behind")
 
     def _reached(self, condition: Callable[[], object] | None) -> bool:
         if self.synced and (condition is None or condition()):
@@ -131,12 +129,6 @@ class Table:
 
     def _heard(self, event: Event | None, changes: list[Change]) -> None:
         """Is called after each event, and with None after the watch broke."""
-        if self._on_change is not None:
-            for change in changes:
-                try:
-                    self._on_change(change)
-                except Exception:
-                    _log.exception("on_change failed for %s", change.engine.name)
 
     def _follow(self) -> None:
         if self._thread is None:
@@ -195,3 +187,53 @@ class Table:
             self._changed.notify_all()
         self._heard(None, [])
         return failure
+
+
+class Table:
+    """The engines that are not down. It starts watching at once, and no read touches the network.
+
+    While the registry is away or unsettled, engines that only seem to be gone are kept. on_change is called on the
+    watch's thread, in order, once the table shows the change. A forked child starts its own watch at its first read.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        *,
+        role: str | None = None,
+        model: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        on_change: Callable[[Change], object] | None = None,
+        silence: float = 12.0,
+    ) -> None:
+        self._on_change = on_change
+        super().__init__(client, role, model, labels, silence)
+
+    def __enter__(self) -> "Table":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stops watching. The table keeps its last contents."""
+        self._close()
+
+    def wait(self, condition: Callable[[], object] | None = None, timeout: float = 10.0) -> None:
+        """Waits for the first snapshot, and until condition() is true.
+
+        Raises a refusal of the watch at once. After timeout it raises Unavailable if the watch is not alive, and
+        TimeoutError otherwise.
+        """
+        self._follow()
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._reached(condition), timeout):
+                raise self._overdue(timeout)
+
+    def _heard(self, event: Event | None, changes: list[Change]) -> None:
+        if self._on_change is not None:
+            for change in changes:
+                try:
+                    self._on_change(change)
+                except Exception:
+                    _log.exception("on_change failed for %s", change.engine.name)

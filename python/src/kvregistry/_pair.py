@@ -1,0 +1,101 @@
+"""Two specs under examination, and the checks that several connectors share. It mirrors the Go package plan."""
+
+from .engine import Mismatch, Spec
+
+_OLD_LAYOUT_NAMES = {"HND": "LBHNC", "NHD": "LBNHC"}
+_INTERLEAVED_HEADS = ("LBNHC", "LHBNC", "BLNHC", "BHLNC")
+
+
+def nested(a: int, b: int) -> bool:
+    """Reports whether one size divides the other."""
+    return a % b == 0 or b % a == 0
+
+
+def differ(a: object, b: object) -> bool:
+    """Reports whether both sides give a value, and not the same one."""
+    return bool(a and b and a != b)
+
+
+def layer_count(spec: Spec) -> int:
+    return spec.model.layers or sum(spec.parallel.pp_layers)
+
+
+def _layout_name(layout: str) -> str:
+    return _OLD_LAYOUT_NAMES.get(layout.upper(), layout.upper())
+
+
+def _show(value: object) -> str:
+    if isinstance(value, str):
+        return f'"{value}"' if value else "absent"
+    return str(value).lower()
+
+
+class Pair:
+    """What only one of the specs says about the model is taken to hold for both."""
+
+    def __init__(self, producer: Spec, consumer: Spec) -> None:
+        self.producer, self.consumer = producer, consumer
+        self.p, self.c = producer.parallel, consumer.parallel
+        self.name = producer.connector or "generic"
+        self.mla = bool(consumer.model.mla if producer.model.mla is None else producer.model.mla)
+        self.heads = 1 if self.mla else producer.model.kv_heads or consumer.model.kv_heads
+        self.layers = layer_count(producer) or layer_count(consumer)
+        self.blocks = (producer.kv.block_size, consumer.kv.block_size)
+        self.layouts = (_layout_name(producer.kv.layout), _layout_name(consumer.kv.layout))
+        self.reasons: list[Mismatch] = []
+
+    def refuse(self, code: str, field: str, producer: object, consumer: object, rule: str) -> None:
+        detail = f"{field} is {_show(producer)} on the producer and {_show(consumer)} on the consumer: {rule}"
+        self.reasons.append(Mismatch(code, detail))
+
+    def refuse_size(self, code: str, axis: str, rule: str) -> None:
+        self.refuse(code, f"parallel.{axis}", getattr(self.p, axis), getattr(self.c, axis), rule)
+
+    def refuse_blocks(self, rule: str) -> None:
+        self.refuse("kv_mismatch", "kv.block_size", *self.blocks, rule)
+
+    def refuse_layouts(self, rule: str) -> None:
+        self.refuse("kv_mismatch", "kv.layout", self.producer.kv.layout, self.consumer.kv.layout, rule)
+
+    def both_have(self, feature: str) -> bool:
+        return feature in self.producer.features and feature in self.consumer.features
+
+    def replicates(self, tp: int) -> bool:
+        """Reports whether this TP size holds copies of a KV head. Connectors never split MLA by head."""
+        return not self.mla and 0 < self.heads < tp
+
+    def check_equal_blocks(self) -> None:
+        if differ(*self.blocks):
+            self.refuse_blocks(f"{self.name} needs them equal")
+
+    def check_layouts(self, splits_heads: bool) -> None:
+        """Is for connectors that copy bytes as they lie."""
+        if self.mla:
+            return
+        if differ(*self.layouts):
+            self.refuse_layouts(f"{self.name} needs them equal")
+        elif splits_heads and any(layout in _INTERLEAVED_HEADS for layout in self.layouts):
+            self.refuse_layouts(
+                f"between tp {self.p.tp} and tp {self.c.tp}, {self.name} needs each head contiguous, as in HND (LBHNC)"
+            )
+
+    def check_single_stages(self) -> None:
+        if self.p.pp > 1 or self.c.pp > 1:
+            self.refuse_size("pp_mismatch", "pp", f"{self.name} needs 1 on both")
+
+    def check_single_consumer_stage(self) -> None:
+        if self.c.pp > 1:
+            self.refuse_size("pp_mismatch", "pp", f"{self.name} needs 1 on the consumer")
+
+    def check_same_split(self) -> None:
+        if self.p.pp != self.c.pp:
+            return
+        # vLLM gives the spare layers to the stages just before the last one.
+        stages = self.p.pp
+        even, spare = divmod(self.layers, stages)
+        default = [even + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages)]
+        for stage, (a, b) in enumerate(zip(self.p.pp_layers or default, self.c.pp_layers or default, strict=False)):
+            if a != b:
+                rule = f"{self.name} pairs equal pipelines stage by stage"
+                self.refuse("pp_mismatch", f"parallel.pp_layers[{stage}]", a, b, rule)
+                return
