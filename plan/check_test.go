@@ -41,6 +41,7 @@ func verdicts() []verdict {
 		{"tp=2 mla", "dcp=2 +unequal_dcp", "", "dcp_mismatch parallel.dcp"},
 		{"heads=8 dcp=2", "tp=4", "tp=2", "dcp_mismatch parallel.dcp"},
 		{"heads=2 dcp=2", "tp=4", "tp=8", ""},
+		{"mla tp=2 dcp=2", "block=16", "block=32", "kv_mismatch kv.block_size"},
 		{"+unequal_dcp heads=8", "tp=2 pcp=2", "tp=4", ""},
 		{"+unequal_dcp tp=2 dcp=2 heads=1", "", "", "dcp_mismatch parallel.dcp"},
 		{"+unequal_dcp mla", "pcp=2", "tp=2 dcp=2", "dcp_mismatch parallel.dcp"},

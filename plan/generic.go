@@ -3,7 +3,7 @@ package plan
 // featureUnequalDCP selects the context-parallel rules of newer vLLM releases.
 const featureUnequalDCP = "unequal_dcp"
 
-// generic has the widest rules: any pipelines, block sizes and layouts.
+// generic has the widest rules: any pipelines and layouts, and without DCP any block sizes.
 type generic struct{}
 
 func (generic) check(p *pair) {
@@ -11,6 +11,9 @@ func (generic) check(p *pair) {
 		p.checkUnequalDCP()
 	} else {
 		p.checkEqualDCP()
+	}
+	if p.blocksDiffer() && (p.p.DCP > 1 || p.c.DCP > 1) {
+		p.refuseBlocks("DCP deals out whole blocks, so they must be equal")
 	}
 }
 

@@ -20,8 +20,6 @@ func (nixl) check(p *pair) {
 		p.refuseBlocks("nixl needs the consumer's to be a multiple of the producer's")
 	case p.p.TP > p.c.TP && !p.mla:
 		p.refuseBlocks("nixl needs them equal when the producer has the larger TP size")
-	case p.p.DCP > 1 || p.c.DCP > 1:
-		p.refuseBlocks("nixl needs them equal with DCP")
 	}
 	permutes := slices.Contains(p.consumer.Features, featurePermute) &&
 		layoutName(p.producer.KV.Layout) == "LBHNC" && layoutName(p.consumer.KV.Layout) == "LBNHC"
