@@ -189,7 +189,7 @@ class _Entries:
         return failure
 
 
-class Table:
+class Table(_Entries):
     """The engines that are not down. It starts watching at once, and no read touches the network.
 
     While the registry is away or unsettled, engines that only seem to be gone are kept. on_change is called on the
