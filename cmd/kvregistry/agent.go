@@ -1,0 +1,93 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kvregistry/kvregistry/internal/agent"
+	"github.com/kvregistry/kvregistry/internal/mirror"
+)
+
+func agentCommand() *cobra.Command {
+	var (
+		config agent.Config
+		kind   string
+	)
+	cmd := &cobra.Command{
+		Use:   "agent [flags] [-- COMMAND...]",
+		Short: "Keep an unmodified engine registered",
+		Long: `With a command, the agent starts the engine and registers it for as long as it runs. It
+passes on signals, output and the exit code, and reports a crash at once. On SIGTERM it
+drains the engine first. An unreachable registry never stops or delays the engine.
+
+Without a command it is a sidecar, and tells a restart from the engine's ports and ids.
+
+With no spec at all, the engine is taken to register itself under KVREGISTRY_BOOT_ID.`,
+		Example: `  kvregistry agent --name p0 -f spec.yaml -- ./start-engine
+
+  kvregistry agent --name p0 --role prefill --model qwen3-8b --mirror sglang \
+    --endpoint http://192.0.2.10:30000 -- python -m sglang.launch_server ...
+
+  kvregistry agent --name d0 --role decode --model qwen3-8b --connector sglang \
+    --endpoint http://192.0.2.20:30000`,
+	}
+	spec, flags := addAgentSpecFlags(cmd), cmd.Flags()
+	flags.StringVar(&kind, "mirror", "", "read the ranks from the engine's bootstrap server, of this `kind`: sglang or vllm-mooncake")
+	flags.StringVar(&config.HealthURL, "health-url", "", "the `URL` that answers 2xx while the engine is ready, or none (default: the endpoint's /health)")
+	flags.DurationVar(&config.Interval, "health-interval", time.Second, "the time between looks at the health URL and the bootstrap server")
+	flags.DurationVar(&config.DrainDelay, "drain-delay", 5*time.Second, "the time between draining on SIGTERM and passing the signal on")
+	flags.StringVar(&config.BootID, "boot-id", "", "a `UUID` that all nodes of the engine share, new at each start (default: a random one)")
+	flags.StringVar(&config.BootIDFile, "boot-id-file", "", "for a sidecar, a `file` to which the engine's container writes a new UUID at each start")
+	flags.StringVar(&config.Rendezvous, "rendezvous", "", "the `host:port` at which node 0 tells the other nodes the boot id")
+	flags.IntVar(&config.NodeRank, "node-rank", 0, "this node's place in a multi-node engine")
+	flags.SetInterspersed(false)
+	conn := addConnectionFlags(cmd)
+
+	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		if dash := cmd.ArgsLenAtDash(); dash == 0 && len(args) == 0 {
+			return usageError(cmd, errors.New("there is no command after --; leave it out to run as a sidecar"))
+		} else if dash != 0 && len(args) > 0 {
+			return usageError(cmd, errors.New("put -- before the engine's command"))
+		}
+		if kind != "" {
+			config.Mirror, err = mirror.ParseKind(kind)
+		}
+		config.Command, config.Log = args, integrationLog(cmd, "agent")
+		if err = cmp.Or(err, spec.applyTo(&config, cmd)); err == nil {
+			err = config.Prepare()
+		}
+		if err != nil {
+			return usageError(cmd, err)
+		}
+		c, err := conn.open(config.Log)
+		if err != nil {
+			return err
+		}
+		defer c.Close()
+		key, _ := os.ReadFile(conn.ClientKey) // There may be none.
+		config.Secret, config.Env = cmp.Or(conn.Token, string(key)), handedDown(conn, config.Spec.Endpoint)
+		if code, err := agent.Run(c, &config); code != 0 || err != nil {
+			return exitWith(code, err)
+		}
+		return nil
+	}
+	return cmd
+}
+
+// handedDown lets an engine that is a client too reach the same registry.
+func handedDown(conn *connection, endpoint string) (env []string) {
+	for name, value := range map[string]string{
+		"SERVER": strings.Join(conn.Servers, ","), "NAMESPACE": conn.Namespace, "TOKEN": conn.Token,
+		"CA_CERT": conn.CACert, "CLIENT_CERT": conn.ClientCert, "CLIENT_KEY": conn.ClientKey, "ENDPOINT": endpoint,
+	} {
+		if value != "" {
+			env = append(env, "KVREGISTRY_"+name+"="+value)
+		}
+	}
+	return env
+}

@@ -1,0 +1,97 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/feed"
+)
+
+func feedCommand() *cobra.Command {
+	var (
+		options feed.Options
+		gateway feed.GatewayOptions
+		role    string
+		labels  []string
+	)
+	cmd := &cobra.Command{
+		Use:   "feed sglang-router|smg|vllm-router URL | llm-d FILE",
+		Short: "Keep a stock router's workers equal to the ready engines",
+		Long: `The feed adds each ready engine to the router, and removes it when it drains or ends. It
+replaces a worker whose engine has restarted, refills a router that has restarted, and
+leaves alone the workers that it did not add. While the registry is away or unsettled,
+and when the feed exits, the router keeps what it has.
+
+Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enable-igw.`,
+		Example: `  kvregistry feed sglang-router http://127.0.0.1:30000
+  kvregistry feed vllm-router http://127.0.0.1:30000 --model qwen3-8b
+  kvregistry feed llm-d /etc/llm-d/endpoints.yaml`,
+		ValidArgsFunction: func(_ *cobra.Command, args []string, _ string) ([]cobra.Completion, cobra.ShellCompDirective) {
+			if len(args) > 0 {
+				return nil, cobra.ShellCompDirectiveDefault
+			}
+			return []cobra.Completion{"sglang-router", "smg", "vllm-router", "llm-d"}, cobra.ShellCompDirectiveNoFileComp
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&role, "role", "", "only engines of this `role`")
+	flags.StringVar(&options.Filter.Model, "model", "", "only engines of the model with this `name`")
+	flags.StringArrayVar(&labels, "label", nil, "only engines with the label `key=value`; may be repeated")
+	flags.StringVar(&gateway.Owner, "owner", "", "the `name` that marks this feed's workers; feeds that share a router need their own (default: the namespace)")
+	flags.DurationVar(&options.Interval, "interval", time.Second, "how often the router is checked when nothing changes")
+	flags.StringVar(&gateway.APIKey, "api-key", "", "the `key` to the router's /workers routes")
+	flags.StringVar(&gateway.WorkerAPIKey, "worker-api-key", "", "the `key` that the router must show the engines")
+	scopeVariables(cmd)
+	conn := addConnectionFlags(cmd)
+
+	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		if len(args) != 2 {
+			return usageError(cmd, errors.New("want a kind of router, and its URL or file"))
+		}
+		if options.Interval <= 0 {
+			return usageError(cmd, fmt.Errorf("--interval is %v: want more than 0", options.Interval))
+		}
+		if options.Filter.Labels, err = splitLabels(labels); err == nil && role != "" {
+			options.Filter.Role, err = engine.ParseRole("--role", role)
+		}
+		if err != nil {
+			return usageError(cmd, err)
+		}
+		options.Log = integrationLog(cmd, "feed")
+		c, err := conn.open(options.Log)
+		if err != nil {
+			return err
+		}
+		defer c.Close()
+		router, err := openRouter(args[0], args[1], c.Namespace(), gateway, options.Log)
+		if err != nil {
+			return usageError(cmd, err)
+		}
+		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, syscall.SIGINT)
+		defer stop()
+		return feed.Run(ctx, c, router, options)
+	}
+	return cmd
+}
+
+func openRouter(kind, where, namespace string, o feed.GatewayOptions, log *slog.Logger) (feed.Router, error) {
+	o.URL, o.Owner, o.Log = where, cmp.Or(o.Owner, namespace), log
+	switch kind {
+	case "sglang-router", "smg":
+		return feed.NewSGLangRouter(o)
+	case "vllm-router":
+		return feed.NewVLLMRouter(o)
+	case "llm-d":
+		return feed.NewLLMD(feed.LLMDOptions{Path: where, Namespace: namespace, Owner: o.Owner, Log: log})
+	default:
+		return nil, fmt.Errorf("the kind of router is %q: want sglang-router, smg, vllm-router or llm-d", kind)
+	}
+}

@@ -1,0 +1,146 @@
+package mirror
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/url"
+	"reflect"
+	"strconv"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+// sglangReader reads SGLang's server, which gives one rank per request.
+type sglangReader struct {
+	server
+	// whole is the last reading that had every rank.
+	whole Reading
+	turn  int
+}
+
+// sglangTopology has the size fields of every release. Zero is "absent or null".
+type sglangTopology struct {
+	TP       int    `json:"attn_tp_size"`
+	CP       int    `json:"attn_cp_size"`
+	DP       int    `json:"dp_size"`
+	PP       int    `json:"pp_size"`
+	PageSize int    `json:"page_size"`
+	DType    string `json:"kv_cache_dtype"`
+
+	PrefixedTP       int `json:"prefill_attn_tp_size"`
+	PrefixedDP       int `json:"prefill_dp_size"`
+	PrefixedPP       int `json:"prefill_pp_size"`
+	PrefixedPageSize int `json:"prefill_page_size"`
+
+	// WorldTP, in the oldest releases, counts the ranks of all DP groups.
+	WorldTP int `json:"prefill_tp_size"`
+}
+
+func (s *sglangReader) Read(ctx context.Context) (Reading, error) {
+	last := s.whole
+	s.whole = Reading{}
+	r, err := s.topology(ctx)
+	if err != nil || r.Parallel.TP == 0 {
+		return r, err
+	}
+	// The server shares a process with the engine's HTTP front, so a known
+	// engine costs one more request, not one per rank. A restart moves them all.
+	if r.KV == last.KV && reflect.DeepEqual(r.Parallel, last.Parallel) {
+		s.turn++
+		same, err := s.stillHas(ctx, last.Workers[s.turn%len(last.Workers)])
+		if err != nil {
+			return Reading{}, err
+		}
+		if same {
+			s.whole = last
+			return last, nil
+		}
+	}
+	if r.Workers, err = s.ranks(ctx, r.Parallel); err != nil {
+		return Reading{}, err
+	}
+	if len(r.Workers) == r.Parallel.Size() {
+		s.whole = r
+	}
+	return r, nil
+}
+
+func (s *sglangReader) topology(ctx context.Context) (Reading, error) {
+	status, body, err := s.route(ctx, engine.Rank{DP: -1, PP: -1, TP: -1, PCP: -1})
+	if err != nil || status == http.StatusServiceUnavailable {
+		return Reading{}, err
+	}
+	var t sglangTopology
+	if status != http.StatusOK || json.Unmarshal(body, &t) != nil {
+		return Reading{}, s.unexpected(SGLang, status, body)
+	}
+	p := engine.Parallel{DP: cmp.Or(t.DP, t.PrefixedDP), PP: cmp.Or(t.PP, t.PrefixedPP), PCP: t.CP}.WithDefaults()
+	if p.TP = cmp.Or(t.TP, t.PrefixedTP, t.WorldTP/p.DP); p.TP == 0 {
+		return Reading{}, nil // Older releases answer with nulls until a rank has registered.
+	}
+	most := engine.Limits{}.WithDefaults().Workers
+	if min(p.DP, p.PP, p.TP, p.PCP) < 1 || max(p.DP, p.PP, p.TP, p.PCP) > most || p.Size() > most {
+		return Reading{}, fmt.Errorf("%s reports dp %d x pp %d x tp %d x cp %d: want 1 to %d ranks", s.address, p.DP, p.PP, p.TP, p.PCP, most)
+	}
+	if t.DType == "auto" { // It means "the model's", and would equal no peer's real dtype.
+		t.DType = ""
+	}
+	return Reading{Parallel: p, KV: engine.KV{DType: t.DType, BlockSize: cmp.Or(t.PageSize, t.PrefixedPageSize)}}, nil
+}
+
+func (s *sglangReader) ranks(ctx context.Context, p engine.Parallel) ([]engine.Worker, error) {
+	var workers []engine.Worker
+	for i := range p.Size() {
+		w, present, err := s.rank(ctx, p.RankAt(i))
+		if err != nil {
+			return nil, err
+		}
+		if present {
+			workers = append(workers, w)
+		}
+	}
+	if len(workers) < 2 {
+		return workers, nil
+	}
+	// Never return two boots' ranks as one engine.
+	if same, err := s.stillHas(ctx, workers[0]); !same {
+		return nil, cmp.Or(err, fmt.Errorf("the ranks at %s changed while they were being read", s.address))
+	}
+	return workers, nil
+}
+
+func (s *sglangReader) stillHas(ctx context.Context, w engine.Worker) (bool, error) {
+	now, _, err := s.rank(ctx, w.Rank)
+	return reflect.DeepEqual(now, w), err
+}
+
+func (s *sglangReader) rank(ctx context.Context, r engine.Rank) (w engine.Worker, present bool, err error) {
+	status, body, err := s.route(ctx, r)
+	// Older releases answer 500 for a rank that has not registered.
+	if err != nil || status == http.StatusNotFound || status == http.StatusInternalServerError || status == http.StatusServiceUnavailable {
+		return w, false, err
+	}
+	var at struct {
+		Host string `json:"rank_ip"`
+		Port int    `json:"rank_port"`
+	}
+	if status != http.StatusOK || json.Unmarshal(body, &at) != nil || at.Port == 0 {
+		return w, false, s.unexpected(SGLang, status, body)
+	}
+	return engine.Worker{Rank: r, Host: at.Host, Ports: map[string]int{portName: at.Port}}, true, nil
+}
+
+// route spells the rank in every release's parameters at once, as each server
+// ignores the names that it does not know.
+func (s *sglangReader) route(ctx context.Context, r engine.Rank) (status int, body []byte, err error) {
+	dp, tp := []string{strconv.Itoa(r.DP)}, []string{strconv.Itoa(r.TP)}
+	return s.get(ctx, "/route", url.Values{
+		"prefill_dp_rank": dp, "target_dp_group": dp,
+		"target_tp_rank": tp, "engine_rank": tp,
+		"prefill_cp_rank": {strconv.Itoa(r.PCP)},
+		"target_pp_rank":  {strconv.Itoa(r.PP)},
+	})
+}
