@@ -22,6 +22,7 @@ func addConnectionFlags(cmd *cobra.Command) *connection {
 	flags.StringVar(&c.ClientCert, "client-cert", "", "a PEM `file` for mutual TLS")
 	flags.StringVar(&c.ClientKey, "client-key", "", "the PEM `file` with its key")
 	flags.DurationVar(&c.Timeout, "request-timeout", 0, "how long one server may take to answer (default 10s)")
+	_ = cmd.RegisterFlagCompletionFunc("namespace", c.completeNamespaces) // The flag exists.
 	return c
 }
 

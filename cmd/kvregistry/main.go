@@ -47,7 +47,11 @@ are, and which of them can pair. It tells everyone when an engine's boot is over
 	}
 	root.SetFlagErrorFunc(usageError)
 	addGroup(root, "Run the registry:", serverCommands())
-	addGroup(root, "Connect engines and routers:", integrationCommands())
+	addGroup(root, "Connect engines and routers:", append([]*cobra.Command{registerCommand()}, integrationCommands()...))
+	addGroup(root, "Look:", []*cobra.Command{lsCommand(), getCommand(), describeCommand(), explainCommand(), watchCommand(), statusCommand()})
+	addGroup(root, "Act:", []*cobra.Command{drainCommand(), undrainCommand(), evictCommand()})
+	root.AddCommand(demoCommand(), versionCommand())
+	addCompletion(root)
 	nameVariables(root)
 	return root
 }

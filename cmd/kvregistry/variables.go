@@ -10,8 +10,11 @@ import (
 	"github.com/spf13/pflag"
 )
 
-// variableKey is the annotation that holds a flag's environment variable.
-const variableKey = "variable"
+// The annotations that hold a flag's environment variable, and say that it was used.
+const (
+	variableKey  = "variable"
+	inheritedKey = "inherited"
+)
 
 // nameVariables gives every flag of cmd and its subcommands a variable, and shows it in the help.
 func nameVariables(cmd *cobra.Command) {
@@ -49,10 +52,16 @@ func readVariables(cmd *cobra.Command) (first error) {
 			if f.Changed || value == "" {
 				continue
 			}
+			f.Annotations[inheritedKey] = []string{variable}
 			if err := cmd.Flags().Set(f.Name, value); err != nil {
 				first = cmp.Or(first, usageError(cmd, fmt.Errorf("the variable %s: %w", variable, err)))
 			}
 		}
 	})
 	return first
+}
+
+// inherited reports whether a flag's value came from its variable.
+func inherited(cmd *cobra.Command, flag string) bool {
+	return cmd.Flags().Lookup(flag).Annotations[inheritedKey] != nil
 }

@@ -1,0 +1,74 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"math"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/operate"
+)
+
+func drainCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "drain [NAME...]",
+		Short: "Take engines out of routing",
+		Long: `Take engines out of routing. They can still be looked up, so transfers finish.
+
+Before the last ready prefill or decode engine of a model and revision goes, drain
+warns, and asks if it has a terminal. Without one, a drain by host or label stops
+there unless --yes is given.`,
+		Example: `  kvregistry drain prefill-0 --reason "slow GPU"
+  kvregistry drain --host 192.0.2.10 --sticky
+  kvregistry drain --label zone=a --dry-run`,
+		Args: arguments(0, math.MaxInt),
+	}
+	var req engine.DrainRequest
+	targets := addTargetFlags(cmd)
+	cmd.Flags().StringVar(&req.Reason, "reason", "", "`text` to show with the engine")
+	cmd.Flags().BoolVar(&req.Sticky, "sticky", false, "keep the drain when the engine restarts")
+	yes := cmd.Flags().BoolP("yes", "y", false, "go on after the warning")
+
+	return operatorCommand(cmd, func(ctx context.Context, op *operator) error {
+		fleet, chosen, err := targets.find(ctx, op, func(s engine.Summary) bool { return req.Sticky || s.State != engine.Down })
+		if err != nil {
+			return err
+		}
+		gaps := operate.Gaps(fleet, chosen)
+		op.Gaps(gaps)
+		switch {
+		case len(gaps) == 0, *yes, targets.dryRun:
+		case op.Answers != nil:
+			if !op.Confirm("Drain anyway?") {
+				return errors.New("nothing was drained")
+			}
+		case len(op.args) == 0:
+			return errors.New("nothing was drained: add --yes to go on")
+		}
+		return targets.apply(op, chosen, func(name, bootID string) (*engine.Summary, error) {
+			req.BootID = bootID
+			return op.Drain(ctx, name, req)
+		})
+	})
+}
+
+func undrainCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "undrain [NAME...]",
+		Short: "Put drained engines back into routing",
+		Example: `  kvregistry undrain prefill-0
+  kvregistry undrain --host 192.0.2.10`,
+		Args: arguments(0, math.MaxInt),
+	}
+	targets := addTargetFlags(cmd)
+
+	return operatorCommand(cmd, func(ctx context.Context, op *operator) error {
+		_, chosen, err := targets.find(ctx, op, func(s engine.Summary) bool { return s.State != engine.Down || s.Drain != nil })
+		if err != nil {
+			return err
+		}
+		return targets.apply(op, chosen, func(name, bootID string) (*engine.Summary, error) { return op.Undrain(ctx, name, bootID) })
+	})
+}

@@ -1,0 +1,31 @@
+package main
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/kvregistry/kvregistry/client"
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/operate"
+)
+
+// addSelectorFlags adds --role, --model and --label, and returns their reader.
+func addSelectorFlags(cmd *cobra.Command) func() (client.Filter, error) {
+	role := addChoiceFlag(cmd, "role", "", "", "only this role", string(engine.Prefill), string(engine.Decode), string(engine.Both))
+	model := cmd.Flags().String("model", "", "only the model of this `name`")
+	readLabels := addLabelSelector(cmd)
+	return func() (client.Filter, error) {
+		labels, err := readLabels()
+		return client.Filter{Role: engine.Role(role.value), Model: *model, Labels: labels}, err
+	}
+}
+
+func addLabelSelector(cmd *cobra.Command) func() (map[string]string, error) {
+	flags := cmd.Flags().StringArrayP("label", "l", nil, "only engines with this `key=value`; repeat it to require several")
+	return func() (map[string]string, error) {
+		labels, err := operate.ParseLabels(*flags)
+		if err != nil {
+			return nil, usageError(cmd, err)
+		}
+		return labels, nil
+	}
+}

@@ -1,0 +1,54 @@
+package main
+
+import (
+	"context"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kvregistry/kvregistry/client"
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+func lsCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "ls",
+		Aliases: []string{"list"},
+		Short:   "List engines",
+		Example: `  kvregistry ls
+  kvregistry ls --state all -o wide
+  kvregistry ls --role decode --label zone=a
+  kvregistry ls --pairs-with prefill-0 -o name`,
+		Args: arguments(0, 0),
+	}
+	var q client.ListQuery
+	readFilter := addSelectorFlags(cmd)
+	states := []string{"all"}
+	for _, s := range engine.States() {
+		states = append(states, string(s))
+	}
+	state := addChoiceFlag(cmd, "state", "", "", "only this state (default all but down)", states...)
+	cmd.Flags().StringVar(&q.Host, "host", "", "only engines on this `host`")
+	cmd.Flags().StringVar(&q.EngineID, "engine-id", "", "only the engine with this `id`")
+	cmd.Flags().StringVar(&q.PairsWith, "pairs-with", "", "only ready engines that can pair with this `engine`")
+
+	return operatorCommand(cmd, func(ctx context.Context, op *operator) (err error) {
+		if q.Filter, err = readFilter(); err != nil {
+			return err
+		}
+		q.State = engine.State(state.value)
+		list, freshness, err := op.List(ctx, q)
+		return show(op, list, freshness, err, func(list *engine.List) {
+			switch {
+			case op.format == "name":
+				for _, s := range list.Engines {
+					op.Line("%s", s.Name)
+				}
+			case len(list.Engines) > 0:
+				op.Engines(list.Engines, op.format == "wide")
+			default:
+				others, _, _ := op.Namespaces(ctx) // Only a hint depends on it.
+				op.NoEngines(op.Namespace(), others)
+			}
+		})
+	}, "wide", "name")
+}

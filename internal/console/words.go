@@ -1,0 +1,132 @@
+package console
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+// span gives a duration in one unit, or two where that would be too coarse.
+func span(d time.Duration) string {
+	switch s := int(max(d, 0).Seconds()); {
+	case s < 120:
+		return fmt.Sprintf("%ds", s)
+	case s < 3600:
+		return fmt.Sprintf("%dm", s/60)
+	case s < 48*3600:
+		return fmt.Sprintf("%dh%02dm", s/3600, s/60%60)
+	default:
+		return fmt.Sprintf("%dd", s/86400)
+	}
+}
+
+func (p *Printer) ago(t time.Time) string {
+	if t.IsZero() {
+		return ""
+	}
+	return span(p.Now().Sub(t)) + " ago"
+}
+
+func (p *Printer) moment(t time.Time) string {
+	return fmt.Sprintf("%s (%s)", t.UTC().Format(time.RFC3339), p.ago(t))
+}
+
+// ShortID is the start of a boot id or version: enough to tell two apart by eye.
+func ShortID(id string) string { return fmt.Sprintf("%.8s", id) }
+
+func count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+// some joins the first items, and counts the rest.
+func some(items []string, most int) string {
+	if len(items) <= most {
+		return strings.Join(items, ", ")
+	}
+	return fmt.Sprintf("%s and %d more", strings.Join(items[:most], ", "), len(items)-most)
+}
+
+// given joins the parts that are not empty.
+func given(parts ...string) string {
+	return strings.Join(slices.DeleteFunc(parts, func(s string) bool { return s == "" }), ", ")
+}
+
+func either(condition bool, yes, no string) string {
+	if condition {
+		return yes
+	}
+	return no
+}
+
+// unlessZero formats v, or gives "" for a value that is not given.
+func unlessZero[T comparable](format string, v T) string {
+	if v == *new(T) {
+		return ""
+	}
+	return fmt.Sprintf(format, v)
+}
+
+func pairs[V any](m map[string]V) string {
+	var list []string
+	for _, key := range slices.Sorted(maps.Keys(m)) {
+		list = append(list, fmt.Sprintf("%s=%v", key, m[key]))
+	}
+	return strings.Join(list, ",")
+}
+
+// ModelName names a model with its revision.
+func ModelName(m engine.Model) string { return m.Name + unlessZero("@%s", m.Revision) }
+
+func layout(p engine.Parallel) string {
+	var parts []string
+	for _, axis := range []struct {
+		name string
+		size int
+	}{{"dp", p.DP}, {"pp", p.PP}, {"tp", p.TP}, {"pcp", p.PCP}, {"dcp", p.DCP}} {
+		if axis.size > 1 || axis.name == "tp" {
+			parts = append(parts, fmt.Sprint(axis.name, axis.size))
+		}
+	}
+	return strings.Join(parts, "x")
+}
+
+// rankName leaves out the axes that the layout does not use.
+func rankName(p engine.Parallel, r engine.Rank) string {
+	var parts []string
+	for _, axis := range []struct {
+		name       string
+		rank, size int
+	}{{"dp", r.DP, p.DP}, {"pp", r.PP, p.PP}, {"tp", r.TP, p.TP}, {"pcp", r.PCP, p.PCP}} {
+		if axis.size > 1 || axis.name == "tp" {
+			parts = append(parts, fmt.Sprint(axis.name, "=", axis.rank))
+		}
+	}
+	return strings.Join(parts, "/")
+}
+
+func missingRanks(s *engine.Summary, most int) string {
+	names := make([]string, len(s.Missing))
+	for i, r := range s.Missing {
+		names[i] = rankName(s.Parallel, r)
+	}
+	return some(names, most)
+}
+
+// why explains an engine's state in a few words, naming at most the given number of ranks.
+func why(s *engine.Summary, ranks int) string {
+	if s.State == engine.Incomplete {
+		return "missing " + missingRanks(s, ranks)
+	}
+	return s.Reason + unlessZero(" by boot %s", ShortID(s.SupersededBy))
+}
+
+func state(s *engine.Summary, ranks int) string {
+	return string(s.State) + unlessZero(" (%s)", why(s, ranks))
+}

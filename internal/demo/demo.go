@@ -1,0 +1,89 @@
+// Package demo shows a restart on a real registry, with stand-in engines that are
+// real processes.
+package demo
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"time"
+
+	"github.com/kvregistry/kvregistry/client"
+)
+
+// Options configure Run.
+type Options struct {
+	// Binary is the kvregistry that the server and the engines run.
+	Binary string
+	Listen string
+	// Keep leaves a changing fleet running after the story, until ctx ends.
+	Keep bool
+	Out  io.Writer
+}
+
+type stage struct {
+	Options
+	url     string
+	client  *client.Client
+	engines map[string]*process
+}
+
+// Run tells the story, and leaves no process and no file behind.
+func Run(ctx context.Context, o Options) error {
+	dir, err := os.MkdirTemp("", "kvregistry-demo-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	server, err := start(o.Binary, nil, "serve", "--listen", o.Listen, "--data-dir", dir, "--settle", "0s")
+	if err != nil {
+		return err
+	}
+	defer server.stop()
+
+	s := &stage{Options: o, engines: map[string]*process{}}
+	story, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	defer cancel()
+	if s.url, err = server.url(story); err != nil {
+		return err
+	}
+	if s.client, err = client.New(client.Options{Servers: []string{s.url}, Namespace: "default"}); err != nil {
+		return err
+	}
+	defer s.client.Close()
+	defer func() {
+		for _, p := range s.engines {
+			p.kill()
+		}
+	}()
+
+	s.say("A real registry on its embedded etcd is at %s (pid %d).", s.url, server.pid())
+	if err := s.tell(story); err != nil || !o.Keep {
+		return err
+	}
+	return s.keep(ctx, server)
+}
+
+func (s *stage) say(format string, args ...any) { fmt.Fprintf(s.Out, format+"\n", args...) }
+
+// boot kills the engine's process, if it has one, and starts a new boot.
+func (s *stage) boot(e standIn) (*process, error) {
+	s.kill(e.name)
+	file, err := json.Marshal(e.boot())
+	if err != nil {
+		return nil, err
+	}
+	p, err := start(s.Binary, file, "register", "--server", s.url, "-f", "-")
+	if err == nil {
+		s.engines[e.name] = p
+	}
+	return p, err
+}
+
+func (s *stage) kill(name string) {
+	if p := s.engines[name]; p != nil {
+		p.kill()
+	}
+}
