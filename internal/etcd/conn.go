@@ -1,0 +1,91 @@
+// Package etcd opens the registry's store: an embedded etcd, or an external cluster.
+package etcd
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/rs/zerolog"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+)
+
+// Conn is an open store. Leases and watches are the bare gRPC clients, since
+// clientv3's own hide a broken stream, and a break is how a restore shows.
+type Conn struct {
+	KV          clientv3.KV
+	Lease       pb.LeaseClient
+	Watch       pb.WatchClient
+	Cluster     pb.ClusterClient
+	Maintenance pb.MaintenanceClient
+	// Embedded means that this process is the only writer.
+	Embedded bool
+	// Close releases the store.
+	Close func()
+}
+
+// DialOptions say how to reach an external etcd.
+type DialOptions struct {
+	Endpoints          []string
+	TLS                *tls.Config
+	Username, Password string
+	Log                zerolog.Logger
+}
+
+// Dial connects to an external etcd. It does not need etcd to be up, unless
+// there is a password to present; then it waits until ctx ends.
+func Dial(ctx context.Context, opts DialOptions) (*Conn, error) {
+	config := clientv3.Config{
+		Endpoints:            opts.Endpoints,
+		TLS:                  opts.TLS,
+		Username:             opts.Username,
+		Password:             opts.Password,
+		DialKeepAliveTime:    10 * time.Second, // gRPC's minimum
+		DialKeepAliveTimeout: 3 * time.Second,
+		// The client logs each failed call; the registry logs the outage once.
+		Logger: zap.NewNop(),
+		DialOptions: []grpc.DialOption{
+			// With the default backoff, leases lapse after a long outage before gRPC redials.
+			grpc.WithConnectParams(grpc.ConnectParams{
+				Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
+				MinConnectTimeout: 3 * time.Second,
+			}),
+			// clientv3 would log in again, at the cost of a bcrypt, for every
+			// stream. The registry's constant probe keeps the token fresh instead.
+			grpc.WithStreamInterceptor(nil),
+		},
+	}
+	if opts.Username != "" {
+		config.DialTimeout = 3 * time.Second
+	}
+	for {
+		c, err := clientv3.New(config)
+		if err == nil {
+			conn := c.ActiveConnection()
+			return &Conn{
+				KV:          c.KV,
+				Lease:       clientv3.RetryLeaseClient(c),
+				Watch:       pb.NewWatchClient(conn),
+				Cluster:     clientv3.RetryClusterClient(c),
+				Maintenance: clientv3.RetryMaintenanceClient(c, conn),
+				Close:       func() { _ = c.Close() },
+			}, nil
+		}
+		if opts.Username == "" || errors.Is(err, rpctypes.ErrAuthFailed) {
+			return nil, fmt.Errorf("connecting to etcd at %v: %w", opts.Endpoints, err)
+		}
+		opts.Log.Warn().Err(err).Strs("endpoints", opts.Endpoints).Msg("waiting for etcd, to log in")
+		select {
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-time.After(time.Second):
+		}
+	}
+}

@@ -1,0 +1,99 @@
+package etcd
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/rs/zerolog"
+	"go.etcd.io/etcd/client/pkg/v3/fileutil"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/embed"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3rpc"
+	"go.etcd.io/etcd/server/v3/proxy/grpcproxy/adapter"
+	"go.uber.org/zap"
+)
+
+// DefaultQuota is the embedded etcd's size limit. 160,000 workers of 4 KiB take 1 GiB.
+const DefaultQuota = 4 << 30
+
+// EmbedOptions configure the embedded etcd. Only Dir is required.
+type EmbedOptions struct {
+	Dir        string
+	QuotaBytes int64
+	// Upkeep is the time between compactions. The default is 30 s.
+	Upkeep time.Duration
+	Log    zerolog.Logger
+}
+
+// Embed starts a one-member etcd that opens no ports and looks after its own space.
+func Embed(ctx context.Context, opts EmbedOptions) (*Conn, error) {
+	lock, err := lockDir(opts.Dir)
+	if err != nil {
+		return nil, err
+	}
+	config := embed.NewConfig()
+	config.Dir = opts.Dir
+	config.ListenClientUrls, config.ListenPeerUrls = nil, nil
+	config.QuotaBackendBytes = cmp.Or(opts.QuotaBytes, DefaultQuota)
+	// A lone member elects itself, so there is nothing to wait for.
+	config.TickMs, config.ElectionMs = 20, 100
+	// Raft keeps entries in memory for followers, and there are none.
+	config.SnapshotCount, config.SnapshotCatchUpEntries = 2000, 16
+	config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.New(logBridge{opts.Log}))
+	e, err := embed.StartEtcd(config)
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("starting the embedded etcd in %s: %w", opts.Dir, err), lock.Close())
+	}
+	s := e.Server
+	select {
+	case <-s.ReadyNotify():
+	case <-s.StopNotify():
+		err = fmt.Errorf("the embedded etcd in %s stopped while starting", opts.Dir)
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	if err != nil {
+		s.Stop()
+		e.Close()
+		return nil, errors.Join(err, lock.Close())
+	}
+
+	life, stop := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() { keepUp(life, s, cmp.Or(opts.Upkeep, 30*time.Second), opts.Log) })
+	return &Conn{
+		KV:          clientv3.NewKVFromKVClient(adapter.KvServerToKvClient(v3rpc.NewQuotaKVServer(s)), nil),
+		Lease:       adapter.LeaseServerToLeaseClient(v3rpc.NewQuotaLeaseServer(s)),
+		Watch:       adapter.WatchServerToWatchClient(v3rpc.NewWatchServer(s)),
+		Cluster:     adapter.ClusterServerToClusterClient(v3rpc.NewClusterServer(s)),
+		Maintenance: adapter.MaintenanceServerToMaintenanceClient(v3rpc.NewMaintenanceServer(s, nil)),
+		Embedded:    true,
+		Close: func() {
+			stop()
+			running.Wait()
+			e.Close()
+			_ = lock.Close()
+		},
+	}, nil
+}
+
+// lockDir refuses a second server, which etcd would leave waiting in silence.
+func lockDir(dir string) (*fileutil.LockedFile, error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, fmt.Errorf("making the data directory: %w", err)
+	}
+	lock, err := fileutil.TryLockFile(filepath.Join(dir, "lock"), os.O_WRONLY|os.O_CREATE, 0o600)
+	if errors.Is(err, fileutil.ErrLocked) {
+		return nil, fmt.Errorf("another kvregistry is using %s: stop it, or give another --data-dir", dir)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("locking the data directory: %w", err)
+	}
+	return lock, nil
+}
