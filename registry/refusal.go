@@ -1,0 +1,69 @@
+package registry
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+func unknown(at ref) error {
+	return notHeld{engine.Errorf(engine.CodeNotFound, "namespace %s has no engine %s: check both names, or wait for it to register", at.namespace, at.name)}
+}
+
+// superseded refuses a boot other than b.
+func superseded(b *Boot, bootID string) error {
+	s := &b.Summary
+	err := engine.Errorf(engine.CodeSuperseded, "boot %s is not the current boot of %s, which is %s (generation %d, on %s): a replaced boot never returns, so use the current one or start a new one",
+		bootID, s.Name, s.BootID, s.Generation, listed(s.Hosts))
+	err.CurrentBootID = s.BootID
+	if !b.record.retired(bootID) {
+		return notHeld{err}
+	}
+	return err
+}
+
+// pinned refuses unless bootID is empty or b's.
+func pinned(at ref, b *Boot, bootID string) error {
+	if b == nil {
+		return unknown(at)
+	}
+	if bootID != "" && bootID != b.Summary.BootID {
+		return superseded(b, bootID)
+	}
+	return nil
+}
+
+func down(b *Boot) error {
+	s := &b.Summary
+	way := "it cannot return; the engine must start again with a new boot_id"
+	if s.Reason == engine.ReasonExpired {
+		way = "its leases lapsed, and it returns if it registers again"
+	}
+	err := engine.Errorf(engine.CodeDown, "boot %s of %s is down (%s): %s", s.BootID, s.Name, s.Reason, way)
+	err.Reason = s.Reason
+	return err
+}
+
+func incomplete(b *Boot) error {
+	s := &b.Summary
+	err := engine.Errorf(engine.CodeIncomplete, "%s lacks %d of its ranks: %s. Check those processes, or wait for them with wait=", s.Name, len(s.Missing), listed(s.Missing))
+	err.Missing = s.Missing
+	return err
+}
+
+// listed gives the first few items.
+func listed[T any](items []T) string {
+	const most = 4
+	if len(items) == 0 {
+		return "no host"
+	}
+	var words []string
+	for _, item := range items[:min(len(items), most)] {
+		words = append(words, fmt.Sprint(item))
+	}
+	if len(items) > most {
+		words = append(words, fmt.Sprintf("and %d more", len(items)-most))
+	}
+	return strings.Join(words, ", ")
+}
