@@ -44,7 +44,7 @@ func ParseRegistration(body []byte, limits Limits) (*Registration, error) {
 
 // Unmarshal decodes a request's body into v as the server does: it takes a
 // byte order mark and numbers as strings, and refuses unknown or repeated
-// fields. Its errors are CodeInvalid, and name the field.
+// fields. Its errors are CodeInvalid or CodeTooLarge, and name the field.
 func Unmarshal(body []byte, v any, limits Limits) error {
 	body = bytes.TrimPrefix(body, []byte("\ufeff"))
 	switch {
@@ -53,8 +53,8 @@ func Unmarshal(body []byte, v any, limits Limits) error {
 	case bytes.HasPrefix(body, []byte{0xff, 0xfe}) || bytes.HasPrefix(body, []byte{0xfe, 0xff}):
 		return Errorf(CodeInvalid, "the body is UTF-16: save it as UTF-8")
 	}
-	if most := limits.WithDefaults().Depth; tooDeep(body, most) {
-		return Errorf(CodeInvalid, "the body nests deeper than the limit of %d levels", most)
+	if err := checkShape(body, limits.WithDefaults()); err != nil {
+		return err
 	}
 	if err := json.Unmarshal(body, v, lenient); err != nil {
 		return explain(body, err)
@@ -62,17 +62,30 @@ func Unmarshal(body []byte, v any, limits Limits) error {
 	return nil
 }
 
-func tooDeep(body []byte, most int) bool {
-	if bytes.Count(body, []byte("{"))+bytes.Count(body, []byte("[")) <= most {
-		return false
+// checkShape refuses, before it is decoded, JSON that is too deep, or that would
+// take many times its size in memory, as a million empty workers would.
+func checkShape(body []byte, limits Limits) error {
+	const slack = 8192 // for the spec, with its extra
+	if len(body) < 64<<10 && bytes.Count(body, []byte("{"))+bytes.Count(body, []byte("[")) <= limits.Depth {
+		return nil
 	}
+	longest, fields := int64(max(limits.Workers, limits.Addresses, slack)), 64*limits.Workers+slack
 	dec := jsontext.NewDecoder(bytes.NewBuffer(body))
-	for dec.StackDepth() <= most {
+	for {
 		if _, err := dec.ReadToken(); err != nil {
-			return false // The end, or an error that decoding will explain.
+			return nil // The end, or an error that decoding will explain.
+		}
+		kind, length := dec.StackIndex(dec.StackDepth())
+		if kind == '{' {
+			fields--
+		}
+		switch {
+		case dec.StackDepth() > limits.Depth:
+			return Errorf(CodeInvalid, "the body nests deeper than the limit of %d levels", limits.Depth)
+		case length > longest || fields < 0:
+			return Errorf(CodeTooLarge, "the body has too many entries at %s: the limits are %d workers an engine and %d addresses a worker", fieldName(dec.StackPointer()), limits.Workers, limits.Addresses)
 		}
 	}
-	return true
 }
 
 func decodeInteger[N int | int64](b []byte, n *N) error {

@@ -2,4 +2,4 @@ package main
 
 import "github.com/spf13/cobra"
 
-func serverCommands() []*cobra.Command { return nil }
+func serverCommands() []*cobra.Command { return []*cobra.Command{serveCommand(), tokenCommand()} }

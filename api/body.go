@@ -1,0 +1,59 @@
+package api
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"slices"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+// A body is held as read, decoded, encoded, and as etcd's request.
+const bodyCopies = 5
+
+// readBody ignores the content type, as `curl -d` sends a wrong one. It claims
+// memory as bytes arrive, so that announcing a large body holds none.
+func (s *Server) readBody(c *call) ([]byte, error) {
+	r, most := c.Request(), s.opts.RequestBytes
+	tooLarge := func() error {
+		return engine.Errorf(engine.CodeTooLarge, "the body is over the limit of %d bytes (--max-request-bytes): spread the workers over several leases", most)
+	}
+	if r.ContentLength > most {
+		return nil, tooLarge()
+	}
+	if encoding := r.Header.Get("Content-Encoding"); encoding != "" && encoding != "identity" {
+		return nil, engine.Errorf(engine.CodeInvalid, "Content-Encoding is %.40q: send the JSON uncompressed", encoding)
+	}
+	if r.ContentLength >= 0 {
+		most = r.ContentLength
+	}
+	var body []byte
+	for {
+		if len(body) == cap(body) {
+			more := min(max(len(body), 64<<10), int(most)+1-len(body))
+			if err := s.reserve(c, int64(more)*bodyCopies); err != nil {
+				return nil, err
+			}
+			body = slices.Grow(body, more)
+		}
+		n, err := r.Body.Read(body[len(body):cap(body)])
+		switch body = body[:len(body)+n]; {
+		case int64(len(body)) > most:
+			return nil, tooLarge()
+		case errors.Is(err, io.EOF):
+			return body, nil
+		case err != nil:
+			return nil, engine.Errorf(engine.CodeInvalid, "the body broke off after %d bytes, or took over %v (--client-timeout): send it again", len(body), s.opts.ClientTimeout)
+		}
+	}
+}
+
+// decodeBody reads JSON into v. An optional body may be empty.
+func (s *Server) decodeBody(c *call, v any, optional bool) error {
+	body, err := s.readBody(c)
+	if err != nil || optional && len(bytes.TrimSpace(body)) == 0 {
+		return err
+	}
+	return engine.Unmarshal(body, v, s.opts.Limits)
+}

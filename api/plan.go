@@ -1,0 +1,43 @@
+package api
+
+import (
+	"cmp"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/plan"
+)
+
+func (s *Server) plan(c *call) error {
+	pair, _, err := s.named(c, c.query.name("producer", true), c.query.name("consumer", true))
+	if err != nil {
+		return err
+	}
+	return s.reply(c, plan.New(&pair[0].Summary.Spec, &pair[1].Summary.Spec))
+}
+
+func (s *Server) transfer(c *call) error {
+	var req struct {
+		Producer    string `json:"producer"`
+		Consumer    string `json:"consumer"`
+		ProducerDP  *int   `json:"producer_dp"`
+		ConsumerDP  *int   `json:"consumer_dp"`
+		CallbackURL string `json:"callback_url"`
+	}
+	if err := s.decodeBody(c, &req, false); err != nil {
+		return err
+	}
+	if err := cmp.Or(engine.CheckName("producer", req.Producer), engine.CheckName("consumer", req.Consumer)); err != nil {
+		return err
+	}
+	pair, _, err := s.named(c, req.Producer, req.Consumer)
+	if err != nil {
+		return err
+	}
+	transfer, err := plan.NewTransfer(&pair[0].Summary, &pair[1].Summary, plan.TransferOptions{
+		ProducerDP: req.ProducerDP, ConsumerDP: req.ConsumerDP, CallbackURL: req.CallbackURL,
+	})
+	if err != nil {
+		return err
+	}
+	return s.reply(c, transfer)
+}

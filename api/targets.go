@@ -1,0 +1,59 @@
+package api
+
+import (
+	"maps"
+	"net"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+// targetGroup is an entry of Prometheus's HTTP service discovery.
+type targetGroup struct {
+	Targets []string          `json:"targets"`
+	Labels  map[string]string `json:"labels"`
+}
+
+// targets lists each endpoint once, under the first name that has it.
+func (s *Server) targets(c *call) error {
+	boots, trust, err := s.engines(c)
+	if err != nil {
+		return err
+	}
+	if !trust.Settled {
+		// Prometheus keeps its last list on an error, and would take a short one at its word.
+		return engine.Errorf(engine.CodeUnavailable, "the registry is not settled, so live engines may be missing: keep the last list")
+	}
+	var groups []targetGroup
+	seen := map[engine.HostPort]bool{}
+	for _, b := range boots {
+		e := &b.Summary
+		addr, ok := e.EndpointAddress()
+		if !ok || seen[addr] || e.Reason == engine.ReasonEndpointTaken && e.State == engine.Unready {
+			continue
+		}
+		seen[addr] = true
+		const meta = "__meta_kvregistry_"
+		labels := map[string]string{
+			meta + "namespace": e.Namespace, meta + "engine": e.Name, meta + "boot_id": e.BootID, meta + "state": string(e.State),
+			meta + "role": string(e.Role), meta + "connector": string(e.Connector), meta + "model": e.Model.Name, meta + "revision": e.Model.Revision,
+		}
+		if strings.HasPrefix(strings.ToLower(e.Endpoint), "https:") {
+			labels["__scheme__"] = "https"
+		}
+		for _, key := range slices.Sorted(maps.Keys(e.Labels)) {
+			labels[meta+"label_"+strings.Map(labelRune, key)] = e.Labels[key]
+		}
+		groups = append(groups, targetGroup{[]string{net.JoinHostPort(addr.Host, strconv.Itoa(addr.Port))}, labels})
+	}
+	return s.reply(c, groups)
+}
+
+func labelRune(r rune) rune {
+	if 'a' <= r && r <= 'z' || 'A' <= r && r <= 'Z' || '0' <= r && r <= '9' {
+		return r
+	}
+	return '_'
+}

@@ -1,0 +1,87 @@
+package api
+
+import (
+	"errors"
+	"io"
+	"net/http"
+	"os"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/token"
+	"github.com/kvregistry/kvregistry/registry"
+)
+
+// bookmarkInterval is inside the promised five seconds.
+const bookmarkInterval = 4 * time.Second
+
+func (s *Server) watch(c *call) error {
+	filter, consistency := c.query.filter(), c.query.consistency()
+	if c.query.err != nil {
+		return c.query.err
+	}
+	watcher, trust, err := s.registry.Watch(c.ctx, c.namespace, filter, consistency)
+	if c.mark(trust); err != nil {
+		return err
+	}
+	defer watcher.Close()
+	header := c.Response().Header()
+	header.Set("Content-Type", "text/event-stream")
+	header.Set("Cache-Control", "no-store")
+	header.Set("X-Accel-Buffering", "no") // nginx would hold events back.
+	c.Response().WriteHeader(http.StatusOK)
+
+	ctx, done := s.streamContext(c)
+	defer done()
+	ticker := time.NewTicker(bookmarkInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			s.hurry(c)
+			return nil
+		case <-ticker.C:
+			// A token that is withdrawn loses its open streams too.
+			if s.opts.Tokens != nil && s.checkToken(c, token.Router, "watch") != nil {
+				return nil
+			}
+			watcher.Bookmark()
+		case <-watcher.Ready():
+			if err := s.deliver(c, watcher); err != nil {
+				if errors.Is(err, registry.ErrTooSlow) || errors.Is(err, os.ErrDeadlineExceeded) {
+					s.metrics.cutOffs.Inc()
+					s.refusals.Warn().Str("namespace", c.namespace).Str("client", c.Request().RemoteAddr).Msg("cut off a slow watcher")
+				}
+				return nil
+			}
+		}
+	}
+}
+
+// deliver writes the queued events, and flushes once.
+func (s *Server) deliver(c *call, watcher *registry.Watcher) error {
+	events, err := watcher.Take()
+	if err != nil || len(events) == 0 {
+		return err
+	}
+	s.hurry(c)
+	w := c.Response().Writer
+	for _, event := range events {
+		// A failed write fails all that follow it, and the flush.
+		_, _ = io.WriteString(w, "event: ")
+		_, _ = io.WriteString(w, event.Name)
+		_, _ = io.WriteString(w, "\ndata: ")
+		if event.Name == engine.EventSnapshot {
+			for _, piece := range listPieces(event.Engines, event.Settled) {
+				_, _ = w.Write(piece)
+			}
+		}
+		_, _ = w.Write(event.Data)
+		_, _ = io.WriteString(w, "\n\n")
+	}
+	if err := http.NewResponseController(w).Flush(); err != nil {
+		return err
+	}
+	s.metrics.watchLag.Observe(time.Since(events[0].At).Seconds())
+	return nil
+}

@@ -1,0 +1,89 @@
+package main
+
+import (
+	"context"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kvregistry/kvregistry/internal/etcd"
+	"github.com/kvregistry/kvregistry/internal/logging"
+	"github.com/kvregistry/kvregistry/internal/server"
+)
+
+func serveCommand() *cobra.Command {
+	var (
+		c   server.Config
+		log logging.Options
+	)
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Run the registry",
+		Long: `Run the registry, on an embedded etcd that opens no ports, or with --etcd-endpoints
+as one of any number of stateless replicas. SIGTERM stops it, and revokes no lease.`,
+		Example: `  kvregistry serve
+  kvregistry serve --listen 0.0.0.0:7600 --tokens tokens.yaml --data-dir /var/lib/kvregistry
+  kvregistry serve --etcd-endpoints etcd-0:2379,etcd-1:2379,etcd-2:2379`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if c.Log, err = logging.New(os.Stderr, log); err != nil {
+				return usageError(cmd, err)
+			}
+			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
+			defer stop()
+			context.AfterFunc(ctx, stop) // A second signal ends the process at once.
+			return server.Run(ctx, c, nil)
+		},
+	}
+	c.Registry, c.API, c.Embedded.QuotaBytes = c.Registry.WithDefaults(), c.API.WithDefaults(), etcd.DefaultQuota
+	c.Registry.Settle = 15 * time.Second
+	f := cmd.Flags()
+	f.SortFlags = false
+	f.StringVar(&c.Listen, "listen", "127.0.0.1:7600", "`address` to serve on")
+	f.StringVar(&c.Embedded.Dir, "data-dir", "kvregistry-data", "`directory` of the embedded etcd")
+	f.Var(size(&c.Embedded.QuotaBytes), "quota-bytes", "size limit of the embedded etcd")
+
+	f.StringSliceVar(&c.EtcdEndpoints, "etcd-endpoints", nil, "`addresses` of an external etcd, with commas")
+	f.StringVar(&c.Registry.Prefix, "etcd-prefix", c.Registry.Prefix, "`prefix` of the registry's keys")
+	f.StringVar(&c.EtcdCA, "etcd-ca", "", "CA `file` that etcd's certificate is checked against")
+	f.StringVar(&c.EtcdCert, "etcd-cert", "", "certificate `file` to present to etcd")
+	f.StringVar(&c.EtcdKey, "etcd-key", "", "key `file` of --etcd-cert")
+	f.StringVar(&c.EtcdUser, "etcd-user", "", "`user` to log in to etcd as")
+	f.StringVar(&c.EtcdPasswordFile, "etcd-password-file", "", "`file` that holds the user's password")
+	f.StringVar(&c.EtcdPassword, "etcd-password", "", "the `password` itself; give it by variable, as ps shows flags")
+
+	f.StringVar(&c.TokenFile, "tokens", "", "`file` from kvregistry token; changes apply within a second")
+	f.BoolVar(&c.Insecure, "insecure", false, "serve other machines without tokens")
+	f.StringSliceVar(&c.API.Hosts, "allow-hosts", nil, "DNS `names` to answer to without tokens; * is a wildcard")
+	f.StringVar(&c.TLSCert, "tls-cert", "", "certificate `file`, which turns on HTTPS; reloaded")
+	f.StringVar(&c.TLSKey, "tls-key", "", "key `file` of --tls-cert")
+	f.StringVar(&c.TLSClientCA, "tls-client-ca", "", "CA `file` that every client's certificate must come from")
+
+	f.Var(period(&c.Registry.Settle, 0), "settle", "time that workers get to return after a start or an etcd fault")
+	f.Var(period(&c.Registry.Retention, time.Second), "retention", "time that ended boots are remembered")
+	f.Var(count(&c.Registry.CacheEntries), "cache-entries", "lookups to keep in memory")
+	f.Var(size(&c.Registry.CacheBytes), "cache-bytes", "memory for those lookups")
+
+	f.Var(size(&c.API.RequestBytes), "max-request-bytes", "largest request")
+	f.Var(size(&c.API.Limits.PayloadBytes), "max-payload-bytes", "largest payload of a worker")
+	f.Var(count(&c.API.Limits.Workers), "max-workers", "workers in an engine")
+	f.Var(count(&c.API.Limits.Addresses), "max-addresses", "KV base addresses of a worker")
+	f.Var(count(&c.API.Limits.Depth), "max-json-depth", "nesting of a request")
+	f.Var(count(&c.Registry.Namespaces), "max-namespaces", "namespaces")
+	f.Var(count(&c.Registry.Engines), "max-engines", "live engines in a namespace")
+	f.Var(size(&c.Registry.Bytes), "max-bytes", "worker data in a namespace")
+	f.Var(count(&c.Registry.Watches), "max-watches", "watches in a namespace, on this replica")
+	f.Var(count(&c.Registry.Waits), "max-waits", "waiting lookups in a namespace, on this replica")
+	f.Var(count(&c.API.WriteRate), "max-write-rate", "writes a second in a namespace, on this replica; renewals are free")
+	f.Var(size(&c.Registry.InFlightBytes), "max-in-flight-bytes", "memory of all requests in flight")
+	f.Var(size(&c.Registry.WatchBufferBytes), "max-watch-backlog", "how far a watcher may fall behind")
+	f.Var(period(&c.API.ClientTimeout, time.Millisecond), "client-timeout", "time for a client to send a request or take a reply")
+
+	f.StringVar(&log.Level, "log-level", "info", "`level`: debug (every request), info, warn or error")
+	f.StringVar(&log.Format, "log-format", "auto", "`format`: text, json, or auto for text on a terminal")
+	f.StringVar(&c.Pprof, "pprof", "", "loopback `address` for Go's profiler")
+	return cmd
+}

@@ -1,0 +1,106 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/rs/zerolog"
+	"go.etcd.io/etcd/client/pkg/v3/transport"
+
+	"github.com/kvregistry/kvregistry/api"
+	"github.com/kvregistry/kvregistry/internal/etcd"
+	"github.com/kvregistry/kvregistry/registry"
+)
+
+// Config has a field for each flag of `kvregistry serve`.
+type Config struct {
+	Listen    string
+	TokenFile string
+	Insecure  bool
+	// TLSClientCA, if given, makes every client present a certificate.
+	TLSCert, TLSKey, TLSClientCA string
+	// Pprof is the loopback address of Go's profiler, if it is wanted.
+	Pprof string
+
+	// Embedded is used when there are no EtcdEndpoints.
+	Embedded                   etcd.EmbedOptions
+	EtcdEndpoints              []string
+	EtcdCA, EtcdCert, EtcdKey  string
+	EtcdUser, EtcdPasswordFile string
+	EtcdPassword               string
+
+	Registry registry.Options
+	API      api.Options
+	Log      zerolog.Logger
+}
+
+func (c *Config) check() error {
+	hasPassword := c.EtcdPassword != "" || c.EtcdPasswordFile != ""
+	switch {
+	case (c.TLSCert == "") != (c.TLSKey == ""):
+		return errors.New("--tls-cert and --tls-key go together")
+	case c.TLSClientCA != "" && c.TLSCert == "":
+		return errors.New("--tls-client-ca needs --tls-cert and --tls-key")
+	case (c.EtcdCert == "") != (c.EtcdKey == ""):
+		return errors.New("--etcd-cert and --etcd-key go together")
+	case (c.EtcdUser != "") != hasPassword:
+		return errors.New("--etcd-user goes with --etcd-password-file or --etcd-password")
+	case len(c.EtcdEndpoints) == 0 && c.EtcdCA+c.EtcdCert+c.EtcdUser != "":
+		return errors.New("etcd's TLS and password flags need --etcd-endpoints, as the embedded etcd has no port")
+	}
+	return nil
+}
+
+// hosts are the DNS names that a server without tokens answers to. No web page
+// can be served from the ones added here, as public DNS does not have them.
+func (c *Config) hosts() []string {
+	hosts := slices.Clone(c.API.Hosts)
+	if host, _, _ := net.SplitHostPort(c.Listen); host != "" {
+		hosts = append(hosts, host)
+	}
+	if c.Insecure {
+		hosts = append(hosts, api.UndottedHosts, "*.svc", "*.local", "*.internal")
+		if own, err := os.Hostname(); err == nil {
+			hosts = append(hosts, own)
+		}
+	}
+	return hosts
+}
+
+func (c *Config) openStore(ctx context.Context) (*etcd.Conn, error) {
+	if len(c.EtcdEndpoints) == 0 {
+		c.Embedded.Log = c.Log
+		return etcd.Embed(ctx, c.Embedded)
+	}
+	opts := etcd.DialOptions{Username: c.EtcdUser, Password: c.EtcdPassword, Log: c.Log}
+	secure := c.EtcdCA != "" || c.EtcdCert != ""
+	for _, endpoint := range c.EtcdEndpoints {
+		if endpoint = strings.TrimSpace(endpoint); endpoint == "" {
+			continue
+		}
+		if secure && strings.HasPrefix(endpoint, "http://") {
+			return nil, fmt.Errorf("--etcd-endpoints has %s, which would ignore the TLS flags: use https://", endpoint)
+		}
+		opts.Endpoints = append(opts.Endpoints, strings.TrimSuffix(endpoint, "/"))
+	}
+	if c.EtcdPasswordFile != "" {
+		password, err := os.ReadFile(c.EtcdPasswordFile)
+		if err != nil {
+			return nil, fmt.Errorf("--etcd-password-file: %w", err)
+		}
+		opts.Password = strings.TrimRight(string(password), "\r\n")
+	}
+	if secure {
+		// This reads the certificate again for each connection.
+		var err error
+		if opts.TLS, err = (transport.TLSInfo{TrustedCAFile: c.EtcdCA, CertFile: c.EtcdCert, KeyFile: c.EtcdKey}).ClientConfig(); err != nil {
+			return nil, fmt.Errorf("reading etcd's TLS files: %w", err)
+		}
+	}
+	return etcd.Dial(ctx, opts)
+}

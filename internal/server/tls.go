@@ -1,0 +1,43 @@
+package server
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"sync"
+)
+
+// listenerTLS returns nil when the server speaks plain HTTP.
+func (c *Config) listenerTLS(ctx context.Context, background *sync.WaitGroup) (*tls.Config, error) {
+	if c.TLSCert == "" {
+		return nil, nil
+	}
+	paths := []string{c.TLSCert, c.TLSKey}
+	if c.TLSClientCA != "" {
+		paths = append(paths, c.TLSClientCA)
+	}
+	current, err := newReloader("certificates", c.Log, parseTLS, paths...)
+	if err != nil {
+		return nil, err
+	}
+	background.Go(func() { current.run(ctx) })
+	return &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) { return current.get(), nil }}, nil
+}
+
+// parseTLS offers only HTTP/1.1. Under HTTP/2 a client's renewals would share
+// one connection, and its flow control, with a large lookup or a stalled watch.
+func parseTLS(files [][]byte) (*tls.Config, error) {
+	certificate, err := tls.X509KeyPair(files[0], files[1])
+	if err != nil {
+		return nil, err
+	}
+	config := &tls.Config{Certificates: []tls.Certificate{certificate}, MinVersion: tls.VersionTLS12, NextProtos: []string{"http/1.1"}}
+	if len(files) > 2 {
+		config.ClientAuth, config.ClientCAs = tls.RequireAndVerifyClientCert, x509.NewCertPool()
+		if !config.ClientCAs.AppendCertsFromPEM(files[2]) {
+			return nil, errors.New("--tls-client-ca holds no PEM certificate")
+		}
+	}
+	return config, nil
+}
