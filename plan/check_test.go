@@ -53,6 +53,10 @@ func verdicts() []verdict {
 
 		{"nixl", "pp=2", "", "pp_mismatch parallel.pp"},
 		{"nixl", "", "pp=2", "pp_mismatch parallel.pp"},
+		{"nixl +pipeline_pull layout=HND", "pp=2", "", ""},
+		{"nixl +pipeline_pull pp=2", "", "", "pp_mismatch parallel.pp"},
+		{"nixl +pipeline_pull mla tp=2 dcp=2", "pp=2", "", "pp_mismatch parallel.pp"},
+		{"nixl +pipeline_pull layout=BLHNC", "pp=2", "", "kv_mismatch kv.layout"},
 		{"nixl heads=2", "tp=4", "tp=2", "replicated_heads parallel.tp"},
 		{"nixl", "block=16", "block=32", ""},
 		{"nixl", "block=32", "block=16", "kv_mismatch kv.block_size"},

@@ -1,6 +1,9 @@
 package plan
 
-import "strings"
+import (
+	"slices"
+	"strings"
+)
 
 // blocksDiffer reports whether both sides give a block size, and not the same one.
 func (p *pair) blocksDiffer() bool { return differ(p.producer.KV.BlockSize, p.consumer.KV.BlockSize) }
@@ -33,11 +36,12 @@ func layoutName(layout string) string {
 // interleavesHeads reports whether a layout is one of vLLM's in which a
 // block's share of one head is not a plain slice of that block.
 func interleavesHeads(layout string) bool {
-	switch layoutName(layout) {
-	case "LBNHC", "LHBNC", "BLNHC", "BHLNC":
-		return true
-	}
-	return false
+	return slices.Contains([]string{"LBNHC", "LHBNC", "BLNHC", "BHLNC"}, layoutName(layout))
+}
+
+// packsLayers reports whether a layout is one of vLLM's in which a block spans all layers.
+func packsLayers(layout string) bool {
+	return slices.Contains([]string{"BLHNC", "BLNHC", "BHLNC"}, layoutName(layout))
 }
 
 func (p *pair) layoutsDiffer() bool {

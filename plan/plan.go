@@ -37,7 +37,8 @@ type Link struct {
 	Consumer engine.Rank `json:"consumer"`
 	Action   Action      `json:"action"`
 	// Layers is the half-open range that both workers hold. It is [0, 0] when
-	// neither spec gives a layer count, which means all that they share.
+	// neither spec gives a layer count, which means all that they share, and on
+	// a notification between stages that share none.
 	Layers [2]int `json:"layers"`
 	// PerRequest marks the links to replicas of which the connector picks one
 	// for each request. One of them stands for all as the transfer.
@@ -98,8 +99,8 @@ type Peer struct {
 
 // Share returns one worker's part of the plan: its peers in rank order, with
 // their DP ranks left 0. It is empty for a producer rank that does not publish.
-// Its cost follows the size of the answer, and it reads neither the endpoint,
-// the labels nor the bootstrap server of a spec.
+// Its cost follows the size of the answer and of any pp_layers, not that of the
+// engines. It reads neither the endpoint, the labels nor the bootstrap server.
 //
 // The error is an *engine.Error: CodeInvalid for a rank outside the asker's
 // layout, or CodeIncompatible with the reasons.

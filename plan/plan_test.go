@@ -110,6 +110,7 @@ func BenchmarkShare(b *testing.B) {
 		{"fan-out", "nixl tp=%d", "tp=1", "", plan.Consumer},
 		{"fan-in", "mla tp=%d", "", "tp=1", plan.Producer},
 		{"dcp", "nixl mla tp=%[1]d dcp=%[1]d", "", "", plan.Consumer},
+		{"pcp", "nixl mla pcp=%[1]d tp=%[1]d dcp=%[1]d", "tp=1", "pcp=1", plan.Consumer},
 		{"pp", "layers=8192 pp=%d", "", "", plan.Consumer},
 		{"ascend", "ascend mla tp=%[1]d dcp=%[1]d", "", "", plan.Consumer},
 	} {

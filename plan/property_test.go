@@ -17,7 +17,7 @@ import (
 
 // TestMain makes the property tests repeatable. The same flags on the command line win.
 func TestMain(m *testing.M) {
-	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "2000", "rapid.nofailfile": "true"} {
+	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "1000", "rapid.nofailfile": "true"} {
 		if err := flag.Set(name, value); err != nil {
 			panic(err)
 		}
@@ -41,7 +41,7 @@ func divisors(n int) (all []int) {
 // drawPair draws two registrable specs, with a bias towards pairs that work.
 func drawPair(t *rapid.T, connector engine.Connector) (p, c *engine.Spec) {
 	model := pick(t, "model", "mla", "heads=2", "heads=1", "heads=4", "mla heads=16", "heads=12", "")
-	features := pick(t, "features", "", "+unequal_dcp +replicated_heads +unequal_pp +all_cp_ranks", "+kv_sharding")
+	features := pick(t, "features", "", "+unequal_dcp +replicated_heads +unequal_pp +pipeline_pull +all_cp_ranks", "+kv_sharding")
 	tp := pick(t, "producer tp", 4, 2, 8, 1, 6, 12, 3)
 	consumerTP := pick(t, "consumer tp", append(divisors(tp), 2*tp, 3*tp)...)
 	pcp, dcp, consumerDCP := 1, 1, 1

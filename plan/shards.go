@@ -61,7 +61,8 @@ func (w equalShards) readers(i int) span {
 
 // spares lists the publishers that nobody reads and this consumer worker notifies.
 func (w equalShards) spares(consumer int) (spare []slot) {
-	if consumer%w.fanOut != 0 {
+	// With a consumer worker for each publisher of every DCP group, all are read.
+	if consumer%w.fanOut != 0 || w.dcp%w.width == 0 && w.fanOut >= w.width {
 		return nil
 	}
 	from := consumer / w.fanOut * w.width

@@ -19,7 +19,7 @@ type topology struct {
 type slot struct{ tp, pcp int }
 
 // wiring links the workers of a producer stage to those of a consumer stage.
-// Only producers may cost more than a constant, so that a share stays cheap.
+// No method walks a whole stage for a short answer, so that a share stays cheap.
 type wiring interface {
 	// producers lists the workers that a consumer worker is linked to, in any order.
 	producers(consumer int) []slot

@@ -114,3 +114,28 @@ func TestTheDefaultSplitMatchesVLLM(t *testing.T) {
 		}
 	}
 }
+
+func TestVerdictsAndSendersMatchAscendSGLangAndNIXL(t *testing.T) {
+	type vector struct {
+		Shared, Producer, Consumer string
+		Rejected                   bool
+		Sources                    [][]int
+	}
+	for _, v := range readVectors[vector](t, "upstream_vectors.jsonl", 904) {
+		p, c := specs(v.Shared, v.Producer, v.Consumer)
+		got := plan.New(p, c)
+		if got.Compatible == v.Rejected {
+			t.Errorf("%+v: got the reasons %v", v, got.Reasons)
+			continue
+		}
+		sources := make([][]int, len(v.Sources))
+		for _, l := range got.Links {
+			if v.Sources != nil && (l.Action == plan.ActionTransfer || l.PerRequest) {
+				sources[l.Consumer.TP] = append(sources[l.Consumer.TP], p.Parallel.WithDefaults().Index(l.Producer))
+			}
+		}
+		if !slices.EqualFunc(sources, v.Sources, slices.Equal) {
+			t.Errorf("%+v: got %v", v, sources)
+		}
+	}
+}
