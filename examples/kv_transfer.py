@@ -112,7 +112,7 @@ def decode(client: kvregistry.Client, shard: Shard, reads: int) -> bool:
             time.sleep(1 if count else 0)
             try:
                 for drop in shard.pull(peers, "example-prefill", wait=30):
-                    print(f"decode dropped boot {drop.engine.boot_id}: {drop.reason}")
+                    print(f"decode dropped boot {drop.engine.boot_id}: {drop.reason}", flush=True)
                 print(f"decode read {shard.digest()}", flush=True)
                 succeeded = True
             except Exception as error:  # the producer can die in the middle of a read, and NIXL's errors have no base
@@ -121,7 +121,7 @@ def decode(client: kvregistry.Client, shard: Shard, reads: int) -> bool:
     return succeeded
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("role", choices=["prefill", "decode"])
     parser.add_argument("--connector", choices=sorted(ENGINES), default="nixl")
@@ -135,10 +135,13 @@ def main() -> None:
             if args.role == "prefill":
                 prefill(client, shard)
             elif not decode(client, shard, args.reads):
-                sys.exit(1)
+                return 1
     except (kvregistry.RegistryError, ImportError, OSError) as error:
-        sys.exit(f"kv_transfer: {error}")
+        print(f"kv_transfer: {error}", file=sys.stderr)
+        return 1
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    # NIXL 1.5.1 can crash in a library's destructor as the interpreter exits. All output has been flushed.
+    os._exit(main())

@@ -9,12 +9,12 @@ endif
 export KVREGISTRY_TEST_BINARY
 
 # Most tests sleep through a TTL or an outage, so more of them run at once than there are cores.
-TEST_WORKERS ?= 5
+TEST_WORKERS ?= 6
 
 .PHONY: test lint format test-transfer wheel binary
 
 test: .venv/ready binary
-	$(TOOLS)/pytest -q -n $(TEST_WORKERS) --dist worksteal $(PYTEST_FLAGS)
+	$(TOOLS)/pytest -q -n $(TEST_WORKERS) --maxschedchunk 1 $(PYTEST_FLAGS)
 
 lint: .venv/ready
 	cd .. && python/$(TOOLS)/ruff check --config python/pyproject.toml .

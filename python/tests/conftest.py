@@ -4,7 +4,16 @@ import uuid
 import pytest
 
 import kvregistry
+from fault_proxy import FaultProxy
 from registry_process import RegistryProcess
+
+
+def pytest_collection_modifyitems(items):
+    """Starts the slow tests first and side by side: pytest-xdist deals out two tests at a time."""
+    items.sort(key=lambda item: item.get_closest_marker("slow") is not None)
+    slow = sum(item.get_closest_marker("slow") is not None for item in items)
+    for position in range(slow):
+        items.insert(2 * position, items.pop())
 
 
 @pytest.fixture(autouse=True)
@@ -39,3 +48,16 @@ def client(registry):
 def env(registry, client):
     """Points a child process at the test's namespace."""
     return {"KVREGISTRY_SERVER": registry.url, "KVREGISTRY_NAMESPACE": client.namespace}
+
+
+@pytest.fixture
+def proxy(registry):
+    with FaultProxy(registry.url) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def proxied(proxy, client):
+    """The test's namespace, by way of the proxy."""
+    with kvregistry.Client(proxy.url, namespace=client.namespace, timeout=30) as proxied:
+        yield proxied

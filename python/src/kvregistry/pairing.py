@@ -72,6 +72,8 @@ def _generic(p: Pair) -> None:
             p,
             f"the producer's DCP groups span several of the {p.heads} KV heads, so tp {p.p.tp} cannot feed tp {p.c.tp}",
         )
+    if differ(*p.blocks) and (p.p.dcp > 1 or p.c.dcp > 1):
+        p.refuse_blocks("DCP deals out whole blocks, so they must be equal")
 
 
 def _unequal_dcp(p: Pair) -> None:
@@ -110,8 +112,6 @@ def _nixl(p: Pair) -> None:
             p.refuse_blocks("nixl needs the consumer's to be a multiple of the producer's")
         elif p.p.tp > p.c.tp and not p.mla:
             p.refuse_blocks("nixl needs them equal when the producer has the larger TP size")
-        elif p.p.dcp > 1 or p.c.dcp > 1:
-            p.refuse_blocks("nixl needs them equal with DCP")
     if "permute_local_kv" not in p.consumer.features or p.layouts != ("LBHNC", "LBNHC"):
         p.check_layouts(p.p.tp != p.c.tp and not p.replicates(p.p.tp))
 

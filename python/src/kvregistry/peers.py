@@ -54,6 +54,8 @@ class _Peer:
     workers: dict[Rank, Worker] = field(default_factory=dict)
     holders: int = 0
     reason: str = ""
+    teller: int = 0  # the thread that calls on_drop
+    told: threading.Event = field(default_factory=threading.Event)
 
 
 @dataclass(eq=False)
@@ -68,19 +70,31 @@ class _Fetch:
 
 
 class _Feed(Table):
-    def __init__(self, client: Client, silence: float, listener: Callable[[Event | None, list[Change]], None]) -> None:
-        self._listener = listener
+    """Changes together with its cache, so that whoever sees a boot gone from the table gets no hit on it."""
+
+    def __init__(self, client: Client, silence: float, cache: "PeerCache") -> None:
+        self._cache = cache
+        self._drops: list[_Peer] = []
         super().__init__(client, silence=silence)
 
+    def _apply(self, event: Event) -> list[Change]:
+        with self._cache._lock:
+            changes = super()._apply(event)
+            self._drops = self._cache._invalidate(event, changes)
+        return changes
+
     def _heard(self, event: Event | None, changes: list[Change]) -> None:
-        self._listener(event, changes)
+        drops, self._drops = self._drops, []
+        self._cache._announce(drops)
+        self._cache._confirm_all(event)
 
 
 class PeerCache:
     """An LRU of lookups and handshakes that a watch invalidates. A hit touches no network.
 
     on_drop is called once for each peer that leaves the cache, after its last holder has let go. It runs on the
-    watch's thread or on the caller's, with no lock held. close() does not call it. A forked child starts empty.
+    watch's thread or on the caller's, with no lock held, and the lookup that fetches a successor waits for it.
+    close() does not call it. A forked child starts empty.
     """
 
     def __init__(
@@ -101,7 +115,7 @@ class PeerCache:
         self._closed = False
         self._after_fork()
         with self._lock:  # keeps the watch's thread out until table is set
-            self.table: Table = _Feed(client, silence, self._heard)
+            self.table: Table = _Feed(client, silence, self)
         _fork.track(self)
 
     def _after_fork(self) -> None:
@@ -110,6 +124,7 @@ class PeerCache:
         self._peers: OrderedDict[str, _Peer] = OrderedDict()  # least recently used first
         self._ahead: set[_Peer] = set()  # fetched before the watch told of them
         self._leaving: set[_Peer] = set()  # dropped, but still held
+        self._telling: set[_Peer] = set()  # dropped, and on_drop has not returned
         self._fetches: set[_Fetch] = set()
         self._bytes = self._hits = self._misses = 0
 
@@ -124,6 +139,7 @@ class PeerCache:
             self._closed = True
             for peer in list(self._peers.values()):
                 self._remove(peer, "closed")
+            self._telling.clear()
         self.table.close()
 
     def stats(self) -> CacheStats:
@@ -211,7 +227,7 @@ class PeerCache:
                 drops = self._trim()
                 if not peer.holders and peer in self._leaving:
                     self._leaving.remove(peer)
-                    drops.append(peer)
+                    drops += self._due(peer)
             self._announce(drops)
 
         return release
@@ -227,7 +243,7 @@ class PeerCache:
 
     def _why_gone(self, engine: Summary) -> RegistryError:
         cached = self._peers.get(engine.name)
-        now = cached.engine if cached else self.table.get(engine.name)
+        now = cached.engine if cached else self._watched(engine.name)
         what = f"boot {engine.boot_id} of {engine.name}"
         if now is None:
             down = Down(f"{what} has ended")
@@ -269,6 +285,7 @@ class PeerCache:
                     self._fetches.discard(fetch)
             if drops is not None:
                 self._announce(drops)
+                self._await_drops(reply.engine.name)
                 return reply
             wait = max(0.0, deadline - time.monotonic())
         raise VersionChanged(f"{reply.engine.name} changed during each of {_FETCH_ATTEMPTS} lookups")
@@ -278,7 +295,7 @@ class PeerCache:
         if self._closed:
             return []
         engine = reply.engine
-        peer, watched = self._peers.get(engine.name), self.table.get(engine.name)
+        peer, watched = self._peers.get(engine.name), self._watched(engine.name)
         known = peer.engine if peer else watched
         if key[0] in fetch.names and key[0] != engine.name:
             return None
@@ -287,7 +304,7 @@ class PeerCache:
             if fetch.raced(engine.name):
                 return None
             older = known is not None and engine.generation < known.generation
-            newer = engine.generation > known.generation if known else not self.table.synced
+            newer = engine.generation > known.generation if known else not self.table._synced
             if (older and not reply.settled) or (reply.stale and not newer):
                 raise Unavailable(f"the replica that answered is behind on {engine.name}")
 
@@ -326,6 +343,11 @@ class PeerCache:
         if peer.holders:
             self._leaving.add(peer)
             return []
+        return self._due(peer)
+
+    def _due(self, peer: _Peer) -> list[_Peer]:
+        peer.teller = threading.get_ident()
+        self._telling.add(peer)
         return [peer]
 
     def _trim(self) -> list[_Peer]:
@@ -348,24 +370,30 @@ class PeerCache:
                     self._on_drop(Drop(peer.engine, tuple(w for _, w in sorted(peer.workers.items())), peer.reason))
                 except Exception:
                     _log.exception("on_drop failed for %s", peer.engine.name)
+            with self._lock:
+                self._telling.discard(peer)
+            peer.told.set()
 
-    def _heard(self, event: Event | None, changes: list[Change]) -> None:
-        drops = []
+    def _await_drops(self, name: str) -> None:
+        """Lets a predecessor's on_drop finish first: a transfer engine may refuse the successor until then."""
         with self._lock:
-            named = {engine.name for engine in event.engines} if event and event.kind != "snapshot" else set()
-            for fetch in self._fetches:
-                fetch.names |= named | {change.engine.name for change in changes if change.previous}
-                fetch.everything |= event is not None and event.kind == "snapshot"
-            for change in changes:
-                drops += self._apply(change.engine)
-            for peer in list(self._ahead):
-                if (watched := self.table.get(peer.engine.name)) and _same(watched, peer.engine):
-                    self._ahead.remove(peer)
-            unsure = [peer for peer in self._ahead if not named or peer.engine.name in named]
-        self._announce(drops)
-        for peer in unsure:
-            if not self._confirm(peer):
-                break
+            pending = [p for p in self._telling if p.engine.name == name and p.teller != threading.get_ident()]
+        for peer in pending:
+            peer.told.wait(self._client.timeout)
+
+    def _watched(self, name: str) -> Summary | None:
+        return self.table._fleet.engines.get(name)
+
+    def _invalidate(self, event: Event, changes: list[Change]) -> list[_Peer]:
+        names = {engine.name for engine in event.engines} | {change.engine.name for change in changes}
+        for fetch in self._fetches:
+            fetch.names |= names
+            fetch.everything |= event.kind == "snapshot"
+        drops = [peer for change in changes for peer in self._apply(change.engine)]
+        for peer in list(self._ahead):
+            if (watched := self._watched(peer.engine.name)) and _same(watched, peer.engine):
+                self._ahead.remove(peer)
+        return drops
 
     def _apply(self, engine: Summary) -> list[_Peer]:
         if engine.state == "down":
@@ -380,10 +408,16 @@ class PeerCache:
             ended = engine.boot_id == peer.engine.boot_id and engine.state == "down" and engine.reason != "expired"
             if not ended and engine.generation <= peer.engine.generation:
                 return []
-        elif engine.state == "down" and engine.boot_id != peer.engine.boot_id:
-            return []
         reason = _verdict(peer.engine, engine)
         return self._remove(peer, reason) if reason else []
+
+    def _confirm_all(self, event: Event | None) -> None:
+        only = event.engines[0].name if event and event.kind in ("engine", "down") else None
+        with self._lock:
+            unsure = [peer for peer in self._ahead if only in (None, peer.engine.name)]
+        for peer in unsure:
+            if not self._confirm(peer):
+                break
 
     def _confirm(self, peer: _Peer) -> bool:
         """Asks about a peer that the watch disagrees on, and returns whether the registry answered."""

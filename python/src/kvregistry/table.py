@@ -127,6 +127,9 @@ class _Entries:
             return Unavailable(f"no watch after {timeout:g} s: {self._error or 'no answer'}")
         return TimeoutError(f"the table did not meet the condition in {timeout:g} s")
 
+    def _apply(self, event: Event) -> list[Change]:
+        return self._fleet.apply(event)
+
     def _heard(self, event: Event | None, changes: list[Change]) -> None:
         """Is called after each event, and with None after the watch broke."""
 
@@ -169,7 +172,7 @@ class _Entries:
         with contextlib.closing(self._watch.__iter__()) as events:
             for event in events:
                 with self._changed:
-                    changes = self._fleet.apply(event)
+                    changes = self._apply(event)
                     self._synced, self._error = True, None
                     self._changed.notify_all()
                 self._heard(event, changes)

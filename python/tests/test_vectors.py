@@ -1,0 +1,64 @@
+"""The vectors that keep this package and Go's plan identical."""
+
+import copy
+import json
+
+import kvregistry as k
+from kvregistry._wire import decode
+from kvregistry.errors import _from_problem
+from registry_process import ROOT
+from samples import Boot
+
+
+def cases(name):
+    lines = (ROOT / "testdata" / name).read_text(encoding="utf-8").splitlines()
+    assert lines
+    return [json.loads(line) for line in lines]
+
+
+def exact(value):
+    """Tells True from 1, which == does not."""
+    return json.dumps(value, sort_keys=True)
+
+
+def test_pairing_gives_the_same_reasons():
+    for case in cases("pairing.jsonl"):
+        reasons = k.mismatches(decode(k.Spec, case["producer"]), decode(k.Spec, case["consumer"]))
+        assert [vars(reason) for reason in reasons] == case["reasons"], case["name"]
+
+
+def test_transfers_give_the_same_legs_bodies_and_errors():
+    for case in cases("transfers.jsonl"):
+        engines = [decode(k.Summary, case[side]) for side in ("producer", "consumer")]
+        options = {key: case.get(key) for key in ("producer_dp", "consumer_dp", "callback_url")}
+        try:
+            transfer = k.transfer(*engines, **options, randbytes=lambda n, case=case: bytes.fromhex(case["random"])[:n])
+        except k.RegistryError as error:
+            assert "error" in case, f"{case['name']}: {error}"
+            wanted = _from_problem(case["error"])
+            assert (type(error), {"code": error.code} | vars(error)) == (type(wanted), vars(wanted)), case["name"]
+            continue
+        legs = {side: vars(getattr(transfer, side)) for side in ("producer", "consumer")}
+        assert exact(vars(transfer) | legs) == exact(case.get("transfer")), case["name"]
+        for side in legs:
+            body = k.apply_leg(getattr(transfer, side), case["request"], case["other_reply"])
+            assert exact(body) == exact(case[f"{side}_body"]), case["name"]
+
+
+def test_an_applied_leg_shares_nothing_with_its_inputs():
+    leg = k.Leg(name="p", boot_id="b", body={"a": {"leg": [1]}}, forward=("a",))
+    inputs = ({"a": {"request": [2]}}, {"a": {"reply": [3]}})
+    before = copy.deepcopy((leg, inputs))
+    body = k.apply_leg(leg, *inputs)
+    assert body == {"a": {"leg": [1], "request": [2], "reply": [3]}}
+    for value in body["a"].values():
+        value.clear()
+    assert (leg, inputs) == before
+
+
+def test_local_legs_equal_the_running_servers(client):
+    p, d = Boot(client, "p", dp=2, connector="flagcx"), Boot(client, "d", role="decode", dp=2, connector="flagcx")
+    ranks = {"producer_dp": 1, "consumer_dp": 0}
+    remote = client.transfer("p", "d", **ranks)
+    random = bytes.fromhex(remote.transfer_id.removeprefix("fgx-").replace("-", "")) + bytes(16)
+    assert k.transfer(p.engine, d.engine, **ranks, randbytes=lambda n: random) == remote
