@@ -1,0 +1,98 @@
+package testcluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+)
+
+// StartEtcd starts or thaws the members that need it, and returns once each
+// answers a linearizable read.
+func (c *Cluster) StartEtcd(ctx context.Context) error {
+	for _, m := range c.Members {
+		if err := m.Start(); err != nil {
+			return err
+		}
+		m.Thaw()
+	}
+	for _, m := range c.Members {
+		if err := m.Await(ctx, func(ctx context.Context) error {
+			if _, err := m.Client.Get(ctx, "health"); !errors.Is(err, rpctypes.ErrUserEmpty) {
+				return err
+			}
+			return nil // The member is up, and wants a password.
+		}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// KillEtcd kills every member.
+func (c *Cluster) KillEtcd() {
+	// Frozen first, so that no survivor sees the others go.
+	c.FreezeEtcd()
+	for _, m := range c.Members {
+		m.Kill()
+	}
+}
+
+// FreezeEtcd sends every member SIGSTOP.
+func (c *Cluster) FreezeEtcd() {
+	for _, m := range c.Members {
+		m.Freeze()
+	}
+}
+
+// Leader waits for a running member that leads a quorum.
+func (c *Cluster) Leader(ctx context.Context) (*Member, error) {
+	for {
+		for _, m := range c.Members {
+			if m.Running() && m.leads(ctx) {
+				return m, nil
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return nil, fmt.Errorf("waiting for etcd to have a leader: %w", ctx.Err())
+		case <-time.After(50 * time.Millisecond):
+		}
+	}
+}
+
+func (m *Member) leads(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	status, err := m.Client.Status(ctx, m.Addr)
+	if err != nil || status.Leader != status.Header.MemberId {
+		return false
+	}
+	_, err = m.Client.Get(ctx, "health")
+	return err == nil
+}
+
+// Isolate drops raft's traffic between m and the other members, both ways,
+// until Heal. Clients still reach m.
+func (c *Cluster) Isolate(m *Member) {
+	m.inbound.BlackHole()
+	for _, other := range c.Members {
+		other.inbound.change(func() { other.inbound.shunned[m.peerURL] = true })
+	}
+}
+
+// Heal mends every link, between members and from replicas.
+func (c *Cluster) Heal() {
+	for _, m := range c.Members {
+		if m.inbound != nil {
+			m.inbound.Heal()
+		}
+	}
+	for _, r := range c.Replicas {
+		for _, link := range r.Links {
+			link.Heal()
+		}
+	}
+}

@@ -1,0 +1,142 @@
+package testcluster
+
+import (
+	"bytes"
+	"net"
+	"regexp"
+	"sync"
+)
+
+// raftSender finds the header in which an etcd member names itself to a peer.
+var raftSender = regexp.MustCompile(`(?i)X-PeerURLs: (\S+)`)
+
+// Proxy is a TCP link that can fail.
+type Proxy struct {
+	Addr string
+
+	target   string
+	port     *Port
+	listener net.Listener
+	running  sync.WaitGroup
+
+	mu      sync.Mutex
+	changed *sync.Cond
+	flows   map[*flow]struct{}
+	cut     bool
+	silent  bool
+	// shunned are the peer URLs of members whose connections are silent.
+	shunned map[string]bool
+}
+
+type flow struct {
+	client, server net.Conn
+	sender         string
+	closed         bool
+}
+
+// NewProxy forwards a new loopback port to target.
+func NewProxy(target string) (*Proxy, error) {
+	port, err := ReservePort()
+	if err != nil {
+		return nil, err
+	}
+	p := &Proxy{Addr: port.Addr, target: target, port: port, flows: map[*flow]struct{}{}, shunned: map[string]bool{}}
+	p.changed = sync.NewCond(&p.mu)
+	if p.listener, err = net.Listen("tcp", p.Addr); err != nil {
+		port.Close()
+		return nil, err
+	}
+	p.running.Go(func() {
+		for {
+			client, err := p.listener.Accept()
+			if err != nil {
+				return
+			}
+			p.running.Go(func() { p.serve(client) })
+		}
+	})
+	return p, nil
+}
+
+// Cut closes every connection, and each new one, until Heal.
+func (p *Proxy) Cut() {
+	p.change(func() {
+		p.cut = true
+		for f := range p.flows {
+			f.close()
+		}
+	})
+}
+
+// BlackHole passes nothing and closes nothing. As with TCP over a dead link,
+// what was sent meanwhile arrives after Heal.
+func (p *Proxy) BlackHole() { p.change(func() { p.silent = true }) }
+
+// Heal ends every fault.
+func (p *Proxy) Heal() {
+	p.change(func() {
+		p.cut, p.silent = false, false
+		clear(p.shunned)
+	})
+}
+
+// Close ends the proxy and its connections.
+func (p *Proxy) Close() {
+	_ = p.listener.Close()
+	p.Cut()
+	p.running.Wait()
+	p.port.Close()
+}
+
+func (p *Proxy) change(do func()) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	do()
+	p.changed.Broadcast()
+}
+
+func (p *Proxy) serve(client net.Conn) {
+	server, err := net.Dial("tcp", p.target)
+	if err != nil {
+		_ = client.Close()
+		return
+	}
+	f := &flow{client: client, server: server}
+	p.change(func() {
+		if p.flows[f] = struct{}{}; p.cut {
+			f.close()
+		}
+	})
+	p.running.Go(func() { p.pump(f, server, client) })
+	p.pump(f, client, server)
+}
+
+func (p *Proxy) pump(f *flow, from, to net.Conn) {
+	defer p.change(func() {
+		f.close()
+		delete(p.flows, f)
+	})
+	buf := make([]byte, 32<<10)
+	for {
+		n, err := from.Read(buf)
+		p.mu.Lock()
+		if f.sender == "" && bytes.Contains(buf[:min(n, 32)], []byte(" /raft")) {
+			if match := raftSender.FindSubmatch(buf[:n]); match != nil {
+				f.sender = string(match[1])
+			}
+		}
+		for !f.closed && (p.silent || p.shunned[f.sender]) {
+			p.changed.Wait()
+		}
+		p.mu.Unlock()
+		if _, failed := to.Write(buf[:n]); err != nil || failed != nil {
+			return
+		}
+	}
+}
+
+func (f *flow) close() {
+	f.closed = true
+	_ = f.client.Close()
+	_ = f.server.Close()
+}
