@@ -80,3 +80,23 @@ def test_a_second_down_is_not_reported_again():
     fleet = holding(A, settled=True)
     assert told(say(fleet, "event", down(A, "expired"))) == [("a", "expired")]
     assert say(fleet, "event", down(A, "evicted")) == []
+
+
+@pytest.mark.parametrize(
+    ("reason", "said", "believed"),
+    [("evicted", A, False), ("expired", A, True), ("expired", OLDER, False), ("evicted", NEWER, True)],
+)
+def test_an_unsettled_replica_cannot_bring_an_ended_boot_back(reason, said, believed):
+    fleet = holding(A, settled=False)
+    settle(fleet)
+    say(fleet, "event", down(A, reason))
+    changes = fleet.apply(k.Event(kind="snapshot", engines=(said,), settled=False))
+    assert bool(changes) == believed
+    assert told(changes + settle(fleet)) == [(said.boot_id, "ready")]
+
+
+def test_the_memory_of_ended_boots_is_bounded():
+    fleet = holding(A, settled=True)
+    for count in range(5000):
+        say(fleet, "event", down(replace(A, name=f"p{count}"), "stopped"))
+    assert (len(fleet.ended), len(fleet.reasons)) == (4096, 4096)

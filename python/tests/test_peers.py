@@ -149,6 +149,24 @@ def test_an_unsettled_registry_cannot_bring_back_an_older_boot(own_registry, tmp
         assert not caught.value.settled
 
 
+def test_an_unsettled_registry_cannot_bring_back_an_evicted_boot(own_registry, tmp_path):
+    client = k.Client(own_registry.url)
+    p = Boot(client, "p")
+    own_registry.stop()
+    shutil.copytree(own_registry.data_dir, tmp_path / "backup")
+    own_registry.start()
+    client.evict("p", p.id)
+    with k.PeerCache(client) as peers:
+        peers.table.wait(timeout=60)
+        own_registry.kill()
+        own_registry.data_dir = tmp_path / "backup"
+        own_registry.start(settle="5m")
+        catch_up(client, peers)
+        assert (client.lookup("p").engine.boot_id, peers.table.get("p")) == (p.id, None)
+        with pytest.raises(k.Unavailable, match="behind"):
+            peers.lookup("p")
+
+
 def test_a_held_peer_that_returns_unchanged_is_not_dropped(client, peers, drops):
     p = Boot(client, "p", tp=2)
     catch_up(client, peers)

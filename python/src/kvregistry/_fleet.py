@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from .engine import Summary
 from .replies import Event
 
-_DEPARTURES = 4096
+_REMEMBERED_ENDS = 4096
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,18 @@ class Change:
     """What the table held of the same boot."""
 
 
-def doubtful(held: Summary, said: Summary | None) -> bool:
-    """Reports whether an unsettled registry could say this of a live engine."""
-    if said is None or said.generation < held.generation:
-        return said is None or said.boot_id != held.boot_id or not _final(said)
-    return said.boot_id == held.boot_id and (said.state == "incomplete" or (said.state == "down" and not _final(said)))
+def doubtful(known: Summary, said: Summary | None) -> bool:
+    """Reports whether a registry might say this, None for "absent", only because it has lost leases or data."""
+    if said is None:
+        return True
+    if said.boot_id != known.boot_id:
+        return said.generation < known.generation
+    if final(said):
+        return False
+    return final(known) or said.generation < known.generation or said.state in ("down", "incomplete")
 
 
-def _final(engine: Summary) -> bool:
+def final(engine: Summary) -> bool:
     return engine.state == "down" and engine.reason != "expired"
 
 
@@ -43,8 +47,10 @@ class Fleet:
     def __init__(self) -> None:
         self.engines: dict[str, Summary] = {}
         self.settled = False
-        # Why the latest boots left, by name and boot id, for readers that fall behind.
-        self.departed: OrderedDict[tuple[str, str], str] = OrderedDict()
+        # The latest ends: by name, so that a replica that is behind cannot bring a dead boot back,
+        # and their reasons by name and boot id, for readers that fall behind.
+        self.ended: OrderedDict[str, Summary] = OrderedDict()
+        self.reasons: OrderedDict[tuple[str, str], str] = OrderedDict()
         # The registry's last word on each name that is kept against it; None for "absent".
         self._doubted: dict[str, Summary | None] = {}
 
@@ -53,6 +59,7 @@ class Fleet:
             self.settled = event.settled
         said: dict[str, Summary | None] = {}
         if event.kind == "snapshot":
+            self._doubted.clear()
             said = dict.fromkeys(self.engines)
         elif event.kind == "bookmark" and self.settled:
             said = dict(self._doubted)
@@ -66,20 +73,33 @@ class Fleet:
         last = self._doubted.get(down.name, self.engines.get(down.name))
         return last is not None and last.boot_id != down.boot_id and last.generation > down.generation
 
+    def known(self, name: str) -> Summary | None:
+        """Returns a name's latest boot, live or ended."""
+        return self.engines.get(name) or self.ended.get(name)
+
     def _reconcile(self, name: str, said: Summary | None) -> list[Change]:
-        held = self.engines.get(name)
-        if held is not None and not self.settled and doubtful(held, said):
+        held, known = self.engines.get(name), self.known(name)
+        if known is not None and not self.settled and doubtful(known, said):
             self._doubted[name] = said
             return []
         self._doubted.pop(name, None)
         changes = []
         if held is not None and (down := ending(held, said)):
+            self._remember(down)
             changes.append(Change(down, self.engines.pop(name)))
-            self.departed[name, held.boot_id] = down.reason
-            if len(self.departed) > _DEPARTURES:
-                self.departed.popitem(last=False)
             held = None
-        if said is not None and said.state != "down" and said != held:
+        if said is not None and said.state == "down":
+            self._remember(said)
+        elif said is not None and said != held:
             self.engines[name] = said
+            self.ended.pop(name, None)
             changes.append(Change(said, held))
         return changes
+
+    def _remember(self, down: Summary) -> None:
+        self.ended.pop(down.name, None)
+        self.ended[down.name] = down
+        self.reasons[down.name, down.boot_id] = down.reason
+        for memory in (self.ended, self.reasons):
+            if len(memory) > _REMEMBERED_ENDS:
+                memory.popitem(last=False)

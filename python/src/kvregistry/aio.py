@@ -70,7 +70,7 @@ class AsyncTable(_Entries):
                 now = {engine.name: engine for engine in self.engines()}
                 for name, held in seen.items():
                     if down := ending(held, now.get(name)):
-                        told = self._fleet.departed.get((name, held.boot_id))
+                        told = self._fleet.reasons.get((name, held.boot_id))
                         yield Change(replace(down, reason=told) if told else down, held)
                 for name, engine in now.items():
                     before = seen.get(name)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from . import _fork
-from ._fleet import Change, doubtful, ending
+from ._fleet import Change, doubtful, ending, final
 from .client import Client
 from .engine import Rank, Summary, Worker
 from .errors import Down, Invalid, NotFound, RegistryError, Superseded, Unavailable, VersionChanged
@@ -247,7 +247,7 @@ class PeerCache:
         what = f"boot {engine.boot_id} of {engine.name}"
         if now is None:
             down = Down(f"{what} has ended")
-            down.reason = next((p.reason for p in self._leaving if _same(p.engine, engine)), "")
+            down.reason = self.table._fleet.reasons.get((engine.name, engine.boot_id), "expired")
             return down
         if now.boot_id != engine.boot_id:
             superseded = Superseded(f"{what} was replaced by {now.boot_id}")
@@ -303,9 +303,9 @@ class PeerCache:
             # Versions have no order, so only a request made after the news is surely newer than it.
             if fetch.raced(engine.name):
                 return None
-            older = known is not None and engine.generation < known.generation
-            newer = engine.generation > known.generation if known else not self.table._synced
-            if (older and not reply.settled) or (reply.stale and not newer):
+            latest = known or self.table._fleet.known(engine.name)
+            newer = engine.generation > latest.generation if latest else not self.table._synced
+            if (reply.stale and not newer) or (not reply.settled and latest and doubtful(latest, engine)):
                 raise Unavailable(f"the replica that answered is behind on {engine.name}")
 
         drops = []
@@ -405,7 +405,7 @@ class PeerCache:
             return []
         if peer in self._ahead:
             # The watch may still be telling of the time before the fetch. Only a later or an ended boot is sure.
-            ended = engine.boot_id == peer.engine.boot_id and engine.state == "down" and engine.reason != "expired"
+            ended = engine.boot_id == peer.engine.boot_id and final(engine)
             if not ended and engine.generation <= peer.engine.generation:
                 return []
         reason = _verdict(peer.engine, engine)
