@@ -44,7 +44,8 @@ class Nixl:
 
     def read(self, peer: Worker, spans: Sequence[Span]) -> None:
         agent = self._agent
-        if peer.payload not in self._loaded:
+        # NIXL removes an agent by itself after a failed read.
+        if peer.payload not in self._loaded or not agent.check_remote_metadata(self._loaded[peer.payload]):
             self._loaded[peer.payload] = agent.add_remote_agent(peer.payload)
         handle = agent.initialize_xfer(
             "READ",
@@ -63,7 +64,7 @@ class Nixl:
             raise OSError(f"reading from {peer.engine_id} {peer.rank} ended as {state}")
 
     def forget(self, peer: Worker) -> None:
-        # NIXL refuses new metadata under a name that it knows. It removes an agent by itself after a failed read.
+        # NIXL refuses new metadata under a name that it knows.
         name = self._loaded.pop(peer.payload, None)
         if name is not None and self._agent.check_remote_metadata(name):
             self._agent.remove_remote_agent(name)

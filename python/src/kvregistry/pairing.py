@@ -6,6 +6,7 @@ from ._pair import Pair, differ, layer_count, nested
 from .engine import Mismatch, Parallel, Spec
 
 _EQUAL = "they must be equal"
+_PACKED_LAYERS = ("BLHNC", "BLNHC", "BHLNC")
 
 
 def mismatches(producer: Spec, consumer: Spec) -> tuple[Mismatch, ...]:
@@ -103,7 +104,15 @@ def _unequal_dcp(p: Pair) -> None:
 
 def _nixl(p: Pair) -> None:
     _generic(p)
-    p.check_single_stages()
+    p.check_single_consumer_stage()
+    if p.p.pp > 1:
+        if not p.both_have("pipeline_pull"):
+            rule = "nixl needs 1 on the producer unless both engines list the feature pipeline_pull"
+            p.refuse_size("pp_mismatch", "pp", rule)
+        elif p.p.dcp > 1 or p.c.dcp > 1:
+            p.refuse_size("pp_mismatch", "pp", "nixl needs 1 on the producer with DCP")
+        elif any(layout in _PACKED_LAYERS for layout in p.layouts):
+            p.refuse_layouts(f"from pp {p.p.pp}, nixl needs each layer apart, as in HND (LBHNC)")
     if p.p.tp > p.c.tp and p.replicates(p.p.tp):
         rule = f"nixl cannot read from a larger TP size that exceeds model.kv_heads ({p.heads})"
         p.refuse_size("replicated_heads", "tp", rule)
