@@ -126,7 +126,7 @@ func (s *Server) admit(c *call, rt *route, params []string) (err error) {
 }
 
 func (s *Server) reserve(c *call, bytes int64) error {
-	if err := s.registry.Reserve(bytes); err != nil {
+	if err := s.registry.Reserve(c.reserved, bytes); err != nil {
 		return err
 	}
 	c.reserved += bytes

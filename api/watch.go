@@ -1,6 +1,7 @@
 package api
 
 import (
+	"context"
 	"errors"
 	"io"
 	"net/http"
@@ -20,7 +21,15 @@ func (s *Server) watch(c *call) error {
 	if c.query.err != nil {
 		return c.query.err
 	}
-	watcher, trust, err := s.registry.Watch(c.ctx, c.namespace, filter, consistency)
+	ctx, done := s.streamContext(c)
+	defer done()
+	ctx, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	control := http.NewResponseController(c.Response().Writer)
+	watcher, trust, err := s.registry.Watch(ctx, c.namespace, filter, consistency, func() {
+		end(os.ErrDeadlineExceeded)
+		_ = control.SetWriteDeadline(time.Now()) // This ends a write that is blocked.
+	})
 	if c.mark(trust); err != nil {
 		return err
 	}
@@ -28,41 +37,41 @@ func (s *Server) watch(c *call) error {
 	header := c.Response().Header()
 	header.Set("Content-Type", "text/event-stream")
 	header.Set("Cache-Control", "no-store")
+	header.Set("Connection", "close")
 	header.Set("X-Accel-Buffering", "no") // nginx would hold events back.
 	c.Response().WriteHeader(http.StatusOK)
 
-	ctx, done := s.streamContext(c)
-	defer done()
 	ticker := time.NewTicker(bookmarkInterval)
 	defer ticker.Stop()
-	for {
+	for ctx.Err() == nil {
 		select {
 		case <-ctx.Done():
-			s.hurry(c)
-			return nil
 		case <-ticker.C:
 			// A token that is withdrawn loses its open streams too.
 			if s.opts.Tokens != nil && s.checkToken(c, token.Router, "watch") != nil {
-				return nil
+				end(nil)
+			} else {
+				watcher.Bookmark()
 			}
-			watcher.Bookmark()
 		case <-watcher.Ready():
-			if err := s.deliver(c, watcher); err != nil {
-				if errors.Is(err, registry.ErrTooSlow) || errors.Is(err, os.ErrDeadlineExceeded) {
-					s.metrics.cutOffs.Inc()
-					s.refusals.Warn().Str("namespace", c.namespace).Str("client", c.Request().RemoteAddr).Msg("cut off a slow watcher")
-				}
-				return nil
+			if err := s.deliver(c, watcher.Take()); err != nil {
+				end(err)
 			}
 		}
 	}
+	if errors.Is(context.Cause(ctx), os.ErrDeadlineExceeded) {
+		s.metrics.cutOffs.Inc()
+		s.refusals.Warn().Str("namespace", c.namespace).Str("client", c.Request().RemoteAddr).Msg("cut off a slow watcher")
+	} else {
+		s.hurry(c) // The stream's proper end is still to be written.
+	}
+	return nil
 }
 
-// deliver writes the queued events, and flushes once.
-func (s *Server) deliver(c *call, watcher *registry.Watcher) error {
-	events, err := watcher.Take()
-	if err != nil || len(events) == 0 {
-		return err
+// deliver writes events, and flushes once.
+func (s *Server) deliver(c *call, events []*registry.Event) error {
+	if len(events) == 0 {
+		return nil
 	}
 	s.hurry(c)
 	w := c.Response().Writer

@@ -96,6 +96,10 @@ func (s *Server) setDrain(c *call, operation string, apply func(context.Context,
 
 func (s *Server) evict(c *call) error {
 	bootID := c.query.bootID()
+	if bootID == "" && c.query.values.Has("boot_id") {
+		// It is likely an unset shell variable, and would evict whichever boot is current.
+		c.query.reject("boot_id", "", "a UUID, or no boot_id at all to evict the current boot")
+	}
 	if err := cmp.Or(c.query.err, s.rates.take(c.namespace)); err != nil {
 		return err
 	}

@@ -2,7 +2,6 @@ package registry
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"strconv"
 	"sync"
@@ -13,9 +12,6 @@ import (
 
 // recentlyDown is how long a snapshot still lists a down engine.
 const recentlyDown = 10 * time.Minute
-
-// ErrTooSlow ends a watcher that has fallen too far behind.
-var ErrTooSlow = errors.New("the watcher fell too far behind")
 
 // Event is one message of a watch. It is shared by all watchers.
 type Event struct {
@@ -40,6 +36,7 @@ type Watcher struct {
 	namespace string
 	filter    Filter
 	ready     chan struct{}
+	onCutOff  func()
 
 	mu      sync.Mutex
 	queue   []*Event
@@ -48,8 +45,9 @@ type Watcher struct {
 }
 
 // Watch starts a watcher, which must be closed. It uses only the filter's Role,
-// Model and Labels.
-func (r *Registry) Watch(ctx context.Context, namespace string, f Filter, c Consistency) (*Watcher, Trust, error) {
+// Model and Labels. If the watcher falls too far behind it gets no more events,
+// and cutOff, which must not block, is called.
+func (r *Registry) Watch(ctx context.Context, namespace string, f Filter, c Consistency, cutOff func()) (*Watcher, Trust, error) {
 	failed := r.refresh(ctx, c)
 	v := r.view
 	v.mu.Lock()
@@ -60,7 +58,7 @@ func (r *Registry) Watch(ctx context.Context, namespace string, f Filter, c Cons
 	if len(v.feed[namespace]) >= r.opts.Watches {
 		return nil, v.trust(failed), engine.Errorf(engine.CodeRateLimited, "namespace %s has its limit of %d watches on this replica (--max-watches): try another replica", namespace, r.opts.Watches)
 	}
-	w := &Watcher{view: v, namespace: namespace, filter: f, ready: make(chan struct{}, 1)}
+	w := &Watcher{view: v, namespace: namespace, filter: f, ready: make(chan struct{}, 1), onCutOff: cutOff}
 	if v.feed[namespace] == nil {
 		v.feed[namespace] = map[*Watcher]struct{}{}
 	}
@@ -119,18 +117,21 @@ func (f feed) size() (n int) {
 func (w *Watcher) push(event *Event) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	if w.cutOff {
+		return
+	}
 	if last := len(w.queue) - 1; event.Name == engine.EventSnapshot {
 		w.queue, w.backlog = nil, 0
 	} else if last >= 0 && event.outdates(w.queue[last]) {
 		w.backlog -= int64(len(w.queue[last].Data))
 		w.queue = w.queue[:last]
 	}
-	w.cutOff = w.cutOff || w.backlog > w.view.opts.WatchBufferBytes
-	if w.cutOff {
-		w.queue = nil
-	} else {
-		w.queue, w.backlog = append(w.queue, event), w.backlog+int64(len(event.Data))
+	if w.backlog > w.view.opts.WatchBufferBytes {
+		w.queue, w.cutOff = nil, true
+		w.onCutOff()
+		return
 	}
+	w.queue, w.backlog = append(w.queue, event), w.backlog+int64(len(event.Data))
 	select {
 	case w.ready <- struct{}{}:
 	default:
@@ -150,15 +151,12 @@ func (e *Event) outdates(queued *Event) bool {
 // Ready receives when Take has something to return.
 func (w *Watcher) Ready() <-chan struct{} { return w.ready }
 
-// Take returns the queued events, or ErrTooSlow.
-func (w *Watcher) Take() ([]*Event, error) {
+// Take returns the queued events.
+func (w *Watcher) Take() []*Event {
 	w.mu.Lock()
-	events, cutOff := w.queue, w.cutOff
+	events := w.queue
 	w.queue, w.backlog = nil, 0
 	w.mu.Unlock()
-	if cutOff {
-		return nil, ErrTooSlow
-	}
 	if len(events) > 0 && events[0].Name == engine.EventSnapshot {
 		own := *events[0]
 		own.Engines = slices.DeleteFunc(slices.Clone(own.Engines), func(b *Boot) bool {
@@ -167,7 +165,7 @@ func (w *Watcher) Take() ([]*Event, error) {
 		sortByName(own.Engines)
 		events[0] = &own
 	}
-	return events, nil
+	return events
 }
 
 // Bookmark queues a bookmark, in order with the other events.

@@ -223,7 +223,7 @@ func (r *Registry) load(t target) (*page, error) {
 		}
 	}
 	claim := int64(size + min(size, 2*readBytes))
-	if err := r.Reserve(claim); err != nil {
+	if err := r.Reserve(0, claim); err != nil {
 		return nil, err
 	}
 	defer r.Unreserve(claim)

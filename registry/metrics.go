@@ -55,6 +55,8 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	gauge("leases", "Live leases.", float64(s.Leases))
 	gauge("replicas", "Replicas that this one sees, itself included.", float64(s.Replicas))
 	gauge("watchers", "Open watches.", float64(s.Watchers))
+	gauge("waiting_lookups", "Lookups that wait for an engine.", float64(m.registry.view.waits.size()))
+	gauge("in_flight_bytes", "Memory that requests have reserved.", float64(m.registry.inFlight.Load()))
 	gauge("settled", "0 while live engines may look absent, incomplete or expired.", settled)
 	gauge("stale_seconds", "Time without etcd, or 0.", s.StaleSeconds)
 	gauge("cache_entries", "Lookups in the cache.", float64(s.Cache.Entries))

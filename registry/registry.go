@@ -11,6 +11,7 @@ import (
 	"context"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -72,7 +73,8 @@ type Registry struct {
 	cache   *cache
 	barrier *barrier
 	metrics *metrics
-	memory  *semaphore.Weighted
+	// inFlight is the memory that requests have reserved.
+	inFlight atomic.Int64
 	// writers keeps a storm of registrations from filling etcd's queues, where
 	// renewals and fresh reads would wait behind it.
 	writers *semaphore.Weighted
@@ -93,7 +95,6 @@ func Open(conn *etcd.Conn, opts Options) *Registry {
 		opts:    opts,
 		leases:  lease.New(conn.Lease),
 		cache:   newCache(opts.CacheEntries, opts.CacheBytes),
-		memory:  semaphore.NewWeighted(opts.InFlightBytes),
 		writers: semaphore.NewWeighted(128),
 		started: time.Now(),
 		failed:  make(chan error, 1),
@@ -123,20 +124,27 @@ func (r *Registry) Close() {
 	r.leases.Close()
 }
 
-// Reserve claims memory for a request until Unreserve. It returns
-// CodeRateLimited if others hold too much, or CodeTooLarge if it can never fit.
-func (r *Registry) Reserve(bytes int64) error {
-	if bytes > r.opts.InFlightBytes {
-		return engine.Errorf(engine.CodeTooLarge, "this request needs %d bytes of memory, over the limit of %d for all requests (--max-in-flight-bytes): send or ask for fewer ranks at once", bytes, r.opts.InFlightBytes)
+// Reserve claims more memory, until Unreserve, for a request that holds some.
+// It returns CodeRateLimited if others hold too much, or CodeTooLarge if the
+// request can never fit.
+func (r *Registry) Reserve(held, more int64) error {
+	limit := r.opts.InFlightBytes
+	if held+more > limit {
+		return engine.Errorf(engine.CodeTooLarge, "this request needs over %d bytes of memory, the limit for all requests (--max-in-flight-bytes): send or ask for fewer ranks at once", limit)
 	}
-	if !r.memory.TryAcquire(bytes) {
-		return engine.Errorf(engine.CodeRateLimited, "requests in flight hold the limit of %d bytes (--max-in-flight-bytes): try again", r.opts.InFlightBytes)
+	for {
+		used := r.inFlight.Load()
+		if used+more > limit {
+			return engine.Errorf(engine.CodeRateLimited, "requests in flight hold the limit of %d bytes (--max-in-flight-bytes): try again", limit)
+		}
+		if r.inFlight.CompareAndSwap(used, used+more) {
+			return nil
+		}
 	}
-	return nil
 }
 
 // Unreserve gives back what Reserve claimed.
-func (r *Registry) Unreserve(bytes int64) { r.memory.Release(bytes) }
+func (r *Registry) Unreserve(bytes int64) { r.inFlight.Add(-bytes) }
 
 // sleep reports whether d passed before ctx ended.
 func sleep(ctx context.Context, d time.Duration) bool {

@@ -57,6 +57,15 @@ func (w waits) leave(g *gathering) {
 	}
 }
 
+func (w waits) size() (n int) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, count := range w.counts {
+		n += count
+	}
+	return n
+}
+
 func (w waits) wake(e *entry) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
