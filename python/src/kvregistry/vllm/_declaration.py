@@ -1,0 +1,80 @@
+"""Turns vLLM's configuration and handshake records into a spec and workers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..engine import KV, Model, Parallel, Rank, Spec, Worker
+from ._settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """One rank's answer to a NIXL handshake."""
+
+    stage: int
+    rank: int
+    compatibility_hash: str
+    metadata: Mapping[str, Any]
+    """The fields of its NixlAgentMetadata."""
+    payload: bytes
+    """The bytes that the side channel sends."""
+
+
+def spec(config: Any, settings: Settings, record: Record, *, pp_partition: str | None, pipeline_pull: bool) -> Spec:
+    """Describes the engine of a VllmConfig. The cache's format is in a record, as the workers settle it."""
+    model, parallel = config.model_config, config.parallel_config
+    stages = parallel.pipeline_parallel_size
+    dtype = config.cache_config.cache_dtype
+    features = ["unequal_dcp"]
+    if pipeline_pull:
+        features.append("pipeline_pull")
+    if config.kv_transfer_config.enable_permute_local_kv:
+        features.append("permute_local_kv")
+    return Spec(
+        role=settings.role,
+        connector="nixl",
+        endpoint=settings.endpoint,
+        labels=settings.labels,
+        features=tuple(features),
+        model=Model(
+            name=model.served_model_name,
+            # Without --revision, vLLM has "main" if it reached the hub and None if it did not.
+            revision="" if model.revision in (None, "main") else str(model.revision),
+            layers=model.get_total_num_hidden_layers(),
+            kv_heads=model.get_total_num_kv_heads(),
+            mla=model.use_mla,
+        ),
+        kv=KV(
+            dtype=str(model.dtype).removeprefix("torch.") if dtype == "auto" else dtype,
+            block_size=record.metadata["block_size"],
+            layout=record.metadata["kv_cache_layout"],
+            hash=record.compatibility_hash if settings.enforce_compatibility else "",
+        ),
+        parallel=Parallel(
+            pp=stages,
+            tp=parallel.tensor_parallel_size,
+            pcp=parallel.prefill_context_parallel_size,
+            dcp=parallel.decode_context_parallel_size,
+            pp_layers=tuple(map(int, pp_partition.split(","))) if pp_partition and stages > 1 else (),
+            dp_offset=settings.dp_offset,
+        ),
+    )
+
+
+def workers(records: Sequence[Record], tp_size: int, host: str, port: int) -> list[Worker]:
+    """Returns the workers in rank order. All ranks of a DP engine share its side channel."""
+    found = [
+        Worker(
+            # Where PCP shards the cache, vLLM numbers its ranks after the TP ranks.
+            rank=Rank(pp=record.stage, tp=record.rank % tp_size, pcp=record.rank // tp_size),
+            host=host,
+            ports={"side_channel": port},
+            engine_id=record.metadata["engine_id"],
+            kv_base_addrs=tuple(record.metadata["kv_caches_base_addr"]),
+            block_lens=tuple(record.metadata["block_lens"]),
+            payload=record.payload,
+        )
+        for record in records
+    ]
+    return sorted(found, key=lambda worker: worker.rank)

@@ -1,0 +1,74 @@
+"""The parts of vLLM that the connector relies on, most of them private, and the check that they are there."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+TESTED = ("0.32", "0.33", "0.34", "0.35")
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """What one of vLLM's objects must have."""
+
+    methods: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The leading parameters of each. Any that follow are passed on untouched."""
+    attributes: tuple[str, ...] = ()
+
+
+CONNECTOR = Hooks(methods={"set_xfer_handshake_metadata_pp_aware": ("metadata",), "shutdown": ()})
+SCHEDULER = Hooks(attributes=("engine_id", "side_channel_host", "side_channel_port"))
+WORKER = Hooks(
+    methods={
+        "start_load_kv": (),
+        "get_transfer_results": (),
+        "shutdown": (),
+        "_nixl_handshake": ("host", "port", "remote_tp_size", "expected_engine_id"),
+        "_read_blocks_for_req": ("req_id", "meta"),
+        "_cleanup_remote_engine": ("engine_id", "log_eviction"),
+    },
+    attributes=(
+        "_remote_agents",
+        "_handshake_futures",
+        "_handshake_lock",
+        "_recving_metadata",
+        "_failed_recv_reqs",
+        "device_id",
+        "use_host_buffer",
+    ),
+)
+PAYLOAD = Hooks(attributes=("compatibility_hash", "agent_metadata_bytes"))
+AGENT_METADATA = Hooks(attributes=("engine_id", "kv_caches_base_addr", "block_lens", "block_size", "kv_cache_layout"))
+
+
+class UnsupportedVllm(RuntimeError):
+    """The installed vLLM lacks something that the connector relies on."""
+
+    def __init__(self, version: str, problem: str) -> None:
+        super().__init__(
+            f"kvregistry.vllm does not fit vLLM {version}: {problem}. It was tested with vLLM {TESTED[0]} to "
+            f"{TESTED[-1]}. Install one of those, or remove kv_connector_module_path to run the stock NixlConnector."
+        )
+
+
+def is_tested(version: str) -> bool:
+    return ".".join(version.split(".")[:2]) in TESTED
+
+
+def require(version: str, target: object, hooks: Hooks) -> None:
+    """Raises UnsupportedVllm with every way in which an object, or a class's methods or fields, differ."""
+    owner = target.__name__ if isinstance(target, type) else type(target).__name__
+    fields = getattr(target, "__dataclass_fields__", ())
+    problems = [
+        f"{owner}.{name} is missing" for name in hooks.attributes if not hasattr(target, name) and name not in fields
+    ]
+    for name, wanted in hooks.methods.items():
+        method = getattr(target, name, None)
+        if not callable(method):
+            problems.append(f"{owner}.{name}() is missing")
+            continue
+        taken = tuple(p for p in inspect.signature(method).parameters if p != "self")
+        if taken[: len(wanted)] != wanted:
+            problems.append(f"{owner}.{name} takes ({', '.join(taken)}), not ({', '.join(wanted)})")
+    if problems:
+        raise UnsupportedVllm(version, "; ".join(problems))

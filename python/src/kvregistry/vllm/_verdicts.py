@@ -1,0 +1,93 @@
+"""What the registry says of the engine ids that requests name."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import TypeVar
+
+from .._fleet import Change
+from ..client import Client
+from ..engine import Summary
+from ..errors import Down, Incompatible, NotFound, RegistryError, Superseded
+from ..table import Table
+from ._settings import Settings
+
+V = TypeVar("V")
+
+_log = logging.getLogger("kvregistry")
+
+
+class Verdicts:
+    """Follows the namespace, and calls on_gone(engine_id, why) on the watch's thread when a peer's boot goes down.
+
+    Only a definite answer refuses a peer. One that has expired may just be cut off from the registry, so it is
+    reported as gone, but a later request may handshake with it again.
+    """
+
+    def __init__(
+        self, client: Client, settings: Settings, on_gone: Callable[[str, str], object], remember: int = 4096
+    ) -> None:
+        self._client = client
+        self._settings = settings
+        self._on_gone = on_gone
+        self._remember = remember
+        # Only the watch's thread writes these.
+        self._ended: OrderedDict[str, str] = OrderedDict()
+        self._expired: OrderedDict[str, Summary] = OrderedDict()
+        self.table = Table(client, on_change=self._changed)
+
+    def close(self) -> None:
+        self.table.close()
+        self._client.close()
+
+    def ended(self, engine_id: str) -> str | None:
+        """Says how the boot of an engine id ended for good, if the watch has seen that. It uses no network."""
+        return self._ended.get(engine_id)
+
+    def refusal(self, engine_id: str) -> str | None:
+        """Says why not to handshake with a peer. It may wait for the registry, so it is not for the engine's loop."""
+        if why := self.ended(engine_id):
+            return why
+        if self.table.error is not None:
+            return None
+        try:
+            self._client.handshake(consumer=self._settings.name, peer_engine_id=engine_id)
+        except Superseded as error:
+            return str(error)
+        except Incompatible as error:
+            return str(error) if self._settings.enforce_compatibility else None
+        except Down as error:
+            return str(error) if error.reason != "expired" else None
+        except NotFound:
+            pass
+        except RegistryError as error:
+            _log.warning("peer %s goes unchecked: %s", engine_id, error)
+        return None
+
+    def _changed(self, change: Change) -> None:
+        engine = change.engine
+        if engine.state == "down":
+            if engine.reason == "expired":
+                self._keep(self._expired, engine.name, engine)
+            self._gone(engine, engine.reason)
+            return
+        # The table forgets an expired boot, and so does not report that it was replaced.
+        earlier = self._expired.pop(engine.name, None)
+        if earlier is not None and earlier.boot_id != engine.boot_id:
+            self._gone(earlier, "superseded")
+        # An id can be live again: a registry that lost its data may have put two boots in the wrong order.
+        for replica in engine.replicas:
+            self._ended.pop(replica.engine_id, None)
+
+    def _gone(self, engine: Summary, reason: str) -> None:
+        why = f"{reason}: boot {engine.boot_id} of {engine.name}"
+        for replica in engine.replicas:
+            if replica.engine_id:
+                if reason != "expired":
+                    self._keep(self._ended, replica.engine_id, why)
+                self._on_gone(replica.engine_id, why)
+
+    def _keep(self, memory: OrderedDict[str, V], key: str, value: V) -> None:
+        memory[key] = value
+        if len(memory) > self._remember:
+            memory.popitem(last=False)

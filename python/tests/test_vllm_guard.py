@@ -1,0 +1,192 @@
+"""Refusing and dropping peers, with a real registry and a stand-in for vLLM's worker."""
+
+import queue
+import threading
+import uuid
+from types import SimpleNamespace
+
+import pytest
+from vllm_stand_ins import config, declare
+
+import kvregistry
+from kvregistry.vllm._guard import Guard, PeerRefused
+from kvregistry.vllm._verdicts import Verdicts
+from registry_process import eventually
+
+
+class StandInWorker:
+    def __init__(self):
+        self._remote_agents, self._handshake_futures, self._recving_metadata = {}, {}, {}
+        self._handshake_lock = threading.RLock()
+        self._failed_recv_reqs = queue.Queue()
+        self.dropped = []
+
+    def _nixl_handshake(self, host, port, remote_tp_size, expected_engine_id):
+        self._remote_agents[expected_engine_id] = {}
+
+    def _read_blocks_for_req(self, req_id, meta):
+        self._recving_metadata[req_id] = meta
+
+    def _cleanup_remote_engine(self, engine_id, *, log_eviction=True):
+        del self._remote_agents[engine_id]
+        self.dropped.append(engine_id)
+
+    def get_transfer_results(self):
+        return "results"
+
+    def meet(self, engine_id):
+        self._nixl_handshake("127.0.0.1", 5600, 1, engine_id)
+
+    def read(self, req_id, engine_id):
+        self._read_blocks_for_req(req_id, SimpleNamespace(remote=SimpleNamespace(engine_id=engine_id)))
+
+
+def boot(client, name, engine_id, ttl=300, **options):
+    """Registers once, and never renews."""
+    settings, spec, workers = declare(config({"name": name}, **options), engine_id)
+    client.register(name, spec, workers, boot_id=str(uuid.uuid4()), lease=str(uuid.uuid4()), ttl=ttl)
+    return settings
+
+
+@pytest.fixture
+def guarded():
+    guards = []
+
+    def guarded(client):
+        worker = StandInWorker()
+        guards.append(Guard(worker, client, boot(client, "d", "d-1", kv_role="kv_consumer"), lambda: None))
+        guards[-1].verdicts.table.wait(timeout=60)
+        return worker, guards[-1]
+
+    yield guarded
+    for guard in guards:
+        guard.close()
+
+
+def test_an_idle_worker_drops_a_superseded_peer_and_then_refuses_it(client, guarded):
+    worker, _ = guarded(client)
+    boot(client, "p", "p-1")
+    boot(client, "q", "q-1")
+    worker.meet("p-1")
+    worker.meet("q-1")
+    boot(client, "p", "p-2")
+    assert eventually(lambda: worker.dropped) == ["p-1"]
+    with pytest.raises(PeerRefused, match="p-1: superseded"):
+        worker.meet("p-1")
+    worker.meet("p-2")
+    assert worker._remote_agents.keys() == {"p-2", "q-1"}
+
+
+def test_new_reads_fail_at_once_and_the_drop_waits_for_the_old_ones(client, guarded):
+    worker, guard = guarded(client)
+    boot(client, "p", "p-1")
+    worker.meet("p-1")
+    worker.read("early", "p-1")
+    boot(client, "p", "p-2")
+    eventually(lambda: guard._due)
+
+    worker.read("late", "p-1")
+    assert worker._failed_recv_reqs.get_nowait() == "late"
+    assert worker.get_transfer_results() == "results"
+    assert (list(worker._recving_metadata), worker.dropped) == (["early"], [])
+
+    worker._recving_metadata.clear()
+    worker.get_transfer_results()
+    worker.get_transfer_results()
+    assert worker.dropped == ["p-1"]
+
+
+@pytest.mark.parametrize("succeeds", [True, False])
+def test_a_peer_that_ends_during_its_handshake_is_dropped_afterwards(client, guarded, succeeds):
+    worker, guard = guarded(client)
+    boot(client, "p", "p-1")
+    worker._handshake_futures["p-1"] = object()
+    boot(client, "p", "p-2")
+    eventually(lambda: guard._due)
+    worker.get_transfer_results()
+
+    del worker._handshake_futures["p-1"]
+    if succeeds:
+        worker._remote_agents["p-1"] = {}
+    worker.get_transfer_results()
+    assert (worker.dropped, guard._due) == (["p-1"] * succeeds, {})
+
+
+def test_an_expired_peer_is_dropped_but_not_refused_until_it_is_replaced(client, guarded):
+    worker, _ = guarded(client)
+    boot(client, "p", "p-1", ttl=2)
+    worker._remote_agents["p-1"] = {}
+    eventually(lambda: worker.dropped)
+    worker.meet("p-1")
+    boot(client, "p", "p-2")
+    eventually(lambda: worker.dropped == ["p-1", "p-1"])
+    with pytest.raises(PeerRefused, match="superseded"):
+        worker.meet("p-1")
+
+
+def test_an_incompatible_peer_is_refused_with_the_reason_and_an_unknown_one_is_not(client, guarded):
+    worker, _ = guarded(client)
+    boot(client, "p", "p-1", revision="b968826")
+    with pytest.raises(PeerRefused, match=r"incompatible.*b968826"):
+        worker.meet("p-1")
+    worker.meet("stock")
+    assert worker._remote_agents.keys() == {"stock"}
+
+
+def test_a_peer_that_ended_before_the_watch_began_is_refused(client, guarded):
+    boot(client, "p", "p-1")
+    boot(client, "p", "p-2")
+    client.evict("p", client.engine("p").boot_id)
+    worker, _ = guarded(client)
+    for engine_id, reason in [("p-1", "superseded"), ("p-2", "evicted")]:
+        with pytest.raises(PeerRefused, match=reason):
+            worker.meet(engine_id)
+
+
+def test_a_live_peer_is_not_refused_for_the_end_of_the_askers_own_boot(client, guarded):
+    worker, _ = guarded(client)
+    boot(client, "p", "p-1")
+    client.evict("d", client.engine("d").boot_id)
+    worker.meet("p-1")
+    assert "p-1" in worker._remote_agents
+
+
+def test_nothing_is_dropped_or_refused_with_the_registry_away(own_registry, guarded):
+    client = kvregistry.Client(own_registry.url, timeout=30)
+    worker, guard = guarded(client)
+    boot(client, "p", "p-1")
+    worker.meet("p-1")
+    own_registry.kill()
+    worker.meet("p-2")
+    eventually(lambda: guard.verdicts.table.error)
+    worker.meet("p-3")
+    worker.read("r", "p-1")
+    worker.get_transfer_results()
+    assert (worker._remote_agents.keys(), list(worker._recving_metadata)) == ({"p-1", "p-2", "p-3"}, ["r"])
+
+
+def test_a_drop_that_fails_does_not_reach_the_engines_loop(client, guarded, caplog):
+    worker, guard = guarded(client)
+    boot(client, "p", "p-1")
+    worker.meet("p-1")
+    worker.read("r", "p-1")
+    worker._cleanup_remote_engine = lambda *args, **kwargs: 1 / 0
+    boot(client, "p", "p-2")
+    eventually(lambda: guard._due)
+    worker._recving_metadata.clear()
+    assert worker.get_transfer_results() == "results"
+    assert "could not drop peer p-1" in caplog.text
+
+
+def test_only_the_last_ended_ids_are_remembered(client):
+    gone = []
+    settings = boot(client, "d", "d-1", kv_role="kv_consumer")
+    verdicts = Verdicts(client, settings, lambda engine_id, why: gone.append(engine_id), remember=2)
+    try:
+        verdicts.table.wait(timeout=60)
+        for i in range(5):
+            boot(client, "p", f"p-{i}")
+        eventually(lambda: "p-3" in gone)
+        assert [i for i in range(5) if verdicts.ended(f"p-{i}")] == [2, 3]
+    finally:
+        verdicts.close()

@@ -1,0 +1,131 @@
+"""Real vLLM servers as processes, and the requests that the tests send them."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+
+from model import MODEL
+
+from registry_process import SOURCE, clean_environment, eventually
+
+START_PATIENCE = 900
+REQUEST_PATIENCE = 120
+
+# vLLM's NIXL worker pins itself to one core, and children would inherit that from the tests that run it in process.
+_CORES = os.sched_getaffinity(0)
+_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def question(word: str) -> dict:
+    """A greedy request of two blocks, whose answer is in the first."""
+    prompt = f"The secret word is {word}. " + "The river runs past the old mill. " * 25 + "The secret word is"
+    return {"model": MODEL, "prompt": prompt, "temperature": 0, "max_tokens": 12}
+
+
+def post(url: str, body: dict, headers=None) -> tuple[int, dict]:
+    request = urllib.request.Request(
+        f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json", **(headers or {})}
+    )
+    try:
+        with _http.open(request, timeout=REQUEST_PATIENCE) as reply:
+            return reply.status, json.load(reply)
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.code, json.load(error)
+
+
+def complete(url: str, body: dict) -> str:
+    status, reply = post(url, body)
+    assert status == 200, reply
+    return reply["choices"][0]["text"]
+
+
+class Server:
+    """One vLLM server in a process group of its own. A later start() has the same ports."""
+
+    def __init__(self, logs, name, kv_role=None, *, env=None, flags=(), stock=False):
+        self.name, self.flags = name, flags
+        self.port, self.side_channel = free_port(), free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.log_path = logs / f"{name}.log"
+        self.env = (env or {}) | {"KVREGISTRY_NAME": name, "KVREGISTRY_ENDPOINT": self.url}
+        # A configured engine id is the hard case, since stock vLLM keeps it across restarts.
+        self.transfer = kv_role and {
+            "kv_connector": "NixlConnector",
+            "kv_connector_module_path": None if stock else "kvregistry.vllm",
+            "kv_role": kv_role,
+            "kv_buffer_device": "cpu",
+            "engine_id": name,
+        }
+        self.process = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *exc_info):
+        self.kill()
+
+    def start(self):
+        # `vllm serve` itself fails in the CPU build, whose distribution has another name.
+        command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
+        command += ["--model", MODEL, "--served-model-name", MODEL, "--host", "127.0.0.1", "--port", str(self.port)]
+        # float32 keeps near ties from falling differently when a prompt is split between two engines.
+        command += ["--dtype", "float32", "--enforce-eager", "--max-model-len", "512", "--max-num-seqs", "4"]
+        command += ["--kv-cache-memory-bytes", "128M", "--no-enable-prefix-caching", *self.flags]
+        if self.transfer:
+            command += ["--kv-transfer-config", json.dumps(self.transfer)]
+        env = {"PYTHONPATH": str(SOURCE), "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.side_channel)}
+        os.sched_setaffinity(0, _CORES)
+        with self.log_path.open("a") as log:
+            self.process = subprocess.Popen(
+                command, env=clean_environment() | env | self.env, stdout=log, stderr=log, start_new_session=True
+            )
+        return self
+
+    def wait(self):
+        def healthy():
+            assert self.process.poll() is None, self.log()[-6000:]
+            with contextlib.suppress(OSError):
+                return self.get("/health") == ""
+
+        eventually(healthy, START_PATIENCE)
+        return self
+
+    def kill(self):
+        """kill -9 of the API server, the engine cores and the workers."""
+        if self.process is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            self.process = None
+
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
+
+    def get(self, path: str) -> str:
+        with _http.open(self.url + path, timeout=REQUEST_PATIENCE) as reply:
+            return reply.read().decode()
+
+    def metric(self, name: str, label: str = "") -> float:
+        samples = re.findall(rf"^vllm:{name}{{.*{label}.*}} (\S+)$", self.get("/metrics"), re.MULTILINE)
+        assert samples, f"no metric {name} with {label!r}"
+        return sum(map(float, samples))
+
+    def prefill(self, body: dict, headers=None) -> dict:
+        """Sends a request's first leg, and returns the kv_transfer_params for its second."""
+        leg = body | {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+        status, reply = post(self.url, leg, headers)
+        assert status == 200, reply
+        return reply["kv_transfer_params"]

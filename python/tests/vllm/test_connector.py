@@ -1,0 +1,163 @@
+"""The connector inside vLLM's real engine core, with real NIXL transfers and a real registry."""
+
+import signal
+import uuid
+
+import msgspec
+import pytest
+import zmq
+from model import MODEL
+from modelless import BLOCK, Engine
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import GET_META_MSG
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
+
+import kvregistry
+from kvregistry.vllm._hooks import UnsupportedVllm
+from registry_process import eventually
+
+
+@pytest.fixture
+def start(env, client, monkeypatch):
+    """Starts engines in the test's namespace, and waits until the registry and their own watch have them."""
+    for key, value in env.items():
+        monkeypatch.setenv(key, value)
+    engines = []
+
+    def start(name, kv_role, *, wait=True, **options):
+        engines.append(engine := Engine(name, kv_role, **options))
+        if wait:
+            engine.connector._publisher.registration.wait(60)
+            for other in engines:
+                if not other.closed and other.executor.connector._guard:
+                    eventually(lambda other=other: watched(other, name) == engine.connector.engine_id)
+        return engine
+
+    yield start
+    for engine in engines:
+        engine.close()
+
+
+def table(engine):
+    return engine.executor.connector._guard.verdicts.table
+
+
+def watched(engine, name):
+    return (summary := table(engine).get(name)) and summary.replicas[0].engine_id
+
+
+def test_the_registry_holds_what_the_side_channel_serves(start, client):
+    prefill = start("p", "kv_producer")
+    params = prefill.prefill()
+    found = client.lookup("p")
+    (worker,) = found.workers
+
+    with zmq.Context() as context, context.socket(zmq.REQ) as socket:
+        socket.rcvtimeo, socket.linger = 60_000, 0
+        socket.connect(f"tcp://{worker.host}:{worker.ports['side_channel']}")
+        socket.send(msgspec.msgpack.encode((GET_META_MSG, 0, 0)))
+        assert worker.payload == socket.recv_multipart()[0]
+    assert worker.engine_id == params["remote_engine_id"] != "p"
+    assert worker.kv_base_addrs == tuple(cache.data_ptr() for cache in prefill.executor.caches.values())
+    assert worker.block_lens == tuple(cache[0].nbytes for cache in prefill.executor.caches.values())
+    assert (found.engine.role, found.engine.connector) == ("prefill", "nixl")
+    assert found.engine.model == kvregistry.Model(MODEL, layers=30, kv_heads=3, mla=False)
+    assert found.engine.kv == kvregistry.KV(
+        dtype="bfloat16", block_size=BLOCK, layout="LBHNC", hash=prefill.worker.compat_hash
+    )
+
+
+def test_a_boot_id_and_a_name_that_are_handed_down_are_used(start, client, monkeypatch):
+    boot_id = str(uuid.uuid4())
+    monkeypatch.setenv("KVREGISTRY_BOOT_ID", boot_id)
+    monkeypatch.setenv("KVREGISTRY_NAME", "handed-down")
+    start("p", "kv_producer")
+    assert client.engine("handed-down").boot_id == boot_id
+
+
+def test_a_superseded_peer_is_dropped_and_refused_although_it_still_runs(start, caplog):
+    caplog.set_level("INFO", "kvregistry")
+    decode, old = start("d", "kv_consumer"), start("p", "kv_producer", fill=1)
+    assert decode.decode(old.prefill()) == {1}
+    (agent,) = decode.worker._remote_agents[old.connector.engine_id].values()
+    assert decode.worker.nixl_wrapper.check_remote_metadata(agent)
+
+    new = start("p", "kv_producer", fill=2)
+    eventually(lambda: "dropped peer" in caplog.text)  # with no step in between
+    assert not decode.worker.nixl_wrapper.check_remote_metadata(agent)
+    assert decode.decode(old.prefill()) == "error"
+    assert decode.decode(new.prefill()) == {2}
+    assert decode.peers() == {new.connector.engine_id}
+
+
+def test_a_peer_superseded_before_the_decode_engine_started_is_refused(start):
+    old, new = start("p", "kv_producer", fill=1), start("p", "kv_producer", fill=2)
+    decode = start("d", "kv_consumer")
+    assert decode.decode(old.prefill()) == "error"
+    assert decode.decode(new.prefill()) == {2}
+
+
+def test_a_read_under_way_finishes_before_its_peer_is_dropped(start, client):
+    decode, prefill = start("d", "kv_consumer"), start("p", "kv_producer", fill=1)
+    assert decode.decode(prefill.prefill()) == {1}
+    prefill.executor.fill = 3
+    params = prefill.prefill()
+
+    # The read is real; only the news of its end is held back.
+    nixl = decode.worker.nixl_wrapper
+    nixl.check_xfer_state = lambda handle: "PROC"
+    decode.submit(params)
+    decode.step()
+    client.evict("p", client.engine("p").boot_id)
+    eventually(lambda: decode.executor.connector._guard._due)
+    assert decode.step() is None
+    assert decode.peers() == {prefill.connector.engine_id}
+
+    del nixl.check_xfer_state
+    assert decode.outcome() == {3}
+    assert decode.peers() == set()
+
+
+@pytest.mark.parametrize(("extra", "outcome"), [({}, "error"), ({"enforce_handshake_compat": False}, {1})])
+def test_a_peer_that_only_the_registry_knows_to_be_incompatible(start, extra, outcome):
+    decode = start("d", "kv_consumer", **extra)
+    assert decode.decode(start("other", "kv_producer", fill=1, served_as="other-weights").prefill()) == outcome
+    assert decode.decode(start("p", "kv_producer", fill=2).prefill()) == {2}
+
+
+def test_an_evicted_decode_engine_still_serves_what_reaches_it(start, client):
+    decode, prefill = start("d", "kv_consumer"), start("p", "kv_producer", fill=1)
+    client.evict("d", client.engine("d").boot_id)
+    assert decode.decode(prefill.prefill()) == {1}
+
+
+def test_shutdown_ends_the_boot(start, client):
+    start("p", "kv_producer").close()
+    assert client.engine("p").reason == "stopped"
+
+
+def test_memory_that_is_registered_again_is_published_again(start, client):
+    prefill = start("p", "kv_producer")
+    before = client.lookup("p")
+    payload = prefill.worker.xfer_handshake_metadata
+    moved = msgspec.msgpack.decode(payload.agent_metadata_bytes) | {"kv_caches_base_addr": [4096, 8192]}
+    payload.agent_metadata_bytes = msgspec.msgpack.encode(moved)
+    prefill.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): payload})
+    eventually(lambda: client.lookup("p").workers[0].kv_base_addrs == (4096, 8192))
+    assert client.engine("p").boot_id == before.engine.boot_id
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+def test_engines_start_and_transfer_with_the_registry_away_and_register_later(start, own_registry, monkeypatch, how):
+    monkeypatch.setenv("KVREGISTRY_SERVER", own_registry.url)
+    own_registry._running.process.send_signal(how)
+    decode, prefill = start("d", "kv_consumer", wait=False), start("p", "kv_producer", fill=1, wait=False)
+    assert decode.decode(prefill.prefill()) == {1}
+    own_registry.kill()
+    own_registry.start()
+    eventually(lambda: watched(decode, "p") == prefill.connector.engine_id)
+
+
+def test_hooks_that_differ_are_named_at_start_up(start, monkeypatch):
+    monkeypatch.setattr(NixlPullConnectorWorker, "_read_blocks_for_req", lambda self, batch: None)
+    with pytest.raises(UnsupportedVllm, match=r"_read_blocks_for_req takes \(batch\), not \(req_id, meta\)"):
+        start("d", "kv_consumer")

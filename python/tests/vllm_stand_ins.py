@@ -1,0 +1,60 @@
+"""Stand-ins for the few fields of vLLM's objects that the connector reads. tests/vllm uses the real ones."""
+
+from types import SimpleNamespace
+
+from kvregistry.vllm import _declaration, _settings
+
+
+def config(settings=None, *, kv_role="kv_producer", engine_id="e", revision=None, extra=None, **parallel):
+    sizes = {
+        "tensor_parallel_size": 1,
+        "pipeline_parallel_size": 1,
+        "prefill_context_parallel_size": 1,
+        "decode_context_parallel_size": 1,
+        "data_parallel_index": 0,
+        "data_parallel_rank_local": 0,
+        "data_parallel_external_lb": False,
+        "data_parallel_hybrid_lb": False,
+    }
+    return SimpleNamespace(
+        kv_transfer_config=SimpleNamespace(
+            kv_role=kv_role,
+            engine_id=engine_id,
+            enable_permute_local_kv=False,
+            kv_connector_extra_config={"kvregistry": settings, **(extra or {})},
+        ),
+        parallel_config=SimpleNamespace(**sizes | parallel),
+        cache_config=SimpleNamespace(cache_dtype="auto"),
+        model_config=SimpleNamespace(
+            served_model_name="m",
+            revision=revision,
+            dtype="torch.bfloat16",
+            use_mla=False,
+            get_total_num_hidden_layers=lambda: 30,
+            get_total_num_kv_heads=lambda: 8,
+        ),
+    )
+
+
+def declare(config, engine_id="e", keys=((0, 0),), pp_partition=None):
+    """Returns the settings, spec and workers of an engine whose records have the given (stage, rank) keys."""
+    records = [
+        _declaration.Record(
+            stage=stage,
+            rank=rank,
+            compatibility_hash="9f2c",
+            payload=f"{stage}/{rank}".encode(),
+            metadata={
+                "engine_id": engine_id,
+                "kv_caches_base_addr": [2**63 + rank],
+                "block_lens": [4096],
+                "block_size": 16,
+                "kv_cache_layout": "LBHNC",
+            },
+        )
+        for stage, rank in keys
+    ]
+    settings = _settings.read(config, {})
+    spec = _declaration.spec(config, settings, records[0], pp_partition=pp_partition, pipeline_pull=False)
+    workers = _declaration.workers(records, config.parallel_config.tensor_parallel_size, "127.0.0.1", 5600)
+    return settings, spec, workers
