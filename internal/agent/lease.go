@@ -22,10 +22,11 @@ const (
 
 // lease is the agent's hold on one boot. Only release and drain wait for the registry.
 type lease struct {
-	*client.Registration
-	client *client.Client
-	name   string
-	log    *slog.Logger
+	reg       *client.Registration
+	client    *client.Client
+	name      string
+	log       *slog.Logger
+	reporting sync.WaitGroup
 
 	mu      sync.Mutex
 	spec    engine.Spec
@@ -33,8 +34,6 @@ type lease struct {
 	ready   bool
 	// withdrawn keeps the lease unready, in place of a drain that did not get through.
 	withdrawn bool
-	// reportedEnd is set once a final refusal has been logged.
-	reportedEnd bool
 }
 
 func hold(c *client.Client, log *slog.Logger, name string, body engine.Registration, ready bool) (*lease, error) {
@@ -43,44 +42,50 @@ func hold(c *client.Client, log *slog.Logger, name string, body engine.Registrat
 	if err != nil {
 		return nil, err
 	}
-	log = log.With("engine", name, "boot_id", body.BootID)
-	log.Info("registering")
-	return &lease{Registration: reg, client: c, name: name, log: log, spec: body.Spec, workers: body.Workers, ready: ready}, nil
+	l := &lease{
+		reg: reg, client: c, name: name, log: log.With("engine", name, "boot_id", body.BootID),
+		spec: body.Spec, workers: body.Workers, ready: ready,
+	}
+	l.reporting.Go(l.report)
+	return l, nil
+}
+
+// report logs the first acknowledgement and a final refusal. The client logs what lies between.
+func (l *lease) report() {
+	if l.reg.Wait(context.Background()) == nil {
+		l.log.Info("registered")
+	}
+	if <-l.reg.Done(); !errors.Is(l.reg.Err(), client.ErrClosed) {
+		l.log.Error("the registry refuses this boot; the engine runs on, unregistered, until it is restarted", "cause", l.reg.Err())
+	}
 }
 
 // update publishes what has changed, in the background.
 func (l *lease) update(workers []engine.Worker, ready bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if err := l.Err(); err != nil {
-		if !l.reportedEnd {
-			l.log.Error("the registry refuses this boot; the engine runs on, unregistered, until it is restarted", "cause", err)
-		}
-		l.reportedEnd = true
-		return
-	}
 	now, cancel := context.WithCancel(context.Background())
 	cancel() // The client then queues the change and returns.
 	ready = ready && !l.withdrawn
 	// In this order, no state in between is routable unless the last one is.
 	if l.ready && !ready {
-		_ = l.SetReady(now, false)
+		_ = l.reg.SetReady(now, false)
 	}
 	if !reflect.DeepEqual(workers, l.workers) {
-		if err := l.SetWorkers(now, workers); engine.CodeOf(err) == engine.CodeInvalid && l.Err() == nil {
+		if err := l.reg.SetWorkers(now, workers); engine.CodeOf(err) == engine.CodeInvalid && l.reg.Err() == nil {
 			l.log.Warn("the ranks were refused", "cause", err)
 		}
 	}
 	if !l.ready && ready {
-		_ = l.SetReady(now, true)
+		_ = l.reg.SetReady(now, true)
 	}
 	l.workers, l.ready = workers, ready
 }
 
 // drain tries until the boot is drained or ctx ends.
 func (l *lease) drain(ctx context.Context, reason string) {
-	for first := true; l.Err() == nil; first = false {
-		_, err := l.client.Drain(ctx, l.name, engine.DrainRequest{BootID: l.BootID(), Reason: reason})
+	for first := true; l.reg.Err() == nil; first = false {
+		_, err := l.client.Drain(ctx, l.name, engine.DrainRequest{BootID: l.reg.BootID(), Reason: reason})
 		if err == nil || ctx.Err() != nil {
 			return
 		}
@@ -102,13 +107,20 @@ func (l *lease) drain(ctx context.Context, reason string) {
 func (l *lease) release(reason string) {
 	ctx, cancel := context.WithTimeout(context.Background(), releaseTimeout)
 	defer cancel()
-	end := l.Close
+	end := l.reg.Close
 	if reason == engine.ReasonCrashed {
-		end = l.CloseCrashed
+		end = l.reg.CloseCrashed
 	}
-	if err := end(ctx); err != nil && !errors.Is(err, client.ErrClosed) {
+	if err := end(ctx); err != nil {
 		l.log.Warn("the registry was not told that the boot is over; the lease will lapse", "cause", err)
 	}
+	l.reporting.Wait()
+}
+
+// abandon stops renewing, and lets the lease lapse.
+func (l *lease) abandon() {
+	l.reg.Abandon()
+	l.reporting.Wait()
 }
 
 // sleep reports whether the time passed before ctx ended.

@@ -52,7 +52,7 @@ func (s *sidecar) run(ctx context.Context) {
 		s.end(last, "its port is closed")
 		return
 	}
-	s.lease.Abandon()
+	s.lease.abandon()
 	s.lease.log.Info("leaving the lease to lapse, or to the next sidecar")
 }
 
@@ -68,7 +68,7 @@ func (s *sidecar) step(ctx context.Context) {
 		s.end(ctx, "its port is closed")
 	case seen.restarted:
 		s.end(ctx, "its ranks have changed")
-	case s.lease != nil && givenID != "" && givenID != s.lease.BootID():
+	case s.lease != nil && givenID != "" && givenID != s.lease.reg.BootID():
 		s.end(ctx, "the boot id has changed")
 	}
 	if s.lease == nil && seen.port == portOpen && seen.body != nil {
@@ -110,7 +110,7 @@ func (s *sidecar) end(ctx context.Context, evidence string) {
 	}
 	s.lease.release(reason)
 	s.lease.log.Info("the boot is over", "evidence", evidence, "reason", reason)
-	s.lease, s.ended = nil, s.lease.BootID()
+	s.lease, s.ended = nil, s.lease.reg.BootID()
 }
 
 func (s *sidecar) begin(ctx context.Context, givenID string, seen sight) (err error) {

@@ -1,0 +1,59 @@
+package agent_test
+
+import (
+	"errors"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/enginetest"
+	"github.com/kvregistry/kvregistry/internal/registrytest"
+)
+
+func TestAsPID1TheAgentReapsOrphansAndTakesSignals(t *testing.T) {
+	fleet, registry := newFleet(t)
+	// A zombie still takes signal 0, so the loop ends only when the orphan is reaped.
+	script := `orphan=$(sleep 0.1 >/dev/null & echo $!); while kill -0 $orphan 2>/dev/null; do sleep 0.05; done
+		echo "reaped under $PPID"; exec sleep 600`
+	log := writeFile(t, "output", "")
+	out, err := os.Create(log)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer out.Close()
+	args := append(decoder("--name", "d0", "--server", registry.URL, "--drain-delay", "100ms", "--"), shell(script)...)
+	cmd := exec.Command(registrytest.Binary(t), append([]string{"agent"}, args...)...)
+	cmd.Stdout, cmd.Env = out, []string{"PATH=" + os.Getenv("PATH")}
+	cmd.SysProcAttr = &syscall.SysProcAttr{
+		Cloneflags:  syscall.CLONE_NEWPID | syscall.CLONE_NEWUSER,
+		UidMappings: []syscall.SysProcIDMap{{HostID: os.Getuid(), Size: 1}},
+	}
+	if err := cmd.Start(); errors.Is(err, os.ErrPermission) || errors.Is(err, syscall.ENOSPC) {
+		t.Skipf("this system allows no PID namespace: %v", err)
+	} else if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = cmd.Process.Kill() }()
+	fleet.Await("d0", engine.Ready)
+	registrytest.Eventually(t, "the orphan is reaped", func() bool {
+		text, _ := os.ReadFile(log)
+		return strings.Contains(string(text), "reaped under 1\n")
+	})
+	_ = cmd.Process.Signal(syscall.SIGTERM)
+	fleet.Await("d0", engine.Down, because("stopped"))
+	if _ = cmd.Wait(); cmd.ProcessState.ExitCode() != 143 {
+		t.Errorf("the agent ended with %v, want 143", cmd.ProcessState)
+	}
+}
+
+func TestTheEngineDoesNotOutliveAKilledAgent(t *testing.T) {
+	fleet, _ := newFleet(t)
+	o := enginetest.NewOptions(t, engine.Decode, engine.NIXL)
+	agent := fleet.Agent("d0", o.Flags(), enginetest.Command(o))
+	fleet.Await("d0", engine.Ready)
+	agent.Signal(syscall.SIGKILL)
+	agent.Await("engine got SIGTERM")
+}

@@ -1,0 +1,320 @@
+package agent_test
+
+import (
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/google/uuid"
+
+	"github.com/kvregistry/kvregistry/client"
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/enginetest"
+	"github.com/kvregistry/kvregistry/internal/registrytest"
+)
+
+func TestMain(m *testing.M) { enginetest.Main(m) }
+
+func newFleet(t *testing.T) (*enginetest.Fleet, *registrytest.Server) {
+	t.Parallel()
+	registry := registrytest.Start(t, registrytest.Options{})
+	return enginetest.NewFleet(t, registry.URL), registry
+}
+
+// decoder is a spec with no health URL. Its lease outlasts any test, so what
+// ends its boot is the agent.
+func decoder(more ...string) []string {
+	return append([]string{"--role", "decode", "--model", "m", "--ttl", "300s"}, more...)
+}
+
+func shell(script string, args ...string) []string {
+	return append([]string{"sh", "-c", script, "sh"}, args...)
+}
+
+// idle keeps a shell alive and able to run its traps.
+const idle = `; while :; do sleep 0.05; done`
+
+func because(reason string) func(*engine.Summary) bool {
+	return func(s *engine.Summary) bool { return s.Reason == reason }
+}
+
+func writeFile(t *testing.T, name, text string) string {
+	path := filepath.Join(t.TempDir(), name)
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
+
+func TestTheEnginesExitEndsTheBootAndGivesTheCode(t *testing.T) {
+	fleet, _ := newFleet(t)
+	for i, c := range []struct {
+		end, reason string
+		code        int
+	}{{"exit 0", "stopped", 0}, {"exit 3", "crashed", 3}, {"kill -KILL $$", "crashed", 137}, {"kill -TERM $$", "crashed", 143}} {
+		name := fmt.Sprint("d", i)
+		agent := fleet.Agent(name, decoder(), shell(`trap '`+c.end+`' USR1; echo "id $KVREGISTRY_BOOT_ID $KVREGISTRY_NAME"; echo "to stderr" >&2`+idle))
+		s := fleet.Await(name, engine.Ready)
+		agent.Await("id " + s.BootID + " " + name + "\n")
+		agent.Await("to stderr")
+		agent.Signal(syscall.SIGUSR1)
+		if code := agent.Wait(); code != c.code {
+			t.Errorf("after %q the agent exited with %d, want %d", c.end, code, c.code)
+		}
+		fleet.Await(name, engine.Down, because(c.reason))
+	}
+}
+
+func TestArgumentsReachTheEngineAsTheyAre(t *testing.T) {
+	fleet, _ := newFleet(t)
+	agent := fleet.Agent("d0", decoder(), shell(`printf '[%s]' "$@"`, "--name", "a b", "$HOME", "--", ""))
+	if agent.Wait(); !strings.Contains(agent.Output(), "[--name][a b][$HOME][--][]") {
+		t.Errorf("the output is %q", agent.Output())
+	}
+}
+
+func TestACommandThatCannotStartRegistersNothing(t *testing.T) {
+	fleet, _ := newFleet(t)
+	for command, want := range map[string]int{"no-such-engine": 127, writeFile(t, "not-executable", ""): 126} {
+		agent := fleet.Agent("d0", decoder(), []string{command})
+		if code := agent.Wait(); code != want || !strings.Contains(agent.Output(), command) {
+			t.Errorf("%s: exit %d, want %d; output %q", command, code, want, agent.Output())
+		}
+	}
+	if s, _, err := fleet.Get(t.Context(), "d0"); engine.CodeOf(err) != engine.CodeNotFound {
+		t.Errorf("got %+v, %v", s, err)
+	}
+}
+
+func TestReadinessFollowsTheHealthURL(t *testing.T) {
+	fleet, _ := newFleet(t)
+	o := enginetest.NewOptions(t, engine.Decode, engine.NIXL)
+	fleet.Agent("d0", o.Flags(), shell("true"+idle))
+	first := fleet.Await("d0", engine.Unready)
+	e := enginetest.Start(t, o)
+	fleet.Await("d0", engine.Ready)
+	e.Unhealthy.Store(true)
+	fleet.Await("d0", engine.Unready)
+	e.Unhealthy.Store(false)
+	if last := fleet.Await("d0", engine.Ready); last.BootID != first.BootID {
+		t.Error("the boot changed")
+	}
+}
+
+func TestSIGTERMDrainsBeforeItReachesTheEngine(t *testing.T) {
+	fleet, _ := newFleet(t)
+	o := enginetest.NewOptions(t, engine.Prefill, engine.SGLang)
+	agent := fleet.Agent("p0", append(o.Flags(), "--drain-delay", "1h"), enginetest.Command(o))
+	fleet.Await("p0", engine.Ready)
+	agent.Signal(syscall.SIGTERM)
+	fleet.Await("p0", engine.Draining)
+	if got, _, err := fleet.Lookup(t.Context(), client.LookupQuery{Name: "p0"}); err != nil || len(got.Workers) != 1 || enginetest.Served(o.URL()) < 0 {
+		t.Fatalf("a draining engine must run and be found: got %+v, %v", got, err)
+	}
+	if code := agent.Terminate(); code != 0 || !strings.Contains(agent.Output(), "engine got SIGTERM") {
+		t.Errorf("after a second SIGTERM: exit %d", code)
+	}
+	fleet.Await("p0", engine.Down, because("stopped"))
+}
+
+func TestWhenTheSignalIsPassedOn(t *testing.T) {
+	fleet, _ := newFleet(t)
+	for name, c := range map[string]struct {
+		flags  []string
+		state  engine.State
+		signal syscall.Signal
+	}{
+		"after-the-delay": {[]string{"--drain-delay", "200ms"}, engine.Ready, syscall.SIGTERM},
+		"never-ready":     {[]string{"--drain-delay", "1h", "--endpoint", "http://" + enginetest.Address(enginetest.FreePort(t))}, engine.Unready, syscall.SIGTERM},
+		"interrupted":     {[]string{"--drain-delay", "1h"}, engine.Ready, syscall.SIGINT},
+	} {
+		agent := fleet.Agent(name, decoder(c.flags...), []string{"sleep", "600"})
+		fleet.Await(name, c.state)
+		if agent.Signal(c.signal); agent.Wait() != 128+int(c.signal) {
+			t.Errorf("%s: exit %d, want 128 + %d", name, agent.Wait(), c.signal)
+		}
+		fleet.Await(name, engine.Down, because("stopped"))
+	}
+}
+
+func TestARegistryThatHangsHoldsNothingUp(t *testing.T) {
+	t.Parallel()
+	silent, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer silent.Close()
+	fleet := enginetest.NewFleet(t, "http://"+silent.Addr().String())
+	agent := fleet.Agent("d0", decoder("--request-timeout", "1h", "--drain-delay", "100ms"), shell(`trap 'exit 7' TERM; echo started`+idle))
+	if agent.Await("started"); agent.Terminate() != 7 {
+		t.Errorf("exit %d, want the engine's 7", agent.Wait())
+	}
+}
+
+func TestAnEngineThatStartedInAnOutageIsRegisteredAfterIt(t *testing.T) {
+	fleet, registry := newFleet(t)
+	registry.Stop()
+	id := fleet.Agent("d0", decoder(), shell(`echo "id $KVREGISTRY_BOOT_ID"`+idle)).Await(`id (\S+)\n`)
+	registry.Restart()
+	if s := fleet.Await("d0", engine.Ready); s.BootID != id {
+		t.Errorf("the boot is %s, but the engine was given %s", s.BootID, id)
+	}
+}
+
+func TestASupersededEngineRunsOnAndLeavesItsSuccessorAlone(t *testing.T) {
+	fleet, _ := newFleet(t)
+	old := fleet.Agent("d0", decoder("--ttl", "2s", "--drain-delay", "100ms"), []string{"sleep", "600"})
+	first := fleet.Await("d0", engine.Ready)
+	fleet.Agent("d0", decoder(), []string{"sleep", "600"})
+	fleet.Await("d0", engine.Ready, enginetest.After(first))
+	if old.Await("runs on, unregistered.*superseded"); old.Terminate() != 143 {
+		t.Errorf("exit %d, want that of an engine that lived until SIGTERM", old.Wait())
+	}
+	fleet.Await("d0", engine.Ready, enginetest.After(first))
+}
+
+func TestACrashedEnginesWorkersAreKilled(t *testing.T) {
+	fleet, _ := newFleet(t)
+	o := enginetest.NewOptions(t, engine.Decode, engine.NIXL)
+	agent := fleet.Agent("d0", o.Flags(), shell(`trap 'exit 1' USR1; "$@" & true`+idle, enginetest.Command(o)...))
+	fleet.Await("d0", engine.Ready)
+	agent.Signal(syscall.SIGUSR1)
+	registrytest.Eventually(t, "the worker's port is closed", func() bool { return enginetest.Served(o.URL()) < 0 })
+}
+
+func TestTheFileIsPublishedWithFlagsOverIt(t *testing.T) {
+	fleet, _ := newFleet(t)
+	file := writeFile(t, "spec.yaml", `
+name: from-file
+role: prefill
+model: {name: old, layers: 36}
+parallel: {tp: 2}
+labels: {zone: a, rack: r1}
+workers:
+  - {host: 192.0.2.10, ports: {rpc: 1}, kv_base_addrs: ["0x7f3a00000000"]}
+  - {host: 192.0.2.10, ports: {rpc: 2}, rank: {tp: 1}}
+`)
+	fleet.Run("agent", "-f", file, "--model", "new", "--label", "zone=b=c,d", "--", "sleep", "600")
+	fleet.Await("from-file", engine.Ready)
+	got, _, err := fleet.Lookup(t.Context(), client.LookupQuery{Name: "from-file"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	s := got.Engine
+	if text := fmt.Sprint(s.Model.Name, " ", s.Model.Layers, s.Labels, got.Workers[0].KVBaseAddrs, got.Workers[1].Ports); text != "new 36 map[rack:r1 zone:b=c,d] [0x7f3a00000000] map[rpc:2]" {
+		t.Errorf("got %s", text)
+	}
+}
+
+func TestAMirrorThatDoesNotFitTheSpecStaysIncomplete(t *testing.T) {
+	fleet, _ := newFleet(t)
+	for name, c := range map[string]struct {
+		connector engine.Connector
+		flags     []string
+		log       string
+		missing   int
+	}{
+		"half-registered": {engine.Mooncake, []string{"--dp", "3"}, "the engine is ready", 1},
+		"too-many":        {engine.Mooncake, nil, "publishing no ranks.*parallel.dp is 1", 1},
+		"other-sizes":     {engine.SGLang, []string{"--tp", "2"}, "the spec has dp 1, pp 1, tp 2, pcp 1, but the engine has dp 2, pp 1, tp 1", 2},
+	} {
+		o := enginetest.NewOptions(t, engine.Prefill, c.connector)
+		o.DP = 2
+		enginetest.Start(t, o)
+		fleet.Agent(name, append(o.Flags(), c.flags...), []string{"sleep", "600"}).Await(c.log)
+		fleet.Await(name, engine.Incomplete, func(s *engine.Summary) bool { return len(s.Missing) == c.missing })
+	}
+}
+
+func TestTheAgentJoinsAnEngineThatRegistersItself(t *testing.T) {
+	fleet, _ := newFleet(t)
+	for endpoint, names := range map[string][]string{"": {"p0"}, "http://192.0.2.10:8100": {"p1-dp0", "p1-dp1"}} {
+		agent := fleet.Agent(names[0][:2], []string{"--endpoint", endpoint, "--health-url", "none", "--ttl", "300s"},
+			shell(`trap 'exit 1' USR1; echo "id $KVREGISTRY_BOOT_ID at $KVREGISTRY_ENDPOINT."`+idle))
+		id := agent.Await(`id (\S+) at ` + endpoint + `\.`)
+		for dp, name := range names {
+			spec := engine.Spec{Role: engine.Prefill, Model: engine.Model{Name: "m"}, Endpoint: endpoint, Workerless: true, Parallel: engine.Parallel{DPOffset: dp}}
+			if _, err := fleet.Publish(t.Context(), name, &engine.Registration{BootID: id, Lease: uuid.NewString(), TTLSeconds: 300, Spec: spec}); err != nil {
+				t.Fatal(err)
+			}
+			agent.Await(`msg=registered.*engine=` + name)
+		}
+		agent.Signal(syscall.SIGUSR1)
+		for _, name := range names {
+			fleet.Await(name, engine.Down, because("crashed"))
+		}
+	}
+}
+
+func TestNodesShareOneBoot(t *testing.T) {
+	fleet, _ := newFleet(t)
+	for name, how := range map[string][]string{
+		"given":      {"--boot-id", uuid.NewString()},
+		"rendezvous": {"--rendezvous", enginetest.Address(enginetest.FreePort(t))},
+	} {
+		o := enginetest.NewOptions(t, engine.Prefill, engine.SGLang)
+		enginetest.Start(t, o)
+		node := func(rank int) *enginetest.Process {
+			return fleet.Agent(name, slices.Concat(o.Flags(), how, []string{"--node-rank", strconv.Itoa(rank), "--ttl", "300s"}),
+				shell(`trap 'exit 1' USR1; echo "id $KVREGISTRY_BOOT_ID"`+idle))
+		}
+		second, first := node(1), node(0)
+		s := fleet.Await(name, engine.Ready)
+		for _, agent := range []*enginetest.Process{first, second} {
+			agent.Await("id " + s.BootID)
+			agent.Await("msg=registered")
+		}
+		second.Signal(syscall.SIGUSR1)
+		fleet.Await(name, engine.Down, because("crashed"))
+		if name != "rendezvous" {
+			continue
+		}
+		second = node(1)
+		second.Await("node 0 must restart too")
+		first.Kill()
+		node(0)
+		second.Await("id " + fleet.Await(name, engine.Ready, enginetest.After(s)).BootID)
+	}
+}
+
+func TestMistakesAreNamedBeforeTheEngineStarts(t *testing.T) {
+	t.Parallel()
+	fleet := enginetest.NewFleet(t, "http://"+enginetest.Address(enginetest.FreePort(t)))
+	const prefill, run = "--name p0 --role prefill --model m ", " -- echo engine-started"
+	for args, want := range map[string]string{
+		"--role decode --model m" + run:                                 "has no name",
+		"--name p0 --model m" + run:                                     "has no role",
+		"--name p0 --role prefill" + run:                                "model.name",
+		"--name p0":                                                     "a sidecar needs a spec",
+		prefill:                                                         "could not tell that the engine has died",
+		prefill + "echo engine-started":                                 "put -- before",
+		prefill + "--":                                                  "no command after --",
+		prefill + "--tp 0" + run:                                        "--tp is 0",
+		prefill + "--ttl 2500ms" + run:                                  "whole seconds",
+		prefill + "--label zone" + run:                                  "key=value",
+		prefill + "--endpoint http://0.0.0.0:8100" + run:                "wildcard",
+		prefill + "--health-url localhost:8100" + run:                   "http or https URL",
+		prefill + "--mirror nixl" + run:                                 "want sglang or vllm-mooncake",
+		prefill + "--mirror sglang" + run:                               "give --bootstrap",
+		prefill + "--mirror sglang --bootstrap 8998" + run:              "want host:port",
+		prefill + "--mirror sglang --connector nixl" + run:              "is for sglang",
+		prefill + "--mirror vllm-mooncake" + run:                        "give --tp",
+		prefill + "--node-rank 1" + run:                                 "would supersede node 0",
+		prefill + "--boot-id 12345" + run:                               "want a UUID",
+		prefill + "--rendezvous leader" + run:                           "host:port",
+		prefill + "-f " + writeFile(t, "a.yaml", "seq: 3") + run:        "remove boot_id, lease",
+		prefill + "-f " + writeFile(t, "b.yaml", "paralel: {}") + run:   "paralel is not a known field",
+		prefill + "-f " + filepath.Join(t.TempDir(), "gone.yaml") + run: "gone.yaml",
+	} {
+		agent := fleet.Run(strings.Fields("agent " + args)...)
+		if code := agent.Wait(); code != 2 || !strings.Contains(agent.Output(), want) || strings.Contains(agent.Output(), "engine-started") {
+			t.Errorf("%s: exit %d and %q, want 2 and %q", args, code, agent.Output(), want)
+		}
+	}
+}

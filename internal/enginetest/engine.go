@@ -1,0 +1,237 @@
+// Package enginetest is a stand-in for an inference engine, for tests of the
+// agent and the feeds. It moves no KV cache, but it checks what a router sends as
+// a real engine would.
+package enginetest
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/google/uuid"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+// Model is the model that every stand-in serves.
+const Model = "stand-in"
+
+// requestTime is long enough for requests to be in flight when an engine stops.
+const requestTime = 20 * time.Millisecond
+
+// Options describe a stand-in. It listens on 127.0.0.1.
+type Options struct {
+	Role      engine.Role
+	Connector engine.Connector
+	Port      int
+	// BootstrapPort, if set, has a bootstrap server of the connector's protocol.
+	BootstrapPort int
+	// DP is the number of DP ranks, each of one worker. The default is 1.
+	DP int
+}
+
+// URL is the stand-in's endpoint.
+func (o Options) URL() string { return "http://" + Address(o.Port) }
+
+// Engine is one life of a stand-in. Its ranks' ports and ids are new in each.
+type Engine struct {
+	Options
+	// Unhealthy makes /health answer 503.
+	Unhealthy atomic.Bool
+
+	id       string
+	rankPort int
+	served   atomic.Int64
+	servers  []*http.Server
+	serving  sync.WaitGroup
+}
+
+var lives atomic.Int64
+
+// Start runs a stand-in inside the test's process, until Stop or the test's end.
+func Start(t testing.TB, o Options) *Engine {
+	t.Helper()
+	e, err := listen(o)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(e.Stop)
+	return e
+}
+
+func listen(o Options) (*Engine, error) {
+	o.DP = cmp.Or(o.DP, 1)
+	e := &Engine{Options: o, id: uuid.NewString(), rankPort: 1024 + (os.Getpid()+int(lives.Add(1))*o.DP)%60000}
+	err := e.serve(o.Port, e.api())
+	if err == nil && o.BootstrapPort != 0 {
+		err = e.serve(o.BootstrapPort, e.bootstrap())
+	}
+	if err != nil {
+		e.Stop()
+	}
+	return e, err
+}
+
+func (e *Engine) serve(port int, h http.Handler) error {
+	l, err := net.Listen("tcp", Address(port))
+	if err == nil {
+		s := &http.Server{Handler: h}
+		e.servers = append(e.servers, s)
+		e.serving.Go(func() { _ = s.Serve(l) })
+	}
+	return err
+}
+
+// Stop lets the requests in flight finish, and closes the ports.
+func (e *Engine) Stop() {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	for _, s := range e.servers {
+		_ = s.Shutdown(ctx)
+		_ = s.Close()
+	}
+	e.serving.Wait()
+}
+
+// RankPort is the port that a DP rank reports. Nothing listens on it.
+func (e *Engine) RankPort(dp int) int { return e.rankPort + dp }
+
+type object = map[string]any
+
+func reply(mux *http.ServeMux, pattern string, body func(*http.Request) any) {
+	mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
+		v := body(r)
+		if err, failed := v.(error); failed {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		_ = json.NewEncoder(w).Encode(v)
+	})
+}
+
+func (e *Engine) api() http.Handler {
+	mux, owner := http.NewServeMux(), "vllm"
+	if e.Connector == engine.SGLang {
+		owner = "sglang"
+		// There is no model_path, from which a router would download a tokenizer.
+		info := func(*http.Request) any { return object{"served_model_name": Model, "dp_size": e.DP} }
+		reply(mux, "GET /server_info", info)
+		reply(mux, "GET /model_info", info)
+	} else {
+		reply(mux, "GET /version", func(*http.Request) any { return object{"version": "0"} })
+	}
+	reply(mux, "GET /health", func(*http.Request) any {
+		if e.Unhealthy.Load() {
+			return errors.New("unhealthy")
+		}
+		return object{}
+	})
+	reply(mux, "GET /v1/models", func(*http.Request) any {
+		return object{"object": "list", "data": []object{{"id": Model, "object": "model", "owned_by": owner}}}
+	})
+	reply(mux, "GET /served", func(*http.Request) any { return e.served.Load() })
+	reply(mux, "POST /v1/completions", e.complete)
+	return mux
+}
+
+// Served returns how many requests the stand-in at url has taken in this life, or -1 if it is not there.
+func Served(url string) int {
+	body, err := fetch(url + "/served")
+	n := -1
+	if err == nil {
+		_ = json.Unmarshal(body, &n)
+	}
+	return n
+}
+
+type leg struct {
+	Host     string `json:"bootstrap_host"`
+	Port     int    `json:"bootstrap_port"`
+	Room     int64  `json:"bootstrap_room"`
+	Transfer struct {
+		EngineID  string `json:"remote_engine_id"`
+		Bootstrap string `json:"remote_bootstrap_addr"`
+	} `json:"kv_transfer_params"`
+}
+
+func (e *Engine) complete(r *http.Request) any {
+	var l leg
+	if err := json.NewDecoder(r.Body).Decode(&l); err != nil {
+		return err
+	}
+	e.served.Add(1)
+	time.Sleep(requestTime)
+	answer := object{"object": "text_completion", "model": Model, "choices": []object{{"index": 0, "text": string(e.Role)}}}
+	if e.Role != engine.Decode {
+		answer["kv_transfer_params"] = object{"remote_engine_id": e.id}
+	} else if err := e.findProducer(l); err != nil {
+		return fmt.Errorf("the decoder cannot find the request's KV: %w", err)
+	}
+	return answer
+}
+
+func (e *Engine) findProducer(l leg) error {
+	switch {
+	case e.Connector == engine.SGLang && l.Room != 0:
+		_, err := fetch("http://" + net.JoinHostPort(l.Host, strconv.Itoa(l.Port)) + "/health")
+		return err
+	case e.Connector == engine.Mooncake && l.Transfer.Bootstrap != "":
+		var byDP map[int]struct {
+			EngineID string `json:"engine_id"`
+		}
+		body, err := fetch(l.Transfer.Bootstrap + "/query")
+		if err = cmp.Or(err, json.Unmarshal(body, &byDP)); err == nil && byDP[0].EngineID != l.Transfer.EngineID {
+			err = fmt.Errorf("the engine id %q is not the producer's", l.Transfer.EngineID)
+		}
+		return err
+	case e.Connector == engine.NIXL && l.Transfer.EngineID != "":
+		return nil
+	default:
+		return errors.New("the request does not name its producer")
+	}
+}
+
+func (e *Engine) bootstrap() http.Handler {
+	mux := http.NewServeMux()
+	reply(mux, "GET /health", func(*http.Request) any { return "OK" })
+	reply(mux, "GET /route", func(r *http.Request) any {
+		if dp, _ := strconv.Atoi(r.FormValue("prefill_dp_rank")); dp >= 0 {
+			return object{"rank_ip": "127.0.0.1", "rank_port": e.RankPort(dp)}
+		}
+		return object{"attn_tp_size": 1, "attn_cp_size": 1, "dp_size": e.DP, "pp_size": 1, "page_size": 64, "kv_cache_dtype": "bfloat16"}
+	})
+	reply(mux, "GET /query", func(*http.Request) any {
+		byDP := map[int]object{}
+		for dp := range e.DP {
+			byDP[dp] = object{"engine_id": e.id, "worker_addr": object{"0": object{"0": "tcp://" + Address(e.RankPort(dp))}}}
+		}
+		return byDP
+	})
+	return mux
+}
+
+var direct = &http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{DisableKeepAlives: true}}
+
+func fetch(url string) ([]byte, error) {
+	resp, err := direct.Get(url)
+	if err != nil {
+		return nil, err
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode != http.StatusOK {
+		return nil, fmt.Errorf("GET %s: %s", url, resp.Status)
+	}
+	return io.ReadAll(resp.Body)
+}
