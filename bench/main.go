@@ -1,0 +1,140 @@
+// Command bench runs kvregistry beside its baselines, as real processes on
+// loopback, and prints medians and ratios. It fails on an error or a wrong
+// answer, and never on a missed goal. docs/performance.md has the method.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+)
+
+type measure struct {
+	name string
+	run  func(context.Context, *bench) error
+}
+
+func measures() []measure {
+	return []measure{
+		{"lookup", hotLookups},
+		{"restarts", lookupsDuringRestarts},
+		{"handshake", coldHandshakes},
+		{"breadth", handshakesByEngineSize},
+		{"client", clientCacheHits},
+		{"takeover", takeovers},
+		{"wide", wideEngine},
+		{"cache", largeWorkingSet},
+		{"fleet", smallFleet},
+		{"big-fleet", bigFleet},
+	}
+}
+
+type options struct {
+	binary, root, only, serverFlags, profiles string
+	scale                                     float64
+	round, hold, bigHold                      time.Duration
+	repeats, connections, pool                int
+	write                                     bool
+}
+
+func main() {
+	if len(os.Args) > 1 && os.Args[1] == bareCommand {
+		fail(serveBare(os.Args[2:]))
+	}
+	var o options
+	flag.StringVar(&o.binary, "binary", os.Getenv("KVREGISTRY_TEST_BINARY"), "the kvregistry `binary`")
+	flag.StringVar(&o.root, "root", ".", "the repository's `directory`")
+	flag.StringVar(&o.only, "only", "", "`measures` to run, with commas: "+strings.Join(measureNames(), ","))
+	flag.Float64Var(&o.scale, "scale", 1, "`factor` on the numbers of engines, watchers and samples, up to 1")
+	flag.DurationVar(&o.round, "round", time.Second, "one contender's turn")
+	flag.IntVar(&o.repeats, "repeats", 5, "turns of each contender")
+	flag.DurationVar(&o.hold, "hold", fullHold, "how long the fleet is held under lookups")
+	flag.DurationVar(&o.bigHold, "big-hold", 30*time.Second, "the same for the big fleet")
+	flag.IntVar(&o.connections, "connections", 32, "connections that look up")
+	flag.IntVar(&o.pool, "pool", 512, "connections that a fleet renews on; it registers on half as many more")
+	flag.StringVar(&o.serverFlags, "server-flags", "", "more `flags` for kvregistry serve, with spaces")
+	flag.StringVar(&o.profiles, "profile", "", "`directory` for the server's CPU and heap profiles")
+	flag.BoolVar(&o.write, "write", false, "put the results in "+pagePath+" and "+chartPath)
+	flag.Parse()
+	fail(run(o))
+}
+
+func fail(err error) {
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(1)
+	}
+}
+
+func measureNames() (names []string) {
+	for _, m := range measures() {
+		names = append(names, m.name)
+	}
+	return names
+}
+
+// chosen checks the options, and returns the measures that they ask for.
+func (o *options) chosen() ([]measure, error) {
+	switch {
+	case flag.NArg() > 0:
+		return nil, fmt.Errorf("%q is not a flag: pick measures with -only", flag.Arg(0))
+	case o.binary == "":
+		return nil, errors.New("give -binary, or run make bench")
+	case !(o.scale > 0 && o.scale <= 1):
+		return nil, fmt.Errorf("-scale is %v: want more than 0 and at most 1", o.scale)
+	case min(o.round, o.hold, o.bigHold) <= 0 || min(o.repeats, o.connections, o.pool) <= 0:
+		return nil, errors.New("-round, -hold, -big-hold, -repeats, -connections and -pool must be positive")
+	case o.round*time.Duration(o.repeats) > longestTurns:
+		return nil, fmt.Errorf("-round times -repeats is over %v: the engines that are looked up would expire", longestTurns)
+	case o.write && o.only != "":
+		return nil, errors.New("-write replaces the whole table, so it does not go with -only")
+	case o.only == "":
+		return measures(), nil
+	}
+	names := strings.Split(o.only, ",")
+	for _, name := range names {
+		if !slices.Contains(measureNames(), name) {
+			return nil, fmt.Errorf("-only has %q: want some of %s", name, strings.Join(measureNames(), ","))
+		}
+	}
+	return slices.DeleteFunc(measures(), func(m measure) bool { return !slices.Contains(names, m.name) }), nil
+}
+
+func run(o options) error {
+	chosen, err := o.chosen()
+	if err != nil {
+		return err
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	b, err := newBench(o)
+	if err != nil {
+		return err
+	}
+	defer b.close()
+	// One failure does not throw away the rest of a long run.
+	var failures []error
+	for i, m := range chosen {
+		b.progress.begin(fmt.Sprintf("%d/%d %s", i+1, len(chosen), m.name))
+		err := b.run(ctx, m)
+		if ctx.Err() != nil {
+			return errors.New("interrupted")
+		}
+		if err != nil {
+			failures = append(failures, fmt.Errorf("%s: %w", m.name, err))
+			b.progress.print(m.name + " failed: " + err.Error() + "\n")
+		}
+	}
+	b.progress.print("\n" + b.setting() + "\n" + b.score() + "\n")
+	if len(failures) > 0 || !o.write {
+		return errors.Join(failures...)
+	}
+	return b.publish()
+}

@@ -1,0 +1,84 @@
+package main
+
+import (
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"strings"
+)
+
+const (
+	pagePath  = "docs/performance.md"
+	chartPath = "docs/images/performance.svg"
+)
+
+// publish rewrites the generated parts of the page, and its chart.
+func (b *bench) publish() error {
+	path := filepath.Join(b.root, pagePath)
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	page, err := splice(string(text), "results", b.setting()+"\n\n"+b.table())
+	if err != nil {
+		return err
+	}
+	if page, err = splice(page, "sizing", b.sizing()); err != nil {
+		return err
+	}
+	if err := os.WriteFile(path, []byte(page), 0o644); err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(b.root, chartPath), chart(b.bars), 0o644)
+}
+
+// splice replaces what stands between a part's two markers.
+func splice(page, part, text string) (string, error) {
+	opening, closing := "<!-- "+part+": written by make bench -->\n", "<!-- end of "+part+" -->\n"
+	before, rest, _ := strings.Cut(page, opening)
+	_, after, found := strings.Cut(rest, closing)
+	if !found {
+		return "", fmt.Errorf("%s needs the line %q, and after it %q", pagePath, opening, closing)
+	}
+	return before + opening + "\n" + text + "\n" + closing + after, nil
+}
+
+func (b *bench) table() string {
+	var out strings.Builder
+	out.WriteString("| Measure | kvregistry | Baseline | Ratio | Goal |\n|---|---|---|--:|---|\n")
+	for _, r := range b.rows {
+		var ratio, verdict string
+		if r.ratio != 0 {
+			ratio = digits(r.ratio) + "x"
+		}
+		if r.goal.text != "" {
+			verdict = r.goal.text + ": **" + r.goal.verdict() + "**"
+		}
+		fmt.Fprintf(&out, "| %s | %s | %s | %s | %s |\n", r.what, r.got, r.baseline, ratio, verdict)
+	}
+	return out.String()
+}
+
+// sizing multiplies each fleet's figures up to a million workers.
+func (b *bench) sizing() string {
+	const workers = 1e6
+	out := "| For a million workers | A lease an engine | A lease a worker |\n|---|--:|--:|\n"
+	add := func(what string, figure func(f *fleet, times float64) string) {
+		out += fmt.Sprintf("| %s | %s | %s |\n", what, figure(b.big, workers/b.big.workers()), figure(b.small, workers/b.small.workers()))
+	}
+	add("Multiplied up from the fleet of", func(f *fleet, _ float64) string { return count(f.workers()) })
+	add("etcd clusters, if none is larger than that", func(_ *fleet, times float64) string { return count(math.Ceil(times)) })
+	add("Renewals a second", func(f *fleet, times float64) string { return count(times * f.renewalRate) })
+	add("Cores for them, in all replicas", func(f *fleet, times float64) string { return digits(times * f.renewalRate * f.renewalCPU) })
+	add("Cores for them, in all etcd leaders", func(f *fleet, times float64) string { return digits(times * f.renewalRate * f.etcdCPU) })
+	add("etcd databases, one member of each cluster", func(f *fleet, times float64) string { return size(times * f.etcdSize) })
+	add("RSS without the cache, one replica of each cluster", func(f *fleet, times float64) string { return size(times * (f.steady - f.cache)) })
+	add("RSS for a connection a lease, in all replicas", func(f *fleet, _ float64) string {
+		if f.leasePerWorker {
+			return size(workers * b.small.eachConnection)
+		}
+		return size(workers / engineWorkers * b.small.eachConnection)
+	})
+	return out
+}

@@ -1,0 +1,69 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+)
+
+// sglangWheel is the newest release that `make test-interop` fetches.
+const sglangWheel = "sglang-0.5.23"
+
+// startSGLang runs SGLang's own bootstrap server class, with one producer's
+// ranks in it. It returns nil unless the interop tests have left their environment.
+func (b *bench) startSGLang(ctx context.Context, ranks int) (*process, error) {
+	interop := filepath.Join(b.root, "internal", "interop")
+	python := filepath.Join(interop, ".venv", "bin", "python")
+	wheels, _ := filepath.Glob(filepath.Join(interop, ".venv-wheels", sglangWheel, "*.whl"))
+	if _, err := os.Stat(python); err != nil || len(wheels) == 0 {
+		return nil, nil
+	}
+	a, err := b.freeAddresses(1)
+	if err != nil {
+		return nil, err
+	}
+	p, err := b.start(ctx, a[0], answers(a[0], "/health"), python, filepath.Join(interop, "bootstrap_server.py"), wheels[0], portOf(a[0]))
+	if err != nil {
+		return nil, err
+	}
+	p.name = sglangWheel
+	for rank := range ranks {
+		if _, err := fetch(p.address, request(http.MethodPut, "/route", "", encode(map[string]any{
+			"attn_tp_size": ranks, "attn_tp_rank": rank, "attn_cp_size": 1, "attn_cp_rank": 0, "attn_dp_size": 1, "attn_dp_rank": 0,
+			"pp_size": 1, "pp_rank": 0, "system_dp_size": 1, "system_dp_rank": 0,
+			"rank_ip": "192.0.2.1", "rank_port": firstPort + rank, "page_size": 16, "kv_cache_dtype": "bfloat16",
+		}))); err != nil {
+			return nil, fmt.Errorf("registering with %s: %w", p.name, err)
+		}
+	}
+	return p, nil
+}
+
+// sglangHandshake does what a decoder does on meeting a producer: it connects
+// to that producer's server, and asks for the topology and then for each rank.
+func sglangHandshake(address string, ranks int) func() error {
+	route := func(others, tp int) []byte {
+		return request(http.MethodGet, fmt.Sprintf("/route?prefill_dp_rank=%[1]d&prefill_cp_rank=%[1]d&target_pp_rank=%[1]d&target_tp_rank=%d", others, tp), "", nil)
+	}
+	requests, wants := [][]byte{route(-1, -1)}, [][]byte{fmt.Appendf(nil, `"attn_tp_size": %d`, ranks)}
+	for rank := range ranks {
+		requests, wants = append(requests, route(0, rank)), append(wants, fmt.Appendf(nil, `"rank_port": %d`, firstPort+rank))
+	}
+	return func() error {
+		c := conn{address: address}
+		defer c.close()
+		for i, request := range requests {
+			body, err := c.ask(request)
+			if err != nil {
+				return err
+			}
+			if !bytes.Contains(body, wants[i]) {
+				return fmt.Errorf("wrong answer: want %s in %.200s", wants[i], body)
+			}
+		}
+		return nil
+	}
+}
