@@ -66,7 +66,7 @@ func (s *Server) knowsHost(host string) bool {
 	})
 }
 
-// UndottedHosts, in Options.Hosts, stands for every name without a dot.
+// UndottedHosts stands, in Options.Hosts, for every name without a dot.
 const UndottedHosts = "."
 
 // fromLoopback judges by the connection alone, as anyone can send a header.

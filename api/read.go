@@ -13,7 +13,7 @@ func (s *Server) engines(c *call) ([]*registry.Boot, registry.Trust, error) {
 	if c.query.err != nil {
 		return nil, registry.Trust{}, c.query.err
 	}
-	boots, trust, err := s.registry.Engines(c.ctx, c.namespace, filter, consistency)
+	boots, trust, err := s.registry.Engines(c.namespace, filter, consistency)
 	c.mark(trust)
 	return boots, trust, err
 }
@@ -24,7 +24,7 @@ func (s *Server) named(c *call, names ...string) ([]*registry.Boot, registry.Tru
 	if c.query.err != nil {
 		return nil, registry.Trust{}, c.query.err
 	}
-	boots, trust, err := s.registry.Get(c.ctx, c.namespace, consistency, names...)
+	boots, trust, err := s.registry.Get(c.namespace, consistency, names...)
 	c.mark(trust)
 	return boots, trust, err
 }
@@ -66,7 +66,7 @@ func (s *Server) namespaces(c *call) error {
 	if c.query.err != nil {
 		return c.query.err
 	}
-	all, trust, err := s.registry.Namespaces(c.ctx, consistency)
+	all, trust, err := s.registry.Namespaces(consistency)
 	if c.mark(trust); err != nil {
 		return err
 	}

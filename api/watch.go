@@ -26,7 +26,7 @@ func (s *Server) watch(c *call) error {
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
 	control := http.NewResponseController(c.Response().Writer)
-	watcher, trust, err := s.registry.Watch(ctx, c.namespace, filter, consistency, func() {
+	watcher, trust, err := s.registry.Watch(c.namespace, filter, consistency, func() {
 		end(os.ErrDeadlineExceeded)
 		_ = control.SetWriteDeadline(time.Now()) // This ends a write that is blocked.
 	})

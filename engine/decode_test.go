@@ -128,7 +128,7 @@ func TestRefusalsNameTheFieldAndTheValue(t *testing.T) {
 func TestLimitsAreTooLarge(t *testing.T) {
 	for body, limits := range map[string]engine.Limits{
 		sample: {PayloadBytes: 3},
-		`{"workers":[` + strings.Repeat("{},", 1<<20) + `{}]}`: {},
+		`{"workers":[` + strings.Repeat("{},", 1<<20) + `{}]}`:                                                   {},
 		strings.Replace(sample, `["0xf`, `[1, "0xf`, 1):                                                          {Addresses: 1},
 		strings.Replace(sample, `{"tp": 1}`, `{"tp": 4097}`, 1):                                                  {},
 		strings.Replace(sample, `{"tp": 1}`, `{"dp": 1048576, "pp": 1048576, "tp": 1048576, "pcp": 1048576}`, 1): {},

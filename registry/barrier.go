@@ -28,24 +28,31 @@ type barrier struct {
 }
 
 type round struct {
-	deadline time.Time
-	done     chan struct{}
-	err      error
+	done chan struct{}
+	err  error
+	// late is closed roundTimeout after the first caller came, which may be
+	// long before the read is sent.
+	late  chan struct{}
+	timer *time.Timer
 }
 
 func newBarrier() *barrier { return &barrier{kick: make(chan struct{}, 1)} }
 
-// sync returns once the view has every write acknowledged before the call, or
-// with an error after roundTimeout.
-func (r *Registry) sync(ctx context.Context) error {
-	b := r.barrier
+func (b *barrier) join() *round {
 	b.mu.Lock()
+	defer b.mu.Unlock()
 	if b.next == nil {
-		b.next = &round{deadline: time.Now().Add(roundTimeout), done: make(chan struct{})}
+		late := make(chan struct{})
+		b.next = &round{done: make(chan struct{}), late: late, timer: time.AfterFunc(roundTimeout, func() { close(late) })}
 		b.kick <- struct{}{}
 	}
-	round := b.next
-	b.mu.Unlock()
+	return b.next
+}
+
+// sync returns once the view has every write acknowledged before the call, or
+// with an error once etcd has had roundTimeout to answer.
+func (r *Registry) sync(ctx context.Context) error {
+	round := r.barrier.join()
 	select {
 	case <-round.done:
 		return round.err
@@ -53,6 +60,17 @@ func (r *Registry) sync(ctx context.Context) error {
 		return ctx.Err()
 	case <-r.life.Done():
 		return r.life.Err()
+	}
+}
+
+// syncPromptly is sync for a read, which would rather be stale than slow.
+func (r *Registry) syncPromptly() bool {
+	round := r.barrier.join()
+	select {
+	case <-round.done:
+		return round.err == nil
+	case <-round.late:
+		return false
 	}
 }
 
@@ -69,12 +87,13 @@ func (r *Registry) runBarrier(ctx context.Context) {
 		b.next = nil
 		b.mu.Unlock()
 		began := time.Now()
-		roundCtx, cancel := context.WithDeadline(ctx, round.deadline)
+		roundCtx, cancel := context.WithTimeout(ctx, roundTimeout)
 		round.err = r.catchUp(roundCtx)
 		cancel()
 		if ctx.Err() == nil {
 			r.view.contact(began, round.err)
 		}
+		round.timer.Stop()
 		close(round.done)
 	}
 }

@@ -1,7 +1,6 @@
 package registry
 
 import (
-	"context"
 	"slices"
 	"strconv"
 	"sync"
@@ -47,8 +46,8 @@ type Watcher struct {
 // Watch starts a watcher, which must be closed. It uses only the filter's Role,
 // Model and Labels. If the watcher falls too far behind it gets no more events,
 // and cutOff, which must not block, is called.
-func (r *Registry) Watch(ctx context.Context, namespace string, f Filter, c Consistency, cutOff func()) (*Watcher, Trust, error) {
-	failed := r.refresh(ctx, c)
+func (r *Registry) Watch(namespace string, f Filter, c Consistency, cutOff func()) (*Watcher, Trust, error) {
+	failed := r.refresh(c)
 	v := r.view
 	v.mu.Lock()
 	defer v.unlock()

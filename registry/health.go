@@ -125,7 +125,7 @@ const (
 
 // refresh brings the view up to date if the read needs that, and reports
 // whether it had to and could not.
-func (r *Registry) refresh(ctx context.Context, c Consistency) (failed bool) {
+func (r *Registry) refresh(c Consistency) (failed bool) {
 	r.view.mu.RLock()
 	away, following := r.view.health.away, r.view.following.Err() == nil
 	r.view.mu.RUnlock()
@@ -133,12 +133,12 @@ func (r *Registry) refresh(ctx context.Context, c Consistency) (failed bool) {
 	if c == Cached || away || r.store.Embedded && following {
 		return away
 	}
-	return r.sync(ctx) != nil
+	return !r.syncPromptly()
 }
 
 // read runs see on the view, under the read lock.
-func (r *Registry) read(ctx context.Context, c Consistency, see func(*view) error) (Trust, error) {
-	failed := r.refresh(ctx, c)
+func (r *Registry) read(c Consistency, see func(*view) error) (Trust, error) {
+	failed := r.refresh(c)
 	v := r.view
 	v.mu.RLock()
 	defer v.mu.RUnlock()

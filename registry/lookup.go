@@ -9,7 +9,7 @@ import (
 	"github.com/kvregistry/kvregistry/plan"
 )
 
-// Any, as a rank on one axis, means all of them, or none given.
+// Any stands for all the ranks on one axis, or for none given.
 const Any = -1
 
 // Terms are the conditions of a lookup.
@@ -96,7 +96,7 @@ func (r *Registry) resolve(ctx context.Context, terms Terms, find finder) (Reply
 			gone chan struct{}
 			wait *gathering
 		)
-		trust, err := r.read(ctx, consistency, func(v *view) (err error) {
+		trust, err := r.read(consistency, func(v *view) (err error) {
 			var on topic
 			if t, on, err = find(v); err == nil && t.boot == vanished {
 				err = engine.Errorf(engine.CodeUnavailable, "the workers of %s have just left etcd: try again", vanished.Summary.Name)

@@ -15,12 +15,12 @@ import (
 )
 
 // Engines returns the engines that fit a filter, by name.
-func (r *Registry) Engines(ctx context.Context, namespace string, f Filter, c Consistency) ([]*Boot, Trust, error) {
+func (r *Registry) Engines(namespace string, f Filter, c Consistency) ([]*Boot, Trust, error) {
 	var (
 		boots   []*Boot
 		partner *Boot
 	)
-	trust, err := r.read(ctx, c, func(v *view) error {
+	trust, err := r.read(c, func(v *view) error {
 		boots = slices.Collect(v.boots(namespace))
 		if f.PairsWith == "" {
 			return nil
@@ -48,9 +48,9 @@ func sortByName(boots []*Boot) {
 }
 
 // Get returns the named engines in any state, as of one moment, or CodeNotFound.
-func (r *Registry) Get(ctx context.Context, namespace string, c Consistency, names ...string) ([]*Boot, Trust, error) {
+func (r *Registry) Get(namespace string, c Consistency, names ...string) ([]*Boot, Trust, error) {
 	boots := make([]*Boot, len(names))
-	trust, err := r.read(ctx, c, func(v *view) error {
+	trust, err := r.read(c, func(v *view) error {
 		for i, name := range names {
 			at := ref{namespace, name}
 			if boots[i] = v.boot(at); boots[i] == nil {
@@ -105,9 +105,9 @@ func (r *Registry) Ranks(ctx context.Context, b *Boot, trust Trust) engine.Ranks
 }
 
 // Namespaces returns the namespaces that hold engines, by name.
-func (r *Registry) Namespaces(ctx context.Context, c Consistency) ([]engine.Namespace, Trust, error) {
+func (r *Registry) Namespaces(c Consistency) ([]engine.Namespace, Trust, error) {
 	var all []engine.Namespace
-	trust, err := r.read(ctx, c, func(v *view) error {
+	trust, err := r.read(c, func(v *view) error {
 		for _, name := range slices.Sorted(maps.Keys(v.spaces)) {
 			all = append(all, engine.Namespace{Name: name, Engines: countStates(v.spaces[name])})
 		}

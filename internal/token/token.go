@@ -3,18 +3,14 @@ package token
 
 import (
 	"bytes"
-	"crypto/rand"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
-	"os"
 	"slices"
 	"strings"
 
-	"github.com/google/renameio/v2"
 	"go.yaml.in/yaml/v3"
 
 	"github.com/kvregistry/kvregistry/engine"
@@ -109,40 +105,4 @@ func Parse(data []byte) (Set, error) {
 		set[[sha256.Size]byte(sum)] = g
 	}
 	return set, nil
-}
-
-// Add makes a token, appends its grant to the file, which it creates if need
-// be, and returns the token. The file's comments and permissions are kept.
-func Add(path string, g Grant) (secret string, err error) {
-	if err := g.check(); err != nil {
-		return "", err
-	}
-	data, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) || err == nil && len(bytes.TrimSpace(data)) == 0 {
-		data = []byte("tokens: []\n")
-	} else if err != nil {
-		return "", err
-	}
-	var doc, entry yaml.Node
-	if _, err := Parse(data); err != nil {
-		return "", fmt.Errorf("%s: %w", path, err)
-	}
-	secret = "kvr_" + strings.ToLower(rand.Text())
-	sum := sha256.Sum256([]byte(secret))
-	g.SHA256 = hex.EncodeToString(sum[:])
-	if err := errors.Join(yaml.Unmarshal(data, &doc), entry.Encode(g)); err != nil {
-		return "", err
-	}
-	list := doc.Content[0].Content[1] // Parse found one key, whose value is a list.
-	list.Content, list.Style = append(list.Content, &entry), 0
-	var out bytes.Buffer
-	enc := yaml.NewEncoder(&out)
-	enc.SetIndent(2)
-	if err := enc.Encode(&doc); err != nil {
-		return "", err
-	}
-	if err := renameio.WriteFile(path, out.Bytes(), 0o600); err != nil {
-		return "", fmt.Errorf("writing %s: %w", path, err)
-	}
-	return secret, nil
 }
