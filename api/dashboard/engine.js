@@ -1,0 +1,68 @@
+// The panel of one engine.
+
+import { bootTimeline } from "./boots.js";
+import { confirmAction } from "./confirm.js";
+import { h } from "./dom.js";
+import { isFinal } from "./fleet.js";
+import { isTroubled, takes } from "./groups.js";
+import { enginePicker } from "./pair.js";
+import { ago, doubtOf, notice, panelHead, section, stateBadge, unknownEngine } from "./parts.js";
+import { pairLink } from "./place.js";
+import { rankGrid } from "./ranks.js";
+import { layout, modelName, sentence, some, why } from "./words.js";
+
+export function enginePanel(view) {
+  const engine = view.engines.get(view.place.engine);
+  if (!engine) return [panelHead(view, h("h2", view.place.engine)), unknownEngine(view, view.place.engine)];
+  return [
+    panelHead(view, h("h2", engine.name), stateBadge(engine)),
+    h("div", notices(view, engine)),
+    h("div.buttons", partnerPickers(view, engine), actions(view, engine)),
+    section("Ranks", rankGrid(view, engine)),
+    section("Boots", bootTimeline(view, engine)),
+    section("Spec", facts(engine)),
+  ];
+}
+
+function notices(view, engine) {
+  const { drain, state } = engine;
+  const doubt = doubtOf(view, engine);
+  return [
+    doubt && notice("warn", sentence(doubt), " This is its last known state."),
+    state === "down" && notice(isTroubled(engine) ? "bad" : "info", isFinal(engine) ? `This boot is over: ${engine.reason}.` : "Its leases expired. The same boot may return."),
+    (state === "incomplete" || state === "unready") && notice("warn", sentence(why(engine, 12))),
+    drain && notice("info", "Drained ", ago(drain.at), drain.by && ` by ${drain.by}`, drain.sticky && ", across restarts", drain.reason ? `: ${drain.reason}` : "."),
+    engine.warnings.includes("engine_id_reused") && notice("warn", "It reuses an earlier boot's engine id, so peers that cache by id will not notice the restart."),
+  ];
+}
+
+function partnerPickers(view, engine) {
+  return [
+    takes(engine, "prefill") && enginePicker(view, { side: "decode", label: "Pair with a decode…", near: engine, linkTo: (name) => pairLink(view.place, engine.name, name) }),
+    takes(engine, "decode") && enginePicker(view, { side: "prefill", label: "Pair with a prefill…", near: engine, linkTo: (name) => pairLink(view.place, name, engine.name) }),
+  ];
+}
+
+function actions(view, engine) {
+  const button = (action) => h("button", { key: action === "Evict" ? action : "drain", class: action === "Evict" && "danger", onclick: () => confirmAction(view, action, engine) }, `${action}…`);
+  return [engine.drain ? button("Undrain") : !isFinal(engine) && button("Drain"), !isFinal(engine) && button("Evict")];
+}
+
+function facts(engine) {
+  const given = (object) => Object.entries(object ?? {}).filter(([, value]) => value !== undefined).map(([key, value]) => h("code.chip", `${key}=${value}`));
+  const { layers, kv_heads, mla } = engine.model;
+  const rows = {
+    Role: `${engine.role}, by ${engine.connector}`,
+    Model: [modelName(engine.model), " ", given({ layers, kv_heads, mla })],
+    Layout: layout(engine.parallel) + (engine.parallel.dp_offset ? `, from DP rank ${engine.parallel.dp_offset}` : ""),
+    KV: given(engine.kv),
+    Features: engine.features?.join(", "),
+    Endpoint: engine.endpoint,
+    Bootstrap: engine.bootstrap && `${engine.bootstrap.host}, port ${engine.bootstrap.port}`,
+    "Engine ids": some([...new Set(engine.replicas.map((replica) => replica.engine_id).filter(Boolean))], 8),
+    Labels: given(engine.labels),
+    Boot: [h("code", engine.boot_id)],
+    Version: engine.version && [h("code", engine.version)],
+  };
+  return h("dl", Object.entries(rows).map(([name, value]) => value?.length > 0 && [h("dt", name), h("dd", value)]));
+}

@@ -1,0 +1,35 @@
+import { overviewLink, place } from "./place.js";
+
+const search = document.getElementById("search");
+const panel = document.getElementById("panel");
+const engineLinks = () => [...document.querySelectorAll("#fleet tbody a")];
+const openLink = () => document.querySelector("#fleet tr.open a");
+
+function move(step) {
+  const links = engineLinks();
+  const at = links.indexOf(panel.contains(document.activeElement) ? openLink() : document.activeElement);
+  links[Math.min(Math.max(at + step, 0), links.length - 1)]?.focus();
+}
+
+function back() {
+  const row = openLink();
+  location.hash = overviewLink(place());
+  row?.focus();
+}
+
+function commandFor({ key, target }) {
+  if (target === search) return { ArrowDown: () => move(1), Enter: () => engineLinks()[0]?.click() }[key];
+  if (target.matches("select")) return { Escape: back }[key];
+  const arrows = target.matches("#fleet tbody a") && { ArrowDown: () => move(1), ArrowUp: () => move(-1) };
+  return { "/": () => (search.focus(), search.select()), j: () => move(1), k: () => move(-1), Escape: back, ...arrows }[key];
+}
+
+export function bindKeys() {
+  document.addEventListener("keydown", (event) => {
+    if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing || document.querySelector("dialog[open]")) return;
+    const command = commandFor(event);
+    if (!command) return;
+    event.preventDefault();
+    command();
+  });
+}

@@ -1,0 +1,61 @@
+// The panel when nothing is open: what is wrong, and what restarted.
+
+import { h } from "./dom.js";
+import { MOST_HISTORIES, MOST_PLANS, findMismatches } from "./findings.js";
+import { isTroubled, lackOf } from "./groups.js";
+import { ago, engineAnchor, section } from "./parts.js";
+import { link, pairLink } from "./place.js";
+import { modelName, number, sentence, some, why } from "./words.js";
+
+const MOST_OF_A_KIND = 6;
+
+export function overview(view) {
+  if (!view.session.fleet.synced) return h("p.quiet", "What needs attention will be listed here.");
+  return [section("Needs attention", troubles(view)), section("Restarted in the last hour", restarts(view))];
+}
+
+const item = (tone, key, title, detail) => h("li", { key, class: tone }, h("div", title), h("div.quiet", detail));
+
+function firstFew(things, noun, describe) {
+  const rest = things.length - MOST_OF_A_KIND;
+  return [...things.slice(0, MOST_OF_A_KIND).map(describe), ...(rest > 0 ? [h("li.quiet", { key: noun }, `and ${number(rest)} more ${noun}`)] : [])];
+}
+
+function troubles(view) {
+  const { groups, place, session } = view;
+  const engines = groups.flatMap((group) => group.engines);
+  const mismatches = findMismatches(session, groups);
+  const inState = (state, tone) =>
+    firstFew(engines.filter((e) => e.state === state && isTroubled(e)), state, (e) =>
+      item(tone, `${state} ${e.name}`, [engineAnchor(view, e), ` is ${state}`], sentence([why(e, 4), e.hosts.length > 0 && `seen on ${some(e.hosts, 2)}`].filter(Boolean).join("; "))));
+  const items = [
+    ...firstFew(groups.filter((group) => group.lacks.length > 0), "groups that cannot serve", (group) =>
+      item("bad", group.key, [h("a", { href: link(place, { q: modelName(group.model), state: "" }) }, modelName(group.model)), ` has ${lackOf(group)}`], "No request can be routed through this group.")),
+    ...firstFew(mismatches.found, "kinds of pair", ({ producer, consumer, pairs, reasons }) =>
+      item("bad", `pair ${producer.name} ${consumer.name}`,
+        [h("a", { href: pairLink(place, producer.name, consumer.name) }, `${producer.name} → ${consumer.name}`), " cannot pair", pairs > 1 && ` (${number(pairs)} such pairs)`],
+        reasons[0].detail)),
+    ...inState("incomplete", "warn"),
+    ...inState("down", "bad"),
+    ...inState("unready", "warn"),
+    ...firstFew(engines.filter((e) => e.state !== "down" && e.warnings.length > 0), "reused ids", (e) =>
+      item("warn", `reused ${e.name}`, [engineAnchor(view, e), " reuses an engine id"], "Peers that cache by it will not notice the restart.")),
+  ];
+  const sure = session.live && session.fleet.settled && !mismatches.pending;
+  return [
+    items.length > 0 ? h("ul.findings", items) : h("p.quiet", sure ? "Nothing." : "Nothing so far."),
+    mismatches.partial && h("p.quiet", `Only the first ${MOST_PLANS} kinds of pair were checked.`),
+  ];
+}
+
+function restarts(view) {
+  const { found, pending, partial } = view.restarts;
+  const items = [...found.values()].map(({ engine, previous, times }) => {
+    const ending = previous.reason === "superseded" ? "was replaced while it still held a lease" : previous.reason === "evicted" ? "was evicted" : previous.reason;
+    return item("info", engine.name, [engineAnchor(view, engine), " ", ago(engine.started_at), times > 1 && [", ", h("b", `${times} times`)]], `The boot before ${ending}.`);
+  });
+  return [
+    items.length > 0 ? h("ul.findings", items) : h("p.quiet", pending ? "None so far." : "None."),
+    partial && h("p.quiet", `Only the ${MOST_HISTORIES} newest boots were checked.`),
+  ];
+}

@@ -1,0 +1,72 @@
+// The panel of a producer and a consumer: their links, or why they have none.
+
+import { h } from "./dom.js";
+import { groupKey, takes } from "./groups.js";
+import { linkDrawing } from "./links.js";
+import { awaited, engineAnchor, notice, panelHead, section, stateBadge, unknownEngine } from "./parts.js";
+import { pairLink } from "./place.js";
+import { layout, modelName, why } from "./words.js";
+
+// The last column says whether two values are meant to be equal.
+const FIELDS = [
+  ["role", (e) => e.role, false],
+  ["layout", (e) => layout(e.parallel), false],
+  ["connector", (e) => e.connector, true],
+  ["model", (e) => e.model.name, true],
+  ["revision", (e) => e.model.revision, true],
+  ["layers", (e) => e.model.layers, true],
+  ["KV heads", (e) => e.model.kv_heads, true],
+  ["MLA", (e) => e.model.mla, true],
+  ["KV dtype", (e) => e.kv?.dtype, true],
+  ["block size", (e) => e.kv?.block_size, true],
+  ["KV layout", (e) => e.kv?.layout, true],
+  ["KV hash", (e) => e.kv?.hash, true],
+  ["features", (e) => e.features?.join(", "), true],
+];
+
+export function pairPanel(view) {
+  const { place } = view;
+  const producer = view.engines.get(place.producer);
+  const consumer = view.engines.get(place.consumer);
+  const head = [
+    panelHead(view, h("h2", `${place.producer} → ${place.consumer}`)),
+    h("div.buttons",
+      enginePicker(view, { side: "prefill", label: "Another prefill…", near: consumer, linkTo: (name) => pairLink(place, name, place.consumer) }),
+      enginePicker(view, { side: "decode", label: "Another decode…", near: producer, linkTo: (name) => pairLink(place, place.producer, name) })),
+  ];
+  if (!producer || !consumer) return [head, unknownEngine(view, producer ? place.consumer : place.producer)];
+  const reply = view.session.plan(producer, consumer);
+  return [head, h("div", reply.value ? verdict(view, reply.value, producer, consumer) : awaited(reply)), section("Specs", comparison(view, producer, consumer))];
+}
+
+function verdict(view, plan, producer, consumer) {
+  const unroutable = [...new Set([producer, consumer])].filter((engine) => engine.state !== "ready").map((engine) =>
+    notice("warn", engineAnchor(view, engine), ` is ${engine.state}${why(engine) ? ` (${why(engine, 4)})` : ""}, so nothing is routed to it.`));
+  if (plan.compatible) return [notice("good", h("b", "Their specs can pair.")), unroutable, section("Links", linkDrawing(plan, producer, consumer))];
+  const reasons = plan.reasons.map(({ code, detail }) => h("li.bad", h("code", code), h("div", detail)));
+  return [notice("bad", h("b", "They cannot pair.")), unroutable, section("Reasons", h("ul.findings", reasons))];
+}
+
+function comparison(view, ...engines) {
+  const rows = FIELDS.map(([name, read, shared]) => {
+    const [a, b] = engines.map(read);
+    return (a ?? b) !== undefined && h("tr", { class: shared && a !== b && "differs" }, h("th", { scope: "row" }, name), [a, b].map((value) => h("td", String(value ?? "—"))));
+  });
+  return h("table.facts.specs",
+    h("thead", h("tr", h("td"), engines.map((engine) => h("th", engineAnchor(view, engine))))),
+    h("tbody", h("tr", h("th", { scope: "row" }, "state"), engines.map((engine) => h("td", stateBadge(engine)))), rows));
+}
+
+/** A menu of the engines that can take a side, with the group of near first. */
+export function enginePicker(view, { side, label, near, linkTo }) {
+  const own = near && groupKey(near);
+  const options = view.groups.toSorted((a, b) => (b.key === own) - (a.key === own)).map((group) => {
+    const engines = group.engines.filter((engine) => takes(engine, side) && engine !== near);
+    return engines.length > 0 && h("optgroup", { key: group.key, label: modelName(group.model) }, engines.map(({ name }) => h("option", { key: name }, name)));
+  });
+  const onchange = ({ target }) => {
+    if (target.value) location.hash = linkTo(target.value);
+    target.value = "";
+  };
+  return h("select", { key: side, "aria-label": label, onchange }, h("option", { value: "" }, label), options);
+}

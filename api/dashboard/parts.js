@@ -1,0 +1,32 @@
+// The pieces that several views show.
+
+import { h } from "./dom.js";
+import { engineLink, overviewLink } from "./place.js";
+import { age, sentence, utc } from "./words.js";
+
+export const stateBadge = (engine) => h("span.state", { class: engine.state }, engine.state);
+export const ago = (time) => h("time", { datetime: time, title: utc(time) }, `${age(time)} ago`);
+export const engineAnchor = (view, engine) => h("a", { href: engineLink(view.place, engine.name) }, engine.name);
+export const notice = (tone, ...content) => h("p.notice", { class: tone }, content);
+export const section = (title, ...content) => h("section", { key: title }, h("h3", title), content);
+
+export function panelHead(view, ...content) {
+  return h("div.head", content, h("a.close", { href: overviewLink(view.place), "aria-label": "Close" }, "×"));
+}
+
+/** Stands in for a reply that has not come. */
+export const awaited = ({ error }) => (error ? notice("warn", sentence(error.message)) : h("p.quiet", "Loading…"));
+
+export function unknownEngine(view, name) {
+  if (!view.session.fleet.synced) return h("p.quiet", "Waiting for the registry…");
+  const doubt = view.session.fleet.settled ? "" : " The registry is unsettled, so it may yet appear.";
+  return notice("warn", `Namespace ${view.session.namespace} has no engine ${name}.${doubt}`);
+}
+
+/** Says what an unsettled registry reports in place of what is shown. */
+export function doubtOf(view, engine) {
+  const theirs = view.session.fleet.doubted.get(engine.name);
+  if (theirs === undefined || theirs?.boot_id === engine.boot_id && theirs.state === engine.state) return "";
+  if (theirs === null) return "unconfirmed: the registry has lost it";
+  return `unconfirmed: the registry ${theirs.boot_id === engine.boot_id ? `says ${theirs.state}` : "has an older boot"}`;
+}

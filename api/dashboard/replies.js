@@ -1,0 +1,52 @@
+// Views ask for what the stream does not carry each time they are drawn, and get the latest reply.
+
+import { call } from "./api.js";
+
+// A browser opens six connections to a server. The watch has one, and a drain must find one free.
+const MOST_IN_FLIGHT = 3;
+const RETRY_MS = 3000;
+
+export class Replies {
+  #entries = new Map();
+  #inFlight = 0;
+  #onChange;
+
+  constructor(onChange) {
+    this.#onChange = onChange;
+  }
+
+  /**
+   * Returns {value, error}; both are absent at first. A value that was read for
+   * another subject, such as an earlier boot, is never returned. A new stamp, or
+   * age, has it read again, and the old value stands until then.
+   */
+  read(path, { subject = "", stamp = "", maxAge = Infinity } = {}) {
+    const key = `${path} ${subject}`;
+    if (!this.#entries.has(key)) this.#entries.set(key, {});
+    const entry = this.#entries.get(key);
+    entry.wanted = true;
+    const due = entry.stamp !== stamp || Date.now() - entry.at > (entry.error ? RETRY_MS : maxAge);
+    if (due && !entry.loading && this.#inFlight < MOST_IN_FLIGHT) this.#load(entry, path, stamp);
+    return entry;
+  }
+
+  /** Forgets what nobody has read since the last sweep. */
+  sweep() {
+    for (const [key, entry] of this.#entries) {
+      if (!entry.wanted) this.#entries.delete(key);
+      entry.wanted = false;
+    }
+  }
+
+  async #load(entry, path, stamp) {
+    entry.loading = true;
+    this.#inFlight++;
+    const outcome = await call("GET", path).then(
+      (value) => ({ value, error: null }),
+      (error) => ({ error }),
+    );
+    Object.assign(entry, outcome, { stamp, at: Date.now(), loading: false });
+    this.#inFlight--;
+    this.#onChange();
+  }
+}

@@ -1,0 +1,74 @@
+// One namespace, as one token sees it.
+
+import { enginePath, namespacePath } from "./api.js";
+import { Fleet } from "./fleet.js";
+import { Replies } from "./replies.js";
+import { watch } from "./watch.js";
+
+export class Session {
+  fleet = new Fleet();
+  /** Why the stream is not being read, or null. */
+  error = null;
+  live = false;
+  heardAt = 0;
+  #stop = () => {};
+  #onChange;
+
+  constructor(namespace, onChange) {
+    this.namespace = namespace;
+    this.replies = new Replies(onChange);
+    this.#onChange = onChange;
+  }
+
+  resume() {
+    this.pause();
+    this.#stop = watch(this.namespace, {
+      onEvent: (event, data) => {
+        this.fleet.apply(event, data);
+        Object.assign(this, { error: null, live: true, heardAt: Date.now() });
+        this.#onChange();
+      },
+      onError: (error) => {
+        Object.assign(this, { error, live: false });
+        this.#onChange();
+      },
+    });
+  }
+
+  pause() {
+    this.#stop();
+    this.live = false;
+  }
+
+  /** The watched engines by name, with those that went down too long ago for a snapshot. */
+  engines() {
+    if (!this.fleet.synced) return new Map();
+    const down = this.replies.read(`${namespacePath(this.namespace)}/engines?state=down`, { maxAge: 60_000 });
+    return new Map([...(down.value?.engines ?? []).map((engine) => [engine.name, engine]), ...this.fleet.engines]);
+  }
+
+  history(engine) {
+    return this.replies.read(`${enginePath(engine)}/history`, { subject: engine.boot_id, stamp: `${engine.state} ${engine.reason}` });
+  }
+
+  ranks(engine) {
+    return this.replies.read(`${enginePath(engine)}/ranks`, { subject: engine.boot_id, stamp: `${engine.state} ${engine.version}`, maxAge: 2000 });
+  }
+
+  plan(producer, consumer) {
+    const path = `${namespacePath(this.namespace)}/plan?producer=${producer.name}&consumer=${consumer.name}`;
+    return this.replies.read(path, { subject: `${producer.boot_id} ${consumer.boot_id}` });
+  }
+
+  /** The stream says that the registry is unsettled; only the status says why. */
+  status() {
+    if (!this.live) return undefined;
+    const { settled } = this.fleet;
+    return this.replies.read("v1/status?consistency=cached", { subject: settled, maxAge: settled ? 60_000 : 1000 }).value;
+  }
+
+  namespaces() {
+    if (this.error?.code === "unauthenticated") return [];
+    return this.replies.read("v1/namespaces?consistency=cached", { maxAge: 10_000 }).value?.namespaces.map(({ name }) => name) ?? [];
+  }
+}
