@@ -20,25 +20,28 @@ func (p *Printer) Description(d *operate.Description) {
 	if rows := rankRows(d); len(rows) > 0 {
 		p.Line("")
 		p.Line("Ranks:")
-		p.table("  ", []column{{"RANK", whole}, {"STATE", whole}, {"HOST", whole}, {"LEASE LEFT", whole}, {"PORTS", cut}, {"ENGINE ID", optional}}, rows)
+		p.table("  ", []column{{"RANK", whole}, {"STATE", whole}, {"HOST", whole}, {"LEASE LEFT", whole}, {"PORTS", whole}, {"ENGINE ID", optional}}, rows)
 	}
 
 	p.Line("")
 	p.Line("Boots, newest first:")
 	rows := make([][]string, len(d.Boots))
 	for i, b := range d.Boots {
-		rows[i] = []string{ShortID(b.BootID), p.ago(b.StartedAt), p.ago(b.EndedAt), outcome(b), some(b.Hosts, 4)}
+		rows[i] = []string{shortID(b.BootID), p.ago(b.StartedAt), p.ago(b.EndedAt), outcome(b), some(b.Hosts, 4)}
 	}
 	p.table("  ", []column{{"BOOT", whole}, {"STARTED", whole}, {"ENDED", optional}, {"OUTCOME", whole}, {"HOSTS", cut}}, rows)
 	if d.SplitBoot() {
 		p.Line("")
 		p.paragraph("", fmt.Sprintf("Boot %s is missing ranks, and it superseded boot %s on %s soon after that one started. "+
-			"If both are processes of one engine, give them all one boot id.", ShortID(s.BootID), ShortID(d.Boots[1].BootID), some(d.Boots[1].Hosts, 4)))
+			"If both are processes of one engine, give them all one boot id.", shortID(s.BootID), shortID(d.Boots[1].BootID), some(d.Boots[1].Hosts, 4)))
 	}
 }
 
 func outcome(b engine.Boot) string {
-	return cmp.Or(b.Reason, "current") + unlessZero(" by %s", ShortID(b.SupersededBy))
+	if b.Reason == engine.ReasonSuperseded {
+		return b.Reason + unlessZero(" by %s", shortID(b.SupersededBy))
+	}
+	return cmp.Or(b.Reason, "current")
 }
 
 func rankRows(d *operate.Description) [][]string {

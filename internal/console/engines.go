@@ -21,12 +21,12 @@ func (p *Printer) Engines(engines []engine.Summary, wide bool) {
 	rows := make([][]string, len(engines))
 	for i := range engines {
 		s := &engines[i]
-		boot, hosts, connector, endpoint, labels := ShortID(s.BootID), some(s.Hosts, 1), "", "", ""
+		boot, hosts, connector, endpoint, labels := shortID(s.BootID), some(s.Hosts, 1), "", "", ""
 		if wide {
 			boot, hosts, connector, endpoint, labels = s.BootID, strings.Join(s.Hosts, ","), string(s.Connector), s.Endpoint, pairs(s.Labels)
 		}
 		rows[i] = []string{
-			s.Name, string(s.Role), string(s.State), ModelName(s.Model), span(p.Now().Sub(s.StartedAt)), layout(s.Parallel),
+			s.Name, string(s.Role), string(s.State), modelName(s.Model), span(p.Now().Sub(s.StartedAt)), layout(s.Parallel),
 			boot, hosts, connector, endpoint, labels, given(why(s, 2), strings.Join(s.Warnings, ", ")),
 		}
 	}
@@ -53,7 +53,8 @@ func (p *Printer) Engine(s *engine.Summary) {
 	}
 	p.field("Role", string(s.Role))
 	p.field("Connector", given(string(s.Connector), strings.Join(s.Features, ", ")))
-	p.field("Model", given(ModelName(s.Model), unlessZero("%d layers", s.Model.Layers), unlessZero("%d KV heads", s.Model.KVHeads),
+	p.field("Model", given(modelName(s.Model), either(s.Model.Layers > 0, count(s.Model.Layers, "layer"), ""),
+		either(s.Model.KVHeads > 0, count(s.Model.KVHeads, "KV head"), ""),
 		either(s.Model.MLA != nil && *s.Model.MLA, "MLA", "")))
 	p.field("KV", given(s.KV.DType, unlessZero("block size %d", s.KV.BlockSize), s.KV.Layout, unlessZero("hash %s", s.KV.Hash)))
 	p.field("Layout", given(layout(s.Parallel), unlessZero("DP offset %d", s.Parallel.DPOffset), either(s.Workerless, "workerless", "")))
@@ -81,13 +82,13 @@ func (p *Printer) Workers(l *engine.Lookup) {
 		}
 		rows[i] = []string{rankName(l.Engine.Parallel, w.Rank), w.Host, pairs(w.Ports), addresses, payload, w.EngineID}
 	}
-	p.table("", []column{{"RANK", whole}, {"HOST", whole}, {"PORTS", cut}, {"KV ADDRESSES", whole}, {"PAYLOAD", optional}, {"ENGINE ID", optional}}, rows)
+	p.table("", []column{{"RANK", whole}, {"HOST", whole}, {"PORTS", whole}, {"KV ADDRESSES", whole}, {"PAYLOAD", optional}, {"ENGINE ID", optional}}, rows)
 }
 
 // Change writes one line of a watch.
 func (p *Printer) Change(s engine.Summary) {
-	p.Line("%s  %s  %s  boot %s%s  %s", p.Now().Format("15:04:05.000"), s.Name, state(&s, 4), ShortID(s.BootID),
-		unlessZero("  version %s", ShortID(s.Version)), some(s.Hosts, 2))
+	p.Line("%s  %s  %s  boot %s%s  %s", p.Now().Format("15:04:05.000"), s.Name, state(&s, 4), shortID(s.BootID),
+		unlessZero("  version %s", shortID(s.Version)), some(s.Hosts, 2))
 }
 
 // ChangeJSON is Change as one line of JSON.
@@ -117,7 +118,7 @@ func (p *Printer) WatchStatus(s client.TableStatus) {
 // Gaps warns of the sides that would be left with no ready engine.
 func (p *Printer) Gaps(gaps []operate.Gap) {
 	for _, g := range gaps {
-		p.Remark("warning: this leaves %s with no ready %s engine", ModelName(engine.Model{Name: g.Model, Revision: g.Revision}), g.Role)
+		p.Remark("warning: without %s, %s has no ready %s engine", some(g.Leaving, 4), modelName(engine.Model{Name: g.Model, Revision: g.Revision}), g.Role)
 	}
 }
 

@@ -58,7 +58,7 @@ func (p *Printer) obstacle(m *operate.Match) string {
 	case m.EarlierBoot != nil:
 		b := m.EarlierBoot
 		return fmt.Sprintf("%s is the engine id of an earlier boot of %s: %s, %s %s. Whoever still uses it holds dead addresses, and must look %s up again.",
-			m.Given, s.Name, ShortID(b.BootID), cmp.Or(b.Reason, "ended"), p.ago(b.EndedAt), s.Name)
+			m.Given, s.Name, shortID(b.BootID), cmp.Or(b.Reason, "ended"), p.ago(b.EndedAt), s.Name)
 	case s.State == engine.Down, s.State == engine.Incomplete:
 		return s.Name + " is " + state(s, 32)
 	default:
@@ -75,7 +75,7 @@ func (p *Printer) side(title string, m *operate.Match) {
 		routed = "so routers skip it"
 	}
 	p.field(title, given(s.Name, state(s, 2), routed, string(s.Connector), layout(s.Parallel),
-		fmt.Sprintf("boot %s started %s", ShortID(s.BootID), p.ago(s.StartedAt)), strings.Join(s.Warnings, ", "), found))
+		fmt.Sprintf("boot %s started %s", shortID(s.BootID), p.ago(s.StartedAt)), strings.Join(s.Warnings, ", "), found))
 }
 
 // links draws producer workers down and consumer workers across.

@@ -35,8 +35,8 @@ func (p *Printer) moment(t time.Time) string {
 	return fmt.Sprintf("%s (%s)", t.UTC().Format(time.RFC3339), p.ago(t))
 }
 
-// ShortID is the start of a boot id or version: enough to tell two apart by eye.
-func ShortID(id string) string { return fmt.Sprintf("%.8s", id) }
+// shortID is the start of a boot id or version: enough to tell two apart by eye.
+func shortID(id string) string { return fmt.Sprintf("%.8s", id) }
 
 func count(n int, noun string) string {
 	if n == 1 {
@@ -81,8 +81,8 @@ func pairs[V any](m map[string]V) string {
 	return strings.Join(list, ",")
 }
 
-// ModelName names a model with its revision.
-func ModelName(m engine.Model) string { return m.Name + unlessZero("@%s", m.Revision) }
+// modelName names a model with its revision.
+func modelName(m engine.Model) string { return m.Name + unlessZero("@%s", m.Revision) }
 
 func layout(p engine.Parallel) string {
 	var parts []string
@@ -124,7 +124,7 @@ func why(s *engine.Summary, ranks int) string {
 	if s.State == engine.Incomplete {
 		return "missing " + missingRanks(s, ranks)
 	}
-	return s.Reason + unlessZero(" by boot %s", ShortID(s.SupersededBy))
+	return s.Reason + unlessZero(" by boot %s", shortID(s.SupersededBy))
 }
 
 func state(s *engine.Summary, ranks int) string {

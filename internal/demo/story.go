@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/kvregistry/kvregistry/client"
@@ -46,6 +47,7 @@ type story struct {
 	drops           inbox[client.Drop]
 	peers           *client.PeerCache
 	since           time.Time
+	lines           []heard[string]
 }
 
 func (s *stage) tell(ctx context.Context) error {
@@ -64,6 +66,7 @@ func (s *stage) tell(ctx context.Context) error {
 	}
 	s.say("The engines are stand-ins: real processes with leases, but no model and no GPU.")
 	s.say("The router's table and the decoder's peer cache run in this process.")
+	s.say("Times count from the start of each step, and include starting its processes.")
 	first, err := t.start(ctx)
 	if err != nil {
 		return err
@@ -75,6 +78,7 @@ func (s *stage) tell(ctx context.Context) error {
 }
 
 func (t *story) start(ctx context.Context) (bootID string, err error) {
+	defer t.endStep()
 	t.prefill.ttl = 30
 	t.say("\n1. Start prefill-0 and decode-0.")
 	t.since = time.Now()
@@ -90,6 +94,7 @@ func (t *story) start(ctx context.Context) (bootID string, err error) {
 }
 
 func (t *story) restart(ctx context.Context, oldBoot string) (err error) {
+	defer t.endStep()
 	t.say("\n2. Kill -9 prefill-0 (pid %d) and restart it on the same host and ports.", t.engines[t.prefill.name].pid())
 	t.say("   Its old lease of %d s is still live, and nobody waits for it.", t.prefill.ttl)
 	t.prefill.ttl, t.since = 3, time.Now()
@@ -111,14 +116,11 @@ func (t *story) restart(ctx context.Context, oldBoot string) (err error) {
 }
 
 func (t *story) die(ctx context.Context) error {
+	defer t.endStep()
 	t.say("\n3. Kill -9 prefill-0 (pid %d) and leave it dead. This time its lease is %d s.", t.engines[t.prefill.name].pid(), t.prefill.ttl)
 	t.since = time.Now()
 	t.kill(t.prefill.name)
-	if err := errors.Join(t.routerHears(ctx, t.prefill.name, engine.Down), t.decoderDrops(ctx)); err != nil {
-		return err
-	}
-	t.say("\nTimes count from the start of each step, and include starting the processes.")
-	return nil
+	return errors.Join(t.routerHears(ctx, t.prefill.name, engine.Down), t.decoderDrops(ctx))
 }
 
 func (t *story) routerHears(ctx context.Context, name string, state engine.State) error {
@@ -155,5 +157,14 @@ func (t *story) decoderShakesHands(ctx context.Context) (bootID string, err erro
 }
 
 func (t *story) line(at time.Time, who, format string, args ...any) {
-	t.say("   %5d ms  %-7s  %s", at.Sub(t.since).Milliseconds(), who, fmt.Sprintf(format, args...))
+	t.lines = append(t.lines, heard[string]{fmt.Sprintf("%-7s  %s", who, fmt.Sprintf(format, args...)), at})
+}
+
+// endStep prints a step's lines in the order in which the two audiences heard them.
+func (t *story) endStep() {
+	slices.SortStableFunc(t.lines, func(a, b heard[string]) int { return a.at.Compare(b.at) })
+	for _, l := range t.lines {
+		t.say("   %5d ms  %s", l.at.Sub(t.since).Milliseconds(), l.news)
+	}
+	t.lines = nil
 }

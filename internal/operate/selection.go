@@ -65,41 +65,53 @@ func (sel Selection) matches(s *engine.Summary) bool {
 	return slices.ContainsFunc(hosts, func(h string) bool { return engine.CanonicalHost(h) == engine.CanonicalHost(sel.Host) })
 }
 
-// Gap is a model and revision that would have no ready engine on one side.
-type Gap struct {
+// Side is the prefill or the decode side of one model and revision.
+type Side struct {
 	Model, Revision string
-	// Role is engine.Prefill or engine.Decode.
-	Role engine.Role
+	Role            engine.Role
+}
+
+// Gap is a side whose ready engines are all leaving.
+type Gap struct {
+	Side
+	Leaving []string
 }
 
 // Gaps returns the sides that are ready now, and would be empty without the leaving engines.
 func Gaps(fleet, leaving []engine.Summary) []Gap {
-	var gaps []Gap
-	gone := map[string]bool{}
+	var sides []Side
+	names, gone := map[Side][]string{}, map[string]bool{}
 	for _, s := range leaving {
 		gone[s.Name] = true
 		for _, side := range readySides(&s) {
-			if !slices.Contains(gaps, side) {
-				gaps = append(gaps, side)
+			if names[side] = append(names[side], s.Name); len(names[side]) == 1 {
+				sides = append(sides, side)
 			}
 		}
 	}
 	for _, s := range fleet {
-		if !gone[s.Name] {
-			staying := readySides(&s)
-			gaps = slices.DeleteFunc(gaps, func(g Gap) bool { return slices.Contains(staying, g) })
+		for _, side := range readySides(&s) {
+			if !gone[s.Name] {
+				delete(names, side)
+			}
+		}
+	}
+	var gaps []Gap
+	for _, side := range sides {
+		if names[side] != nil {
+			gaps = append(gaps, Gap{side, names[side]})
 		}
 	}
 	return gaps
 }
 
-func readySides(s *engine.Summary) []Gap {
-	var sides []Gap
+func readySides(s *engine.Summary) []Side {
+	var sides []Side
 	if s.State == engine.Ready && s.Role.Produces() {
-		sides = append(sides, Gap{s.Model.Name, s.Model.Revision, engine.Prefill})
+		sides = append(sides, Side{s.Model.Name, s.Model.Revision, engine.Prefill})
 	}
 	if s.State == engine.Ready && s.Role.Consumes() {
-		sides = append(sides, Gap{s.Model.Name, s.Model.Revision, engine.Decode})
+		sides = append(sides, Side{s.Model.Name, s.Model.Revision, engine.Decode})
 	}
 	return sides
 }
