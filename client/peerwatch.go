@@ -14,6 +14,9 @@ func (p *PeerCache) invalidate(ctx context.Context, e Event, changes []engine.Su
 	unsure := map[*memory]bool{}
 
 	p.mu.Lock()
+	for i := range e.Engines { // A snapshot also has the boots that ended unseen.
+		p.touch(e.Engines[i].Name, false)
+	}
 	for i := range changes {
 		s := &changes[i]
 		p.touch(s.Name, s.State == engine.Down && s.Reason != engine.ReasonExpired)

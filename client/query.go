@@ -10,6 +10,7 @@ import (
 
 // Filter selects engines by what a boot never changes. Empty fields select all.
 type Filter struct {
+	// Role also selects the engines whose role is engine.Both.
 	Role   engine.Role
 	Model  string
 	Labels map[string]string

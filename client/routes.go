@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
-	"strings"
 	"time"
 
 	"github.com/go-json-experiment/json"
@@ -43,14 +42,18 @@ func (c *Client) Renew(ctx context.Context, lease string) (*engine.Renewed, erro
 }
 
 func (c *Client) renewal(lease string) request {
+	return c.leaseRequest(http.MethodPost, lease, "/renew")
+}
+
+func (c *Client) leaseRequest(method, lease, rest string) request {
 	lease, err := engine.ParseUUID("lease", lease)
-	return request{method: http.MethodPost, path: c.path("/leases/" + lease + "/renew"), timeout: c.timeout, patience: readPatience, err: err}
+	return request{method: method, path: c.path("/leases/" + lease + rest), timeout: c.timeout, patience: readPatience, err: err}
 }
 
 // Release gives up a lease, with engine.ReasonStopped (the default) or engine.ReasonCrashed.
 func (c *Client) Release(ctx context.Context, lease, reason string) error {
-	req := c.renewal(lease)
-	req.method, req.path, req.query = http.MethodDelete, strings.TrimSuffix(req.path, "/renew"), nonEmpty("reason", reason)
+	req := c.leaseRequest(http.MethodDelete, lease, "")
+	req.query = nonEmpty("reason", reason)
 	return c.do(ctx, req).err
 }
 
@@ -123,7 +126,8 @@ func (c *Client) Undrain(ctx context.Context, name, bootID string) (*engine.Summ
 	return written[engine.Summary](c.do(ctx, c.writeEngine(http.MethodDelete, name, "/drain", engine.DrainRequest{BootID: bootID})))
 }
 
-// Evict ends a boot for good. Another boot than the current one is engine.CodeSuperseded.
+// Evict ends a boot for good: the current one if bootID is empty. Another boot
+// than the current one is engine.CodeSuperseded.
 func (c *Client) Evict(ctx context.Context, name, bootID string) error {
 	req := c.writeEngine(http.MethodDelete, name, "", nil)
 	req.query = nonEmpty("boot_id", bootID)
@@ -137,9 +141,7 @@ func (c *Client) Namespaces(ctx context.Context) (*engine.Namespaces, Freshness,
 
 // Status returns the account that one replica gives of itself.
 func (c *Client) Status(ctx context.Context) (*engine.Status, error) {
-	req := c.read("/v1/status", nil)
-	req.query = nil
-	return written[engine.Status](c.do(ctx, req))
+	return written[engine.Status](c.do(ctx, c.read("/v1/status", nil)))
 }
 
 func (c *Client) path(rest string) string { return "/v1/namespaces/" + c.namespace + rest }

@@ -3,7 +3,6 @@ package client
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -214,23 +213,48 @@ func (t *Table) follow() {
 	}
 }
 
-// followOnce follows one connection, and returns the server to try next.
+// followOnce follows one connection, and returns the server to try next. The
+// error is nil if it left for a better one.
 func (t *Table) followOnce(first int) (next int, err error) {
-	var probed time.Time
-	for event, err := range t.client.watch(t.ctx, t.options.Filter, first) {
-		if err != nil {
-			return event.server + 1, err
+	var scout sync.WaitGroup
+	defer scout.Wait()
+	ctx, leave := context.WithCancel(t.ctx)
+	defer leave()
+	better := make(chan int, 1)
+	var scouting bool
+	for event, broken := range t.client.watch(ctx, t.options.Filter, first) {
+		if next, err = event.server+1, broken; err != nil {
+			break
 		}
 		t.apply(event.Event)
-		// A replica that has lost etcd streams bookmarks for ever, and no news.
-		if !t.Status().Settled && time.Since(probed) > readPatience {
-			probed = time.Now()
-			if better, ok := t.client.settledServer(t.ctx, event.server); ok {
-				return better, nil
-			}
+		if !scouting && len(t.client.servers) > 1 {
+			scouting = true
+			scout.Go(func() {
+				if server, ok := t.scout(ctx, event.server); ok {
+					better <- server
+					leave()
+				}
+			})
 		}
 	}
-	return first, errors.New("the watch ended")
+	if len(better) > 0 {
+		return <-better, nil
+	}
+	return next, err
+}
+
+// scout looks for a settled server whenever the current one is not: a replica
+// that has lost etcd streams bookmarks for ever, and no news.
+func (t *Table) scout(ctx context.Context, current int) (server int, found bool) {
+	for sleep(ctx, jitter(readPatience)) {
+		if t.Status().Settled {
+			continue
+		}
+		if server, found = t.client.settledServer(ctx, current); found {
+			break
+		}
+	}
+	return server, found
 }
 
 func (t *Table) apply(e Event) {

@@ -3,6 +3,7 @@ package client_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -64,6 +65,23 @@ func TestATableLeavesAnUnsettledReplicaForASettledOne(t *testing.T) {
 	table, changes := watchTable(t, connect(t, behind.URL, sharedURL()))
 	equal(t, "changes", changes.await(t, 1), []string{"p ready"})
 	equal(t, "settled", table.Status().Settled, true)
+}
+
+func TestAHangingServerDoesNotDelayAnUnsettledTable(t *testing.T) {
+	t.Parallel()
+	var options registrytest.Options
+	options.Registry.Settle = time.Hour
+	registry := registrytest.Start(t, options)
+	hanging := newRelay(t, registry.URL)
+	hanging.set(hang)
+	_, changes := watchTable(t, connect(t, registry.URL, hanging.URL))
+	registrytest.Eventually(t, "the other server is tried", func() bool { return hanging.count("/engines") > 0 })
+	// At one attempt on the other server for each event, these would outlast the test's patience.
+	direct := connect(t, registry.URL)
+	for i := range 50 {
+		publish(t, direct, fmt.Sprint("p", i), newBoot(engine.Prefill, 1, 0))
+	}
+	changes.await(t, 50)
 }
 
 func TestAnUnsyncedTableIsNotAnEmptyFleet(t *testing.T) {
