@@ -30,7 +30,7 @@ func (p *Printer) Explanation(e *operate.Explanation) {
 			p.paragraph("  - ", obstacle)
 		}
 	}
-	if !(producer.Role.Produces() && consumer.Role.Consumes()) && consumer.Role.Produces() && producer.Role.Consumes() {
+	if (!producer.Role.Produces() || !consumer.Role.Consumes()) && consumer.Role.Produces() && producer.Role.Consumes() {
 		p.paragraph("  ", fmt.Sprintf("The producer comes first: try `kvregistry explain %s %s`.", consumer.Name, producer.Name))
 	}
 
