@@ -84,19 +84,19 @@ func newApplication(r *Registry, at ref, reg *engine.Registration, by Caller) *a
 
 func (a *application) submit(ctx context.Context) (*Boot, error) {
 	// Look first, so that a refused registration leaves no lease and no data.
-	stored, err := a.preview()
+	old, err := a.preview()
 	if err != nil {
 		if err := a.sync(ctx); err != nil {
 			return nil, err
 		}
-		if stored, err = a.preview(); err != nil {
+		if old, err = a.preview(); err != nil {
 			return nil, err
 		}
 	}
-	if err := a.grant(ctx); err != nil {
+	if err := a.grant(ctx, old); err != nil {
 		return nil, err
 	}
-	if a.inline, a.staged = nil, false; !stored {
+	if a.inline, a.staged = nil, false; !a.outdated(old) && !a.sameWorkers(old) {
 		if err := a.stage(ctx); err != nil {
 			return nil, err
 		}
@@ -119,23 +119,32 @@ func (a *application) submit(ctx context.Context) (*Boot, error) {
 	return b, nil
 }
 
-// preview returns the refusal that the view suggests, or whether the workers'
-// data needs no writing.
-func (a *application) preview() (stored bool, err error) {
+// preview returns the refusal that the view suggests, or what the lease holds.
+func (a *application) preview() (old *holding, err error) {
 	v := a.view
 	v.mu.RLock()
 	defer v.mu.RUnlock()
-	old, err := a.check(v, v.entryOrBlank(a.at))
-	return a.outdated(old) || a.sameWorkers(old), err
+	return a.check(v, v.entryOrBlank(a.at))
 }
 
-func (a *application) grant(ctx context.Context) (err error) {
+// grant never brings back a lease that the view still shows. A takeover may
+// have revoked it, and a lagging replica would then renew the old boot.
+func (a *application) grant(ctx context.Context, old *holding) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
 	a.renewed = time.Now()
 	defer a.metrics.timeEtcd("grant", a.renewed)
-	a.holding.TTL, err = a.leases.Grant(ctx, a.holding.id, a.reg.TTLSeconds)
-	return err
+	if old == nil {
+		a.holding.TTL, err = a.leases.Grant(ctx, a.holding.id, a.reg.TTLSeconds)
+		return err
+	}
+	if a.holding.TTL, err = a.leases.Renew(ctx, old.id); !errors.Is(err, lease.ErrNotFound) {
+		return err
+	}
+	return cmp.Or(a.view.await(ctx, func() bool {
+		now, _ := a.view.held(old.id)
+		return now != old
+	}), err)
 }
 
 // keepAlive renews the lease during a slow write, as its owner cannot yet.
