@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -60,6 +61,7 @@ func Dial(ctx context.Context, opts DialOptions) (*Conn, error) {
 			// clientv3 would log in again, at the cost of a bcrypt, for every
 			// stream. The registry's constant probe keeps the token fresh instead.
 			grpc.WithStreamInterceptor(nil),
+			grpc.WithChainUnaryInterceptor(logConnectionErrors(opts.Log)),
 		},
 	}
 	if opts.Username != "" {
@@ -87,5 +89,20 @@ func Dial(ctx context.Context, opts DialOptions) (*Conn, error) {
 			return nil, ctx.Err()
 		case <-time.After(time.Second):
 		}
+	}
+}
+
+// logConnectionErrors says why no member can be reached, such as a bad
+// certificate. clientv3 reports only that the deadline passed.
+func logConnectionErrors(log zerolog.Logger) grpc.UnaryClientInterceptor {
+	log = log.Sample(&zerolog.BurstSampler{Burst: 1, Period: 30 * time.Second})
+	return func(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+		err := invoke(ctx, method, req, reply, conn, opts...)
+		if err != nil {
+			if _, cause, found := strings.Cut(err.Error(), "latest balancer error: "); found {
+				log.Warn().Str("error", cause).Msg("cannot connect to etcd")
+			}
+		}
+		return err
 	}
 }
