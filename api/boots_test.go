@@ -77,6 +77,10 @@ func TestSentGenerationsOrderBoots(t *testing.T) {
 	same(t, "a smaller one", c.register("p", current).Generation, 600)
 	same(t, "a greater boot", c.register("p", newer).BootID, newer.BootID)
 
+	returning, started := newBoot(1, 6), time.Now().Add(-72*time.Hour).Truncate(time.Millisecond)
+	returning.Generation = started.UnixMilli()
+	same(t, "a boot that returns to an empty store keeps its start", c.register("q", returning).StartedAt.Equal(started), true)
+
 	ahead := newBoot(1, 4)
 	ahead.Generation = time.Now().Add(2 * time.Hour).UnixMilli()
 	c.put("p", ahead).refused(http.StatusBadRequest, engine.CodeInvalid, "generation is", "hour")

@@ -17,16 +17,16 @@ const (
 
 // succeed returns the record of a new boot that takes over from b.
 func (b *Boot) succeed(next engine.Boot, spec engine.Spec, retention time.Duration) *record {
-	old := b.record
+	old, now := b.record, timestamp()
 	last := b.account()
 	if last.Reason == "" {
-		last.EndedAt, last.Reason = next.StartedAt, engine.ReasonSuperseded
+		last.EndedAt, last.Reason = now, engine.ReasonSuperseded
 	}
 	last.SupersededBy = next.BootID
 	id := digestOf([]byte(last.BootID))
 	rec := &record{
 		Boot: next, Spec: spec,
-		Past:    recent(slices.Concat([]engine.Boot{last}, old.Past), next.StartedAt.Add(-retention)),
+		Past:    recent(slices.Concat([]engine.Boot{last}, old.Past), now.Add(-retention)),
 		Retired: slices.Concat(id[:retiredSize], old.Retired[:min(len(old.Retired), (retiredBoots-1)*retiredSize)]),
 	}
 	if old.Drain != nil && old.Drain.Sticky {

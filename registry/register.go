@@ -210,7 +210,7 @@ func (a *application) nextRecord(e *entry) *record {
 	}
 	after := muster(&a.reg.Spec, others)
 	if e.record == nil || e.record.Boot.BootID != a.reg.BootID {
-		first := engine.Boot{BootID: a.reg.BootID, Generation: cmp.Or(a.reg.Generation, a.nextGeneration(e)), StartedAt: timestamp()}
+		first := a.firstEntry(e)
 		rec := &record{Boot: first, Spec: a.reg.Spec}
 		if e.boot != nil {
 			rec = e.boot.succeed(first, a.reg.Spec, a.opts.Retention)
@@ -230,16 +230,26 @@ func (a *application) nextRecord(e *entry) *record {
 	return &rec
 }
 
-// nextGeneration also outranks the endpoint's last owner, within the same millisecond too.
-func (a *application) nextGeneration(e *entry) int64 {
-	generation := time.Now().UnixMilli()
-	if e.record != nil {
-		generation = max(generation, e.record.Boot.Generation+1)
+// firstEntry gives a boot that is new to the store its generation and start time.
+func (a *application) firstEntry(e *entry) engine.Boot {
+	now := timestamp()
+	b := engine.Boot{BootID: a.reg.BootID, Generation: a.reg.Generation, StartedAt: now}
+	if b.Generation != 0 {
+		// It returns after etcd lost its data, and its generation is when it started.
+		if then := time.UnixMilli(b.Generation).UTC(); then.Before(now) && then.After(now.AddDate(-10, 0, 0)) {
+			b.StartedAt = then
+		}
+		return b
 	}
+	b.Generation = now.UnixMilli()
+	if e.record != nil {
+		b.Generation = max(b.Generation, e.record.Boot.Generation+1)
+	}
+	// It outranks the endpoint's last owner, within the same millisecond too.
 	if e.space != nil {
 		if c := e.space.endpoints[endpointOf(&a.reg.Spec)]; c != nil {
-			generation = max(generation, c.latest.record.Boot.Generation+1)
+			b.Generation = max(b.Generation, c.latest.record.Boot.Generation+1)
 		}
 	}
-	return generation
+	return b
 }
