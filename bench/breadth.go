@@ -33,12 +33,12 @@ func handshakesByEngineSize(ctx context.Context, b *bench) error {
 		if err := checkHandshake(body, producer, engineWorkers); err != nil {
 			return err
 		}
-		name := count(dp*engineWorkers) + " workers"
+		name := "engine of " + count(dp*engineWorkers) + " workers"
 		field, sizes = append(field, r.contender(name, b.repeaters(r.address, r.handshake(producer), body))), append(sizes, float64(len(body)))
 	}
 	if err := b.race(ctx, field...); err != nil {
 		return err
 	}
-	b.compare(fmt.Sprintf("Handshake for 8 peers of %s (a reply of %s, against %s)", field[1].name, size(sizes[1]), size(sizes[0])), field[1], field[0], nil)
+	b.compare(fmt.Sprintf("Handshake for 8 peers, %s (a reply of %s, against %s)", field[1].name, size(sizes[1]), size(sizes[0])), field[1], field[0], nil)
 	return nil
 }

@@ -144,6 +144,15 @@ func (c *crowd) expiries() (float64, error) {
 	return max(n, float64(c.lost.Load())), err
 }
 
+// hasExpired asks the server only until a process has found out for itself.
+func (c *crowd) hasExpired() bool {
+	if c.lost.Load() > 0 {
+		return true
+	}
+	n, _ := c.expiries()
+	return n > 0
+}
+
 func (c *crowd) gap() time.Duration {
 	c.mu.Lock()
 	defer c.mu.Unlock()

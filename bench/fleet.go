@@ -19,6 +19,9 @@ const (
 	longestStart = 5 * time.Minute
 )
 
+// errCollapse is a fleet whose leases lapse faster than they are registered again.
+var errCollapse = errors.New("never ready: more leases lapsed than it has")
+
 // fleet is many engines that start at once on one replica, and are then held under lookups.
 type fleet struct {
 	*bench
@@ -45,7 +48,7 @@ type fleet struct {
 func smallFleet(ctx context.Context, b *bench) error {
 	f := &fleet{bench: b, name: "fleet", engines: b.scaled(2048, 4), leasePerWorker: true, length: b.hold}
 	if err := f.run(ctx); err != nil {
-		return err
+		return f.excuse(err)
 	}
 	b.small = f
 	bound := replicaBound + f.cache
@@ -62,7 +65,7 @@ func smallFleet(ctx context.Context, b *bench) error {
 func bigFleet(ctx context.Context, b *bench) error {
 	f := &fleet{bench: b, name: "big fleet", engines: 10 * b.scaled(2048, 4), length: b.bigHold}
 	if err := f.run(ctx); err != nil {
-		return err
+		return f.excuse(err)
 	}
 	b.big = f
 	// Run by itself, this measure has nothing to be compared with.
@@ -81,6 +84,15 @@ func bigFleet(ctx context.Context, b *bench) error {
 	against("replica RSS, peak", f.memoryText(f.peak), size(small.peak), f.peak/small.peak, atMost(10))
 	against("a new replica serves", span(f.joins), span(small.joins), f.joins/small.joins, atMost(10))
 	f.reportCosts()
+	return nil
+}
+
+// excuse makes a collapse a missed goal, as a slow machine is enough to cause one.
+func (f *fleet) excuse(err error) error {
+	if !errors.Is(err, errCollapse) {
+		return err
+	}
+	f.report(row{what: f.title("all ready"), got: err.Error(), goal: goal{"no false expiry", false}})
 	return nil
 }
 
@@ -145,6 +157,9 @@ func (f *fleet) rise(ctx context.Context) error {
 			for sleep(ctx, 20*time.Millisecond) {
 				waiting, lost := f.crowd.waiting.Load(), f.crowd.lost.Load()
 				f.progress.at("%s leases to go, %s lost", count(waiting), count(lost))
+				if lost > int64(f.engines*len(templates)) {
+					return fmt.Errorf("%w, within %s", errCollapse, span(time.Since(began).Seconds()))
+				}
 				if time.Since(began) > longestStart {
 					return fmt.Errorf("not ready after %v: %d leases to go, %d lost", longestStart, waiting, lost)
 				}
@@ -191,7 +206,7 @@ func (f *fleet) lookUp(c *conn, key int) error {
 		return err
 	}
 	if r.status == http.StatusConflict || r.status == http.StatusGone {
-		if expired, _ := f.crowd.expiries(); expired > 0 {
+		if f.crowd.hasExpired() {
 			return errShed
 		}
 	}

@@ -30,7 +30,11 @@ func (b *bench) publish() error {
 	if err := os.WriteFile(path, []byte(page), 0o644); err != nil {
 		return err
 	}
-	return os.WriteFile(filepath.Join(b.root, chartPath), chart(b.bars), 0o644)
+	path = filepath.Join(b.root, chartPath)
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return err
+	}
+	return os.WriteFile(path, chart(b.bars), 0o644)
 }
 
 // splice replaces what stands between a part's two markers.
@@ -63,6 +67,9 @@ func (b *bench) table() string {
 // sizing multiplies each fleet's figures up to a million workers.
 func (b *bench) sizing() string {
 	const workers = 1e6
+	if b.small == nil || b.big == nil {
+		return "A fleet of the last run was never ready, so there is nothing to multiply.\n"
+	}
 	out := "| For a million workers | A lease an engine | A lease a worker |\n|---|--:|--:|\n"
 	add := func(what string, figure func(f *fleet, times float64) string) {
 		out += fmt.Sprintf("| %s | %s | %s |\n", what, figure(b.big, workers/b.big.workers()), figure(b.small, workers/b.small.workers()))
