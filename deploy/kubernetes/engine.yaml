@@ -1,0 +1,68 @@
+# Stock SGLang prefill engines under the agent. For decode, copy this file and change every "prefill" to "decode".
+# A StatefulSet keeps each pod's name, so a new pod supersedes the one that it replaces.
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: prefill
+spec:
+  serviceName: prefill
+  replicas: 2
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {app.kubernetes.io/name: prefill}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: prefill}
+    spec:
+      # Or the registry's Service would fill the KVREGISTRY_ variables, from which flags are read.
+      enableServiceLinks: false
+      # The agent's drain delay, and then the engine's own shutdown.
+      terminationGracePeriodSeconds: 120
+      containers:
+        - name: engine
+          # Your SGLang image, with the kvregistry binary on its PATH.
+          image: sglang-with-kvregistry
+          imagePullPolicy: IfNotPresent
+          command:
+            - kvregistry
+            - agent
+            - --name=$(POD_NAME)
+            - --role=prefill
+            - --model=$(MODEL)
+            - --endpoint=http://$(POD_IP):30000
+            - --mirror=sglang
+            - --bootstrap=8998
+            - --label=node=$(NODE_NAME)
+            - --
+            - python3
+            - -m
+            - sglang.launch_server
+            - --model-path=$(MODEL)
+            - --host=$(POD_IP)
+            - --port=30000
+            - --disaggregation-mode=prefill
+            - --disaggregation-bootstrap-port=8998
+          env:
+            - {name: MODEL, value: Qwen/Qwen3-8B}
+            - {name: KVREGISTRY_SERVER, value: "http://kvregistry:7600"}
+            - name: KVREGISTRY_TOKEN
+              valueFrom: {secretKeyRef: {name: kvregistry-worker, key: token}}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          ports:
+            - {name: http, containerPort: 30000}
+          # It paces a rollout. It asks the engine, so that an outage of the registry stops nothing.
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 10
+          resources:
+            limits: {nvidia.com/gpu: "1"}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: shm
+          emptyDir: {medium: Memory}

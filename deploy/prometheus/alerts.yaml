@@ -1,0 +1,90 @@
+# Every replica reports the whole fleet, so the rules take the max of fleet figures and the sum of requests.
+groups:
+  - name: kvregistry
+    rules:
+      - alert: KvregistryDown
+        expr: absent(up{job="kvregistry"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica answers. Engines serve on, but restarts go unannounced.
+
+      - alert: KvregistryReplicaDown
+        expr: up{job="kvregistry"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer. Read its log."
+
+      - alert: KvregistryStale
+        expr: kvregistry_stale_seconds > 60
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach etcd, and answers from memory. Run kvregistry status."
+
+      - alert: KvregistryUnsettled
+        expr: kvregistry_settled == 0 and kvregistry_stale_seconds == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} stays unsettled, so clients keep engines that may be dead. kvregistry status says why."
+
+      - alert: KvregistryStoreFull
+        expr: sum by (job) (increase(kvregistry_requests_total{code="store_full"}[5m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: etcd's quota is full, so no engine can register. Compact and defragment it, then disarm its alarm.
+
+      - alert: KvregistryRefusingRequests
+        expr: |
+          sum by (job) (rate(kvregistry_requests_total{code=~"unavailable|rate_limited", operation!="targets"}[5m]))
+            / sum by (job) (rate(kvregistry_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 5% of requests get 503 or 429. The clients' errors name the limit or the fault.
+
+      - alert: KvregistryEtcdSlow
+        expr: histogram_quantile(0.99, sum by (job, le) (rate(kvregistry_etcd_request_duration_seconds_bucket[5m]))) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: 1% of calls to etcd take over 0.5 s. Check its disk and network before leases lapse.
+
+      - alert: KvregistryWatchersBehind
+        expr: |
+          histogram_quantile(0.99, sum by (job, le) (rate(kvregistry_watch_lag_seconds_bucket[5m]))) > 1
+            or sum by (job) (increase(kvregistry_watchers_cut_off_total[10m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Some watchers hear of restarts late, or were cut off. The log has the addresses of those cut off.
+
+  - name: kvregistry-fleet
+    rules:
+      - alert: KvregistryEnginesIncomplete
+        expr: max by (job) (kvregistry_engines{state="incomplete"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Engines have lacked ranks for 15 minutes. The dashboard shows which.
+
+      - alert: KvregistryLeasesExpiring
+        expr: max by (job) (increase(kvregistry_lease_expiries_total[10m])) > 0
+        labels: {severity: info}
+        annotations:
+          summary: A process died, hung or lost its network without releasing its lease.
+
+      - alert: KvregistryEnginesRestarting
+        expr: max by (job) (increase(kvregistry_takeovers_total[10m])) > 0
+        for: 45m
+        labels: {severity: warning}
+        annotations:
+          summary: Engines have kept restarting for 45 minutes. Unless it is a rollout, the dashboard shows which.
+
+      - alert: KvregistryRegistrationsConflict
+        expr: sum by (job, code) (rate(kvregistry_conflicts_total{code=~"rank_conflict|spec_conflict"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Registrations keep failing with {{ $labels.code }}. The log names the engine and the cause."

@@ -1,0 +1,76 @@
+# For promtool test rules. Each case lists every alert that fires, so it also shows that the others do not.
+rule_files: [alerts.yaml]
+
+tests:
+  - name: a healthy registry, with a brief start of an engine and one restart
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kvregistry", instance="a"}', values: 1x60}
+      - {series: 'kvregistry_settled{job="kvregistry", instance="a"}', values: 1x57 0x2}
+      - {series: 'kvregistry_stale_seconds{job="kvregistry", instance="a"}', values: 0x60}
+      - {series: 'kvregistry_engines{job="kvregistry", state="incomplete"}', values: 0x55 1x4}
+      - {series: 'kvregistry_takeovers_total{job="kvregistry"}', values: 0x55 1x4}
+      - {series: 'kvregistry_conflicts_total{job="kvregistry", code="superseded"}', values: 0+1x60}
+      - {series: 'kvregistry_requests_total{job="kvregistry", operation="renew", code="ok"}', values: 0+100x60}
+      - {series: 'kvregistry_requests_total{job="kvregistry", operation="targets", code="unavailable"}', values: 0+50x60}
+    promql_expr_test:
+      - {expr: &firing 'count by (alertname) (ALERTS{alertstate="firing"})', eval_time: 1h, exp_samples: []}
+
+  - name: the last replica dies
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kvregistry", instance="a"}', values: 0x30}
+      - {series: 'up{job="kvregistry", instance="b"}', values: 1x20 0x9}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KvregistryReplicaDown"}', value: 1}
+      - expr: *firing
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="KvregistryReplicaDown"}', value: 1}
+          - {labels: '{alertname="KvregistryDown"}', value: 1}
+
+  - name: etcd is away from one replica, and slow and full for another
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kvregistry", instance="a"}', values: 1x20}
+      - {series: 'kvregistry_stale_seconds{job="kvregistry", instance="a"}', values: 0+60x20}
+      - {series: 'kvregistry_settled{job="kvregistry", instance="a"}', values: 0x20}
+      - {series: 'kvregistry_stale_seconds{job="kvregistry", instance="b"}', values: 0x20}
+      - {series: 'kvregistry_settled{job="kvregistry", instance="b"}', values: 0x20}
+      - {series: 'kvregistry_requests_total{job="kvregistry", operation="register", code="store_full"}', values: 0+1x20}
+      - {series: 'kvregistry_requests_total{job="kvregistry", operation="renew", code="unavailable"}', values: 0+1x20}
+      - {series: 'kvregistry_etcd_request_duration_seconds_bucket{job="kvregistry", le="1.64"}', values: 0+1x20}
+      - {series: 'kvregistry_etcd_request_duration_seconds_bucket{job="kvregistry", le="+Inf"}', values: 0+1x20}
+      - {series: 'kvregistry_watchers_cut_off_total{job="kvregistry"}', values: 0+1x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KvregistryStale"}', value: 1}
+          - {labels: '{alertname="KvregistryUnsettled"}', value: 1}
+          - {labels: '{alertname="KvregistryStoreFull"}', value: 1}
+          - {labels: '{alertname="KvregistryRefusingRequests"}', value: 1}
+          - {labels: '{alertname="KvregistryEtcdSlow"}', value: 1}
+          - {labels: '{alertname="KvregistryWatchersBehind"}', value: 1}
+
+  - name: a sick fleet alerts once, however many replicas see it
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kvregistry", instance="a"}', values: 1x60}
+      - {series: 'kvregistry_engines{job="kvregistry", instance="a", state="incomplete"}', values: 1x60}
+      - {series: 'kvregistry_engines{job="kvregistry", instance="b", state="incomplete"}', values: 1x60}
+      - {series: 'kvregistry_takeovers_total{job="kvregistry", instance="a"}', values: 0+1x60}
+      - {series: 'kvregistry_takeovers_total{job="kvregistry", instance="b"}', values: 0+1x60}
+      - {series: 'kvregistry_lease_expiries_total{job="kvregistry", instance="a"}', values: 0x55 1x4}
+      - {series: 'kvregistry_conflicts_total{job="kvregistry", code="rank_conflict"}', values: 0+1x60}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1h
+        exp_samples:
+          - {labels: '{alertname="KvregistryEnginesIncomplete"}', value: 1}
+          - {labels: '{alertname="KvregistryEnginesRestarting"}', value: 1}
+          - {labels: '{alertname="KvregistryLeasesExpiring"}', value: 1}
+          - {labels: '{alertname="KvregistryRegistrationsConflict"}', value: 1}

@@ -1,0 +1,47 @@
+//go:build deploy
+
+package deploy
+
+import (
+	"net/http"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/kvregistry/kvregistry/internal/enginetest"
+	"github.com/kvregistry/kvregistry/internal/registrytest"
+)
+
+func TestSystemdUnitIsSoundAndItsCommandServes(t *testing.T) {
+	t.Parallel()
+	dir, listen := t.TempDir(), enginetest.Address(enginetest.FreePort(t))
+	unit := localize(t, readFile(t, "systemd/kvregistry.service"), "/usr/local/bin/kvregistry", registrytest.Binary(t),
+		"=:7600", "="+listen, "/etc/kvregistry", dir, "/var/lib/kvregistry", filepath.Join(dir, "state"))
+	// It only warns of an unknown key, so any word about this unit is a failure.
+	out, err := exec.Command("systemd-analyze", "verify", writeFile(t, dir, "kvregistry.service", unit)).CombinedOutput()
+	if err != nil || strings.Contains(string(out), "kvregistry.service") {
+		t.Errorf("systemd-analyze: %v\n%s", err, out)
+	}
+
+	settings := map[string][]string{}
+	for line := range strings.Lines(unit) {
+		key, value, _ := strings.Cut(line, "=")
+		settings[key] = append(settings[key], strings.Fields(value)...)
+	}
+	secret, url := workerToken(t, dir), "http://"+listen
+	service := enginetest.Run(t, settings["Environment"], settings["ExecStart"]...)
+	awaitOK(t, url+"/readyz")
+	if status, _ := fetch(url + "/v1/status"); status != http.StatusUnauthorized {
+		t.Errorf("without a token: got %d", status)
+	}
+	if _, err := connect(t, url, secret).Status(t.Context()); err != nil {
+		t.Error(err)
+	}
+	if code := service.Terminate(); code != 0 {
+		t.Errorf("exited with %d", code)
+	}
+	if files, _ := filepath.Glob(filepath.Join(dir, "state", "*")); len(files) == 0 {
+		t.Error("nothing is in the state directory")
+	}
+}
