@@ -95,7 +95,7 @@ func TestManyProcessesOfOneEngineRegisterAtOnce(t *testing.T) {
 	c := newCaller(t, registrytest.Options{})
 	const n = 256
 	boot := newBoot(n, 0xa000)
-	revision := c.status().Etcd.Revision
+	w, revision := c.watch(""), c.status().Etcd.Revision
 	var all sync.WaitGroup
 	for rank := range n {
 		all.Go(func() {
@@ -109,8 +109,12 @@ func TestManyProcessesOfOneEngineRegisterAtOnce(t *testing.T) {
 		})
 	}
 	all.Wait()
-	for rank, w := range c.lookup("p", "").Workers {
-		same(t, "the address", w.KVBaseAddrs[0], engine.Address(0xa000+rank))
+	for last, missing := new(engine.Summary), n; last.State != engine.Ready; missing = len(last.Missing) {
+		w.next(last, false)
+		same(t, "each event has fewer ranks missing", len(last.Missing) < missing, true)
+	}
+	for rank, got := range c.lookup("p", "").Workers {
+		same(t, "the address", got.KVBaseAddrs[0], engine.Address(0xa000+rank))
 	}
 	if writes := c.status().Etcd.Revision - revision; writes > n+n/4 {
 		t.Errorf("%d processes took %d writes", n, writes)

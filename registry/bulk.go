@@ -29,8 +29,9 @@ func (a *application) stage(ctx context.Context) error {
 	var ops []clientv3.Op
 	for worker, data := range a.encoded {
 		for i := 0; i*chunkBytes < len(data); i++ {
-			chunk := data[i*chunkBytes : min((i+1)*chunkBytes, len(data))]
-			ops = append(ops, clientv3.OpPut(a.store.keys.chunk(h, worker, i), string(chunk), clientv3.WithLease(clientv3.LeaseID(h.id))))
+			op := clientv3.OpPut(a.store.keys.chunk(h, worker, i), "", clientv3.WithLease(clientv3.LeaseID(h.id)))
+			op.WithValueBytes(data[i*chunkBytes : min((i+1)*chunkBytes, len(data))]) // A string would be copied twice.
+			ops = append(ops, op)
 		}
 	}
 	if len(ops) <= inlineOps && sizeOf(ops) <= inlineBytes {

@@ -9,8 +9,15 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// recentlyDown is how long a snapshot still lists a down engine.
-const recentlyDown = 10 * time.Minute
+const (
+	// recentlyDown is how long a snapshot still lists a down engine.
+	recentlyDown = 10 * time.Minute
+	// Each step of an engine that is filling up lists all its missing ranks, so
+	// n steps would take n² bytes. While more than manyMissing are missing, a
+	// step waits for stepDelay, and the next one replaces it.
+	manyMissing = 16
+	stepDelay   = 100 * time.Millisecond
+)
 
 // Event is one message of a watch. It is shared by all watchers.
 type Event struct {
@@ -23,7 +30,8 @@ type Event struct {
 	// At is when the replica learned it.
 	At time.Time
 
-	boot *Boot
+	boot      *Boot
+	unhurried bool
 }
 
 // feed holds the watchers by namespace. The view's lock guards it.
@@ -80,8 +88,8 @@ func (f feed) resnapshot(v *view) {
 	}
 }
 
-func (f feed) send(b *Boot, now time.Time) {
-	event := &Event{Name: engine.EventEngine, Data: b.JSON, At: now, boot: b}
+func (f feed) send(b *Boot, newState bool, now time.Time) {
+	event := &Event{Name: engine.EventEngine, Data: b.JSON, At: now, boot: b, unhurried: !newState && len(b.Summary.Missing) > manyMissing}
 	if b.Summary.State == engine.Down {
 		event.Name = engine.EventDown
 	}
@@ -119,6 +127,7 @@ func (w *Watcher) push(event *Event) {
 	if w.cutOff {
 		return
 	}
+	idle := len(w.queue) == 0
 	if last := len(w.queue) - 1; event.Name == engine.EventSnapshot {
 		w.queue, w.backlog = nil, 0
 	} else if last >= 0 && event.outdates(w.queue[last]) {
@@ -131,14 +140,21 @@ func (w *Watcher) push(event *Event) {
 		return
 	}
 	w.queue, w.backlog = append(w.queue, event), w.backlog+int64(len(event.Data))
+	if !event.unhurried {
+		w.signal()
+	} else if idle {
+		time.AfterFunc(stepDelay, w.signal)
+	}
+}
+
+func (w *Watcher) signal() {
 	select {
 	case w.ready <- struct{}{}:
 	default:
 	}
 }
 
-// outdates reports whether both events only count the ranks of one incomplete
-// boot. n of those would take n² bytes, so a busy watcher gets the latest.
+// outdates reports whether both events only count the ranks of one incomplete boot.
 func (e *Event) outdates(queued *Event) bool {
 	if e.boot == nil || queued.boot == nil {
 		return false

@@ -2,6 +2,7 @@ package registry
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"time"
 
@@ -214,11 +215,13 @@ func (r *Registry) load(t target) (*page, error) {
 	if err != nil {
 		return nil, err
 	}
-	size := len("[]")
+	size, sum := len("[]"), sha256.New()
 	duties := make([][]byte, len(peers))
 	for i, m := range members {
+		sum.Write(m.Digest[:])
 		if size += m.Size + len(","); peers != nil {
 			duties[i] = marshal(peers[i].Duty)
+			sum.Write(duties[i])
 			size += len(duties[i])
 		}
 	}
@@ -241,5 +244,5 @@ func (r *Registry) load(t target) (*page, error) {
 		return nil, err
 	}
 	out = append(out, ']')
-	return &page{json: out, tag: digestOf(out).short()}, nil
+	return &page{json: out, tag: digest(sum.Sum(nil)).short()}, nil
 }

@@ -251,7 +251,7 @@ func (v *view) retire(old, next *Boot) {
 }
 
 func (v *view) announce(b *Boot, newState bool, now time.Time) {
-	v.feed.send(b, now)
+	v.feed.send(b, newState, now)
 	if s := &b.Summary; newState {
 		event := v.opts.Log.Info().Str("namespace", s.Namespace).Str("engine", s.Name).Str("boot_id", s.BootID)
 		if s.State == engine.Down || s.Reason == engine.ReasonEndpointTaken {
