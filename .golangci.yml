@@ -1,7 +1,7 @@
 version: "2"
 run:
   timeout: 10m
-  build-tags: [interop, browser]
+  build-tags: [interop, deploy]
   allow-serial-runners: true
 linters:
   default: standard
