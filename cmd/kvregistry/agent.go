@@ -46,7 +46,7 @@ With no spec at all, the engine is taken to register itself under KVREGISTRY_BOO
 	flags.StringVar(&config.Rendezvous, "rendezvous", "", "the `host:port` at which node 0 tells the other nodes the boot id")
 	flags.IntVar(&config.NodeRank, "node-rank", 0, "this node's place in a multi-node engine")
 	flags.SetInterspersed(false)
-	conn := addConnectionFlags(cmd)
+	conn, openLog := addConnectionFlags(cmd), addIntegrationLog(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		if dash := cmd.ArgsLenAtDash(); dash == 0 && len(args) == 0 {
@@ -54,10 +54,10 @@ With no spec at all, the engine is taken to register itself under KVREGISTRY_BOO
 		} else if dash != 0 && len(args) > 0 {
 			return usageError(cmd, errors.New("put -- before the engine's command"))
 		}
-		if kind != "" {
+		config.Command = args
+		if config.Log, err = openLog(); err == nil && kind != "" {
 			config.Mirror, err = mirror.ParseKind(kind)
 		}
-		config.Command, config.Log = args, integrationLog(cmd, "agent")
 		if err = cmp.Or(err, spec.applyTo(&config, cmd)); err == nil {
 			err = config.Prepare()
 		}

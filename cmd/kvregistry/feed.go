@@ -50,7 +50,7 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 	flags.StringVar(&gateway.APIKey, "api-key", "", "the `key` to the router's /workers routes")
 	flags.StringVar(&gateway.WorkerAPIKey, "worker-api-key", "", "the `key` that the router must show the engines")
 	scopeVariables(cmd)
-	conn := addConnectionFlags(cmd)
+	conn, openLog := addConnectionFlags(cmd), addIntegrationLog(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		if len(args) != 2 {
@@ -62,10 +62,12 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 		if options.Filter.Labels, err = splitLabels(labels); err == nil && role != "" {
 			options.Filter.Role, err = engine.ParseRole("--role", role)
 		}
+		if err == nil {
+			options.Log, err = openLog()
+		}
 		if err != nil {
 			return usageError(cmd, err)
 		}
-		options.Log = integrationLog(cmd, "feed")
 		c, err := conn.open(options.Log)
 		if err != nil {
 			return err

@@ -2,13 +2,24 @@ package main
 
 import (
 	"log/slog"
+	"os"
 
+	"github.com/rs/zerolog"
 	"github.com/spf13/cobra"
+
+	"github.com/kvregistry/kvregistry/internal/logging"
 )
 
 func integrationCommands() []*cobra.Command { return []*cobra.Command{agentCommand(), feedCommand()} }
 
-// integrationLog marks each line, as an agent shares stderr with its engine.
-func integrationLog(cmd *cobra.Command, component string) *slog.Logger {
-	return slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)).With("kvregistry", component)
+// addIntegrationLog adds the log's flags, and returns what opens it. Each line
+// names the command, as an agent shares stderr with its engine.
+func addIntegrationLog(cmd *cobra.Command) (open func() (*slog.Logger, error)) {
+	var options logging.Options
+	cmd.Flags().StringVar(&options.Level, "log-level", "info", "the log's `level`: debug, info, warn or error")
+	cmd.Flags().StringVar(&options.Format, "log-format", "auto", "the log's `format`: text, json, or auto for text on a terminal")
+	return func() (*slog.Logger, error) {
+		log, err := logging.New(os.Stderr, options)
+		return slog.New(zerolog.NewSlogHandler(log)).With("kvregistry", cmd.Name()), err
+	}
 }

@@ -56,7 +56,7 @@ func (l *lease) report() {
 		l.log.Info("registered")
 	}
 	if <-l.reg.Done(); !errors.Is(l.reg.Err(), client.ErrClosed) {
-		l.log.Error("the registry refuses this boot; the engine runs on, unregistered, until it is restarted", "cause", l.reg.Err())
+		l.log.Error("the registry refuses this boot; the engine runs on, unregistered, until it is restarted", "error", l.reg.Err())
 	}
 }
 
@@ -73,7 +73,7 @@ func (l *lease) update(workers []engine.Worker, ready bool) {
 	}
 	if !reflect.DeepEqual(workers, l.workers) {
 		if err := l.reg.SetWorkers(now, workers); engine.CodeOf(err) == engine.CodeInvalid && l.reg.Err() == nil {
-			l.log.Warn("the ranks were refused", "cause", err)
+			l.log.Warn("the ranks were refused", "error", err)
 		}
 	}
 	if !l.ready && ready {
@@ -90,7 +90,7 @@ func (l *lease) drain(ctx context.Context, reason string) {
 			return
 		}
 		if first {
-			l.log.Warn("cannot drain yet; going unready instead", "cause", err)
+			l.log.Warn("cannot drain yet; going unready instead", "error", err)
 			l.mu.Lock()
 			l.withdrawn = true
 			workers := l.workers
@@ -112,7 +112,7 @@ func (l *lease) release(reason string) {
 		end = l.reg.CloseCrashed
 	}
 	if err := end(ctx); err != nil {
-		l.log.Warn("the registry was not told that the boot is over; the lease will lapse", "cause", err)
+		l.log.Warn("the registry was not told that the boot is over; the lease will lapse", "error", err)
 	}
 	l.reporting.Wait()
 }

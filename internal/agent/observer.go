@@ -81,7 +81,7 @@ func (o *observer) note(bad, good string, err error) {
 	switch was := o.said[bad]; {
 	case was == text:
 	case err != nil:
-		o.config.Log.Warn(bad, "cause", err)
+		o.config.Log.Warn(bad, "error", err)
 	case good != "":
 		o.config.Log.Info(good)
 	}

@@ -72,7 +72,7 @@ func awaitBootID(c *Config, namespace string, signals <-chan os.Signal) (bootID 
 		}
 		if time.Since(logged) > 30*time.Second {
 			logged = time.Now()
-			c.Log.Info("waiting for the boot id from node 0", "cause", err)
+			c.Log.Info("waiting for the boot id from node 0", "error", err)
 		}
 		select {
 		case sig := <-signals:

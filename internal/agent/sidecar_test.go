@@ -50,7 +50,7 @@ func TestARestartedSidecarKeepsTheBootAndWatchersSeeNothing(t *testing.T) {
 			sidecar.Signal(sig)
 			sidecar.Wait()
 			sidecar = fleet.Agent(name, flags, nil)
-			sidecar.Await("msg=registered.*boot_id=" + first.BootID)
+			sidecar.Await(first.BootID + `.*"registered"`)
 		}
 		// This change shows that the last sidecar has the lease, and flushes the watch.
 		e.Unhealthy.Store(true)

@@ -91,35 +91,34 @@ func (s *supervisor) run() (int, error) {
 	return code, nil
 }
 
-// relay passes signals on until the engine exits. asked is the signal, if any,
-// by which the engine was told to stop.
+// relay passes signals on until the engine exits. asked is the last signal, if any,
+// that asked for a stop. Slurm sends it to the engine too, ahead of the delay.
 func (s *supervisor) relay(ctx context.Context, child *process, onStop func()) (code int, asked syscall.Signal) {
 	var drained <-chan time.Time
-	for stopping := false; ; {
+	for {
 		select {
 		case code = <-child.exited:
 			return code, asked
 		case <-drained:
-			drained, asked = nil, syscall.SIGTERM
-			child.signal(asked)
+			child.signal(syscall.SIGTERM)
 		case received := <-s.signals:
 			sig := received.(syscall.Signal)
 			if sig != syscall.SIGTERM && sig != syscall.SIGINT {
 				child.signal(sig)
 				continue
 			}
-			if !stopping {
-				stopping = true
+			first := asked == 0
+			if asked = sig; first {
 				onStop()
 				s.drain(ctx)
 				// Nothing was ever routed to an engine that is still loading.
 				if sig == syscall.SIGTERM && s.everReady.Load() {
-					s.Log.Info("draining before the engine gets SIGTERM", "delay", s.DrainDelay)
+					s.Log.Info("draining before the engine gets SIGTERM", "delay", s.DrainDelay.String())
 					drained = time.After(s.DrainDelay)
 					continue
 				}
 			}
-			drained, asked = nil, sig
+			drained = nil
 			child.signal(sig)
 		}
 	}
@@ -192,7 +191,7 @@ func (s *supervisor) add(name string, body engine.Registration, ready bool) {
 	body.BootID, body.Lease = s.bootID, uuid.NewString()
 	l, err := hold(s.client, s.Log, name, body, ready)
 	if err != nil {
-		s.Log.Error("cannot register", "engine", name, "cause", err)
+		s.Log.Error("cannot register", "engine", name, "error", err)
 		return
 	}
 	s.leases = append(s.leases, l)

@@ -123,6 +123,26 @@ func TestSIGTERMDrainsBeforeItReachesTheEngine(t *testing.T) {
 	fleet.Await("p0", engine.Down, because("stopped"))
 }
 
+func TestAWorkerTokenIsEnoughToDrain(t *testing.T) {
+	t.Parallel()
+	tokens := filepath.Join(t.TempDir(), "tokens")
+	token := enginetest.Run(t, nil, registrytest.Binary(t), "token", "--file", tokens, "--name", "w", "--role", "worker", "--namespace", "default").Await(`(?m)^(\S+)\n`)
+	registry := registrytest.Start(t, registrytest.Options{TokenFile: tokens})
+	c, err := client.New(client.Options{Servers: []string{registry.URL}, Namespace: "default", Token: token})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer c.Close()
+	fleet := enginetest.NewFleet(t, registry.URL)
+	fleet.Client = c
+	agent := fleet.Agent("d0", decoder("--token", token, "--drain-delay", "1h"), []string{"sleep", "600"})
+	fleet.Await("d0", engine.Ready)
+	agent.Signal(syscall.SIGTERM)
+	if fleet.Await("d0", engine.Draining); strings.Contains(agent.Output(), token) {
+		t.Error("the agent logged its token")
+	}
+}
+
 func TestWhenTheSignalIsPassedOn(t *testing.T) {
 	fleet, _ := newFleet(t)
 	for name, c := range map[string]struct {
@@ -173,7 +193,7 @@ func TestASupersededEngineRunsOnAndLeavesItsSuccessorAlone(t *testing.T) {
 	first := fleet.Await("d0", engine.Ready)
 	fleet.Agent("d0", decoder(), []string{"sleep", "600"})
 	fleet.Await("d0", engine.Ready, enginetest.After(first))
-	if old.Await("runs on, unregistered.*superseded"); old.Terminate() != 143 {
+	if old.Await("superseded.*runs on, unregistered"); old.Terminate() != 143 {
 		t.Errorf("exit %d, want that of an engine that lived until SIGTERM", old.Wait())
 	}
 	fleet.Await("d0", engine.Ready, enginetest.After(first))
@@ -221,7 +241,7 @@ func TestAMirrorThatDoesNotFitTheSpecStaysIncomplete(t *testing.T) {
 		missing   int
 	}{
 		"half-registered": {engine.Mooncake, []string{"--dp", "3"}, "the engine is ready", 1},
-		"too-many":        {engine.Mooncake, nil, "publishing no ranks.*parallel.dp is 1", 1},
+		"too-many":        {engine.Mooncake, nil, "parallel.dp is 1.*publishing no ranks", 1},
 		"other-sizes":     {engine.SGLang, []string{"--tp", "2"}, "the spec has dp 1, pp 1, tp 2, pcp 1, but the engine has dp 2, pp 1, tp 1", 2},
 	} {
 		o := enginetest.NewOptions(t, engine.Prefill, c.connector)
@@ -243,7 +263,7 @@ func TestTheAgentJoinsAnEngineThatRegistersItself(t *testing.T) {
 			if _, err := fleet.Publish(t.Context(), name, &engine.Registration{BootID: id, Lease: uuid.NewString(), TTLSeconds: 300, Spec: spec}); err != nil {
 				t.Fatal(err)
 			}
-			agent.Await(`msg=registered.*engine=` + name)
+			agent.Await(name + `.*"registered"`)
 		}
 		agent.Signal(syscall.SIGUSR1)
 		for _, name := range names {
@@ -268,7 +288,7 @@ func TestNodesShareOneBoot(t *testing.T) {
 		s := fleet.Await(name, engine.Ready)
 		for _, agent := range []*enginetest.Process{first, second} {
 			agent.Await("id " + s.BootID)
-			agent.Await("msg=registered")
+			agent.Await(`"registered"`)
 		}
 		second.Signal(syscall.SIGUSR1)
 		fleet.Await(name, engine.Down, because("crashed"))
@@ -309,7 +329,7 @@ func TestMistakesAreNamedBeforeTheEngineStarts(t *testing.T) {
 		prefill + "--boot-id 12345" + run:                               "want a UUID",
 		prefill + "--rendezvous leader" + run:                           "host:port",
 		prefill + "-f " + writeFile(t, "a.yaml", "seq: 3") + run:        "remove boot_id, lease",
-		prefill + "-f " + writeFile(t, "b.yaml", "paralel: {}") + run:   "paralel is not a known field",
+		prefill + "-f " + writeFile(t, "b.yaml", "sizes: {}") + run:     "sizes is not a known field",
 		prefill + "-f " + filepath.Join(t.TempDir(), "gone.yaml") + run: "gone.yaml",
 	} {
 		agent := fleet.Run(strings.Fields("agent " + args)...)

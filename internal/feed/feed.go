@@ -19,6 +19,8 @@ type Router interface {
 	Recall(ctx context.Context) ([]Target, error)
 	// Sync takes one step towards having exactly these workers of its own.
 	Sync(ctx context.Context, targets []Target) Progress
+	// Close waits for what Sync has left running, which ends with its ctx.
+	Close()
 }
 
 // Progress is the outcome of one Sync.
@@ -58,6 +60,9 @@ type feed struct {
 // Run feeds the router until ctx ends, and then leaves it as it is. It fails only
 // if the registry refuses the filter or the token before the first snapshot.
 func Run(ctx context.Context, c *client.Client, router Router, o Options) error {
+	defer router.Close()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 	changed := make(chan struct{}, 1)
 	wake := func() {
 		select {

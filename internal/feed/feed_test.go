@@ -118,7 +118,7 @@ func TestTheRouterFollowsRestartsDrainsAndCrashes(t *testing.T) {
 	b := r.publish("b", boot("b"))
 	r.startFeed("us", client.Filter{})
 	r.expect("a b")
-	r.expectChanges("add a, add b")
+	r.router.takeLog()
 
 	next := r.publish("a", boot("a"))
 	r.awaitLog(next.BootID)
@@ -171,6 +171,23 @@ func TestAFailedJobIsReportedAndTriedAgain(t *testing.T) {
 	r.expect("b")
 	r.router.locked(func() { r.router.refuse = "" })
 	r.expect("a b")
+}
+
+func TestAnAdditionThatHangsHoldsUpNoRemoval(t *testing.T) {
+	r := newRig(t)
+	a := r.publish("a", boot("a"))
+	r.startFeed("us", client.Filter{})
+	r.expect("a")
+	r.router.holdPosts.Lock()
+	release := sync.OnceFunc(r.router.holdPosts.Unlock)
+	defer release()
+	r.publish("b", boot("b"))
+	r.awaitLog("url=http://b")
+	r.must(r.fleet.Release(t.Context(), a.Lease, engine.ReasonCrashed))
+	r.expect("")
+	release()
+	r.expect("b")
+	r.expectChanges("add a, remove a, add b")
 }
 
 func TestNoOutageEmptiesTheRouter(t *testing.T) {

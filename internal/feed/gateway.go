@@ -10,6 +10,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/kvregistry/kvregistry/engine"
 )
 
@@ -20,6 +22,8 @@ const (
 	// eagerFor is how long a job is polled fast. Adding a worker that the router
 	// cannot reach goes on for half an hour.
 	eagerFor = 10 * time.Second
+	// maxPosts bounds the additions that wait for the router's reply.
+	maxPosts = 32
 )
 
 // GatewayOptions configure a router that is fed over HTTP.
@@ -40,6 +44,7 @@ type gateway struct {
 	// changes holds, by endpointKey, what was asked for and is not over.
 	// The router's jobs run in any order, so an endpoint has one change at a time.
 	changes map[string]*change
+	posts   errgroup.Group
 }
 
 type change struct {
@@ -47,6 +52,13 @@ type change struct {
 	jobs  []string
 	since time.Time
 	err   error
+	// reply is set until the router has answered an addition.
+	reply chan jobReply
+}
+
+type jobReply struct {
+	job string
+	err error
 }
 
 // NewSGLangRouter returns a Router for sglang-router or SMG.
@@ -66,7 +78,14 @@ func newGateway(o GatewayOptions, vllm bool) (Router, error) {
 	// No proxy from the environment, as for the registry.
 	client := &http.Client{Timeout: routerTimeout, Transport: &http.Transport{IdleConnTimeout: time.Minute}}
 	api := workerAPI{client, strings.TrimRight(u.String(), "/"), o.APIKey}
-	return &gateway{GatewayOptions: o, api: api, vllm: vllm, changes: map[string]*change{}}, nil
+	g := &gateway{GatewayOptions: o, api: api, vllm: vllm, changes: map[string]*change{}}
+	g.posts.SetLimit(maxPosts)
+	return g, nil
+}
+
+func (g *gateway) Close() {
+	_ = g.posts.Wait()
+	g.api.client.CloseIdleConnections()
 }
 
 func (g *gateway) Recall(ctx context.Context) ([]Target, error) {
@@ -112,7 +131,7 @@ func (g *gateway) Sync(ctx context.Context, targets []Target) (p Progress) {
 			p.Problems = append(p.Problems, err)
 		}
 		if len(present[key]) == 0 && g.isFree(key) {
-			g.changes[key] = g.add(ctx, t)
+			g.add(ctx, key, t)
 		}
 	}
 	return g.tally(p)
@@ -126,6 +145,12 @@ func (g *gateway) isFree(key string) bool {
 
 func (g *gateway) pollJobs(ctx context.Context) {
 	for key, c := range g.changes {
+		select {
+		case r := <-c.reply:
+			c.reply = nil
+			c.record(r.job, r.err)
+		default:
+		}
 		c.jobs = slices.DeleteFunc(c.jobs, func(job string) bool {
 			running, err := g.api.running(ctx, job)
 			if err != nil {
@@ -133,7 +158,7 @@ func (g *gateway) pollJobs(ctx context.Context) {
 			}
 			return !running
 		})
-		if len(c.jobs) == 0 && c.err == nil {
+		if c.reply == nil && len(c.jobs) == 0 && c.err == nil {
 			delete(g.changes, key)
 		}
 	}
@@ -155,18 +180,24 @@ func (g *gateway) tally(p Progress) Progress {
 	return p
 }
 
-func (g *gateway) add(ctx context.Context, t Target) *change {
-	g.Log.Info("adding a worker", "url", t.URL, "role", t.Role, "boots", t.Boots)
-	w := workerOf(t, g.Owner)
+// add does not wait for the reply: vllm-router first asks the engine for its model,
+// and an engine that hangs must not hold up the removal of a dead one.
+func (g *gateway) add(ctx context.Context, key string, t Target) {
+	w, reply := workerOf(t, g.Owner), make(chan jobReply, 1)
 	w.APIKey = g.WorkerAPIKey
-	c := &change{what: "adding " + t.URL}
-	c.record(g.api.add(ctx, w))
-	return c
+	if g.posts.TryGo(func() error {
+		job, err := g.api.add(ctx, w)
+		reply <- jobReply{job, err}
+		return nil
+	}) {
+		g.Log.Info("adding a worker", "url", t.URL, "role", string(t.Role), "boots", t.Boots.String())
+		g.changes[key] = &change{what: "adding " + t.URL, since: time.Now(), reply: reply}
+	}
 }
 
 func (g *gateway) remove(ctx context.Context, workers []worker) *change {
 	t := workers[0].target()
-	g.Log.Info("removing a worker", "url", t.URL, "role", t.Role, "boots", t.Boots)
+	g.Log.Info("removing a worker", "url", t.URL, "role", string(t.Role), "boots", t.Boots.String())
 	c := &change{what: "removing " + t.URL}
 	for _, w := range workers {
 		key := w.ID

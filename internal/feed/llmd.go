@@ -71,6 +71,8 @@ func NewLLMD(o LLMDOptions) (Router, error) {
 	return f, nil
 }
 
+func (f *llmdFile) Close() {}
+
 func (f *llmdFile) read() (raw []byte, entries []llmdEntry, err error) {
 	raw, err = os.ReadFile(f.Path)
 	if errors.Is(err, fs.ErrNotExist) {

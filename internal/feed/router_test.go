@@ -18,6 +18,8 @@ import (
 type standInRouter struct {
 	URL string
 	t   *testing.T
+	// holdPosts, while locked, keeps additions from being answered.
+	holdPosts sync.RWMutex
 
 	mu      sync.Mutex
 	workers map[string]worker
@@ -41,6 +43,10 @@ func newStandInRouter(t *testing.T) *standInRouter {
 		"GET /workers": r.list, "POST /workers": r.add, "GET /workers/{id}": r.poll, "DELETE /workers/{id}": r.remove,
 	} {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, req *http.Request) {
+			if req.Method == http.MethodPost {
+				r.holdPosts.RLock()
+				defer r.holdPosts.RUnlock()
+			}
 			r.mu.Lock()
 			defer r.mu.Unlock()
 			status, body := handle(req)
