@@ -28,7 +28,7 @@ func TestMain(m *testing.M) {
 		os.Exit(m.Run())
 	}
 	for _, variable := range os.Environ() {
-		if name, _, _ := strings.Cut(variable, "="); strings.HasPrefix(name, "KVREGISTRY_") {
+		if name, _, _ := strings.Cut(variable, "="); strings.HasPrefix(name, "KVREGISTRY_") && name != "KVREGISTRY_TEST_BINARY" {
 			os.Unsetenv(name)
 		}
 	}

@@ -367,8 +367,8 @@ func TestMissesShareOneFetchThatOutlivesItsFirstCaller(t *testing.T) {
 func TestAThousandRestartsBesideTwoHundredPeers(t *testing.T) {
 	t.Parallel()
 	const live, restarts = 200, 1000
-	// Its own registry, so that its writes do not delay other tests' renewals.
-	c := connect(t, registrytest.Start(t, registrytest.Options{}).URL)
+	// A process, which the race detector does not slow down.
+	c := connect(t, registrytest.Serve(t).URL)
 	peers, drops := newCache(t, c, client.PeerCacheOptions{})
 	for i := range live {
 		publish(t, c, fmt.Sprint("live-", i), newBoot(engine.Prefill, 1, 0))
