@@ -63,6 +63,7 @@ func TestBadRequestsAreNamedAndChangeNothing(t *testing.T) {
 		{"DELETE leases/" + boot.Lease + "?reason=bored", nil, `reason is "bored"`},
 		{"DELETE engines/p?bootid=" + wild.BootID, nil, `"bootid" is not a parameter`},
 		{"DELETE engines/p?boot_id=", nil, `boot_id is ""`},
+		{"PUT engines/p/drain", `{"boot_id": ""}`, `boot_id is ""`},
 		{"PUT engines/p/drain", `{"sticky": "yes"}`, `sticky is "yes"`},
 	} {
 		method, path, _ := strings.Cut(bad.request, " ")

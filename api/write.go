@@ -76,12 +76,21 @@ func (s *Server) drain(c *call) error { return s.setDrain(c, "drain", s.registry
 func (s *Server) undrain(c *call) error { return s.setDrain(c, "undrain", s.registry.Undrain) }
 
 func (s *Server) setDrain(c *call, operation string, apply func(context.Context, string, string, engine.DrainRequest, registry.Caller) (*registry.Boot, error)) error {
-	var req engine.DrainRequest
+	var body struct {
+		engine.DrainRequest
+		BootID *string `json:"boot_id"`
+	}
 	if err := s.rates.take(c.namespace); err != nil {
 		return err
 	}
-	if err := s.decodeBody(c, &req, true); err != nil {
+	if err := s.decodeBody(c, &body, true); err != nil {
 		return err
+	}
+	req := body.DrainRequest
+	if body.BootID != nil {
+		if req.BootID = *body.BootID; req.BootID == "" {
+			return errEmptyBootID()
+		}
 	}
 	if err := req.Normalize(); err != nil {
 		return err
@@ -97,8 +106,7 @@ func (s *Server) setDrain(c *call, operation string, apply func(context.Context,
 func (s *Server) evict(c *call) error {
 	bootID := c.query.bootID()
 	if bootID == "" && c.query.values.Has("boot_id") {
-		// It is likely an unset shell variable, and would evict whichever boot is current.
-		c.query.reject("boot_id", "", "a UUID, or no boot_id at all to evict the current boot")
+		return errEmptyBootID()
 	}
 	if err := cmp.Or(c.query.err, s.rates.take(c.namespace)); err != nil {
 		return err
@@ -109,6 +117,12 @@ func (s *Server) evict(c *call) error {
 		return err
 	}
 	return c.NoContent(http.StatusNoContent)
+}
+
+// errEmptyBootID is for what is likely an unset shell variable, and would hit
+// whichever boot is current.
+func errEmptyBootID() error {
+	return engine.Errorf(engine.CodeInvalid, `boot_id is "": want a UUID, or no boot_id at all for the current boot`)
 }
 
 // audit starts the log line of an operator's write.
