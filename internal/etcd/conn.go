@@ -14,6 +14,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
+	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 )
@@ -40,14 +41,11 @@ type DialOptions struct {
 	Log                zerolog.Logger
 }
 
-// Dial connects to an external etcd. It does not need etcd to be up, unless
-// there is a password to present; then it waits until ctx ends.
+// Dial connects to an external etcd. It does not need etcd to be up.
 func Dial(ctx context.Context, opts DialOptions) (*Conn, error) {
 	config := clientv3.Config{
 		Endpoints:            opts.Endpoints,
 		TLS:                  opts.TLS,
-		Username:             opts.Username,
-		Password:             opts.Password,
 		DialKeepAliveTime:    10 * time.Second, // gRPC's minimum
 		DialKeepAliveTimeout: 3 * time.Second,
 		// The client logs each failed call; the registry logs the outage once.
@@ -58,38 +56,36 @@ func Dial(ctx context.Context, opts DialOptions) (*Conn, error) {
 				Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
 				MinConnectTimeout: 3 * time.Second,
 			}),
-			// clientv3 would log in again, at the cost of a bcrypt, for every
-			// stream. The registry's constant probe keeps the token fresh instead.
-			grpc.WithStreamInterceptor(nil),
+			grpc.WithStreamInterceptor(nil), // clientv3's only logs in and retries.
 			grpc.WithChainUnaryInterceptor(logConnectionErrors(opts.Log)),
 		},
 	}
+	auth := &login{user: opts.Username, password: opts.Password, turn: semaphore.NewWeighted(1)}
 	if opts.Username != "" {
-		config.DialTimeout = 3 * time.Second
+		config.DialOptions = append(config.DialOptions, grpc.WithPerRPCCredentials(auth), grpc.WithChainUnaryInterceptor(auth.intercept))
 	}
-	for {
-		c, err := clientv3.New(config)
-		if err == nil {
-			conn := c.ActiveConnection()
-			return &Conn{
-				KV:          c.KV,
-				Lease:       clientv3.RetryLeaseClient(c),
-				Watch:       pb.NewWatchClient(conn),
-				Cluster:     clientv3.RetryClusterClient(c),
-				Maintenance: clientv3.RetryMaintenanceClient(c, conn),
-				Close:       func() { _ = c.Close() },
-			}, nil
-		}
-		if opts.Username == "" || errors.Is(err, rpctypes.ErrAuthFailed) {
-			return nil, fmt.Errorf("connecting to etcd at %v: %w", opts.Endpoints, err)
-		}
-		opts.Log.Warn().Err(err).Strs("endpoints", opts.Endpoints).Msg("waiting for etcd, to log in")
-		select {
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		case <-time.After(time.Second):
+	c, err := clientv3.New(config)
+	if err != nil {
+		return nil, fmt.Errorf("connecting to etcd at %v: %w", opts.Endpoints, err)
+	}
+	conn := c.ActiveConnection()
+	if opts.Username != "" {
+		// A wrong password ends the start. If etcd is away, a later call logs in.
+		ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
+		defer cancel()
+		if err := rpctypes.Error(auth.replace(ctx, conn, nil)); errors.Is(err, rpctypes.ErrAuthFailed) {
+			_ = c.Close()
+			return nil, fmt.Errorf("logging in to etcd at %v: %w", opts.Endpoints, err)
 		}
 	}
+	return &Conn{
+		KV:          c.KV,
+		Lease:       clientv3.RetryLeaseClient(c),
+		Watch:       pb.NewWatchClient(conn),
+		Cluster:     clientv3.RetryClusterClient(c),
+		Maintenance: clientv3.RetryMaintenanceClient(c, conn),
+		Close:       func() { _ = c.Close() },
+	}, nil
 }
 
 // logConnectionErrors says why no member can be reached, such as a bad
