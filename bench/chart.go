@@ -21,7 +21,7 @@ func (b *bench) plot(group, label string, c *contender, ours bool) {
 func chart(bars []bar) []byte {
 	const (
 		width, margin = 760, 20
-		left, longest = 205, 370
+		left, longest = 235, 330
 		pitch         = 26
 	)
 	var fastest float64

@@ -88,5 +88,8 @@ func (b *bench) setting() string {
 	if b.profiles != "" {
 		text += " The profiler was on."
 	}
+	if b.scale < 1 {
+		text += "\n**The goals are for scale 1, so their verdicts here prove nothing.**"
+	}
 	return text
 }
