@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 import kvregistry.vllm
-from kvregistry.vllm._hooks import Hooks, UnsupportedVllm, is_tested, require
+from kvregistry.vllm._hooks import Hooks, UnsupportedVllm, is_tested, reading, require
 
 
 class Worker:
@@ -22,6 +22,11 @@ def test_every_difference_is_named_and_an_added_parameter_is_none():
 def test_reordered_parameters_are_named(target):
     with pytest.raises(UnsupportedVllm, match=r"read takes \(req_id, meta, added_later\), not \(meta, req_id\)"):
         require("9.0", target, Hooks(methods={"read": ("meta", "req_id")}))
+
+
+def test_a_missing_field_of_the_configuration_is_named():
+    with pytest.raises(UnsupportedVllm, match=r"9\.0: .* no attribute 'block_size'"), reading("9.0"):
+        _ = Worker().block_size
 
 
 def test_a_record_is_checked_by_its_fields():

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import urllib.error
 import urllib.request
 
@@ -32,6 +33,11 @@ def question(word: str) -> dict:
     """A greedy request of two blocks, whose answer is in the first."""
     prompt = f"The secret word is {word}. " + "The river runs past the old mill. " * 25 + "The secret word is"
     return {"model": MODEL, "prompt": prompt, "temperature": 0, "max_tokens": 12}
+
+
+def get(url: str) -> str:
+    with _http.open(url, timeout=REQUEST_PATIENCE) as reply:
+        return reply.read().decode()
 
 
 def post(url: str, body: dict, headers=None) -> tuple[int, dict]:
@@ -98,7 +104,9 @@ class Server:
         def healthy():
             assert self.process.poll() is None, self.log()[-6000:]
             with contextlib.suppress(OSError):
-                return self.get("/health") == ""
+                return get(f"{self.url}/health") == ""
+            time.sleep(0.5)
+            return False
 
         eventually(healthy, START_PATIENCE)
         return self
@@ -114,12 +122,8 @@ class Server:
     def log(self) -> str:
         return self.log_path.read_text(errors="replace")
 
-    def get(self, path: str) -> str:
-        with _http.open(self.url + path, timeout=REQUEST_PATIENCE) as reply:
-            return reply.read().decode()
-
     def metric(self, name: str, label: str = "") -> float:
-        samples = re.findall(rf"^vllm:{name}{{.*{label}.*}} (\S+)$", self.get("/metrics"), re.MULTILINE)
+        samples = re.findall(rf"^vllm:{name}{{.*{label}.*}} (\S+)$", get(f"{self.url}/metrics"), re.MULTILINE)
         assert samples, f"no metric {name} with {label!r}"
         return sum(map(float, samples))
 

@@ -1,12 +1,13 @@
 """A real model on real vLLM servers, behind the example router."""
 
 import contextlib
+import json
 import os
 import signal
 from types import SimpleNamespace
 
 import pytest
-from serving import Server, complete, post, question
+from serving import Server, complete, get, post, question
 
 import kvregistry
 from registry_process import EXAMPLES, Child, RegistryProcess, eventually
@@ -51,11 +52,10 @@ def fleet(logs, answers):
 
 
 def ready(fleet, name, after=None):
-    def found():
-        engines = fleet.client.engines(state="ready").engines
-        return next((e for e in engines if e.name == name and (after is None or e.boot_id != after.boot_id)), None)
-
-    return eventually(found)
+    """Waits until the router has a ready boot of the name, other than after, and returns its summary."""
+    stale = (None, after and after.boot_id)
+    eventually(lambda: json.loads(get(f"{fleet.router}/health"))["ready"].get(name) not in stale)
+    return fleet.client.engine(name)
 
 
 @contextlib.contextmanager
@@ -166,6 +166,5 @@ def test_what_stock_vllm_does_when_the_prefill_restarts(logs, answers):
         prefill.start().wait()
         new_id = [outcome(word) for word in WORDS[5:9]]
 
-    print(f"stock vLLM after a restart: {same_id} with the same engine id, {new_id} with a new one")
-    assert same_id[0] != "right"
+    assert same_id == [500] * 4
     assert new_id == ["right"] * 4

@@ -17,7 +17,12 @@ try:
     import msgspec
     from vllm import envs
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlConnector as StockConnector
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlAgentMetadata, NixlHandshakePayload
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import (
+        NixlAgentMetadata,
+        NixlHandshakePayload,
+        RemoteMeta,
+        ReqMeta,
+    )
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
     from vllm.platforms import current_platform
 except ImportError as error:
@@ -40,7 +45,10 @@ class NixlConnector(StockConnector):  # type: ignore[misc]
         _require(StockConnector, _hooks.CONNECTOR)
         _require(NixlHandshakePayload, _hooks.PAYLOAD)
         _require(NixlAgentMetadata, _hooks.AGENT_METADATA)
-        self._settings = _settings.read(vllm_config, os.environ)
+        _require(ReqMeta, _hooks.REQUEST)
+        _require(RemoteMeta, _hooks.REMOTE)
+        with _hooks.reading(vllm.__version__):
+            self._settings = _settings.read(vllm_config, os.environ)
         self._publisher: Publisher | None = None
         self._guard: Guard | None = None
         super().__init__(vllm_config, role, kv_cache_config)
@@ -81,7 +89,8 @@ class NixlConnector(StockConnector):  # type: ignore[misc]
         # The side channel must listen before anyone is told of it.
         super().set_xfer_handshake_metadata_pp_aware(renamed, *args, **kw)
         if records:
-            self._publish(records)
+            with _hooks.reading(vllm.__version__):
+                self._publish(records)
 
     def shutdown(self) -> None:
         if self._publisher is not None:

@@ -1,7 +1,8 @@
 """The parts of vLLM that the connector relies on, most of them private, and the check that they are there."""
 
+import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 TESTED = ("0.32", "0.33", "0.34", "0.35")
@@ -37,6 +38,8 @@ WORKER = Hooks(
         "use_host_buffer",
     ),
 )
+REQUEST = Hooks(attributes=("remote",))
+REMOTE = Hooks(attributes=("engine_id",))
 PAYLOAD = Hooks(attributes=("compatibility_hash", "agent_metadata_bytes"))
 AGENT_METADATA = Hooks(attributes=("engine_id", "kv_caches_base_addr", "block_lens", "block_size", "kv_cache_layout"))
 
@@ -49,6 +52,15 @@ class UnsupportedVllm(RuntimeError):
             f"kvregistry.vllm does not fit vLLM {version}: {problem}. It was tested with vLLM {TESTED[0]} to "
             f"{TESTED[-1]}. Install one of those, or remove kv_connector_module_path to run the stock NixlConnector."
         )
+
+
+@contextlib.contextmanager
+def reading(version: str) -> Iterator[None]:
+    """Is for start-up code that reads vLLM's configuration, where an absent field means a vLLM that does not fit."""
+    try:
+        yield
+    except AttributeError as error:
+        raise UnsupportedVllm(version, str(error)) from error
 
 
 def is_tested(version: str) -> bool:
