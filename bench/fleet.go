@@ -19,8 +19,8 @@ const (
 	longestStart = 5 * time.Minute
 )
 
-// errCollapse is a fleet whose leases lapse faster than they are registered again.
-var errCollapse = errors.New("never ready: more leases lapsed than it has")
+// errCollapse is a fleet that the server had no time both to register and to renew.
+var errCollapse = errors.New("never ready")
 
 // fleet is many engines that start at once on one replica, and are then held under lookups.
 type fleet struct {
@@ -92,7 +92,7 @@ func (f *fleet) excuse(err error) error {
 	if !errors.Is(err, errCollapse) {
 		return err
 	}
-	f.report(row{what: f.title("all ready"), got: err.Error(), goal: goal{"no false expiry", false}})
+	f.report(row{what: f.title("all ready"), got: err.Error(), goal: goal{"ready, and held", false}})
 	return nil
 }
 
@@ -156,12 +156,13 @@ func (f *fleet) rise(ctx context.Context) error {
 			f.crowd.start(f.engines, templates)
 			for sleep(ctx, 20*time.Millisecond) {
 				waiting, lost := f.crowd.waiting.Load(), f.crowd.lost.Load()
-				f.progress.at("%s leases to go, %s lost", count(waiting), count(lost))
-				if lost > int64(f.engines*len(templates)) {
-					return fmt.Errorf("%w, within %s", errCollapse, span(time.Since(began).Seconds()))
+				f.progress.at("%s leases to go, %s lost, %s retries", count(waiting), count(lost), count(f.crowd.shed.Load()))
+				late := time.Since(began) > longestStart
+				if lost > int64(f.engines*len(templates)) || late && lost+f.crowd.shed.Load() > 0 {
+					return fmt.Errorf("%w: after %s, %s leases to go and %s lost", errCollapse, span(time.Since(began).Seconds()), count(waiting), count(lost))
 				}
-				if time.Since(began) > longestStart {
-					return fmt.Errorf("not ready after %v: %d leases to go, %d lost", longestStart, waiting, lost)
+				if late {
+					return fmt.Errorf("not ready after %v, with %d leases to go", longestStart, waiting)
 				}
 				if waiting > 0 {
 					continue
