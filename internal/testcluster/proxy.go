@@ -5,6 +5,7 @@ import (
 	"net"
 	"regexp"
 	"sync"
+	"time"
 )
 
 // raftSender finds the header in which an etcd member names itself to a peer.
@@ -24,6 +25,7 @@ type Proxy struct {
 	flows   map[*flow]struct{}
 	cut     bool
 	silent  bool
+	delay   time.Duration
 	// shunned are the peer URLs of members whose connections are silent.
 	shunned map[string]bool
 }
@@ -72,12 +74,22 @@ func (p *Proxy) Cut() {
 // what was sent meanwhile arrives after Heal.
 func (p *Proxy) BlackHole() { p.change(func() { p.silent = true }) }
 
+// Slow holds back each piece that the target sends, until Heal.
+func (p *Proxy) Slow(delay time.Duration) { p.change(func() { p.delay = delay }) }
+
 // Heal ends every fault.
 func (p *Proxy) Heal() {
 	p.change(func() {
-		p.cut, p.silent = false, false
+		p.cut, p.silent, p.delay = false, false, 0
 		clear(p.shunned)
 	})
+}
+
+// Connected reports whether a connection is open.
+func (p *Proxy) Connected() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.flows) > 0 && !p.cut
 }
 
 // Close ends the proxy and its connections.
@@ -128,7 +140,11 @@ func (p *Proxy) pump(f *flow, from, to net.Conn) {
 		for !f.closed && (p.silent || p.shunned[f.sender]) {
 			p.changed.Wait()
 		}
+		delay := p.delay
 		p.mu.Unlock()
+		if from == f.server {
+			time.Sleep(delay)
+		}
 		if _, failed := to.Write(buf[:n]); err != nil || failed != nil {
 			return
 		}

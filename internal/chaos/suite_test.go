@@ -1,0 +1,34 @@
+package chaos
+
+import (
+	"testing"
+	"time"
+
+	"github.com/kvregistry/kvregistry/internal/chaos/faults"
+	"github.com/kvregistry/kvregistry/internal/registrytest"
+)
+
+func TestPromisesHoldUnderEveryKindOfFault(t *testing.T) {
+	t.Parallel()
+	report, err := Run(t.Context(), Config{Binary: registrytest.Binary(t), Seed: 1, Kinds: len(faults.Kinds()), MaxHold: 2500 * time.Millisecond})
+	if report != nil {
+		t.Log(report)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	if len(report.Violations) > 0 {
+		t.Error("a promise was broken")
+	}
+	if report.FreshReads == 0 || report.StaleReads == 0 || report.Rebuffed == 0 || report.Notices == 0 || report.Ordered == 0 {
+		t.Error("the run left a promise untested")
+	}
+}
+
+func TestMutantsStillApply(t *testing.T) {
+	for _, mutant := range Mutants() {
+		if _, _, err := mutant.edit(); err != nil {
+			t.Error(err)
+		}
+	}
+}
