@@ -23,8 +23,8 @@ const (
 
 	steadyEngines     = 4
 	restartingEngines = 6
-	readersPerReplica = 2
-	readInterval      = 20 * time.Millisecond
+	readersPerReplica = 6
+	readInterval      = 50 * time.Millisecond
 	requestTimeout    = 2 * time.Second
 )
 
