@@ -168,10 +168,13 @@ func (w *Watcher) Ready() <-chan struct{} { return w.ready }
 
 // Take returns the queued events.
 func (w *Watcher) Take() []*Event {
+	// The view's lock waits for the end of a change, so that a takeover's two events share a write.
+	w.view.mu.RLock()
 	w.mu.Lock()
 	events := w.queue
 	w.queue, w.backlog = nil, 0
 	w.mu.Unlock()
+	w.view.mu.RUnlock()
 	if len(events) > 0 && events[0].Name == engine.EventSnapshot {
 		own := *events[0]
 		own.Engines = slices.DeleteFunc(slices.Clone(own.Engines), func(b *Boot) bool {
