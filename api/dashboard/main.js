@@ -4,7 +4,7 @@ import { banner, condition } from "./banner.js";
 import { cancelConfirmation, refreshConfirmation } from "./confirm.js";
 import { h, render } from "./dom.js";
 import { enginePanel } from "./engine.js";
-import { findRestarts } from "./findings.js";
+import { findMismatches, findRestarts } from "./findings.js";
 import { groupsOf } from "./groups.js";
 import { bindKeys } from "./keys.js";
 import { overview } from "./overview.js";
@@ -49,11 +49,13 @@ function draw() {
   const engines = session.engines();
   const view = { place: here, session, engines, groups: groupsOf(engines.values()), unfolded, redraw: draw };
   if (subject) render($("panel"), h("div", { key: subject }, subject === here.engine ? enginePanel(view) : pairPanel(view)));
+  view.mismatches = findMismatches(session, view.groups);
   view.restarts = findRestarts(session, [...engines.values()]);
   if (!subject) render($("panel"), h("div", overview(view)));
   render($("fleet"), fleetTable(view));
   refreshConfirmation(view);
   session.replies.sweep();
+  document.body.classList.toggle("filtered", !subject && Boolean(here.q || here.state));
   document.title = [subject, session.namespace, "kvregistry"].filter(Boolean).join(" · ");
 }
 
@@ -62,7 +64,8 @@ function drawHeader(here) {
   render($("connection"), h("span.state", { class: now.tone }, now.label));
   render($("banner"), banner(now));
   render($("version"), session.status()?.version);
-  document.body.classList.toggle("outdated", now.tone === "bad");
+  document.body.classList.toggle("bannered", Boolean(now.text));
+  document.body.classList.toggle("outdated", !session.live);
   const names = session.namespaces();
   const options = [...new Set([...names, session.namespace])].sort();
   render($("namespace"), options.map((name) => h("option", { key: name, selected: name === session.namespace }, name)));

@@ -1,7 +1,7 @@
 // The panel when nothing is open: what is wrong, and what restarted.
 
 import { h } from "./dom.js";
-import { MOST_HISTORIES, MOST_PLANS, findMismatches } from "./findings.js";
+import { MOST_HISTORIES, MOST_PLANS } from "./findings.js";
 import { isTroubled, lackOf } from "./groups.js";
 import { ago, engineAnchor, section } from "./parts.js";
 import { link, pairLink } from "./place.js";
@@ -22,9 +22,8 @@ function firstFew(things, noun, describe) {
 }
 
 function troubles(view) {
-  const { groups, place, session } = view;
+  const { groups, mismatches, place, session } = view;
   const engines = groups.flatMap((group) => group.engines);
-  const mismatches = findMismatches(session, groups);
   const inState = (state, tone) =>
     firstFew(engines.filter((e) => e.state === state && isTroubled(e)), state, (e) =>
       item(tone, `${state} ${e.name}`, [engineAnchor(view, e), ` is ${state}`], sentence([why(e, 4), e.hosts.length > 0 && `seen on ${some(e.hosts, 2)}`].filter(Boolean).join("; "))));

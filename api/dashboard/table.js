@@ -63,17 +63,27 @@ function mostTelling(view, engines) {
   return engines.filter((engine) => picked.has(engine));
 }
 
+// A summary never changes, so an engine's row is made again only when something around it has.
+const rows = new WeakMap();
+
 function row(view, engine) {
   const restart = view.restarts.found.get(engine.name);
   const restarted = restart && (restart.times > 1 ? `${restart.times} restarts` : "restarted");
   const note = [doubtOf(view, engine), why(engine), restarted, engine.warnings.length > 0 && "engine id reused"].filter(Boolean).join(" · ");
+  const around = { note, open: isOpen(view, engine), age: engine.state === "down" ? "" : age(engine.started_at) };
+  const stamp = [...Object.values(around), view.place.ns, view.place.q, view.place.state].join("\n");
+  if (rows.get(engine)?.stamp !== stamp) rows.set(engine, { stamp, row: makeRow(view, engine, around) });
+  return rows.get(engine).row;
+}
+
+function makeRow(view, engine, { note, open, age }) {
   const hosts = some(engine.hosts, 1) || (engine.endpoint ?? "").replace(/^.*?\/\//, "");
-  return h("tr", { key: engine.name, class: isOpen(view, engine) && "open" },
+  return h("tr", { key: engine.name, class: open && "open" },
     h("th.engine-cell", { scope: "row" }, h("a", { href: engineLink(view.place, engine.name), title: engine.name }, engine.name)),
     h("td", stateBadge(engine)),
     h("td.role-cell", engine.role),
     h("td.layout-cell", layout(engine.parallel)),
     h("td.hosts-cell", { title: hosts }, hosts),
-    h("td.age-cell", engine.state === "down" ? "" : age(engine.started_at)),
+    h("td.age-cell", age),
     h("td.note-cell", { title: note, class: isTroubled(engine) && "troubled" }, note));
 }

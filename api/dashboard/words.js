@@ -4,7 +4,7 @@ const AXES = ["dp", "pp", "tp", "pcp"];
 
 export const byText = new Intl.Collator("en", { numeric: true }).compare;
 export const shortID = (id) => id.slice(0, 8);
-export const number = (n) => n.toLocaleString("en");
+export const number = new Intl.NumberFormat("en").format;
 export const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const modelName = (model) => (model.revision ? `${model.name}@${model.revision}` : model.name);
 export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}${text.endsWith(".") ? "" : "."}`;

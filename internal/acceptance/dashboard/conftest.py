@@ -1,0 +1,42 @@
+import uuid
+
+import pytest
+from chromium import chromium
+from playwright.sync_api import expect
+from stand_ins import Namespace
+
+from registry_process import PATIENCE, RegistryProcess
+
+expect.set_options(timeout=PATIENCE * 1000)
+
+
+@pytest.fixture(scope="session")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="session")
+def registry(tmp_path_factory):
+    with RegistryProcess(tmp_path_factory.mktemp("data")) as registry:
+        yield registry
+
+
+@pytest.fixture
+def namespace(registry):
+    return Namespace(registry.url, f"test-{uuid.uuid4().hex[:8]}")
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test on a script error, a breach of the page's policy, or a request to another machine."""
+    page = browser.new_page(viewport={"width": 1400, "height": 900})
+    page.set_default_timeout(PATIENCE * 1000)
+    page.faults = []
+    page.on("pageerror", lambda error: page.faults.append(error.stack))
+    # Chromium logs every refused request, and many tests are about those.
+    page.on("console", lambda line: line.text.startswith("Failed to load resource") or page.faults.append(line.text))
+    page.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or page.faults.append(sent.url))
+    yield page
+    page.close()
+    assert page.faults == []
