@@ -80,7 +80,7 @@ function makeRow(view, engine, { note, open, age }) {
   const hosts = some(engine.hosts, 1) || (engine.endpoint ?? "").replace(/^.*?\/\//, "");
   return h("tr", { key: engine.name, class: open && "open" },
     h("th.engine-cell", { scope: "row" }, h("a", { href: engineLink(view.place, engine.name), title: engine.name }, engine.name)),
-    h("td", stateBadge(engine)),
+    h("td.state-cell", stateBadge(engine)),
     h("td.role-cell", engine.role),
     h("td.layout-cell", layout(engine.parallel)),
     h("td.hosts-cell", { title: hosts }, hosts),

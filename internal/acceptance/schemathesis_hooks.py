@@ -22,7 +22,7 @@ def filter_failure(_context, failure, case, _response) -> bool:
 
 @schemathesis.hook
 def before_call(_context, case, _kwargs) -> None:
-    """Random hosts, ranks and sizes seldom fit together. Mending every other registration gets the rest of it stored."""
+    """Random hosts, ranks and sizes seldom fit together. Mending half the registrations gets the rest stored."""
     if case.operation.label.endswith("{name}") and case.method == "PUT" and case.meta.generation.mode.is_positive:
         body = case.body
         if len(str(body)) % 2 == 0:

@@ -163,3 +163,16 @@ def test_theme_follows_the_system_until_chosen(page, namespace, system):
         page.reload()
         expect(page.locator("body")).to_have_css("background-color", colours[theme])
         page.locator("#theme").click()
+
+
+def test_page_works_under_a_path_prefix(page, namespace):
+    namespace.boot("p0")
+    prefixed = f"{namespace.url}/tools/registry/"
+
+    def proxy(route):
+        assert route.request.url.startswith(prefixed)
+        route.continue_(url=route.request.url.replace(prefixed, f"{namespace.url}/"))
+
+    page.route("**", proxy)
+    page.goto(f"{prefixed}#ns={namespace.name}&engine=p0")
+    expect(page.locator(".ranks .present")).to_have_count(1)
