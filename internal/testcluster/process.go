@@ -46,7 +46,7 @@ func (p *Process) Start() error {
 	cmd.Env = append(slices.DeleteFunc(os.Environ(), func(v string) bool {
 		return strings.HasPrefix(v, "ETCD_") || strings.HasPrefix(v, "KVREGISTRY_")
 	}), p.Env...)
-	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = log, log, dieWithParent()
+	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = log, log, childAttributes()
 	started, exited := make(chan error), make(chan struct{})
 	go func() {
 		// The parent whose death kills the child is this thread.

@@ -5,4 +5,4 @@ package testcluster
 import "syscall"
 
 // Only Linux can tie a child's life to its parent's.
-func dieWithParent() *syscall.SysProcAttr { return nil }
+func childAttributes() *syscall.SysProcAttr { return nil }

@@ -133,16 +133,15 @@ func (s *slot) takeOver() {
 	old, number, operator := s.ranks, s.retire(), s.anyReplica()
 	generation := old[1].Status().Engine.Generation
 	var racing sync.WaitGroup
-	for _, p := range old {
-		lag := time.Duration(s.random.IntN(8000)) * time.Microsecond
-		racing.Go(func() {
-			if s.sleep(lag); p.stamp.Rank == 0 {
-				s.raiseEpoch(p)
-			} else {
-				s.operate(history.Drain, number, operator)
+	racing.Go(func() { s.raiseEpoch(old[0]) })
+	racing.Go(func() {
+		// Back to back, so that a write for the old boot is in flight when the new one commits.
+		for range 10 {
+			if !s.operate(history.Drain, number, operator) || !s.operate(history.Undrain, number, operator) {
+				return
 			}
-		})
-	}
+		}
+	})
 	s.startBoot()
 	ghost := s.registration(old[1].stamp, old[1].lease)
 	ghost.Generation, ghost.Seq = generation, 1<<20
@@ -187,7 +186,7 @@ func (s *slot) drainAwhile() {
 
 func (s *slot) anyReplica() replica { return s.replicas[s.random.IntN(len(s.replicas))] }
 
-func (s *slot) operate(kind history.Kind, number int, r replica) {
+func (s *slot) operate(kind history.Kind, number int, r replica) (done bool) {
 	op, id := history.Op{Kind: kind, Engine: s.name, Via: r.name, Boot: number, Call: s.log.Now()}, bootID(s.index, number)
 	var err error
 	switch kind {
@@ -202,4 +201,5 @@ func (s *slot) operate(kind history.Kind, number int, r replica) {
 		op.Code, op.Seen = sightRefusal(err)
 	}
 	s.log.Add(op)
+	return err == nil
 }

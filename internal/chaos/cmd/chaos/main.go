@@ -80,11 +80,11 @@ func catch(ctx context.Context, mutant chaos.Mutant, seed uint64) error {
 			return err
 		}
 		found := report.Breaches()
+		fmt.Printf("mutant %s, seed %d: %d violations in %d operations\n", mutant.Name, report.Seed, len(report.Violations), report.Answered)
+		for breach, n := range found {
+			fmt.Printf("%8d  %s\n", n, breach)
+		}
 		if !slices.ContainsFunc(mutant.Expect, func(b validate.Breach) bool { return found[b] == 0 }) {
-			fmt.Printf("mutant %s: caught with seed %d, in %d operations\n", mutant.Name, report.Seed, report.Answered)
-			for breach, n := range found {
-				fmt.Printf("%8d  %s\n", n, breach)
-			}
 			return nil
 		}
 	}
