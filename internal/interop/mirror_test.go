@@ -52,6 +52,17 @@ func installed(t *testing.T, pattern string) string {
 	return path
 }
 
+// awaitListening is patient, as Python's first imports are slow on a loaded machine.
+func awaitListening(t *testing.T, p *enginetest.Process, url string) {
+	t.Helper()
+	for deadline := time.Now().Add(3 * time.Minute); p.Running() && time.Now().Before(deadline); time.Sleep(200 * time.Millisecond) {
+		if status, _ := send(http.MethodGet, url, nil); status != 0 {
+			return
+		}
+	}
+	t.Fatalf("nothing listens at %s", url)
+}
+
 // bootstrapCase is an upstream server, and what an engine's ranks would send it.
 type bootstrapCase struct {
 	wheel    string
@@ -112,13 +123,10 @@ func (c bootstrapCase) run(t *testing.T) {
 	boots := map[string]bool{}
 	for life := range 2 {
 		server := enginetest.Run(t, nil, installed(t, ".venv/bin/python"), "bootstrap_server.py", installed(t, ".venv-wheels/"+c.wheel+"/*.whl"), strconv.Itoa(port))
-		if stubs := server.Await(`.* runs with stubs for: .*\n`); life == 0 {
+		awaitListening(t, server, url)
+		if stubs := server.Await(`.* runs with stubs for: .*`); life == 0 {
 			t.Log(stubs)
 		}
-		registrytest.Eventually(t, "the server listens", func() bool {
-			status, _ := send(http.MethodGet, url, nil)
-			return status != 0
-		})
 		workers := c.workers(life)
 		for i, w := range workers {
 			if i == len(workers)-1 && c.early {

@@ -98,10 +98,7 @@ func startRouter(t *testing.T, port int, command []string) *enginetest.Process {
 		"--host", "127.0.0.1", "--port", strconv.Itoa(port),
 		"--prometheus-host", "127.0.0.1", "--prometheus-port", strconv.Itoa(enginetest.FreePort(t)),
 	})...)
-	registrytest.Eventually(t, "the router listens", func() bool {
-		status, _ := send(http.MethodGet, "http://"+enginetest.Address(port)+"/workers", nil)
-		return status != 0
-	})
+	awaitListening(t, p, "http://"+enginetest.Address(port)+"/workers")
 	return p
 }
 
