@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -19,6 +20,11 @@ os.environ.update(
     VLLM_CPU_OMP_THREADS_BIND="nobind",
 )
 
+# The servers have process groups of their own, so only the fixtures' teardown ends them.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+STATUS = pytest.StashKey[int]()
+
 
 @pytest.hookimpl(trylast=True)
 def pytest_unconfigure(config):
@@ -27,9 +33,6 @@ def pytest_unconfigure(config):
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
-
-
-STATUS = pytest.StashKey[int]()
 
 
 def pytest_sessionfinish(session, exitstatus):

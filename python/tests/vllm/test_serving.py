@@ -138,9 +138,10 @@ class TestWithTheConnector:
                 body = question("castle") | {"kv_transfer_params": params}
                 assert complete(fleet.decode.url, body) == answers["castle"]
 
-    def test_sigterm_ends_the_boot(self, fleet):
+    def test_an_engine_goes_down_after_sigterm(self, fleet):
         os.kill(fleet.decode.process.pid, signal.SIGTERM)
-        assert eventually(lambda: fleet.client.engine("decode").reason) == "stopped"
+        # The API server usually kills the engine core before the connector has released its lease.
+        assert eventually(lambda: fleet.client.engine("decode").reason) in ("expired", "stopped")
 
 
 def test_what_stock_vllm_does_when_the_prefill_restarts(logs, answers):
