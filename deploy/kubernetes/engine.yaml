@@ -38,7 +38,7 @@ spec:
             - -m
             - sglang.launch_server
             - --model-path=$(MODEL)
-            - --host=$(POD_IP)
+            - --host=0.0.0.0
             - --port=30000
             - --disaggregation-mode=prefill
             - --disaggregation-bootstrap-port=8998
