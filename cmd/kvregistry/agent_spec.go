@@ -13,6 +13,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/agent"
+	"github.com/kvregistry/kvregistry/internal/operate"
 	"github.com/kvregistry/kvregistry/internal/specfile"
 )
 
@@ -82,11 +83,11 @@ func (s *agentSpec) override(r *engine.Registration, cmd *cobra.Command) error {
 	} else if role, _ := engine.ParseRole("role", string(r.Role)); role == engine.Decode && len(r.Workers) == 0 {
 		r.Workerless = true
 	}
-	labels, err := splitLabels(s.labels)
+	labels, err := operate.ParseLabels(s.labels)
 	if err != nil {
 		return err
 	}
-	if r.Labels == nil {
+	if r.Labels == nil && len(labels) > 0 {
 		r.Labels = labels
 	}
 	maps.Copy(r.Labels, labels)
@@ -94,21 +95,6 @@ func (s *agentSpec) override(r *engine.Registration, cmd *cobra.Command) error {
 		r.Bootstrap, err = parseBootstrap(s.bootstrap, &r.Spec)
 	}
 	return err
-}
-
-// splitLabels returns nil for no pairs.
-func splitLabels(pairs []string) (labels map[string]string, err error) {
-	for _, pair := range pairs {
-		key, value, ok := strings.Cut(pair, "=")
-		if !ok || key == "" {
-			return nil, fmt.Errorf("--label is %q: want key=value", pair)
-		}
-		if labels == nil {
-			labels = map[string]string{}
-		}
-		labels[key] = value
-	}
-	return labels, nil
 }
 
 func parseBootstrap(given string, spec *engine.Spec) (*engine.HostPort, error) {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/feed"
+	"github.com/kvregistry/kvregistry/internal/operate"
 )
 
 func feedCommand() *cobra.Command {
@@ -59,7 +60,7 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 		if options.Interval <= 0 {
 			return usageError(cmd, fmt.Errorf("--interval is %v: want more than 0", options.Interval))
 		}
-		if options.Filter.Labels, err = splitLabels(labels); err == nil && role != "" {
+		if options.Filter.Labels, err = operate.ParseLabels(labels); err == nil && role != "" {
 			options.Filter.Role, err = engine.ParseRole("--role", role)
 		}
 		if err == nil {

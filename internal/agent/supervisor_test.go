@@ -317,6 +317,7 @@ func TestMistakesAreNamedBeforeTheEngineStarts(t *testing.T) {
 		prefill + "--":                                                  "no command after --",
 		prefill + "--tp 0" + run:                                        "--tp is 0",
 		prefill + "--ttl 2500ms" + run:                                  "whole seconds",
+		prefill + "--label a=1 --label a=2" + run:                       "given as both",
 		prefill + "--label zone" + run:                                  "key=value",
 		prefill + "--endpoint http://0.0.0.0:8100" + run:                "wildcard",
 		prefill + "--health-url localhost:8100" + run:                   "http or https URL",
