@@ -29,7 +29,7 @@ func (in *Injector) replicaFaults() []fault {
 		{name: "slow one link", inject: in.onReplica(func(r replica) { r.Links[in.Random.IntN(len(r.Links))].Slow(150 * time.Millisecond) })},
 		{name: SlowReplica, inject: in.onReplica(func(r replica) {
 			for _, link := range r.Links {
-				link.Slow(60 * time.Millisecond)
+				link.Slow(150 * time.Millisecond)
 			}
 		})},
 		{name: "lose a replica's replies", inject: in.onReplica(func(r replica) { in.LoseReplies(slices.Index(in.Cluster.Replicas, r), true) })},
