@@ -104,14 +104,22 @@ func TestReplicaRelistsWhenEtcdIsCompactedPastItsWatch(t *testing.T) {
 
 	replica.Cut()
 	r.must(other.Release(r.ctx, gone.Lease, engine.ReasonStopped))
-	// Over a slow link, a compaction lands between each listing and its watch.
-	replica.Links[0].Heal()
-	replica.Links[0].Slow(200 * time.Millisecond)
-	var boot *engine.Registration
+	// Over a slow link, a compaction can land between a listing and its watch.
+	var (
+		boot   *engine.Registration
+		broken time.Time
+	)
 	eventually(t, "a compaction passes the watch", func() bool {
+		if time.Since(broken) > 5*time.Second {
+			broken = time.Now()
+			replica.Cut()
+			r.Heal()
+			replica.Links[0].Slow(400 * time.Millisecond)
+		}
 		boot = newBoot(1, longTTL)
 		r.publish(other, "p", boot)
 		r.must(r.Compact(r.ctx))
+		time.Sleep(50 * time.Millisecond)
 		return strings.Contains(replica.Log(), "compacted past the watch")
 	})
 	r.Heal()

@@ -47,6 +47,12 @@ type rig struct {
 func newRig(t *testing.T, opts testcluster.Options) *rig {
 	t.Helper()
 	t.Parallel()
+	return newSerialRig(t, opts)
+}
+
+// newSerialRig is for work that would starve the other tests' proxies, which share this process.
+func newSerialRig(t *testing.T, opts testcluster.Options) *rig {
+	t.Helper()
 	r := &rig{t: t}
 	registrytest.Binary(t)
 	_, err := testcluster.EtcdBinary()

@@ -43,7 +43,7 @@ func (r *rig) get(url string) io.Reader {
 }
 
 func TestLargestRegistrationsAreReadBackWholeOnADefaultEtcd(t *testing.T) {
-	r := newRig(t, testcluster.Options{})
+	r := newSerialRig(t, testcluster.Options{Direct: true})
 	_, writer := r.replica()
 	replica, reader := r.replica()
 	watch := bufio.NewScanner(r.get(replica.URL + "/v1/namespaces/default/watch"))
@@ -75,7 +75,7 @@ func TestReplicaKilledMidwayLeavesTheOldDataOrTheNew(t *testing.T) {
 	interrupt := func(name string, boot *engine.Registration) {
 		t.Helper()
 		r.must(doomed.Resume(r.ctx))
-		doomed.Links[0].Slow(300 * time.Millisecond)
+		doomed.Links[0].BlackHoleAfter(4_500_000) // In base64, the whole is 6.7 MB.
 		before, failed := r.keys("bulk/"), make(chan error, 1)
 		go func() {
 			for {
@@ -87,6 +87,7 @@ func TestReplicaKilledMidwayLeavesTheOldDataOrTheNew(t *testing.T) {
 		}()
 		eventually(t, "the data starts to arrive", func() bool { return r.keys("bulk/") > before })
 		doomed.Kill()
+		doomed.Cut()
 		r.Heal()
 		r.expectCode(<-failed, engine.CodeUnavailable)
 	}
@@ -147,7 +148,7 @@ func (r *rig) keepAlive(ids []lease.ID, every time.Duration) (stop func()) {
 
 func TestSurvivorsAreUnharmedWhenFiveThousandLeasesExpireTogether(t *testing.T) {
 	const doomed, ttl = 5000, 10
-	r := newRig(t, testcluster.Options{Members: 1, Direct: true})
+	r := newSerialRig(t, testcluster.Options{Members: 1, Direct: true})
 	replica, c := r.replica()
 	boots, ids := make([]*engine.Registration, doomed), make([]lease.ID, doomed)
 	for i := range boots {
@@ -180,6 +181,7 @@ func TestSurvivorsAreUnharmedWhenFiveThousandLeasesExpireTogether(t *testing.T) 
 	}
 
 	stop()
+	t.Parallel()
 	// etcd revokes at most 1,000 leases a second, and far fewer on a loaded machine.
 	r.must(replica.Await(r.ctx, func(context.Context) error {
 		time.Sleep(200 * time.Millisecond)

@@ -1,6 +1,7 @@
 package chaos
 
 import (
+	"sync"
 	"testing"
 	"time"
 
@@ -9,8 +10,16 @@ import (
 )
 
 func TestPromisesHoldUnderEveryKindOfFault(t *testing.T) {
+	config := Config{Binary: registrytest.Binary(t), Seed: 1, Kinds: len(faults.Kinds()), MaxHold: 1800 * time.Millisecond}
+	var (
+		report  *Report
+		err     error
+		running sync.WaitGroup
+	)
+	// This is the longest test, so it starts without waiting for its turn.
+	running.Go(func() { report, err = Run(t.Context(), config) })
 	t.Parallel()
-	report, err := Run(t.Context(), Config{Binary: registrytest.Binary(t), Seed: 1, Kinds: len(faults.Kinds()), MaxHold: 2500 * time.Millisecond})
+	running.Wait()
 	if report != nil {
 		t.Log(report)
 	}

@@ -26,6 +26,8 @@ type Proxy struct {
 	cut     bool
 	silent  bool
 	delay   time.Duration
+	// allowance, while positive, counts down the bytes to the target before the silence.
+	allowance int
 	// shunned are the peer URLs of members whose connections are silent.
 	shunned map[string]bool
 }
@@ -74,13 +76,16 @@ func (p *Proxy) Cut() {
 // what was sent meanwhile arrives after Heal.
 func (p *Proxy) BlackHole() { p.change(func() { p.silent = true }) }
 
+// BlackHoleAfter is BlackHole once so many more bytes have gone to the target.
+func (p *Proxy) BlackHoleAfter(bytes int) { p.change(func() { p.allowance = bytes }) }
+
 // Slow holds back each piece that the target sends, until Heal.
 func (p *Proxy) Slow(delay time.Duration) { p.change(func() { p.delay = delay }) }
 
 // Heal ends every fault.
 func (p *Proxy) Heal() {
 	p.change(func() {
-		p.cut, p.silent, p.delay = false, false, 0
+		p.cut, p.silent, p.delay, p.allowance = false, false, 0, 0
 		clear(p.shunned)
 	})
 }
@@ -136,6 +141,10 @@ func (p *Proxy) pump(f *flow, from, to net.Conn) {
 			if match := raftSender.FindSubmatch(buf[:n]); match != nil {
 				f.sender = string(match[1])
 			}
+		}
+		if from == f.client && p.allowance > 0 {
+			p.allowance -= n
+			p.silent = p.silent || p.allowance <= 0
 		}
 		for !f.closed && (p.silent || p.shunned[f.sender]) {
 			p.changed.Wait()

@@ -40,11 +40,11 @@ func (t *tap) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	op := t.describe(r, body)
 	op.Via, op.Call = t.via, t.log.Now()
-	resp, reply, err := t.forward(r, body)
+	status, reply, err := t.forward(r, body, w.Header())
 	switch {
 	case err != nil:
 		op.Code = engine.CodeUnavailable
-	case resp.StatusCode >= http.StatusBadRequest:
+	case status >= http.StatusBadRequest:
 		var refusal engine.Error
 		_ = json.Unmarshal(reply, &refusal) // A reply without a code fails validation.
 		op.Code, op.Seen = sightRefusal(&refusal)
@@ -56,8 +56,7 @@ func (t *tap) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if t.log.Add(op); err != nil || t.loseReplies.Load() {
 		panic(http.ErrAbortHandler)
 	}
-	maps.Copy(w.Header(), resp.Header)
-	w.WriteHeader(resp.StatusCode)
+	w.WriteHeader(status)
 	_, _ = w.Write(reply)
 }
 
@@ -87,19 +86,21 @@ func (t *tap) describe(r *http.Request, body []byte) history.Op {
 	return op
 }
 
-func (t *tap) forward(r *http.Request, body []byte) (*http.Response, []byte, error) {
+// forward copies the reply's header to the given one.
+func (t *tap) forward(r *http.Request, body []byte, header http.Header) (status int, reply []byte, err error) {
 	req, err := http.NewRequestWithContext(r.Context(), r.Method, t.replica+r.URL.RequestURI(), bytes.NewReader(body))
 	if err != nil {
-		return nil, nil, err
+		return 0, nil, err
 	}
 	req.Header = r.Header.Clone()
 	resp, err := t.transport.RoundTrip(req)
 	if err != nil {
-		return nil, nil, err
+		return 0, nil, err
 	}
 	defer resp.Body.Close()
-	reply, err := io.ReadAll(resp.Body)
-	return resp, reply, err
+	maps.Copy(header, resp.Header)
+	reply, err = io.ReadAll(resp.Body)
+	return resp.StatusCode, reply, err
 }
 
 func (t *tap) close() {
