@@ -27,18 +27,18 @@ func Mutants() []Mutant {
 	return []Mutant{{
 		Name:   "no-fence",
 		Expect: []validate.Breach{validate.OldBootServed, validate.NotLinearizable},
-		file:   "registry/commit.go",
+		file:   "internal/registry/commit.go",
 		from:   `clientv3.Compare(clientv3.ModRevision(keys.fence(at)), "=", fence),`,
 	}, {
 		Name:   "no-freshness-read",
 		Expect: []validate.Breach{validate.OldBootServed, validate.NotLinearizable},
-		file:   "registry/health.go",
+		file:   "internal/registry/health.go",
 		from:   `return !r.syncPromptly()`,
 		to:     `return false`,
 	}, {
 		Name:   "no-refusal-of-old-boots",
 		Expect: []validate.Breach{validate.OldBootReturned, validate.NotLinearizable},
-		file:   "registry/admission.go",
+		file:   "internal/registry/admission.go",
 		from:   `return nil, superseded(b, reg.BootID)`,
 	}}
 }

@@ -19,8 +19,8 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/lease"
 	"github.com/kvregistry/kvregistry/internal/testcluster"
-	"github.com/kvregistry/kvregistry/lease"
 )
 
 // withPayloads gives each worker bytes that do not compress.

@@ -12,9 +12,9 @@ import (
 	"github.com/rs/zerolog"
 	"go.etcd.io/etcd/client/pkg/v3/transport"
 
-	"github.com/kvregistry/kvregistry/api"
+	"github.com/kvregistry/kvregistry/internal/api"
 	"github.com/kvregistry/kvregistry/internal/etcd"
-	"github.com/kvregistry/kvregistry/registry"
+	"github.com/kvregistry/kvregistry/internal/registry"
 )
 
 // Config has a field for each flag of `kvregistry serve`.

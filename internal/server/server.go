@@ -15,9 +15,9 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/kvregistry/kvregistry/api"
+	"github.com/kvregistry/kvregistry/internal/api"
+	"github.com/kvregistry/kvregistry/internal/registry"
 	"github.com/kvregistry/kvregistry/internal/token"
-	"github.com/kvregistry/kvregistry/registry"
 )
 
 const (

@@ -7,8 +7,8 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/etcd"
+	"github.com/kvregistry/kvregistry/internal/registry"
 	"github.com/kvregistry/kvregistry/internal/registrytest"
-	"github.com/kvregistry/kvregistry/registry"
 )
 
 func TestAThousandRestartsLeaveNothingBehind(t *testing.T) {

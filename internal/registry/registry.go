@@ -19,7 +19,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/etcd"
-	"github.com/kvregistry/kvregistry/lease"
+	"github.com/kvregistry/kvregistry/internal/lease"
 )
 
 // Options configure a replica. A zero field means its default, except Settle.

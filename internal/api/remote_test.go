@@ -7,10 +7,10 @@ import (
 	"net/http/httptest"
 	"testing"
 
-	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/api"
 	"github.com/kvregistry/kvregistry/internal/etcd"
-	"github.com/kvregistry/kvregistry/registry"
+	"github.com/kvregistry/kvregistry/internal/registry"
 )
 
 // Tests talk only to loopback, so the other machine is a stand-in: the real

@@ -19,13 +19,13 @@ import (
 
 	"github.com/google/uuid"
 
-	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/api"
 	"github.com/kvregistry/kvregistry/internal/etcd"
+	"github.com/kvregistry/kvregistry/internal/registry"
 	"github.com/kvregistry/kvregistry/internal/registrytest"
 	"github.com/kvregistry/kvregistry/internal/token"
 	"github.com/kvregistry/kvregistry/plan"
-	"github.com/kvregistry/kvregistry/registry"
 )
 
 // Whatever real servers say is documented, and whatever is documented gets said.

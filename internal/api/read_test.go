@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/registry"
 	"github.com/kvregistry/kvregistry/internal/registrytest"
-	"github.com/kvregistry/kvregistry/registry"
 )
 
 func TestFilters(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/registry"
 	"github.com/kvregistry/kvregistry/internal/token"
-	"github.com/kvregistry/kvregistry/registry"
 )
 
 // bookmarkInterval is inside the promised five seconds.

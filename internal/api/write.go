@@ -10,7 +10,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/registry"
+	"github.com/kvregistry/kvregistry/internal/registry"
 )
 
 var conflictCodes = []engine.Code{engine.CodeRankConflict, engine.CodeSpecConflict, engine.CodeSuperseded}

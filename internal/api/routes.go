@@ -8,8 +8,8 @@ import (
 	"github.com/labstack/echo/v4"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/registry"
 	"github.com/kvregistry/kvregistry/internal/token"
-	"github.com/kvregistry/kvregistry/registry"
 )
 
 // route is one operation, with the least role that may call it and the query

@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/registry"
+	"github.com/kvregistry/kvregistry/internal/registry"
 )
 
 // engines reads the engines that the query's filter selects.

@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/lease"
+	"github.com/kvregistry/kvregistry/internal/lease"
 )
 
 // index holds the watched keys, arranged for reading. The view's lock guards it.

@@ -11,7 +11,7 @@ import (
 	"github.com/go-json-experiment/json"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/lease"
+	"github.com/kvregistry/kvregistry/internal/lease"
 )
 
 // format is the version of what is stored in etcd. Raise it when an older

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/api"
 	"github.com/kvregistry/kvregistry/internal/registrytest"
 	"github.com/kvregistry/kvregistry/internal/token"
 )

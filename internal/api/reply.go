@@ -11,7 +11,7 @@ import (
 	"github.com/labstack/echo/v4"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/registry"
+	"github.com/kvregistry/kvregistry/internal/registry"
 )
 
 // Replies above this size count towards the memory in flight, as a slow client can hold them.

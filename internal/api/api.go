@@ -13,8 +13,8 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/registry"
 	"github.com/kvregistry/kvregistry/internal/token"
-	"github.com/kvregistry/kvregistry/registry"
 )
 
 // Options configure the API. A zero field means its default.

@@ -10,7 +10,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/lease"
+	"github.com/kvregistry/kvregistry/internal/lease"
 )
 
 // expiryGrace delays the news of a lapsed lease. When etcd drops every lease at

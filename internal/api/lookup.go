@@ -6,8 +6,8 @@ import (
 	"strings"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/registry"
 	"github.com/kvregistry/kvregistry/plan"
-	"github.com/kvregistry/kvregistry/registry"
 )
 
 var (

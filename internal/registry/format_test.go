@@ -15,7 +15,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/etcd"
-	"github.com/kvregistry/kvregistry/registry"
+	"github.com/kvregistry/kvregistry/internal/registry"
 )
 
 func TestNewerOrForeignDataIsRefusedAndLeftAlone(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/registry"
 	"github.com/kvregistry/kvregistry/internal/registrytest"
-	"github.com/kvregistry/kvregistry/registry"
 )
 
 func TestALookupWaitsForTheLastRank(t *testing.T) {

@@ -10,10 +10,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/api"
+	"github.com/kvregistry/kvregistry/internal/registry"
 	"github.com/kvregistry/kvregistry/internal/registrytest"
-	"github.com/kvregistry/kvregistry/registry"
 )
 
 func heavy(payload int) engine.Registration {

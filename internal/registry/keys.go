@@ -5,7 +5,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/kvregistry/kvregistry/lease"
+	"github.com/kvregistry/kvregistry/internal/lease"
 )
 
 // keyspace is the registry's prefix in etcd. docs/architecture.md describes the layout.
