@@ -15,7 +15,8 @@ import (
 
 const (
 	maxDepth = 64
-	maxSteps = 8 << 20
+	// Aliases may expand a file to this many values, plus some for each of its bytes.
+	baseSteps, stepsPerByte = 1 << 16, 64
 )
 
 // yamlToJSON converts one document. The type of the field that a scalar is for
@@ -41,18 +42,18 @@ func yamlToJSON(text []byte) ([]byte, error) {
 	if root == nil {
 		return nil, errors.New("the file is empty: want a registration in JSON or YAML")
 	}
-	var c converter
+	c := converter{steps: baseSteps + stepsPerByte*len(text)}
 	err := c.value(root, reflect.TypeFor[File](), 0)
 	return c.out, err
 }
 
 type converter struct {
 	out   []byte
-	steps int
+	steps int // left
 }
 
 func (c *converter) step(n *yaml.Node, depth int) error {
-	if c.steps++; depth > maxDepth || c.steps > maxSteps || len(c.out) > maxBytes {
+	if c.steps--; depth > maxDepth || c.steps < 0 || len(c.out) > maxBytes {
 		return fmt.Errorf("line %d nests or expands too far: check the aliases", n.Line)
 	}
 	return nil
