@@ -35,6 +35,7 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
 			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
 			defer stop()
 			context.AfterFunc(ctx, stop) // A second signal ends the process at once.
+			server.PaceCollector()
 			return server.Run(ctx, c, nil)
 		},
 	}

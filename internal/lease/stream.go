@@ -8,7 +8,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
-const idleStreams = 128
+// idleStreams covers a burst of renewals, which is when opening streams would hurt most.
+const idleStreams = 512
 
 // streamPool lends keep-alive streams, one renewal at a time. A new stream for
 // each renewal costs etcd five times as much, and one shared stream would hold

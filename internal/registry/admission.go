@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"maps"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -20,6 +21,7 @@ func (a *application) check(v *view, e *entry) (old *holding, err error) {
 	switch {
 	case same && b.record.Boot.Reason != "":
 		return nil, down(b)
+	case same && reflect.DeepEqual(&b.record.Spec, &reg.Spec):
 	case same:
 		if stored, sent := marshal(&b.record.Spec), marshal(&reg.Spec); !bytes.Equal(stored, sent) {
 			return nil, engine.Errorf(engine.CodeSpecConflict, "boot %s of %s has another spec: %s. Every process of a boot sends the same spec; a changed engine needs a new boot_id",

@@ -188,7 +188,10 @@ func (a *application) decide(v *view, e *entry) (*change, error) {
 	case a.inline == nil && !a.staged && len(a.encoded) > 0:
 		return nil, errRestage
 	default:
-		c.ops = slices.Concat(a.inline, keys.dropOtherBatches(h))
+		// A lease's first small registration has nothing to replace.
+		if c.ops = slices.Clip(a.inline); old != nil || a.staged {
+			c.ops = append(c.ops, keys.dropOtherBatches(h)...)
+		}
 		if a.staged {
 			c.needs = keys.chunk(h, 0, 0)
 		}
