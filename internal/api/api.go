@@ -90,6 +90,7 @@ func (s *Server) HTTPServer() *http.Server {
 		WriteTimeout:   s.opts.ClientTimeout + maxWait,
 		IdleTimeout:    2 * time.Minute,
 		MaxHeaderBytes: 32 << 10,
+		ConnContext:    rememberConn,
 	}
 	server.RegisterOnShutdown(func() { s.endStreams(errStopping) })
 	return server

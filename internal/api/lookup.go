@@ -10,12 +10,6 @@ import (
 	"github.com/kvregistry/kvregistry/plan"
 )
 
-var (
-	enginePiece  = []byte(`{"engine":`)
-	workersPiece = []byte(`,"workers":`)
-	closingPiece = []byte("}\n")
-)
-
 func (s *Server) lookup(c *call) error {
 	q := &c.query
 	filter := engine.Rank{DP: q.rank("dp", registry.Any), PP: q.rank("pp", registry.Any), TP: q.rank("tp", registry.Any), PCP: q.rank("pcp", registry.Any)}
@@ -62,7 +56,7 @@ func (s *Server) answer(c *call, ask func(context.Context, registry.Terms) (regi
 	if held := c.Request().Header["If-None-Match"]; len(held) > 0 && matches(strings.Join(held, ","), reply.ETag) {
 		return c.NoContent(http.StatusNotModified)
 	}
-	return s.send(c, enginePiece, reply.Engine, workersPiece, reply.Workers, closingPiece)
+	return s.send(c, reply.Body[:]...)
 }
 
 // matches also takes a tag whose quotes a shell has eaten.

@@ -91,6 +91,14 @@ func TestLargeWorkersComeBackWholeAndStayOutOfWatches(t *testing.T) {
 	}
 }
 
+func TestRepliesOfEverySizeAroundOneBufferArriveWhole(t *testing.T) {
+	c := newCaller(t, registrytest.Options{})
+	for payload := 2100; payload < 6000; payload += 39 {
+		c.register("p", heavy(payload))
+		same(t, "the payload's size", len(c.lookup("p", "").Workers[0].Payload), payload)
+	}
+}
+
 func TestTheCacheKeepsToItsBounds(t *testing.T) {
 	for name, bound := range map[string]registry.Options{"entries": {CacheEntries: 3}, "bytes": {CacheBytes: 3*(14<<10) + 2000}} {
 		t.Run(name, func(t *testing.T) {

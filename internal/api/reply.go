@@ -53,9 +53,10 @@ func (s *Server) hurry(c *call) {
 }
 
 func write(c echo.Context, status int, contentType string, pieces ...[]byte) {
-	w := c.Response()
+	w, size := c.Response(), sizeOf(pieces)
+	joinWrites(c.Request(), size)
 	// With a length, net/http does not chunk, which halves the cost of a large reply.
-	values := []string{contentType, strconv.Itoa(sizeOf(pieces)), "no-store"}
+	values := []string{contentType, strconv.Itoa(size), "no-store"}
 	header := w.Header()
 	header["Content-Type"], header["Content-Length"], header["Cache-Control"] = values[0:1:1], values[1:2:2], values[2:]
 	w.WriteHeader(status)

@@ -43,7 +43,7 @@ func (s *Server) register(c *call) error {
 	if err != nil {
 		return err
 	}
-	write(c, http.StatusOK, "application/json", enginePiece, b.JSON, []byte(`,"ttl_seconds":`+strconv.Itoa(ttl)+"}\n"))
+	write(c, http.StatusOK, "application/json", []byte(`{"engine":`), b.JSON, []byte(`,"ttl_seconds":`+strconv.Itoa(ttl)+"}\n"))
 	return nil
 }
 

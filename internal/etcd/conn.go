@@ -56,6 +56,8 @@ func Dial(ctx context.Context, opts DialOptions) (*Conn, error) {
 				Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
 				MinConnectTimeout: 3 * time.Second,
 			}),
+			// With fixed windows, gRPC does not follow each reply with a ping to size them.
+			grpc.WithStaticStreamWindowSize(4 << 20), grpc.WithStaticConnWindowSize(16 << 20),
 			grpc.WithStreamInterceptor(nil), // clientv3's only logs in and retries.
 			grpc.WithChainUnaryInterceptor(logConnectionErrors(opts.Log)),
 		},

@@ -15,6 +15,10 @@ const (
 	probeInterval = 400 * time.Millisecond
 	// stallProbes is how many probes in a row may find the watch stuck.
 	stallProbes = 3
+	// A read costs as much as ten lookups. So after a round of at least
+	// busyRound callers, the next waits up to gatherTime for as many more.
+	busyRound  = 4
+	gatherTime = time.Millisecond
 )
 
 // barrier makes the view current with one linearizable read, shared by all
@@ -34,6 +38,9 @@ type round struct {
 	// long before the read is sent.
 	late  chan struct{}
 	timer *time.Timer
+	// gathered is closed when size reaches want. The barrier's lock guards the three.
+	size, want int
+	gathered   chan struct{}
 }
 
 func newBarrier() *barrier { return &barrier{kick: make(chan struct{}, 1)} }
@@ -46,7 +53,37 @@ func (b *barrier) join() *round {
 		b.next = &round{done: make(chan struct{}), late: late, timer: time.AfterFunc(roundTimeout, func() { close(late) })}
 		b.kick <- struct{}{}
 	}
+	if b.next.size++; b.next.size == b.next.want {
+		close(b.next.gathered)
+	}
 	return b.next
+}
+
+func (b *barrier) waiting() int {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.next == nil {
+		return 0
+	}
+	return b.next.size
+}
+
+// take closes the waiting round to newcomers, once it has the wanted size or patience has run out.
+func (b *barrier) take(want int, patience time.Duration) *round {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	round := b.next
+	if round.size < want && patience > 0 {
+		round.want, round.gathered = want, make(chan struct{})
+		b.mu.Unlock()
+		select {
+		case <-round.gathered:
+		case <-time.After(patience):
+		}
+		b.mu.Lock()
+	}
+	b.next = nil
+	return round
 }
 
 // sync returns once the view has every write acknowledged before the call, or
@@ -76,16 +113,18 @@ func (r *Registry) syncPromptly() bool {
 
 func (r *Registry) runBarrier(ctx context.Context) {
 	b := r.barrier
+	// want is the size that the next round waits for, until the given time.
+	var (
+		want  int
+		until time.Time
+	)
 	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-b.kick:
 		}
-		b.mu.Lock()
-		round := b.next
-		b.next = nil
-		b.mu.Unlock()
+		round := b.take(want, time.Until(until))
 		began := time.Now()
 		roundCtx, cancel := context.WithTimeout(ctx, roundTimeout)
 		round.err = r.catchUp(roundCtx)
@@ -94,6 +133,9 @@ func (r *Registry) runBarrier(ctx context.Context) {
 			r.view.contact(began, round.err)
 		}
 		round.timer.Stop()
+		if want = 0; round.size >= busyRound {
+			want, until = round.size+b.waiting(), time.Now().Add(gatherTime)
+		}
 		close(round.done)
 	}
 }

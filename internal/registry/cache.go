@@ -39,7 +39,7 @@ type cacheKey struct {
 	asker digest
 }
 
-// page is a JSON array of workers.
+// page is the part of a reply that follows the summary.
 type page struct {
 	json []byte
 	tag  string

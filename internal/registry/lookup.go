@@ -13,6 +13,12 @@ import (
 // Any stands for all the ranks on one axis, or for none given.
 const Any = -1
 
+// What stands around a reply's summary and workers. The end is part of the
+// cached page, as after a large write it would cost a system call of its own.
+const pageStart, pageEnd = `,"workers":[`, "]}\n"
+
+var replyStart = []byte(`{"engine":`)
+
 // Terms are the conditions of a lookup.
 type Terms struct {
 	Consistency Consistency
@@ -25,9 +31,9 @@ type Terms struct {
 // Reply is one boot at one version. Its bytes are shared.
 type Reply struct {
 	Trust
-	// Engine is a JSON summary, and Workers a JSON array.
-	Engine, Workers []byte
-	ETag            string
+	// Body is the JSON, in pieces that are written one after the other.
+	Body [3][]byte
+	ETag string
 }
 
 // target is what a lookup has found in the view.
@@ -138,7 +144,7 @@ func (r *Registry) resolve(ctx context.Context, terms Terms, find finder) (Reply
 		if err != nil {
 			return Reply{Trust: trust}, refusal(err)
 		}
-		return Reply{Trust: trust, Engine: t.boot.JSON, Workers: p.json, ETag: `"` + t.boot.tag + p.tag + `"`}, nil
+		return Reply{Trust: trust, Body: [3][]byte{replyStart, t.boot.JSON, p.json}, ETag: `"` + t.boot.tag + p.tag + `"`}, nil
 	}
 }
 
@@ -209,13 +215,13 @@ func (t target) choose() ([]*member, []plan.Peer, error) {
 	return members, nil, nil
 }
 
-// load splices stored workers into an array, without decoding them.
+// load splices stored workers into a page, without decoding them.
 func (r *Registry) load(t target) (*page, error) {
 	members, peers, err := t.choose()
 	if err != nil {
 		return nil, err
 	}
-	size, sum := len("[]"), sha256.New()
+	size, sum := len(pageStart+pageEnd), sha256.New()
 	duties := make([][]byte, len(peers))
 	for i, m := range members {
 		sum.Write(m.Digest[:])
@@ -230,7 +236,7 @@ func (r *Registry) load(t target) (*page, error) {
 		return nil, err
 	}
 	defer r.Unreserve(claim)
-	out := append(make([]byte, 0, size), '[')
+	out := append(make([]byte, 0, size), pageStart...)
 	err = r.store.readWorkers(r.life, members, func(i int, worker []byte) {
 		if i > 0 {
 			out = append(out, ',')
@@ -243,6 +249,6 @@ func (r *Registry) load(t target) (*page, error) {
 	if err != nil {
 		return nil, err
 	}
-	out = append(out, ']')
+	out = append(out, pageEnd...)
 	return &page{json: out, tag: digest(sum.Sum(nil)).short()}, nil
 }

@@ -2,6 +2,7 @@ package registry_test
 
 import (
 	"encoding/json"
+	"slices"
 	"strings"
 	"testing"
 
@@ -71,12 +72,13 @@ func (r *rig) try(name string, reg *engine.Registration) error {
 	return err
 }
 
-func (r *rig) workers(name string) (workers []engine.Worker) {
+func (r *rig) workers(name string) []engine.Worker {
 	r.t.Helper()
 	reply, err := r.Lookup(r.t.Context(), "default", name, everyRank, registry.Terms{})
 	r.check(err)
-	r.check(json.Unmarshal(reply.Workers, &workers))
-	return workers
+	var found engine.Lookup
+	r.check(json.Unmarshal(slices.Concat(reply.Body[:]...), &found))
+	return found.Workers
 }
 
 func (r *rig) get(name string) *registry.Boot {

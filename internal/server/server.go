@@ -121,13 +121,14 @@ func (c *Config) listen(ctx context.Context, background *sync.WaitGroup) (l net.
 	if err != nil {
 		return nil, "", err
 	}
-	if l, err = net.ListenTCP("tcp", addr); err != nil {
+	tcp, err := net.ListenTCP("tcp", addr)
+	if err != nil {
 		return nil, "", fmt.Errorf("%w: give another --listen", err)
 	}
 	if secure == nil {
-		return l, "http", nil
+		return api.JoinWrites(tcp), "http", nil
 	}
-	return tls.NewListener(l, secure), "https", nil
+	return tls.NewListener(tcp, secure), "https", nil
 }
 
 // httpLog takes net/http's own complaints, such as failed TLS handshakes.
