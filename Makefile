@@ -14,9 +14,11 @@ run: build
 
 test: test-go test-python
 
-# The tests mostly wait for leases and timeouts, so more run at once than there are cores.
+# The tests mostly wait for leases and timeouts, so more run at once than there
+# are cores. The cluster's go last and alone, as a starved etcd is one long fault.
 test-go: build
-	go test -race -p 4 -parallel 8 ./...
+	go test -race -p 4 -parallel 8 $$(go list ./... | grep -v '/internal/chaos$$')
+	go test -race -parallel 8 ./internal/chaos
 
 test-python: build
 	$(MAKE) -C python test
