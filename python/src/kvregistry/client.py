@@ -196,11 +196,11 @@ class Client:
         """Returns a name's boots, newest first."""
         return self._call("GET", f"{self._engine(name)}/history", _as(tuple[Boot, ...], "boots"))
 
-    def drain(self, name: str, *, boot_id: str = "", reason: str = "", sticky: bool = False) -> Summary:
+    def drain(self, name: str, *, boot_id: str | None = None, reason: str = "", sticky: bool = False) -> Summary:
         body = {"boot_id": boot_id, "reason": reason, "sticky": sticky}
         return self._call("PUT", f"{self._engine(name)}/drain", _as(Summary), body=body)
 
-    def undrain(self, name: str, *, boot_id: str = "") -> Summary:
+    def undrain(self, name: str, *, boot_id: str | None = None) -> Summary:
         return self._call("DELETE", f"{self._engine(name)}/drain", _as(Summary), body={"boot_id": boot_id})
 
     def evict(self, name: str, boot_id: str) -> None:
