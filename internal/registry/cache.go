@@ -58,7 +58,9 @@ func newCache(entries int, bytes int64) *cache {
 	c := &cache{fills: map[cacheKey]*fill{}, maxEntries: max(entries, 1), maxBytes: bytes}
 	c.lru, _ = simplelru.NewLRU(c.maxEntries, func(key cacheKey, p *page) { // The size is positive.
 		c.bytes -= p.cost()
-		delete(key.shelf.keys, key)
+		if delete(key.shelf.keys, key); len(key.shelf.keys) == 0 {
+			key.shelf.keys = nil // Every engine ever asked for would keep an empty map.
+		}
 	})
 	return c
 }
