@@ -17,8 +17,8 @@ test: test-go test-python
 # The tests mostly wait for leases and timeouts, so more run at once than there
 # are cores. The cluster's go last and alone, as a starved etcd is one long fault.
 test-go: build
-	go test -race -p 4 -parallel 8 $$(go list ./... | grep -v '/internal/chaos$$')
-	go test -race -parallel 8 ./internal/chaos
+	go test -race -p 4 -parallel 8 $$(go list ./... | grep -v '/test/chaos$$')
+	go test -race -parallel 8 ./test/chaos
 
 test-python: build
 	$(MAKE) -C python test
@@ -27,10 +27,10 @@ test-transfer test-vllm: build
 	$(MAKE) -C python $@
 
 test-interop: build
-	$(MAKE) -C internal/interop test
+	$(MAKE) -C test/interop test
 
 test-interop-ci: build
-	$(MAKE) -C internal/interop test-ci
+	$(MAKE) -C test/interop test-ci
 
 lint: $(GOLANGCI_LINT)
 	$(GOLANGCI_LINT) run
@@ -46,13 +46,13 @@ clean:
 .PHONY: chaos bench bench-smoke test-dashboard test-openapi test-deploy dist
 
 chaos: build
-	$(MAKE) -C internal/chaos chaos
+	$(MAKE) -C test/chaos chaos
 
 bench bench-smoke: build
 	$(MAKE) -C bench $@
 
 test-dashboard test-openapi: build
-	$(MAKE) -C internal/acceptance $@
+	$(MAKE) -C test/acceptance $@
 
 test-deploy dist:
 	$(MAKE) -C deploy $@

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kvregistry/kvregistry/api"
+	"github.com/kvregistry/kvregistry/internal/retry"
 	"github.com/kvregistry/kvregistry/internal/token"
 )
 
@@ -38,7 +40,7 @@ func newBench(o options) (*bench, error) {
 		return nil, err
 	}
 	b := &bench{options: o, progress: newProgress(), dir: dir, tokens: filepath.Join(dir, "tokens.yaml"), began: time.Now(), load: loadAverage()}
-	if b.secret, err = token.Add(b.tokens, token.Grant{Name: "bench", Role: token.Worker, Namespaces: []string{"default"}}); err != nil {
+	if b.secret, err = token.Add(b.tokens, api.Grant{Name: "bench", Role: api.Worker, Namespaces: []string{"default"}}); err != nil {
 		b.close()
 		return nil, err
 	}
@@ -84,18 +86,8 @@ func await(ctx context.Context, what string, try func() error) error {
 		if err == nil {
 			return nil
 		}
-		if !sleep(ctx, 5*time.Millisecond) {
+		if !retry.Sleep(ctx, 5*time.Millisecond) {
 			return fmt.Errorf("waiting until %s: %w", what, err)
 		}
-	}
-}
-
-// sleep reports false if ctx ended first.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
 	}
 }

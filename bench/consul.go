@@ -7,7 +7,7 @@ import (
 	"os/exec"
 	"strings"
 
-	"github.com/kvregistry/kvregistry/internal/testcluster"
+	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 )
 
 // startConsul starts one server, in memory and on loopback, and names it by its

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 // renewalInterval is the clients' own, at the default TTL.
@@ -98,7 +99,7 @@ func (c *crowd) register(t *template, b boot) error {
 func (c *crowd) renewUntilLost(renewal []byte) error {
 	sent, confirmed := time.Now(), time.Now()
 	for lost := false; !lost; {
-		if !sleep(c.life, time.Until(sent.Add(jitter(renewalInterval)))) {
+		if !retry.Sleep(c.life, time.Until(sent.Add(jitter(renewalInterval)))) {
 			return c.life.Err()
 		}
 		sent = time.Now()
@@ -132,7 +133,7 @@ func (c *crowd) persist(pool chan *line, try func(*line) error) error {
 			return err
 		}
 		c.shed.Add(1)
-		sleep(c.life, jitter(pause))
+		retry.Sleep(c.life, jitter(pause))
 	}
 }
 

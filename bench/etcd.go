@@ -8,7 +8,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
-	"github.com/kvregistry/kvregistry/internal/testcluster"
+	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 )
 
 // etcd is one member as a process, with fsync on and room for the big fleet.

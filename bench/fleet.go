@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 const (
@@ -154,7 +155,7 @@ func (f *fleet) rise(ctx context.Context) error {
 		spent, err := f.replica.contender("", nil).meter(func() error {
 			began := time.Now()
 			f.crowd.start(f.engines, templates)
-			for sleep(ctx, 20*time.Millisecond) {
+			for retry.Sleep(ctx, 20*time.Millisecond) {
 				waiting, lost := f.crowd.waiting.Load(), f.crowd.lost.Load()
 				f.progress.at("%s leases to go, %s lost, %s retries", count(waiting), count(lost), count(f.crowd.shed.Load()))
 				late := time.Since(began) > longestStart
@@ -189,7 +190,7 @@ func (f *fleet) idle(ctx context.Context) error {
 	inReplica, err := (&contender{servers: []pid{f.replica.pid}}).meter(func() (err error) {
 		inEtcd, err = (&contender{servers: []pid{f.replica.etcd.pid}}).meter(func() error {
 			began, before := time.Now(), f.crowd.renewals.Load()
-			sleep(ctx, renewalInterval)
+			retry.Sleep(ctx, renewalInterval)
 			renewals = float64(f.crowd.renewals.Load() - before)
 			f.renewalRate = renewals / time.Since(began).Seconds()
 			return ctx.Err()

@@ -9,6 +9,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 const (
@@ -135,7 +136,7 @@ func (g *greeter) meet(ctx context.Context, t *template, producer boot) error {
 	if err := t.register(ctx, g.conn, producer); err != nil {
 		return err
 	}
-	sleep(ctx, 2*time.Millisecond) // The server is still tidying up after the last boot.
+	retry.Sleep(ctx, 2*time.Millisecond) // The server is still tidying up after the last boot.
 	request := g.handshake(producer)
 	for _, watch := range []*stopwatch{&g.cold, &g.warm} {
 		if err := watch.time(func() error {

@@ -6,7 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/kvregistry/kvregistry/internal/testcluster"
+	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 )
 
 // process is a server that a measure started. It is killed when the measure ends.

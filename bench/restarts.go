@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"time"
+
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 const restartsPerSecond = 50
@@ -13,7 +15,7 @@ const restartsPerSecond = 50
 func (d *directory) restarter(done *tally, restart func(boot) error) func(context.Context) error {
 	return func(ctx context.Context) error {
 		began, n := time.Now(), 0
-		for ; n == 0 || sleep(ctx, time.Until(began.Add(time.Duration(n)*time.Second/restartsPerSecond))) && ctx.Err() == nil; n++ {
+		for ; n == 0 || retry.Sleep(ctx, time.Until(began.Add(time.Duration(n)*time.Second/restartsPerSecond))) && ctx.Err() == nil; n++ {
 			i := rand.N(len(d.engines))
 			next := boot{d.engines[i], int(d.lives[i].Load()) + 1}
 			if err := restart(next); err != nil {

@@ -11,6 +11,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 const takeoverKey = "/direct/engine"
@@ -57,7 +58,7 @@ func (a *audience) add(next func() ([]byte, error)) {
 
 // takeOver times from sending the write until the last watcher has the new boot.
 func (a *audience) takeOver(ctx context.Context, life int) error {
-	sleep(ctx, 5*time.Millisecond) // The other side's last round is dying down.
+	retry.Sleep(ctx, 5*time.Millisecond) // The other side's last round is dying down.
 	a.life.Store(int64(life))
 	a.deaf.Store(int64(a.size))
 	began := time.Now()

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 // errShed marks an answer that is right for an overloaded server, but is not
@@ -167,7 +168,7 @@ func (c *conn) head() (r reply, length int, err error) {
 func (c *conn) insist(ctx context.Context, request []byte) ([]byte, error) {
 	for began := time.Now(); ; {
 		body, err := c.ask(request)
-		if !errors.Is(err, errShed) || time.Since(began) > patience || !sleep(ctx, 100*time.Millisecond) {
+		if !errors.Is(err, errShed) || time.Since(began) > patience || !retry.Sleep(ctx, 100*time.Millisecond) {
 			return body, err
 		}
 	}

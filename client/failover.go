@@ -217,13 +217,3 @@ func jitter(d time.Duration) time.Duration { return d - rand.N(d/4+1) }
 func backoff(failures int, most time.Duration) time.Duration {
 	return jitter(min(50*time.Millisecond<<min(failures, 10), most))
 }
-
-// sleep reports false if ctx ended first.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
-}

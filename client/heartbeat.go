@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 // interval is the longest time between renewals.
@@ -15,7 +16,7 @@ func (r *Registration) interval() time.Duration {
 
 func (r *Registration) keepRenewed() {
 	next, failures := time.Now().Add(jitter(r.interval())), 0
-	for sleep(r.ctx, time.Until(next)) {
+	for retry.Sleep(r.ctx, time.Until(next)) {
 		// Counted from the start, so that a renewal that hung is followed at once.
 		interval := r.interval()
 		next = time.Now().Add(jitter(interval))
@@ -81,7 +82,7 @@ func (r *Registration) keepPublished() {
 			}
 			// Never longer than a heartbeat, whatever the server asks: the engine is out of routing meanwhile.
 			interval := r.interval()
-			if !sleep(r.ctx, max(backoff(failures, interval), jitter(min(retryAfter, interval)))) {
+			if !retry.Sleep(r.ctx, max(backoff(failures, interval), jitter(min(retryAfter, interval)))) {
 				return
 			}
 		}

@@ -17,8 +17,8 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/registrytest"
 	"github.com/kvregistry/kvregistry/internal/server"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
 // TestMain starts the registry that the examples use, and that tests share
@@ -37,7 +37,7 @@ func TestMain(m *testing.M) {
 		log.Fatal(err)
 	}
 	config := server.Config{Listen: "127.0.0.1:0", Log: zerolog.Nop()}
-	config.Embedded.Dir = dir
+	config.Registry.DataDir = dir
 	ctx, stop := context.WithCancel(context.Background())
 	listening := make(chan string, 1)
 	var serving sync.WaitGroup

@@ -12,7 +12,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
 func newCache(t testing.TB, c *client.Client, o client.PeerCacheOptions) (*client.PeerCache, *journal[client.Drop]) {

@@ -15,7 +15,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
 func withTTL(r engine.Registration, seconds int) engine.Registration {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
 	"github.com/kvregistry/kvregistry/plan"
 )
 
@@ -207,7 +208,7 @@ func (t *Table) follow() {
 		if err != nil {
 			t.disconnected(err)
 		}
-		if !sleep(t.ctx, backoff(failures, 2*time.Second)) {
+		if !retry.Sleep(t.ctx, backoff(failures, 2*time.Second)) {
 			return
 		}
 	}
@@ -246,7 +247,7 @@ func (t *Table) followOnce(first int) (next int, err error) {
 // scout looks for a settled server whenever the current one is not: a replica
 // that has lost etcd streams bookmarks for ever, and no news.
 func (t *Table) scout(ctx context.Context, current int) (server int, found bool) {
-	for sleep(ctx, jitter(readPatience)) {
+	for retry.Sleep(ctx, jitter(readPatience)) {
 		if t.Status().Settled {
 			continue
 		}

@@ -16,8 +16,8 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/enginetest"
-	"github.com/kvregistry/kvregistry/internal/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/plan"
 )
 

@@ -11,9 +11,10 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/client"
-	"github.com/kvregistry/kvregistry/internal/enginetest"
-	"github.com/kvregistry/kvregistry/internal/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/internal/token"
 )
 
@@ -45,7 +46,7 @@ func awaitOK(t *testing.T, url string) {
 
 // workerToken adds a token to tokens.yaml in dir.
 func workerToken(t *testing.T, dir string) string {
-	secret, err := token.Add(filepath.Join(dir, "tokens.yaml"), token.Grant{Name: "engines", Role: token.Worker, Namespaces: []string{"default"}})
+	secret, err := token.Add(filepath.Join(dir, "tokens.yaml"), api.Grant{Name: "engines", Role: api.Worker, Namespaces: []string{"default"}})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -15,8 +15,8 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/kvregistry/kvregistry/internal/enginetest"
-	"github.com/kvregistry/kvregistry/internal/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
 func TestMain(m *testing.M) { enginetest.Main(m) }

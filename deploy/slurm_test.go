@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/enginetest"
-	"github.com/kvregistry/kvregistry/internal/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
 func TestSlurmJobIsOneBootOnTwoNodesAndAnotherWhenRequeued(t *testing.T) {

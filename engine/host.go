@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"net"
 	"net/netip"
 	"net/url"
 	"strconv"
@@ -77,6 +78,10 @@ func (s *Spec) EndpointAddress() (HostPort, bool) {
 	if err != nil || u.Host == "" {
 		return HostPort{}, false
 	}
+	return addressOf(u), true
+}
+
+func addressOf(u *url.URL) HostPort {
 	port, err := strconv.Atoi(u.Port())
 	if err != nil {
 		port = 80
@@ -84,7 +89,18 @@ func (s *Spec) EndpointAddress() (HostPort, bool) {
 			port = 443
 		}
 	}
-	return HostPort{Host: u.Hostname(), Port: port}, true
+	return HostPort{Host: u.Hostname(), Port: port}
+}
+
+// CanonicalEndpoint gives the same string for two spellings of one endpoint.
+// They may differ in the host's spelling, a default port or a final slash.
+func CanonicalEndpoint(endpoint string) string {
+	u, err := url.Parse(endpoint)
+	if err != nil || u.Host == "" {
+		return endpoint
+	}
+	at := addressOf(u)
+	return u.Scheme + "://" + net.JoinHostPort(CanonicalHost(at.Host), strconv.Itoa(at.Port)) + strings.TrimRight(u.Path, "/")
 }
 
 func checkEndpoint(endpoint string) error {

@@ -57,6 +57,14 @@ type Summary struct {
 	Hosts []string `json:"hosts"`
 }
 
+// EndedForGood reports whether the boot is down and can never return. Only a
+// boot whose leases expired may register again.
+func (s *Summary) EndedForGood() bool { return s.State == Down && s.Reason != ReasonExpired }
+
+// EndpointTaken reports whether the engine is unready because a later boot,
+// under another name, has its endpoint.
+func (s *Summary) EndpointTaken() bool { return s.State == Unready && s.Reason == ReasonEndpointTaken }
+
 // Replica is the first worker of one DP rank.
 type Replica struct {
 	DP       int            `json:"dp"`

@@ -34,6 +34,14 @@ func Check(producer, consumer *engine.Spec) []engine.Mismatch {
 	return p.reasons
 }
 
+// CanPair reports whether either engine can hand KV to the other.
+func CanPair(a, b *engine.Spec) bool {
+	feeds := func(producer, consumer *engine.Spec) bool {
+		return producer.Role.Produces() && consumer.Role.Consumes() && len(Check(producer, consumer)) == 0
+	}
+	return feeds(a, b) || feeds(b, a)
+}
+
 func incompatible(reasons []engine.Mismatch) *engine.Error {
 	details := make([]string, len(reasons))
 	for i, r := range reasons {

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kvregistry/kvregistry/internal/agent"
-	"github.com/kvregistry/kvregistry/internal/mirror"
+	"github.com/kvregistry/kvregistry/internal/agent/mirror"
 )
 
 func agentCommand() *cobra.Command {

@@ -13,7 +13,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/kvregistry/kvregistry/internal/registrytest"
+	"github.com/kvregistry/kvregistry/api"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/internal/token"
 )
 
@@ -36,7 +37,7 @@ func loopbackIdentity(t *testing.T) string {
 func TestCommandsUseTokensAndMutualTLS(t *testing.T) {
 	t.Parallel()
 	identity, tokens := loopbackIdentity(t), filepath.Join(t.TempDir(), "tokens")
-	secret, err := token.Add(tokens, token.Grant{Name: "engines", Role: token.Worker, Namespaces: []string{"team"}})
+	secret, err := token.Add(tokens, api.Grant{Name: "engines", Role: api.Worker, Namespaces: []string{"team"}})
 	if err != nil {
 		t.Fatal(err)
 	}

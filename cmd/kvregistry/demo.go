@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/kvregistry/kvregistry/internal/demo"
+	"github.com/kvregistry/kvregistry/internal/cli/demo"
 )
 
 func demoCommand() *cobra.Command {

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/kvregistry/kvregistry/internal/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
 // demoShell has no registry, and variables that would break a server that inherited them.

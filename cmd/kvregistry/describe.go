@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/kvregistry/kvregistry/internal/operate"
+	"github.com/kvregistry/kvregistry/internal/cli/operate"
 )
 
 func describeCommand() *cobra.Command {

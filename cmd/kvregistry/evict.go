@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kvregistry/kvregistry/client"
-	"github.com/kvregistry/kvregistry/internal/operate"
+	"github.com/kvregistry/kvregistry/internal/cli/operate"
 )
 
 func evictCommand() *cobra.Command {

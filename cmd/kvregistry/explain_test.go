@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/operate"
+	"github.com/kvregistry/kvregistry/internal/cli/operate"
 )
 
 func TestExplainTakesWhatALogLineHas(t *testing.T) {

@@ -12,14 +12,14 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/feed"
-	"github.com/kvregistry/kvregistry/internal/operate"
+	"github.com/kvregistry/kvregistry/internal/cli/operate"
+	"github.com/kvregistry/kvregistry/internal/routers"
 )
 
 func feedCommand() *cobra.Command {
 	var (
-		options feed.Options
-		gateway feed.GatewayOptions
+		options routers.Options
+		gateway routers.GatewayOptions
 		role    string
 		labels  []string
 	)
@@ -80,20 +80,20 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 		}
 		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, syscall.SIGINT)
 		defer stop()
-		return feed.Run(ctx, c, router, options)
+		return routers.Run(ctx, c, router, options)
 	}
 	return cmd
 }
 
-func openRouter(kind, where, namespace string, o feed.GatewayOptions, log *slog.Logger) (feed.Router, error) {
+func openRouter(kind, where, namespace string, o routers.GatewayOptions, log *slog.Logger) (routers.Router, error) {
 	o.URL, o.Owner, o.Log = where, cmp.Or(o.Owner, namespace), log
 	switch kind {
 	case "sglang-router", "smg":
-		return feed.NewSGLangRouter(o)
+		return routers.NewSGLangRouter(o)
 	case "vllm-router":
-		return feed.NewVLLMRouter(o)
+		return routers.NewVLLMRouter(o)
 	case "llm-d":
-		return feed.NewLLMD(feed.LLMDOptions{Path: where, Namespace: namespace, Owner: o.Owner, Log: log})
+		return routers.NewLLMD(routers.LLMDOptions{Path: where, Namespace: namespace, Owner: o.Owner, Log: log})
 	default:
 		return nil, fmt.Errorf("the kind of router is %q: want sglang-router, smg, vllm-router or llm-d", kind)
 	}

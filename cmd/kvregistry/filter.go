@@ -5,7 +5,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/operate"
+	"github.com/kvregistry/kvregistry/internal/cli/operate"
 )
 
 // addSelectorFlags adds --role, --model and --label, and returns their reader.

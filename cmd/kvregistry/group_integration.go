@@ -7,7 +7,7 @@ import (
 	"github.com/rs/zerolog"
 	"github.com/spf13/cobra"
 
-	"github.com/kvregistry/kvregistry/internal/logging"
+	"github.com/kvregistry/kvregistry/internal/cli/logging"
 )
 
 func integrationCommands() []*cobra.Command { return []*cobra.Command{agentCommand(), feedCommand()} }

@@ -14,7 +14,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/console"
+	"github.com/kvregistry/kvregistry/internal/cli/console"
 )
 
 // operator is what a command that talks to a registry works with.

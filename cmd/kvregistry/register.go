@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kvregistry/kvregistry/client"
-	"github.com/kvregistry/kvregistry/internal/console"
+	"github.com/kvregistry/kvregistry/internal/cli/console"
 	"github.com/kvregistry/kvregistry/internal/specfile"
 )
 

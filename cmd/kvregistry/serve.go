@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/kvregistry/kvregistry/internal/cli/logging"
 	"github.com/kvregistry/kvregistry/internal/etcd"
-	"github.com/kvregistry/kvregistry/internal/logging"
 	"github.com/kvregistry/kvregistry/internal/server"
 )
 
@@ -39,13 +39,13 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
 			return server.Run(ctx, c, nil)
 		},
 	}
-	c.Registry, c.API, c.Embedded.QuotaBytes = c.Registry.WithDefaults(), c.API.WithDefaults(), etcd.DefaultQuota
+	c.Registry, c.API, c.Registry.QuotaBytes = c.Registry.WithDefaults(), c.API.WithDefaults(), etcd.DefaultQuota
 	c.Registry.Settle = 15 * time.Second
 	f := cmd.Flags()
 	f.SortFlags = false
 	f.StringVar(&c.Listen, "listen", "127.0.0.1:7600", "`address` to serve on")
-	f.StringVar(&c.Embedded.Dir, "data-dir", "kvregistry-data", "`directory` of the embedded etcd")
-	f.Var(size(&c.Embedded.QuotaBytes), "quota-bytes", "size limit of the embedded etcd")
+	f.StringVar(&c.Registry.DataDir, "data-dir", "kvregistry-data", "`directory` of the embedded etcd")
+	f.Var(size(&c.Registry.QuotaBytes), "quota-bytes", "size limit of the embedded etcd")
 
 	f.StringSliceVar(&c.EtcdEndpoints, "etcd-endpoints", nil, "`addresses` of an external etcd, with commas")
 	f.StringVar(&c.Registry.Prefix, "etcd-prefix", c.Registry.Prefix, "`prefix` of the registry's keys")

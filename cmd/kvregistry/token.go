@@ -5,13 +5,14 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/internal/token"
 )
 
 func tokenCommand() *cobra.Command {
 	var (
 		file  string
-		grant token.Grant
+		grant api.Grant
 	)
 	cmd := &cobra.Command{
 		Use:   "token",

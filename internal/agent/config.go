@@ -16,7 +16,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/mirror"
+	"github.com/kvregistry/kvregistry/internal/agent/mirror"
 )
 
 // NoHealthURL is the HealthURL of an engine that is always ready.

@@ -8,8 +8,8 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/enginetest"
-	"github.com/kvregistry/kvregistry/internal/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
 // BenchmarkCrashToWatcher measures from kill -9 of an engine to a watcher's

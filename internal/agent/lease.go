@@ -10,6 +10,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 const (
@@ -97,7 +98,7 @@ func (l *lease) drain(ctx context.Context, reason string) {
 			l.mu.Unlock()
 			l.update(workers, false)
 		}
-		if !sleep(ctx, drainRetry) {
+		if !retry.Sleep(ctx, drainRetry) {
 			return
 		}
 	}
@@ -121,14 +122,4 @@ func (l *lease) release(reason string) {
 func (l *lease) abandon() {
 	l.reg.Abandon()
 	l.reporting.Wait()
-}
-
-// sleep reports whether the time passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }

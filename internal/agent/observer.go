@@ -9,7 +9,7 @@ import (
 	"sync"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/mirror"
+	"github.com/kvregistry/kvregistry/internal/agent/mirror"
 )
 
 // sight is what the agent knows of the engine after one look.

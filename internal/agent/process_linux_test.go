@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/enginetest"
-	"github.com/kvregistry/kvregistry/internal/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
 func TestAsPID1TheAgentReapsOrphansAndTakesSignals(t *testing.T) {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 // sidecar is the agent beside an engine that it did not start. It has to infer
@@ -38,7 +39,7 @@ func newSidecar(c *client.Client, config *Config) *sidecar {
 // run returns when ctx ends. It lets the lease lapse, as the engine may live on.
 func (s *sidecar) run(ctx context.Context) {
 	for {
-		if s.step(ctx); !sleep(ctx, s.Interval) {
+		if s.step(ctx); !retry.Sleep(ctx, s.Interval) {
 			break
 		}
 	}

@@ -19,6 +19,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 // Run does the agent's work for a prepared Config, and returns the process's exit
@@ -170,7 +171,7 @@ func (s *supervisor) follow(ctx context.Context) {
 			}
 			l.update(workers, seen.ready)
 		}
-		if !sleep(ctx, s.Interval) {
+		if !retry.Sleep(ctx, s.Interval) {
 			return
 		}
 	}

@@ -15,8 +15,8 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/enginetest"
-	"github.com/kvregistry/kvregistry/internal/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
 func TestMain(m *testing.M) { enginetest.Main(m) }

@@ -12,9 +12,9 @@ import (
 	"github.com/rs/zerolog"
 	"go.etcd.io/etcd/client/pkg/v3/transport"
 
-	"github.com/kvregistry/kvregistry/internal/api"
+	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/internal/etcd"
-	"github.com/kvregistry/kvregistry/internal/registry"
+	"github.com/kvregistry/kvregistry/registry"
 )
 
 // Config has a field for each flag of `kvregistry serve`.
@@ -27,8 +27,6 @@ type Config struct {
 	// Pprof is the loopback address of Go's profiler, if it is wanted.
 	Pprof string
 
-	// Embedded is used when there are no EtcdEndpoints.
-	Embedded                   etcd.EmbedOptions
 	EtcdEndpoints              []string
 	EtcdCA, EtcdCert, EtcdKey  string
 	EtcdUser, EtcdPasswordFile string
@@ -74,8 +72,7 @@ func (c *Config) hosts() []string {
 
 func (c *Config) openStore(ctx context.Context) (*etcd.Conn, error) {
 	if len(c.EtcdEndpoints) == 0 {
-		c.Embedded.Log = c.Log
-		return etcd.Embed(ctx, c.Embedded)
+		return etcd.Embed(ctx, etcd.EmbedOptions{Dir: c.Registry.DataDir, QuotaBytes: c.Registry.QuotaBytes, Log: c.Log})
 	}
 	opts := etcd.DialOptions{Username: c.EtcdUser, Password: c.EtcdPassword, Log: c.Log}
 	secure := c.EtcdCA != "" || c.EtcdCert != ""

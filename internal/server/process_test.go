@@ -13,7 +13,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/kvregistry/kvregistry/internal/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
 const (

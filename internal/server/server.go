@@ -15,9 +15,9 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/kvregistry/kvregistry/internal/api"
-	"github.com/kvregistry/kvregistry/internal/registry"
+	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/internal/token"
+	"github.com/kvregistry/kvregistry/registry"
 )
 
 const (
@@ -45,7 +45,7 @@ func Run(ctx context.Context, config Config, listening func(url string)) error {
 			return err
 		}
 		background.Go(func() { tokens.run(ctx) })
-		config.API.Tokens = tokens.get
+		config.API.Authenticate = func(secret string) *api.Grant { return tokens.get().Find(secret) }
 	}
 	listener, scheme, err := config.listen(ctx, &background)
 	if err != nil {

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/kvregistry/kvregistry/internal/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
 // greet returns the name on the server's certificate, or "" if the server refuses.

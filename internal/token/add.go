@@ -15,11 +15,14 @@ import (
 	"github.com/google/renameio/v2"
 	"go.yaml.in/yaml/v3"
 	"golang.org/x/sys/unix"
+
+	"github.com/kvregistry/kvregistry/api"
 )
 
 // Add makes a token, appends its grant to the file, which it creates if need
 // be, and returns the token. The file's comments and permissions are kept.
-func Add(path string, g Grant) (secret string, err error) {
+func Add(path string, grant api.Grant) (secret string, err error) {
+	g := entry{Name: grant.Name, Role: grant.Role, Namespaces: grant.Namespaces}
 	if err := g.check(); err != nil {
 		return "", err
 	}
@@ -39,18 +42,18 @@ func Add(path string, g Grant) (secret string, err error) {
 	} else if err != nil {
 		return "", err
 	}
-	var doc, entry yaml.Node
+	var doc, node yaml.Node
 	if _, err := Parse(data); err != nil {
 		return "", fmt.Errorf("%s: %w", path, err)
 	}
 	secret = "kvr_" + strings.ToLower(rand.Text())
 	sum := sha256.Sum256([]byte(secret))
 	g.SHA256 = hex.EncodeToString(sum[:])
-	if err := errors.Join(yaml.Unmarshal(data, &doc), entry.Encode(g)); err != nil {
+	if err := errors.Join(yaml.Unmarshal(data, &doc), node.Encode(g)); err != nil {
 		return "", err
 	}
 	list := doc.Content[0].Content[1] // Parse found one key, whose value is a list.
-	list.Content, list.Style = append(list.Content, &entry), 0
+	list.Content, list.Style = append(list.Content, &node), 0
 	var out bytes.Buffer
 	enc := yaml.NewEncoder(&out)
 	enc.SetIndent(2)

@@ -8,58 +8,36 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// Role says what a token may do. Each includes those before it.
-type Role string
-
-// The roles.
-const (
-	Router Role = "router"
-	Worker Role = "worker"
-	Admin  Role = "admin"
-)
-
-// AllNamespaces in a grant stands for every namespace.
-const AllNamespaces = "*"
-
-func (r Role) level() int { return slices.Index([]Role{Router, Worker, Admin}, r) }
-
-// Includes reports whether r may do all that other may.
-func (r Role) Includes(other Role) bool { return r.level() >= other.level() }
-
-// Grant is what one token may do.
-type Grant struct {
+// entry is one token in the file.
+type entry struct {
 	Name       string   `yaml:"name"`
-	Role       Role     `yaml:"role"`
+	Role       api.Role `yaml:"role"`
 	Namespaces []string `yaml:"namespaces,flow"`
 	// SHA256 is enough, as a token is random and too long to guess.
 	SHA256 string `yaml:"sha256"`
 }
 
-// Covers reports whether the grant extends to a namespace.
-func (g *Grant) Covers(namespace string) bool {
-	return slices.Contains(g.Namespaces, namespace) || slices.Contains(g.Namespaces, AllNamespaces)
-}
-
-func (g *Grant) check() error {
+func (g *entry) check() error {
 	if err := engine.CheckName("name", g.Name); err != nil {
 		return err
 	}
-	if g.Role = Role(strings.ToLower(string(g.Role))); g.Role.level() < 0 {
+	g.Role = api.Role(strings.ToLower(string(g.Role)))
+	if !g.Role.Includes(api.Router) {
 		return fmt.Errorf("role is %q: want router, worker or admin", g.Role)
 	}
 	if len(g.Namespaces) == 0 {
-		return fmt.Errorf("namespaces is empty: name some, or %q for all", AllNamespaces)
+		return fmt.Errorf("namespaces is empty: name some, or %q for all", api.AllNamespaces)
 	}
 	for _, namespace := range g.Namespaces {
-		if err := engine.CheckName("a namespace", namespace); err != nil && namespace != AllNamespaces {
+		if err := engine.CheckName("a namespace", namespace); err != nil && namespace != api.AllNamespaces {
 			return err
 		}
 	}
@@ -67,15 +45,15 @@ func (g *Grant) check() error {
 }
 
 // Set is the tokens of one file, by hash.
-type Set map[[sha256.Size]byte]*Grant
+type Set map[[sha256.Size]byte]*api.Grant
 
 // Find returns a token's grant, or nil.
-func (s Set) Find(secret string) *Grant { return s[sha256.Sum256([]byte(secret))] }
+func (s Set) Find(secret string) *api.Grant { return s[sha256.Sum256([]byte(secret))] }
 
 // Parse reads a token file, in YAML or JSON.
 func Parse(data []byte) (Set, error) {
 	var file struct {
-		Tokens *[]Grant `yaml:"tokens"`
+		Tokens *[]entry `yaml:"tokens"`
 	}
 	dec := yaml.NewDecoder(bytes.NewReader(data))
 	dec.KnownFields(true)
@@ -102,7 +80,7 @@ func Parse(data []byte) (Set, error) {
 		if other := set[[sha256.Size]byte(sum)]; other != nil {
 			return nil, fmt.Errorf("tokens[%d] (%s) has the same sha256 as %s", i, g.Name, other.Name)
 		}
-		set[[sha256.Size]byte(sum)] = g
+		set[[sha256.Size]byte(sum)] = &api.Grant{Name: g.Name, Role: g.Role, Namespaces: g.Namespaces}
 	}
 	return set, nil
 }

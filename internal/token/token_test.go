@@ -3,9 +3,11 @@ package token_test
 import (
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
+	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/internal/token"
 )
 
@@ -26,7 +28,7 @@ func TestAddKeepsTheFileAndStoresOnlyAHash(t *testing.T) {
 			if err := os.WriteFile(path, []byte(before), 0o640); err != nil {
 				t.Fatal(err)
 			}
-			secret, err := token.Add(path, token.Grant{Name: "007", Role: token.Worker, Namespaces: []string{"a", "no"}})
+			secret, err := token.Add(path, api.Grant{Name: "007", Role: api.Worker, Namespaces: []string{"a", "no"}})
 			if err != nil {
 				t.Fatal(err)
 			}
@@ -35,10 +37,10 @@ func TestAddKeepsTheFileAndStoresOnlyAHash(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			if g := set.Find(secret); g == nil || g.Name != "007" || !g.Covers("no") || g.Covers("b") || g.Role.Includes(token.Admin) {
+			if g := set.Find(secret); g == nil || g.Name != "007" || !slices.Contains(g.Namespaces, "no") || slices.Contains(g.Namespaces, "b") || g.Role.Includes(api.Admin) {
 				t.Errorf("the new grant is %+v", g)
 			}
-			if g := set.Find("secret"); g == nil || g.Role != token.Admin || !g.Covers("any") {
+			if g := set.Find("secret"); g == nil || g.Role != api.Admin || !slices.Contains(g.Namespaces, api.AllNamespaces) {
 				t.Errorf("the old grant is %+v", g)
 			}
 			info, _ := os.Stat(path)
@@ -53,7 +55,7 @@ func TestConcurrentAddsLoseNoToken(t *testing.T) {
 	path, secrets := filepath.Join(t.TempDir(), "tokens"), make(chan string)
 	for range 8 {
 		go func() {
-			secret, err := token.Add(path, token.Grant{Name: "n", Role: token.Router, Namespaces: []string{"a"}})
+			secret, err := token.Add(path, api.Grant{Name: "n", Role: api.Router, Namespaces: []string{"a"}})
 			if err != nil {
 				t.Error(err)
 			}

@@ -1,0 +1,107 @@
+// Package api serves a registry over HTTP: the REST routes, the watch stream,
+// access control, metrics, the OpenAPI document and the dashboard.
+package api
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/http"
+	"time"
+
+	"github.com/labstack/echo/v4"
+	"github.com/rs/zerolog"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry"
+)
+
+// Options configure the API. A zero field means its default.
+type Options struct {
+	// Authenticate returns what a bearer token may do, or nil for an unknown one.
+	// Without it, every caller but a foreign web page is an admin.
+	Authenticate func(token string) *Grant
+	// Hosts are the DNS names, besides localhost, that a server without tokens
+	// answers to. "*" stands for any characters.
+	Hosts []string
+
+	Limits       engine.Limits
+	RequestBytes int64
+	// WriteRate is the writes a second in one namespace; twice as many may come at once.
+	WriteRate int
+	// ClientTimeout is how long a client may take to send a request, or to take a reply.
+	ClientTimeout time.Duration
+
+	Log zerolog.Logger
+}
+
+// WithDefaults returns o with its zero fields filled in.
+func (o Options) WithDefaults() Options {
+	o.Limits = o.Limits.WithDefaults()
+	o.RequestBytes = cmp.Or(o.RequestBytes, 32<<20)
+	o.WriteRate = cmp.Or(o.WriteRate, 10000)
+	o.ClientTimeout = cmp.Or(o.ClientTimeout, 30*time.Second)
+	return o
+}
+
+// Server is the HTTP face of one replica.
+type Server struct {
+	opts     Options
+	registry *registry.Registry
+	echo     *echo.Echo
+	metrics  *metrics
+	rates    *writeRates
+	// refusals is sampled, so that a stranger cannot fill the disk.
+	refusals zerolog.Logger
+
+	streams    context.Context
+	endStreams context.CancelCauseFunc
+}
+
+var errStopping = errors.New("this replica is shutting down")
+
+// New returns the API of r.
+func New(r *registry.Registry, opts Options) *Server {
+	opts = opts.WithDefaults()
+	s := &Server{
+		opts: opts, registry: r, echo: echo.New(), metrics: newMetrics(r), rates: newWriteRates(opts.WriteRate),
+		refusals: opts.Log.Sample(&zerolog.BurstSampler{Burst: 100, Period: time.Second}),
+	}
+	s.streams, s.endStreams = context.WithCancelCause(context.Background())
+	s.echo.HTTPErrorHandler = s.unrouted
+	for _, rt := range s.routes() {
+		s.echo.Add(rt.method, rt.path, s.serve(rt))
+	}
+	get := []string{http.MethodGet, http.MethodHead}
+	s.echo.Match(get, "/healthz", func(c echo.Context) error { return c.String(http.StatusOK, "ok\n") })
+	s.echo.Match(get, "/readyz", s.ready)
+	s.echo.GET("/metrics", s.scrape)
+	s.mountPages()
+	return s
+}
+
+// HTTPServer returns a server for the API, with the deadlines that bound slow
+// clients. Its Shutdown also ends the watches and the waiting lookups.
+func (s *Server) HTTPServer() *http.Server {
+	server := &http.Server{
+		Handler:        s.echo,
+		ReadTimeout:    s.opts.ClientTimeout,
+		WriteTimeout:   s.opts.ClientTimeout + maxWait,
+		IdleTimeout:    2 * time.Minute,
+		MaxHeaderBytes: 32 << 10,
+		ConnContext:    rememberConn,
+	}
+	server.RegisterOnShutdown(func() { s.endStreams(errStopping) })
+	return server
+}
+
+// ready ignores etcd once the replica has loaded. Were it not to, an outage of
+// etcd would take every replica out of the load balancer, and their memory with them.
+func (s *Server) ready(c echo.Context) error {
+	select {
+	case <-s.registry.Loaded():
+		return c.String(http.StatusOK, "ok\n")
+	default:
+		return engine.Errorf(engine.CodeUnavailable, "this replica has not read etcd since it started")
+	}
+}

@@ -1,0 +1,309 @@
+package api_test
+
+import (
+	"bufio"
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/google/uuid"
+
+	"github.com/kvregistry/kvregistry/api"
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/etcd"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
+	"github.com/kvregistry/kvregistry/internal/token"
+	"github.com/kvregistry/kvregistry/plan"
+	"github.com/kvregistry/kvregistry/registry"
+)
+
+// Whatever real servers say is documented, and whatever is documented gets said.
+func TestOpenAPIMatchesRealExchanges(t *testing.T) {
+	t.Parallel()
+	c := loadContract(t)
+	var stories sync.WaitGroup
+	for name, story := range map[string]func(*witness){
+		"a fleet's life": (*witness).life, "pairing": (*witness).pairing, "access": (*witness).access,
+		"limits": (*witness).limits, "an outage of etcd": (*witness).outage,
+	} {
+		stories.Go(func() { t.Run(name, func(t *testing.T) { story(&witness{t: t, contract: c}) }) })
+	}
+	stories.Wait()
+	// A server cuts a plan at 65,536 links, which take too long to validate.
+	cut, _ := json.Marshal(plan.Plan{Reasons: []engine.Mismatch{}, Links: []plan.Link{}, Truncated: true})
+	if err := c.checkJSON("#/components/schemas/Plan", cut); err != nil {
+		t.Error(err)
+	}
+	if unshown := c.unshown(); len(unshown) > 0 && !t.Failed() {
+		t.Errorf("documented, but never seen:\n%s", strings.Join(unshown, "\n"))
+	}
+}
+
+// witness calls a server by the document's operations, and checks each exchange.
+type witness struct {
+	t *testing.T
+	*contract
+	url    string
+	header http.Header
+}
+
+type jsonObject = map[string]any
+
+// send takes the engine's name or the lease, and the query, as "name?query".
+func (w *witness) send(operation, target string, body []byte) *http.Response {
+	op := w.operations[operation]
+	name, query, _ := strings.Cut(target, "?")
+	path := strings.NewReplacer("{namespace}", "default", "{name}", name, "{lease}", name).Replace(op.template)
+	req, err := http.NewRequestWithContext(w.t.Context(), op.method, w.url+path+"?"+query, bytes.NewReader(body))
+	if err != nil {
+		w.t.Fatal(err)
+	}
+	maps.Copy(req.Header, w.header)
+	res, err := (&http.Client{Timeout: registrytest.Patience}).Do(req)
+	if err != nil {
+		w.t.Fatal(err)
+	}
+	return res
+}
+
+func (w *witness) try(operation, target string, request jsonObject) (*http.Response, []byte) {
+	w.t.Helper()
+	var sent []byte
+	if request != nil {
+		sent, _ = json.Marshal(request)
+	}
+	res := w.send(operation, target, sent)
+	defer res.Body.Close()
+	body, err := io.ReadAll(res.Body)
+	if err = cmp.Or(err, w.checkReply(operation, res.StatusCode, res.Header, body)); err == nil && request != nil && res.StatusCode == http.StatusOK {
+		err = w.checkRequest(operation, sent)
+	}
+	if err != nil {
+		w.t.Errorf("%s %s: %v\n%.500s", operation, target, err, body)
+	}
+	return res, body
+}
+
+func (w *witness) want(status int, operation, target string, request jsonObject) http.Header {
+	w.t.Helper()
+	res, body := w.try(operation, target, request)
+	if res.StatusCode != status {
+		w.t.Errorf("%s %s: got %d, want %d\n%.500s", operation, target, res.StatusCode, status, body)
+	}
+	return res.Header
+}
+
+// boot returns a registration with tp ranks, of which the first few are present.
+func (w *witness) boot(role string, tp, present int, fields jsonObject) jsonObject {
+	id, workers := uuid.NewString(), []jsonObject{}
+	for i := range present {
+		workers = append(workers, jsonObject{
+			"rank": jsonObject{"tp": i}, "host": "192.0.2.10", "ports": jsonObject{"side_channel": 5600 + i}, "engine_id": id,
+			"kv_base_addrs": []any{"0x7F00", "4096", uint64(1<<64 - 1)}, "block_lens": []int{1, 1, 1}, "payload": []byte("nixl"), "memory_epoch": 1,
+		})
+	}
+	return w.with(jsonObject{
+		"boot_id": id, "lease": uuid.NewString(), "ttl_seconds": 300, "role": role, "parallel": jsonObject{"tp": tp}, "workers": workers,
+		"model":    jsonObject{"name": "m", "revision": "r", "layers": 4, "kv_heads": 1, "mla": true},
+		"endpoint": "http://" + id[:8] + ".example:8100", "bootstrap": jsonObject{"host": "192.0.2.10", "port": 8998},
+	}, fields)
+}
+
+func (*witness) with(base, fields jsonObject) jsonObject {
+	changed := maps.Clone(base)
+	maps.Copy(changed, fields)
+	return changed
+}
+
+func (w *witness) life() {
+	w.url = registrytest.Start(w.t, registrytest.Options{}).URL
+	for _, operation := range []string{"health", "readiness", "metrics"} {
+		w.want(200, operation, "", nil)
+	}
+	onDisk, _ := os.ReadFile("openapi.json")
+	if _, served := w.try("openapi", "", nil); !bytes.Equal(served, onDisk) {
+		w.t.Error("the server's document is not openapi.json")
+	}
+	example := w.object(w.operations["register"].at + "/requestBody/content/application~1json/example")
+	w.want(200, "register", "example", example)
+	stream := w.send("watch", "", nil)
+	defer stream.Body.Close()
+	if err := w.checkReply("watch", stream.StatusCode, stream.Header, nil); err != nil {
+		w.t.Error(err)
+	}
+	w.want(200, "register", "lapses", w.boot("decode", 1, 0, jsonObject{"ttl_seconds": 2, "workerless": true, "ready": false}))
+
+	first := w.boot("prefill", 2, 1, jsonObject{
+		"parallel": jsonObject{"tp": 2, "pp_layers": []int{4}, "dp_offset": 1}, "seq": 1, "generation": 1, "features": []string{"unequal_dcp"},
+		"kv": jsonObject{"dtype": "bf16", "block_size": 16, "layout": "HND", "hash": "9f"}, "labels": jsonObject{"zone": "a"}, "extra": jsonObject{"a": 1},
+	})
+	w.want(200, "register", "p", first)
+	w.want(409, "lookup", "p", nil)
+	w.want(409, "register", "p", w.with(first, jsonObject{"lease": uuid.NewString()}))
+	w.want(409, "register", "p", w.with(first, jsonObject{"role": "both"}))
+	w.want(200, "renew", first["lease"].(string), nil)
+	w.want(404, "renew", uuid.NewString(), nil)
+
+	second := w.boot("both", 1, 1, jsonObject{"workers": first["workers"], "labels": jsonObject{"zone": "b"}})
+	w.want(200, "register", "p", second)
+	old := jsonObject{"boot_id": first["boot_id"]}
+	for _, operation := range []string{"drain", "undrain"} {
+		w.want(409, operation, "p", old)
+		w.want(404, operation, "nobody", nil)
+		w.want(200, operation, "p", jsonObject{"boot_id": second["boot_id"], "reason": "repair", "sticky": true})
+	}
+	for _, operation := range []string{"get", "ranks", "history", "lookup"} {
+		w.want(200, operation, "p", nil)
+		w.want(404, operation, "nobody", nil)
+	}
+	for _, operation := range []string{"list", "targets"} {
+		w.want(200, operation, "?state=all", nil)
+		w.want(200, operation, "?model=none", nil)
+		w.want(404, operation, "?pairs_with=nobody", nil)
+	}
+	w.want(200, "namespaces", "", nil)
+	w.want(200, "status", "", nil)
+	w.want(409, "lookup", "p?version=other", nil)
+	w.wantNotModified("lookup", "p")
+	w.want(409, "evict", fmt.Sprint("p?boot_id=", first["boot_id"]), nil)
+	w.want(404, "evict", "nobody", nil)
+	w.want(204, "evict", "p", nil)
+	w.want(410, "register", "p", second)
+	w.want(410, "lookup", "p", nil)
+	w.want(200, "ranks", "p", nil)
+	for _, reason := range []string{"stopped", "crashed"} {
+		b := w.boot("decode", 1, 1, nil)
+		w.want(200, "register", "d", b)
+		w.want(204, "release", fmt.Sprint(b["lease"], "?reason=", reason), nil)
+		w.want(200, "history", "d", nil)
+	}
+
+	var name string
+	expired, bookmarked := false, false
+	for lines := bufio.NewScanner(stream.Body); !expired || !bookmarked; {
+		if !lines.Scan() {
+			w.t.Fatalf("the watch ended before an expiry and a bookmark: %v", lines.Err())
+		}
+		switch field, value, _ := strings.Cut(lines.Text(), ": "); field {
+		case "event":
+			name = value
+		case "data":
+			if err := w.checkEvent(name, []byte(value)); err != nil {
+				w.t.Errorf("%s %s: %v", name, value, err)
+			}
+			expired, bookmarked = expired || strings.Contains(value, `"expired"`), bookmarked || name == engine.EventBookmark
+		}
+	}
+	w.want(410, "lookup", "lapses", nil)
+}
+
+func (w *witness) wantNotModified(operation, target string) {
+	w.header = http.Header{"If-None-Match": {w.want(200, operation, target, nil).Get("ETag")}}
+	w.want(304, operation, target, nil)
+	w.header = nil
+}
+
+func (w *witness) pairing() {
+	w.url = registrytest.Start(w.t, registrytest.Options{}).URL
+	const pair = "?producer=p&consumer=d"
+	transfer := jsonObject{"producer": "p", "consumer": "d", "producer_dp": 0, "consumer_dp": 0, "callback_url": "http://192.0.2.1/kv"}
+	ask := func(plan, handshake, route int) {
+		w.t.Helper()
+		w.want(plan, "plan", pair, nil)
+		w.want(handshake, "handshake", pair, nil)
+		w.want(route, "transfer", "", transfer)
+	}
+	ask(404, 404, 404)
+	for _, connector := range engine.Connectors() {
+		// Only some connectors let two replicas of one head feed one worker.
+		tp := map[engine.Connector]int{engine.Generic: 1, engine.Ascend: 1}[connector] + 1
+		w.want(200, "register", "p", w.boot("prefill", tp, tp, jsonObject{"connector": connector}))
+		w.want(200, "register", "d", w.boot("decode", 1, 1, jsonObject{"connector": connector}))
+		ask(200, 200, 200)
+	}
+	w.wantNotModified("handshake", pair)
+	w.want(200, "register", "p", w.boot("prefill", 1, 1, nil))
+	ask(200, 422, 422)
+	w.want(200, "register", "p", w.boot("prefill", 2, 1, jsonObject{"connector": engine.SGLang}))
+	ask(200, 409, 409)
+	w.want(204, "evict", "p", nil)
+	ask(200, 410, 410)
+}
+
+func (w *witness) access() {
+	file := filepath.Join(w.t.TempDir(), "tokens.yaml")
+	bearer := func(name, namespace string) http.Header {
+		secret, err := token.Add(file, api.Grant{Name: name, Role: api.Admin, Namespaces: []string{namespace}})
+		if err != nil {
+			w.t.Fatal(err)
+		}
+		return http.Header{"Authorization": {"Bearer " + secret}}
+	}
+	admin, stranger := bearer("ops", "default"), bearer("stranger", "other")
+	guarded := registrytest.Start(w.t, registrytest.Options{TokenFile: file}).URL
+	open := registrytest.Start(w.t, registrytest.Options{}).URL
+	for operation, op := range w.operations {
+		if w.url, w.header = guarded, nil; !strings.HasPrefix(op.template, "/v1/") {
+			w.want(200, operation, "", nil)
+			continue
+		}
+		w.want(401, operation, "p", nil)
+		if w.header = stranger; strings.Contains(op.template, "{namespace}") {
+			w.want(403, operation, "p", nil)
+		}
+		w.header = admin
+		w.want(400, operation, "p?unknown=1", nil)
+	}
+	w.url, w.header = guarded, admin
+	w.want(200, "register", "p", w.boot("prefill", 1, 1, nil))
+	w.want(200, "drain", "p", nil)
+	w.url, w.header = open, http.Header{"Origin": {"http://other.example"}}
+	for _, operation := range []string{"metrics", "status", "namespaces"} {
+		w.want(403, operation, "", nil)
+	}
+}
+
+func (w *witness) limits() {
+	w.url = registrytest.Start(w.t, registrytest.Options{
+		Registry: registry.Options{QuotaBytes: 256 << 10, Engines: 1, Settle: time.Hour},
+	}).URL
+	w.want(200, "register", "p", w.boot("prefill", 1, 1, nil))
+	w.want(200, "get", "p", nil)
+	w.want(200, "status", "", nil)
+	w.want(503, "targets", "", nil)
+	w.want(429, "register", "another", w.boot("prefill", 1, 1, nil))
+	w.want(413, "register", "p", w.boot("prefill", 5000, 0, nil))
+	large := jsonObject{"host": "192.0.2.10", "ports": jsonObject{"rpc": 1}, "payload": make([]byte, 300<<10)}
+	w.want(507, "register", "p", w.boot("prefill", 1, 0, jsonObject{"workers": []jsonObject{large}}))
+}
+
+func (w *witness) outage() {
+	conn, err := etcd.Embed(w.t.Context(), etcd.EmbedOptions{Dir: w.t.TempDir()})
+	if err != nil {
+		w.t.Fatal(err)
+	}
+	stopEtcd := sync.OnceFunc(func() { conn.Close() })
+	defer stopEtcd()
+	reg := registry.Open(conn, registry.Options{})
+	defer reg.Close()
+	server := httptest.NewServer(api.New(reg, api.Options{}).HTTPServer().Handler)
+	defer server.Close()
+	<-reg.Loaded()
+	w.url = server.URL
+	w.want(200, "register", "p", w.boot("prefill", 1, 1, nil))
+	stopEtcd()
+	registrytest.Eventually(w.t, "replies are stale", func() bool { return w.want(200, "get", "p", nil).Get(engine.HeaderStale) != "" })
+	w.want(503, "get", "nobody", nil)
+	w.want(200, "status", "", nil)
+}

@@ -1,0 +1,147 @@
+package api
+
+import (
+	"net"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry"
+)
+
+const maxWait = time.Minute
+
+// query reads a request's parameters. An empty one counts as absent. The first
+// error is kept in err, to be checked once all are read.
+type query struct {
+	values url.Values
+	err    error
+}
+
+func paramSet(names string) []string { return slices.Sorted(strings.FieldsSeq(names)) }
+
+func (q *query) parse(raw string, known []string) (err error) {
+	if raw == "" {
+		return nil
+	}
+	if q.values, err = url.ParseQuery(raw); err != nil {
+		return engine.Errorf(engine.CodeInvalid, "the query string is malformed (%.200s): percent-encode its values", err.Error())
+	}
+	for name, values := range q.values {
+		if !slices.Contains(known, name) {
+			return engine.Errorf(engine.CodeInvalid, "%.140q is not a parameter of this route, which takes %v", name, known)
+		}
+		if len(values) > 1 && name != "label" && name != "state" {
+			return engine.Errorf(engine.CodeInvalid, "%s is given %d times: give it once", name, len(values))
+		}
+	}
+	return nil
+}
+
+func (q *query) keep(err error) {
+	if q.err == nil {
+		q.err = err
+	}
+}
+
+func (q *query) reject(name, value, want string) {
+	q.keep(engine.Errorf(engine.CodeInvalid, "%s is %.140q: want %s", name, value, want))
+}
+
+func (q *query) text(name string) string { return q.values.Get(name) }
+
+// choice returns one of the options, in any letter case; the first is the default.
+func (q *query) choice(name string, options ...string) string {
+	value := strings.ToLower(q.text(name))
+	if value == "" {
+		return options[0]
+	}
+	if !slices.Contains(options, value) {
+		q.reject(name, q.text(name), strings.Join(options, " or "))
+	}
+	return value
+}
+
+func (q *query) name(param string, required bool) string {
+	value := q.text(param)
+	if value != "" || required {
+		q.keep(engine.CheckName(param, value))
+	}
+	return value
+}
+
+func (q *query) bootID() string {
+	if q.text("boot_id") == "" {
+		return ""
+	}
+	id, err := engine.ParseUUID("boot_id", q.text("boot_id"))
+	q.keep(err)
+	return id
+}
+
+func (q *query) rank(axis string, absent int) int {
+	value := q.text(axis)
+	if value == "" {
+		return absent
+	}
+	n, err := strconv.ParseUint(value, 10, 31)
+	if err != nil {
+		q.reject(axis, value, "a rank: a whole number from 0")
+	}
+	return int(n)
+}
+
+func (q *query) consistency() registry.Consistency {
+	return q.choice("consistency", "fresh", "cached") == "cached"
+}
+
+func (q *query) terms() registry.Terms {
+	t := registry.Terms{Consistency: q.consistency(), BootID: q.bootID(), Version: q.text("version")}
+	if value := q.text("wait"); value != "" {
+		var err error
+		if t.Wait, err = time.ParseDuration(value); err != nil {
+			t.Wait, err = time.ParseDuration(value + "s")
+		}
+		if err != nil || t.Wait < 0 || t.Wait > maxWait {
+			q.reject("wait", value, "a time of at most 60s, such as 5s or 500ms")
+		}
+	}
+	return t
+}
+
+func (q *query) filter() registry.Filter {
+	f := registry.Filter{Model: q.text("model"), EngineID: q.text("engine_id"), Host: q.text("host"), PairsWith: q.name("pairs_with", false)}
+	if role := q.text("role"); role != "" {
+		var err error
+		f.Role, err = engine.ParseRole("role", role)
+		q.keep(err)
+	}
+	for _, label := range q.values["label"] {
+		if key, value, ok := strings.Cut(label, "="); ok && key != "" {
+			f.Labels = append(f.Labels, [2]string{key, value})
+		} else if label != "" {
+			q.reject("label", label, "KEY=VALUE")
+		}
+	}
+	for name := range strings.SplitSeq(strings.Join(q.values["state"], ","), ",") {
+		switch state := engine.State(strings.ToLower(name)); {
+		case state == "all":
+			f.States = engine.States()
+		case slices.Contains(engine.States(), state):
+			f.States = append(f.States, state)
+		case state != "":
+			q.reject("state", name, "ready, unready, draining, incomplete, down or all")
+		}
+	}
+	if address := q.text("address"); address != "" {
+		host, port, _ := net.SplitHostPort(address)
+		n, err := strconv.ParseUint(port, 10, 16)
+		if f.Address = (engine.HostPort{Host: host, Port: int(n)}); err != nil || host == "" {
+			q.reject("address", address, "HOST:PORT")
+		}
+	}
+	return f
+}

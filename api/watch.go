@@ -1,0 +1,95 @@
+package api
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net/http"
+	"os"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry"
+)
+
+// bookmarkInterval is inside the promised five seconds.
+const bookmarkInterval = 4 * time.Second
+
+func (s *Server) watch(c *call) error {
+	filter, consistency := c.query.filter(), c.query.consistency()
+	if c.query.err != nil {
+		return c.query.err
+	}
+	ctx, done := s.streamContext(c)
+	defer done()
+	ctx, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	control := http.NewResponseController(c.Response().Writer)
+	watcher, trust, err := s.registry.Watch(c.namespace, filter, consistency, func() {
+		end(os.ErrDeadlineExceeded)
+		_ = control.SetWriteDeadline(time.Now()) // This ends a write that is blocked.
+	})
+	if c.mark(trust); err != nil {
+		return err
+	}
+	defer watcher.Close()
+	header := c.Response().Header()
+	header.Set("Content-Type", "text/event-stream")
+	header.Set("Cache-Control", "no-store")
+	header.Set("Connection", "close")
+	header.Set("X-Accel-Buffering", "no") // nginx would hold events back.
+	c.Response().WriteHeader(http.StatusOK)
+
+	ticker := time.NewTicker(bookmarkInterval)
+	defer ticker.Stop()
+	for ctx.Err() == nil {
+		select {
+		case <-ctx.Done():
+		case <-ticker.C:
+			// A token that is withdrawn loses its open streams too.
+			if s.opts.Authenticate != nil && s.checkToken(c, Router, "watch") != nil {
+				end(nil)
+			} else {
+				watcher.Bookmark()
+			}
+		case <-watcher.Ready():
+			if err := s.deliver(c, watcher.Take()); err != nil {
+				end(err)
+			}
+		}
+	}
+	if errors.Is(context.Cause(ctx), os.ErrDeadlineExceeded) {
+		s.metrics.cutOffs.Inc()
+		s.refusals.Warn().Str("namespace", c.namespace).Str("client", c.Request().RemoteAddr).Msg("cut off a slow watcher")
+	} else {
+		s.hurry(c) // The stream's proper end is still to be written.
+	}
+	return nil
+}
+
+// deliver writes events, and flushes once.
+func (s *Server) deliver(c *call, events []*registry.Event) error {
+	if len(events) == 0 {
+		return nil
+	}
+	s.hurry(c)
+	w := c.Response().Writer
+	for _, event := range events {
+		// A failed write fails all that follow it, and the flush.
+		_, _ = io.WriteString(w, "event: ")
+		_, _ = io.WriteString(w, event.Name)
+		_, _ = io.WriteString(w, "\ndata: ")
+		if event.Name == engine.EventSnapshot {
+			for _, piece := range listPieces(event.Engines, event.Settled) {
+				_, _ = w.Write(piece)
+			}
+		}
+		_, _ = w.Write(event.Data)
+		_, _ = io.WriteString(w, "\n\n")
+	}
+	if err := http.NewResponseController(w).Flush(); err != nil {
+		return err
+	}
+	s.metrics.watchLag.Observe(time.Since(events[0].At).Seconds())
+	return nil
+}

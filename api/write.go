@@ -1,0 +1,132 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"slices"
+	"strconv"
+
+	"github.com/rs/zerolog"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry"
+)
+
+var conflictCodes = []engine.Code{engine.CodeRankConflict, engine.CodeSpecConflict, engine.CodeSuperseded}
+
+// steady is the context of a write, which goes on when its caller hangs up: a
+// dying process may not wait to hear that its release was taken.
+func (c *call) steady() context.Context { return context.WithoutCancel(c.ctx) }
+
+func (s *Server) register(c *call) error {
+	if err := s.rates.take(c.namespace); err != nil {
+		return err
+	}
+	body, err := s.readBody(c)
+	if err != nil {
+		return err
+	}
+	reg, err := engine.ParseRegistration(body, s.opts.Limits)
+	if err == nil && !fromLoopback(c.Request()) {
+		err = reg.CheckRemote()
+	}
+	if err != nil {
+		return err
+	}
+	// Not steady: a caller that gave up will retry, and a queue of abandoned registrations would delay it.
+	b, ttl, err := s.registry.Register(c.ctx, c.namespace, c.name, reg, c.caller())
+	if code := engine.CodeOf(err); slices.Contains(conflictCodes, code) {
+		s.metrics.conflicts.WithLabelValues(string(code)).Inc()
+		s.refusals.Warn().Str("namespace", c.namespace).Str("engine", c.name).Err(err).Msg("a registration was refused")
+	}
+	if err != nil {
+		return err
+	}
+	write(c, http.StatusOK, "application/json", []byte(`{"engine":`), b.JSON, []byte(`,"ttl_seconds":`+strconv.Itoa(ttl)+"}\n"))
+	return nil
+}
+
+func (s *Server) renew(c *call) error {
+	lease, err := engine.ParseUUID("the lease", c.Param("lease"))
+	if err != nil {
+		return err
+	}
+	renewed, err := s.registry.Renew(c.steady(), c.namespace, lease)
+	if err != nil {
+		return err
+	}
+	return s.reply(c, &renewed)
+}
+
+func (s *Server) release(c *call) error {
+	lease, err := engine.ParseUUID("the lease", c.Param("lease"))
+	reason := c.query.choice("reason", engine.ReasonStopped, engine.ReasonCrashed)
+	if err := cmp.Or(err, c.query.err); err != nil {
+		return err
+	}
+	if err := s.registry.Release(c.steady(), c.namespace, lease, reason == engine.ReasonCrashed); err != nil {
+		return err
+	}
+	return c.NoContent(http.StatusNoContent)
+}
+
+func (s *Server) drain(c *call) error { return s.setDrain(c, "drain", s.registry.Drain) }
+
+func (s *Server) undrain(c *call) error { return s.setDrain(c, "undrain", s.registry.Undrain) }
+
+func (s *Server) setDrain(c *call, operation string, apply func(context.Context, string, string, engine.DrainRequest, registry.Caller) (*registry.Boot, error)) error {
+	var body struct {
+		engine.DrainRequest
+		BootID *string `json:"boot_id"`
+	}
+	if err := s.rates.take(c.namespace); err != nil {
+		return err
+	}
+	if err := s.decodeBody(c, &body, true); err != nil {
+		return err
+	}
+	req := body.DrainRequest
+	if body.BootID != nil {
+		if req.BootID = *body.BootID; req.BootID == "" {
+			return errEmptyBootID()
+		}
+	}
+	if err := req.Normalize(); err != nil {
+		return err
+	}
+	b, err := apply(c.steady(), c.namespace, c.name, req, c.caller())
+	s.audit(c, req.BootID, err).Str("reason", req.Reason).Bool("sticky", req.Sticky).Msg(operation)
+	if err != nil {
+		return err
+	}
+	return s.send(c, b.JSON, newline)
+}
+
+func (s *Server) evict(c *call) error {
+	bootID := c.query.bootID()
+	if bootID == "" && c.query.values.Has("boot_id") {
+		return errEmptyBootID()
+	}
+	if err := cmp.Or(c.query.err, s.rates.take(c.namespace)); err != nil {
+		return err
+	}
+	err := s.registry.Evict(c.steady(), c.namespace, c.name, bootID)
+	s.audit(c, bootID, err).Msg("evict")
+	if err != nil {
+		return err
+	}
+	return c.NoContent(http.StatusNoContent)
+}
+
+// errEmptyBootID is for what is likely an unset shell variable, and would hit
+// whichever boot is current.
+func errEmptyBootID() error {
+	return engine.Errorf(engine.CodeInvalid, `boot_id is "": want a UUID, or no boot_id at all for the current boot`)
+}
+
+// audit starts the log line of an operator's write.
+func (s *Server) audit(c *call, bootID string, err error) *zerolog.Event {
+	return s.opts.Log.Info().Str("namespace", c.namespace).Str("engine", c.name).Str("boot_id", bootID).
+		Str("token", c.caller().Name).Str("client", c.Request().RemoteAddr).Str("outcome", string(cmp.Or(engine.CodeOf(err), "ok")))
+}

@@ -1,0 +1,68 @@
+package console
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/cli/operate"
+)
+
+// Description writes an engine with its ranks, partners and boots.
+func (p *Printer) Description(d *operate.Description) {
+	s := &d.Engine
+	p.Engine(s)
+	if s.State != engine.Down {
+		p.field("Pairs with", cmp.Or(some(d.PairsWith, 12), "no ready engine; `kvregistry explain` says why not"))
+	}
+	if rows := rankRows(d); len(rows) > 0 {
+		p.Line("")
+		p.Line("Ranks:")
+		p.table("  ", []column{{"RANK", whole}, {"STATE", whole}, {"HOST", whole}, {"LEASE LEFT", whole}, {"PORTS", whole}, {"ENGINE ID", optional}}, rows)
+	}
+
+	p.Line("")
+	p.Line("Boots, newest first:")
+	rows := make([][]string, len(d.Boots))
+	for i, b := range d.Boots {
+		rows[i] = []string{shortID(b.BootID), p.ago(b.StartedAt), p.ago(b.EndedAt), outcome(b), some(b.Hosts, 4)}
+	}
+	p.table("  ", []column{{"BOOT", whole}, {"STARTED", whole}, {"ENDED", optional}, {"OUTCOME", whole}, {"HOSTS", cut}}, rows)
+	if d.SplitBoot() {
+		p.Line("")
+		p.paragraph("", fmt.Sprintf("Boot %s is missing ranks, and it superseded boot %s on %s soon after that one started. "+
+			"If both are processes of one engine, give them all one boot id.", shortID(s.BootID), shortID(d.Boots[1].BootID), some(d.Boots[1].Hosts, 4)))
+	}
+}
+
+func outcome(b engine.Boot) string {
+	if b.Reason == engine.ReasonSuperseded {
+		return b.Reason + unlessZero(" by %s", shortID(b.SupersededBy))
+	}
+	return cmp.Or(b.Reason, "current")
+}
+
+func rankRows(d *operate.Description) [][]string {
+	parallel := d.Engine.Parallel
+	byIndex := map[int][]string{}
+	for _, r := range d.Ranks {
+		left := "?"
+		if r.RemainingSeconds != nil {
+			left = fmt.Sprintf("%ds", *r.RemainingSeconds)
+		}
+		byIndex[parallel.Index(r.Rank)] = []string{
+			rankName(parallel, r.Rank), either(r.Ready, "ready", "unready"),
+			r.Host, fmt.Sprintf("%s of %ds", left, r.TTLSeconds), pairs(r.Ports), r.EngineID,
+		}
+	}
+	for _, r := range d.Engine.Missing {
+		byIndex[parallel.Index(r)] = []string{rankName(parallel, r), "MISSING", "", "", "", ""}
+	}
+	var rows [][]string
+	for _, i := range slices.Sorted(maps.Keys(byIndex)) {
+		rows = append(rows, byIndex[i])
+	}
+	return rows
+}

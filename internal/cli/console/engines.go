@@ -1,0 +1,156 @@
+package console
+
+import (
+	"fmt"
+	"net"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/kvregistry/kvregistry/client"
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/cli/operate"
+)
+
+// Engines writes a table of engines. A wide one has more columns and is never cut.
+func (p *Printer) Engines(engines []engine.Summary, wide bool) {
+	columns := []column{
+		{"NAME", whole}, {"ROLE", whole}, {"STATE", whole}, {"MODEL", cut}, {"AGE", optional}, {"LAYOUT", optional},
+		{"BOOT", optional}, {"HOSTS", optional}, {"CONNECTOR", optional}, {"ENDPOINT", optional}, {"LABELS", optional}, {"NOTE", cut},
+	}
+	rows := make([][]string, len(engines))
+	for i := range engines {
+		s := &engines[i]
+		boot, hosts, connector, endpoint, labels := shortID(s.BootID), some(s.Hosts, 1), "", "", ""
+		if wide {
+			boot, hosts, connector, endpoint, labels = s.BootID, strings.Join(s.Hosts, ","), string(s.Connector), s.Endpoint, pairs(s.Labels)
+		}
+		rows[i] = []string{
+			s.Name, string(s.Role), string(s.State), modelName(s.Model), span(p.Now().Sub(s.StartedAt)), layout(s.Parallel),
+			boot, hosts, connector, endpoint, labels, given(why(s, 2), strings.Join(s.Warnings, ", ")),
+		}
+	}
+	if wide {
+		defer func(width int) { p.Width = width }(p.Width)
+		p.Width = 0
+	}
+	p.table("", columns, rows)
+}
+
+// Engine writes one engine's summary.
+func (p *Printer) Engine(s *engine.Summary) {
+	p.field("Name", s.Name)
+	p.field("Namespace", s.Namespace)
+	p.field("State", state(s, 32))
+	if d := s.Drain; d != nil {
+		p.field("Drain", given(p.ago(d.At), unlessZero("by %s", d.By), unlessZero("%q", d.Reason), either(d.Sticky, "sticky", "")))
+	}
+	for _, warning := range s.Warnings {
+		if warning == engine.WarningEngineIDReused {
+			warning += ": connectors that cache by engine id will not notice the restart"
+		}
+		p.field("Warning", warning)
+	}
+	p.field("Role", string(s.Role))
+	p.field("Connector", given(string(s.Connector), strings.Join(s.Features, ", ")))
+	p.field("Model", given(modelName(s.Model), either(s.Model.Layers > 0, count(s.Model.Layers, "layer"), ""),
+		either(s.Model.KVHeads > 0, count(s.Model.KVHeads, "KV head"), ""),
+		either(s.Model.MLA != nil && *s.Model.MLA, "MLA", "")))
+	p.field("KV", given(s.KV.DType, unlessZero("block size %d", s.KV.BlockSize), s.KV.Layout, unlessZero("hash %s", s.KV.Hash)))
+	p.field("Layout", given(layout(s.Parallel), unlessZero("DP offset %d", s.Parallel.DPOffset), either(s.Workerless, "workerless", "")))
+	p.field("Endpoint", s.Endpoint)
+	if b := s.Bootstrap; b != nil {
+		p.field("Bootstrap", net.JoinHostPort(b.Host, fmt.Sprint(b.Port)))
+	}
+	p.field("Hosts", some(s.Hosts, 32))
+	p.field("Labels", pairs(s.Labels))
+	p.field("Boot", fmt.Sprintf("%s, generation %d", s.BootID, s.Generation))
+	p.field("Version", s.Version)
+	p.field("Started", p.moment(s.StartedAt))
+}
+
+// Workers writes the workers of a lookup, with their first addresses.
+func (p *Printer) Workers(l *engine.Lookup) {
+	rows := make([][]string, len(l.Workers))
+	for i, w := range l.Workers {
+		addresses, payload := "", ""
+		if len(w.KVBaseAddrs) > 0 {
+			addresses = w.KVBaseAddrs[0].String() + unlessZero(" +%d", len(w.KVBaseAddrs)-1)
+		}
+		if len(w.Payload) > 0 {
+			payload = humanize.IBytes(uint64(len(w.Payload)))
+		}
+		rows[i] = []string{rankName(l.Engine.Parallel, w.Rank), w.Host, pairs(w.Ports), addresses, payload, w.EngineID}
+	}
+	p.table("", []column{{"RANK", whole}, {"HOST", whole}, {"PORTS", whole}, {"KV ADDRESSES", whole}, {"PAYLOAD", optional}, {"ENGINE ID", optional}}, rows)
+}
+
+// Change writes one line of a watch.
+func (p *Printer) Change(s engine.Summary) {
+	p.Line("%s  %s  %s  boot %s%s  %s", p.Now().Format("15:04:05.000"), s.Name, state(&s, 4), shortID(s.BootID),
+		unlessZero("  version %s", shortID(s.Version)), some(s.Hosts, 2))
+}
+
+// ChangeJSON is Change as one line of JSON.
+func (p *Printer) ChangeJSON(s engine.Summary) {
+	event := engine.EventEngine
+	if s.State == engine.Down {
+		event = engine.EventDown
+	}
+	p.encode(struct {
+		Event  string         `json:"event"`
+		Engine engine.Summary `json:"engine"`
+	}{event, s})
+}
+
+// WatchStatus remarks on a change in how far a watch can be trusted.
+func (p *Printer) WatchStatus(s client.TableStatus) {
+	switch now := p.Now().Format("15:04:05.000"); {
+	case !s.Connected:
+		p.Remark("%s  disconnected, retrying: %v", now, s.Err)
+	case !s.Settled:
+		p.Remark("%s  connected, but the registry is unsettled: engines that seem to be gone are kept", now)
+	default:
+		p.Remark("%s  connected and up to date", now)
+	}
+}
+
+// Gaps warns of the sides that would be left with no ready engine.
+func (p *Printer) Gaps(gaps []operate.Gap) {
+	for _, g := range gaps {
+		p.Remark("warning: without %s, %s has no ready %s engine", some(g.Leaving, 4), modelName(engine.Model{Name: g.Model, Revision: g.Revision}), g.Role)
+	}
+}
+
+// State writes an engine's state after a change to it.
+func (p *Printer) State(s *engine.Summary) {
+	p.Line("%s is %s%s", s.Name, state(s, 4), either(s.Drain != nil && s.Drain.Sticky, ", and stays drained across restarts", ""))
+}
+
+// NoEngines says that a list is empty, and where else to look. known may be nil.
+func (p *Printer) NoEngines(namespace string, known *engine.Namespaces) {
+	p.Remark("No engine matches in namespace %s.", namespace)
+	if known == nil {
+		return
+	}
+	var others []string
+	for _, ns := range known.Namespaces {
+		if ns.Name != namespace {
+			others = append(others, ns.Name)
+		} else if down := ns.Engines[engine.Down]; down > 0 {
+			p.Remark("--state all includes the %s that went down.", count(down, "engine"))
+		}
+	}
+	if len(others) > 0 {
+		p.Remark("-n picks another namespace: %s.", some(others, 8))
+	}
+}
+
+// Registered writes the registry's answer to a registration.
+func (p *Printer) Registered(s *engine.Summary) {
+	p.Line("%s is registered as boot %s, and is %s", s.Name, s.BootID, state(s, 4))
+	for _, warning := range s.Warnings {
+		p.Remark("warning: %s", warning)
+	}
+	p.Remark("Holding the lease until interrupted.")
+}

@@ -1,0 +1,158 @@
+package routers
+
+import (
+	"cmp"
+	"fmt"
+	"net"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+// The labels by which a feed knows its own workers again. The router keeps them,
+// so a feed needs no state of its own.
+const (
+	labelOwner = "kvregistry_owner"
+	labelBoots = "kvregistry_boots"
+)
+
+// Target is one worker of a router: an endpoint, and the engines behind it.
+type Target struct {
+	URL       string
+	Role      engine.Role
+	Connector engine.Connector
+	// BootstrapPort and EngineID are zero where the engine has none, or several ids.
+	BootstrapPort int
+	EngineID      string
+	Labels        map[string]string
+	// Boots has one entry, or one per engine that shares the endpoint, by DP offset.
+	Boots Boots
+}
+
+// Boot is one life of a named engine.
+type Boot struct {
+	Name, ID   string
+	Generation int64
+}
+
+// Boots are the lives that a Target stands for.
+type Boots []Boot
+
+// String is the value of labelBoots.
+func (bs Boots) String() string {
+	parts := make([]string, len(bs))
+	for i, b := range bs {
+		parts[i] = fmt.Sprintf("%s/%s/%d", b.Name, b.ID, b.Generation)
+	}
+	return strings.Join(parts, ",")
+}
+
+// parseBoots gives nil for a label that is not of our making.
+func parseBoots(label string) Boots {
+	var bs Boots
+	for part := range strings.SplitSeq(label, ",") {
+		fields := strings.Split(part, "/")
+		generation, err := strconv.ParseInt(fields[len(fields)-1], 10, 64)
+		if len(fields) != 3 || err != nil {
+			return nil
+		}
+		bs = append(bs, Boot{fields[0], fields[1], generation})
+	}
+	return bs
+}
+
+// same ignores generations, which may rise when etcd has lost its data.
+func (bs Boots) same(other Boots) bool {
+	return slices.EqualFunc(bs, other, func(a, b Boot) bool { return a.Name == b.Name && a.ID == b.ID })
+}
+
+func (bs Boots) newest() (generation int64) {
+	for _, b := range bs {
+		generation = max(generation, b.Generation)
+	}
+	return generation
+}
+
+// endpointKey is equal for two spellings of one endpoint.
+func endpointKey(endpoint string) string {
+	u, err := url.Parse(endpoint)
+	at, ok := (&engine.Spec{Endpoint: endpoint}).EndpointAddress()
+	if err != nil || !ok {
+		return endpoint
+	}
+	return u.Scheme + "://" + net.JoinHostPort(engine.CanonicalHost(at.Host), strconv.Itoa(at.Port)) + strings.TrimRight(u.Path, "/")
+}
+
+// dpSpan is a half-open range of a server's DP ranks.
+type dpSpan struct{ from, to int }
+
+func spanOf(s engine.Summary) dpSpan {
+	return dpSpan{s.Parallel.DPOffset, s.Parallel.DPOffset + max(s.Parallel.DP, 1)}
+}
+
+func (a dpSpan) union(b dpSpan) dpSpan { return dpSpan{min(a.from, b.from), max(a.to, b.to)} }
+
+// grouping turns engines into targets. No engine says how many others share its
+// endpoint, so each live boot remembers the widest span that it was part of:
+// a server that has lost a DP engine does not pass for a smaller one.
+type grouping struct{ widest map[Boot]dpSpan }
+
+// ready returns the endpoints whose engines are all there and ready, by endpointKey.
+func (g *grouping) ready(live []engine.Summary) map[string]Target {
+	groups := map[string][]engine.Summary{}
+	for _, s := range live {
+		if s.Endpoint != "" && (s.State != engine.Unready || s.Reason != engine.ReasonEndpointTaken) {
+			key := endpointKey(s.Endpoint)
+			groups[key] = append(groups[key], s)
+		}
+	}
+	targets, widest := map[string]Target{}, map[Boot]dpSpan{}
+	for key, group := range groups {
+		slices.SortFunc(group, func(a, b engine.Summary) int {
+			return cmp.Or(cmp.Compare(a.Parallel.DPOffset, b.Parallel.DPOffset), cmp.Compare(b.Generation, a.Generation))
+		})
+		// Of two boots in one place, the later one has the port.
+		group = slices.CompactFunc(group, func(a, b engine.Summary) bool { return a.Parallel.DPOffset == b.Parallel.DPOffset })
+		needed := spanOf(group[0])
+		for _, s := range group {
+			needed = needed.union(spanOf(s)).union(cmp.Or(g.widest[Boot{Name: s.Name, ID: s.BootID}], needed))
+		}
+		for _, s := range group {
+			widest[Boot{Name: s.Name, ID: s.BootID}] = needed
+		}
+		if allReady(group, needed) {
+			targets[key] = targetOf(group)
+		}
+	}
+	g.widest = widest
+	return targets
+}
+
+func allReady(group []engine.Summary, needed dpSpan) bool {
+	next := needed.from
+	for _, s := range group {
+		if s.State != engine.Ready || spanOf(s).from > next {
+			return false
+		}
+		next = max(next, spanOf(s).to)
+	}
+	return next >= needed.to
+}
+
+func targetOf(group []engine.Summary) Target {
+	first := group[0]
+	t := Target{URL: strings.TrimRight(first.Endpoint, "/"), Role: first.Role, Connector: first.Connector, Labels: first.Labels}
+	if first.Bootstrap != nil {
+		t.BootstrapPort = first.Bootstrap.Port
+	}
+	if len(group) == 1 && len(first.Replicas) == 1 {
+		t.EngineID = first.Replicas[0].EngineID
+	}
+	for _, s := range group {
+		t.Boots = append(t.Boots, Boot{s.Name, s.BootID, s.Generation})
+	}
+	return t
+}

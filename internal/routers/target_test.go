@@ -1,0 +1,95 @@
+package routers
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+const sharedURL = "http://192.0.2.10:8100"
+
+// member is the boot "b<generation>" of a ready engine at sharedURL.
+func member(name string, offset int, generation int64, changes ...func(*engine.Summary)) engine.Summary {
+	s := engine.Summary{Name: name, BootID: fmt.Sprint("b", generation), Generation: generation, State: engine.Ready}
+	s.Role, s.Endpoint, s.Parallel = engine.Prefill, sharedURL, engine.Parallel{DP: 1, DPOffset: offset}
+	for _, change := range changes {
+		change(&s)
+	}
+	return s
+}
+
+func in(state engine.State, reason string) func(*engine.Summary) {
+	return func(s *engine.Summary) { s.State, s.Reason = state, reason }
+}
+
+func at(url string) func(*engine.Summary) { return func(s *engine.Summary) { s.Endpoint = url } }
+
+func describe(targets map[string]Target) string {
+	var parts []string
+	for _, key := range slices.Sorted(maps.Keys(targets)) {
+		parts = append(parts, targets[key].Boots.String())
+	}
+	return strings.Join(parts, " ")
+}
+
+func TestEnginesThatShareAnEndpointAreOneWorker(t *testing.T) {
+	type fleet = []engine.Summary
+	a, b, c := member("a", 0, 1), member("b", 1, 1), member("c", 2, 1)
+	for name, test := range map[string]struct {
+		history []fleet
+		want    string
+	}{
+		"all are ready":                  {[]fleet{{c, a, b}}, "a/b1/1,b/b1/1,c/b1/1"},
+		"one drains":                     {[]fleet{{a, member("b", 1, 1, in(engine.Draining, ""))}}, ""},
+		"one is incomplete":              {[]fleet{{a, member("b", 1, 1, in(engine.Incomplete, ""))}}, ""},
+		"the middle one has not come":    {[]fleet{{a, c}}, ""},
+		"the last one died":              {[]fleet{{a, b}, {a}, {a}}, ""},
+		"the first one died":             {[]fleet{{a, b}, {b}}, ""},
+		"the dead one is back":           {[]fleet{{a, b}, {a}, {a, member("b", 1, 2)}}, "a/b1/1,b/b2/2"},
+		"restarted with fewer":           {[]fleet{{a, b}, {}, {member("a", 0, 2)}}, "a/b2/2"},
+		"a server of one rank":           {[]fleet{{c}}, "c/b1/1"},
+		"engines of two ranks":           {[]fleet{{member("a", 0, 1, func(s *engine.Summary) { s.Parallel.DP = 2 }), c}}, "a/b1/1,c/b1/1"},
+		"the endpoint is spelled twice":  {[]fleet{{member("a", 0, 1, at("http://Node-1")), member("b", 1, 1, at("http://node-1:80/"))}}, "a/b1/1,b/b1/1"},
+		"another name took the endpoint": {[]fleet{{member("old", 0, 1, in(engine.Unready, engine.ReasonEndpointTaken)), member("new", 0, 2)}}, "new/b2/2"},
+		"other endpoints are apart":      {[]fleet{{a, member("b", 1, 1, at("http://192.0.2.11:8100")), member("c", 0, 1, at(""))}}, "a/b1/1 b/b1/1"},
+	} {
+		var (
+			g   grouping
+			got string
+		)
+		for _, live := range test.history {
+			got = describe(g.ready(live))
+		}
+		if got != test.want {
+			t.Errorf("%s: got %q, want %q", name, got, test.want)
+		}
+	}
+}
+
+func TestWhatAnUnsettledRegistryDoesToAnInheritedWorker(t *testing.T) {
+	for name, test := range map[string]struct {
+		known []engine.Summary
+		kept  bool
+	}{
+		"absent":                      {nil, true},
+		"expired":                     {[]engine.Summary{member("a", 0, 5, in(engine.Down, engine.ReasonExpired))}, true},
+		"incomplete":                  {[]engine.Summary{member("a", 0, 5, in(engine.Incomplete, ""))}, true},
+		"an earlier boot":             {[]engine.Summary{member("a", 0, 4)}, true},
+		"half of the server is back":  {[]engine.Summary{member("a", 0, 5)}, true},
+		"confirmed, so the table has": {[]engine.Summary{member("a", 0, 5), member("b", 1, 5)}, false},
+		"crashed":                     {[]engine.Summary{member("b", 1, 5, in(engine.Down, engine.ReasonCrashed))}, false},
+		"draining":                    {[]engine.Summary{member("a", 0, 5, in(engine.Draining, ""))}, false},
+		"unready":                     {[]engine.Summary{member("a", 0, 5, in(engine.Unready, ""))}, false},
+		"a later boot":                {[]engine.Summary{member("a", 0, 6, in(engine.Incomplete, ""))}, false},
+		"a later name is there":       {[]engine.Summary{member("z", 0, 6)}, false},
+	} {
+		left := inherit([]Target{{URL: sharedURL, Boots: parseBoots("a/b5/5,b/b5/5")}})
+		if left.revise(new(grouping).ready(test.known), test.known); (len(left) == 1) != test.kept {
+			t.Errorf("%s: %v is left, want kept = %v", name, left, test.kept)
+		}
+	}
+}

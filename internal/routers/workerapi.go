@@ -1,0 +1,175 @@
+package routers
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"regexp"
+	"strings"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+const maxReplyBytes = 64 << 20
+
+// workerAPI speaks the /workers routes, which sglang-router, SMG and vllm-router
+// all inherit from one ancestor.
+type workerAPI struct {
+	client    *http.Client
+	base, key string
+}
+
+// worker is what is posted and what is listed. Each router ignores the fields
+// that it does not know.
+type worker struct {
+	ID            string            `json:"id,omitempty"`
+	URL           string            `json:"url"`
+	Type          string            `json:"worker_type"`
+	BootstrapPort int               `json:"bootstrap_port,omitempty"`
+	APIKey        string            `json:"api_key,omitempty"`
+	Labels        map[string]string `json:"labels,omitempty"`
+	// Metadata is where all but SMG list the labels.
+	Metadata map[string]string `json:"metadata,omitempty"`
+	// SMG needs these two to build vLLM's kv_transfer_params.
+	KVConnector string `json:"kv_connector,omitempty"`
+	KVEngineID  string `json:"kv_engine_id,omitempty"`
+	Job         *struct {
+		Status  string `json:"status"`
+		Message string `json:"message"`
+	} `json:"job_status,omitempty"`
+}
+
+var (
+	workerTypes  = map[engine.Role]string{engine.Prefill: "prefill", engine.Decode: "decode", engine.Both: "regular"}
+	kvConnectors = map[engine.Connector]string{engine.NIXL: "NixlConnector", engine.Mooncake: "MooncakeConnector"}
+	// A DP-aware router lists one worker as url@0, url@1 and so on.
+	dpRankSuffix = regexp.MustCompile(`@\d+$`)
+)
+
+func workerOf(t Target, owner string) worker {
+	w := worker{
+		URL: t.URL, Type: workerTypes[t.Role], KVConnector: kvConnectors[t.Connector],
+		// The engine's own labels stay out, as routers read some names as settings.
+		Labels: map[string]string{labelOwner: owner, labelBoots: t.Boots.String()},
+	}
+	if t.Role == engine.Prefill {
+		w.BootstrapPort = t.BootstrapPort
+	}
+	if t.Connector == engine.Mooncake {
+		w.KVEngineID = t.EngineID
+	}
+	return w
+}
+
+func (w worker) label(name string) string { return cmp.Or(w.Labels[name], w.Metadata[name]) }
+
+func (w worker) target() Target {
+	return Target{
+		URL: dpRankSuffix.ReplaceAllString(w.URL, ""), Role: keyOf(workerTypes, w.Type), Connector: keyOf(kvConnectors, w.KVConnector),
+		BootstrapPort: w.BootstrapPort, EngineID: w.KVEngineID, Boots: parseBoots(w.label(labelBoots)),
+	}
+}
+
+func keyOf[K comparable](m map[K]string, value string) (key K) {
+	for k, v := range m {
+		if v == value {
+			return k
+		}
+	}
+	return key
+}
+
+func (a workerAPI) list(ctx context.Context) ([]worker, error) {
+	var reply struct {
+		Workers []worker `json:"workers"`
+	}
+	if _, err := a.call(ctx, http.MethodGet, "/workers", nil, &reply); err != nil {
+		return nil, err
+	}
+	if reply.Workers == nil {
+		return nil, fmt.Errorf("GET %s/workers has no list of workers: is it a router?", a.base)
+	}
+	return reply.Workers, nil
+}
+
+// add returns the id to ask for the job by, or "" if the router is already done.
+func (a workerAPI) add(ctx context.Context, w worker) (job string, err error) {
+	var reply struct {
+		ID string `json:"worker_id"`
+	}
+	_, err = a.call(ctx, http.MethodPost, "/workers", w, &reply)
+	if err != nil && strings.Contains(err.Error(), "add_prefill_server") {
+		err = fmt.Errorf("%w; start vllm-router with --enable-igw in place of --vllm-pd-disaggregation", err)
+	}
+	return reply.ID, err
+}
+
+// remove returns what add does. A worker that is already gone is no error.
+func (a workerAPI) remove(ctx context.Context, key string) (job string, err error) {
+	var reply struct {
+		ID string `json:"worker_id"`
+	}
+	status, err := a.call(ctx, http.MethodDelete, workerPath(key), nil, &reply)
+	if status == http.StatusNotFound {
+		return "", nil
+	}
+	return reply.ID, err
+}
+
+// running reports whether a job is still queued or at work. Its failure is an error.
+func (a workerAPI) running(ctx context.Context, job string) (bool, error) {
+	var w worker
+	status, err := a.call(ctx, http.MethodGet, workerPath(job), nil, &w)
+	switch {
+	case status == http.StatusNotFound:
+		return false, nil
+	case err != nil || w.Job == nil:
+		return false, err
+	case w.Job.Status == "failed":
+		return false, fmt.Errorf("the router's job failed: %s", w.Job.Message)
+	default:
+		return w.Job.Status == "pending" || w.Job.Status == "processing", nil
+	}
+}
+
+func workerPath(key string) string { return "/workers/" + url.PathEscape(key) }
+
+func (a workerAPI) call(ctx context.Context, method, path string, in, out any) (status int, err error) {
+	var body []byte
+	if in != nil {
+		if body, err = json.Marshal(in); err != nil {
+			return 0, err
+		}
+	}
+	req, err := http.NewRequestWithContext(ctx, method, a.base+path, bytes.NewReader(body))
+	if err != nil {
+		return 0, err
+	}
+	req.Header.Set("Content-Type", "application/json")
+	if a.key != "" {
+		req.Header.Set("Authorization", "Bearer "+a.key)
+	}
+	resp, err := a.client.Do(req)
+	if err != nil {
+		return 0, fmt.Errorf("the router does not answer: %w", err)
+	}
+	defer resp.Body.Close()
+	body, err = io.ReadAll(io.LimitReader(resp.Body, maxReplyBytes))
+	switch {
+	case resp.StatusCode == http.StatusUnauthorized || resp.StatusCode == http.StatusForbidden:
+		err = fmt.Errorf("%s: check the router's API key", resp.Status)
+	case resp.StatusCode/100 != 2:
+		err = fmt.Errorf("%s: %.300s", resp.Status, body)
+	case err == nil:
+		err = json.Unmarshal(body, out)
+	}
+	if err != nil {
+		err = fmt.Errorf("%s %s%s: %w", method, a.base, path, err)
+	}
+	return resp.StatusCode, err
+}

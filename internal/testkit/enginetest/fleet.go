@@ -1,0 +1,88 @@
+package enginetest
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/kvregistry/kvregistry/client"
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
+)
+
+// Fleet is a test's handle on one namespace of a registry.
+type Fleet struct {
+	*client.Client
+	t   testing.TB
+	env []string
+}
+
+// NewFleet uses the default namespace of the registry at url.
+func NewFleet(t testing.TB, url string) *Fleet {
+	t.Helper()
+	c, err := client.New(client.Options{Servers: []string{url}, Namespace: "default"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(c.Close)
+	return &Fleet{Client: c, t: t, env: []string{"KVREGISTRY_SERVER=" + url}}
+}
+
+// Run starts the kvregistry binary as a client of the registry.
+func (f *Fleet) Run(args ...string) *Process {
+	f.t.Helper()
+	return Run(f.t, f.env, append([]string{registrytest.Binary(f.t)}, args...)...)
+}
+
+// Agent starts an agent that looks often. Without a command, it is a sidecar.
+func (f *Fleet) Agent(name string, flags, command []string) *Process {
+	f.t.Helper()
+	if len(command) > 0 {
+		command = append([]string{"--"}, command...)
+	}
+	return f.Run(slices.Concat([]string{"agent", "--name", name, "--health-interval", "100ms"}, flags, command)...)
+}
+
+// Await waits until the named engine is in the state and meets the conditions.
+func (f *Fleet) Await(name string, state engine.State, conditions ...func(*engine.Summary) bool) (s *engine.Summary) {
+	f.t.Helper()
+	met := false
+	defer func() {
+		if !met {
+			f.t.Logf("%s was last seen as %+v", name, s)
+		}
+	}()
+	registrytest.Eventually(f.t, name+" is "+string(state), func() bool {
+		s, _, _ = f.Get(f.t.Context(), name)
+		met = s != nil && s.State == state && !slices.ContainsFunc(conditions, func(holds func(*engine.Summary) bool) bool { return !holds(s) })
+		return met
+	})
+	return s
+}
+
+// After is the condition that the boot is a later one than old.
+func After(old *engine.Summary) func(*engine.Summary) bool {
+	return func(s *engine.Summary) bool { return s.BootID != old.BootID && s.Generation > old.Generation }
+}
+
+// Flags are the agent's flags for a stand-in.
+func (o Options) Flags() []string {
+	flags := []string{"--role", string(o.Role), "--model", Model, "--connector", string(o.Connector), "--endpoint", o.URL()}
+	switch {
+	case o.BootstrapPort == 0:
+		return append(flags, "--workerless")
+	case o.Connector == engine.Mooncake:
+		return append(flags, "--mirror", "vllm-mooncake", "--tp", "1", "--bootstrap", Address(o.BootstrapPort))
+	default:
+		return append(flags, "--mirror", "sglang", "--bootstrap", Address(o.BootstrapPort))
+	}
+}
+
+// NewOptions picks free ports. A prefill engine gets a bootstrap server if its connector has one.
+func NewOptions(t testing.TB, role engine.Role, connector engine.Connector) Options {
+	t.Helper()
+	o := Options{Role: role, Connector: connector, Port: FreePort(t)}
+	if role == engine.Prefill && connector != engine.NIXL {
+		o.BootstrapPort = FreePort(t)
+	}
+	return o
+}

@@ -1,0 +1,102 @@
+// Package lease grants, renews and revokes the etcd leases behind workers'
+// leases. It keeps no lease alive by itself: each renewal is a worker's.
+package lease
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/kvregistry/kvregistry/internal/retry"
+)
+
+const (
+	renewHedge = 250 * time.Millisecond
+	writeHedge = time.Second
+)
+
+// ErrNotFound means that the lease has lapsed or was never granted.
+var ErrNotFound = errors.New("lease not found")
+
+// ID is an etcd lease id.
+type ID int64
+
+// Derive maps a worker's secret to its etcd lease. Every replica gets the same
+// id, which makes a repeated grant harmless, and etcd never sees the secret.
+func Derive(namespace, secret string) ID {
+	sum := sha256.Sum256([]byte(namespace + "/" + secret))
+	return max(ID(binary.BigEndian.Uint64(sum[:])>>1), 1)
+}
+
+// Leases is a handle on one etcd cluster's leases.
+type Leases struct {
+	client  pb.LeaseClient
+	streams *streamPool
+}
+
+// New returns a handle, which must be closed.
+func New(client pb.LeaseClient) *Leases {
+	return &Leases{client: client, streams: newStreamPool(client)}
+}
+
+// Close ends the renewal streams. It revokes nothing.
+func (l *Leases) Close() { l.streams.close() }
+
+// Grant makes sure that the lease exists and has its whole TTL ahead. It
+// returns that TTL in seconds, which for an existing lease is the first grant's.
+func (l *Leases) Grant(ctx context.Context, id ID, ttl int) (int, error) {
+	for {
+		resp, err := retry.Hedge(ctx, writeHedge, func(ctx context.Context) (*pb.LeaseGrantResponse, error) {
+			return l.client.LeaseGrant(ctx, &pb.LeaseGrantRequest{ID: int64(id), TTL: int64(ttl)})
+		})
+		if err == nil {
+			return int(resp.TTL), nil
+		}
+		if err = rpctypes.Error(err); !errors.Is(err, rpctypes.ErrLeaseExist) {
+			return 0, fmt.Errorf("granting a lease: %w", err)
+		}
+		if granted, err := l.Renew(ctx, id); !errors.Is(err, ErrNotFound) {
+			return granted, err
+		}
+	}
+}
+
+// Renew restarts the lease's TTL and returns it, or returns ErrNotFound.
+func (l *Leases) Renew(ctx context.Context, id ID) (int, error) {
+	ttl, err := retry.Hedge(ctx, renewHedge, func(ctx context.Context) (int64, error) {
+		return l.streams.renew(ctx, id)
+	})
+	if err != nil {
+		return 0, fmt.Errorf("renewing a lease: %w", rpctypes.Error(err))
+	}
+	if ttl <= 0 {
+		return 0, ErrNotFound
+	}
+	return int(ttl), nil
+}
+
+// Revoke ends the lease and deletes its keys. A lapsed lease is no error.
+func (l *Leases) Revoke(ctx context.Context, id ID) error {
+	_, err := retry.Hedge(ctx, writeHedge, func(ctx context.Context) (*pb.LeaseRevokeResponse, error) {
+		return l.client.LeaseRevoke(ctx, &pb.LeaseRevokeRequest{ID: int64(id)})
+	})
+	if err = rpctypes.Error(err); err != nil && !errors.Is(err, rpctypes.ErrLeaseNotFound) {
+		return fmt.Errorf("revoking a lease: %w", err)
+	}
+	return nil
+}
+
+// Remaining returns the whole seconds until the lease lapses.
+func (l *Leases) Remaining(ctx context.Context, id ID) (int, error) {
+	resp, err := l.client.LeaseTimeToLive(ctx, &pb.LeaseTimeToLiveRequest{ID: int64(id)})
+	if err != nil {
+		return 0, fmt.Errorf("reading a lease's time: %w", rpctypes.Error(err))
+	}
+	return max(int(resp.TTL), 0), nil
+}

@@ -1,0 +1,122 @@
+package registry_test
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/etcd"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
+	"github.com/kvregistry/kvregistry/registry"
+)
+
+func TestAThousandRestartsLeaveNothingBehind(t *testing.T) {
+	r := newRig(t, etcd.EmbedOptions{}).open(registry.Options{})
+	const peers = 200
+	for i := range peers {
+		r.check(r.try(fmt.Sprint("peer-", i), boot(1, 0)))
+		r.workers(fmt.Sprint("peer-", i))
+	}
+	var boots []*engine.Registration
+	restart := func(times int) {
+		for range times {
+			address := engine.Address(len(boots))
+			boots = append(boots, boot(address, 0))
+			r.check(r.try("p", boots[address]))
+			if got := r.workers("p")[0].KVBaseAddrs[0]; got != address {
+				t.Fatalf("boot %d was served the address %v", address, got)
+			}
+		}
+	}
+	restart(600)
+	keys, bytes, _ := r.footprint()
+	restart(400)
+	// Timestamps vary in length by a few bytes.
+	if k, b, leases := r.footprint(); k != keys || b > bytes+500 || leases > peers+2 {
+		t.Errorf("etcd grew from %d keys and %d bytes to %d and %d, with %d leases", keys, bytes, k, b, leases)
+	}
+	for i := range peers {
+		r.workers(fmt.Sprint("peer-", i))
+	}
+	if c := r.Status(t.Context(), registry.Cached).Cache; c.Entries != peers+1 || c.Hits != peers {
+		t.Errorf("the peers did not stay cached: %+v", c)
+	}
+	if n := len(r.History(r.get("p")).Boots); n != 33 {
+		t.Errorf("the history has %d boots", n)
+	}
+	// A boot that has left the history is fenced still, and one older yet by its generation.
+	boots[0].Generation = 1
+	for _, old := range []*engine.Registration{boots[500], boots[0]} {
+		if err := r.try("p", old); engine.CodeOf(err) != engine.CodeSuperseded {
+			t.Errorf("an old boot got %v", err)
+		}
+	}
+}
+
+func TestReplacedAndRefusedDataLeavesEtcd(t *testing.T) {
+	r := newRig(t, etcd.EmbedOptions{}).open(registry.Options{Retention: time.Second})
+	empty, _, _ := r.footprint()
+	reg := boot(1, 2<<20)
+	r.check(r.try("p", reg))
+	reg.Workers[0].Payload = nil
+	r.check(r.try("p", reg))
+	twin := boot(2, 1<<20)
+	twin.BootID = reg.BootID
+	if err := r.try("p", twin); engine.CodeOf(err) != engine.CodeRankConflict {
+		t.Fatal(err)
+	}
+	if _, bytes, leases := r.footprint(); bytes > 2000 || leases > 2 {
+		t.Errorf("etcd holds %d bytes and %d leases", bytes, leases)
+	}
+	r.check(r.Release(t.Context(), "default", reg.Lease, false))
+	registrytest.Eventually(t, "the name is forgotten", func() bool { keys, _, _ := r.footprint(); return keys == empty })
+}
+
+func TestAStickyDrainOutlivesRetention(t *testing.T) {
+	r := newRig(t, etcd.EmbedOptions{}).open(registry.Options{Retention: time.Second})
+	for _, name := range []string{"held", "free"} {
+		r.check(r.try(name, boot(1, 0)))
+		_, err := r.Drain(t.Context(), "default", name, engine.DrainRequest{Sticky: name == "held"}, registry.Caller{Admin: true})
+		r.check(err)
+		r.check(r.Evict(t.Context(), "default", name, ""))
+	}
+	registrytest.Eventually(t, "the other name is forgotten", func() bool {
+		_, _, err := r.Get("default", registry.Fresh, "free")
+		return engine.CodeOf(err) == engine.CodeNotFound
+	})
+	r.check(r.try("held", boot(2, 0)))
+	if b := r.get("held"); b.Summary.State != engine.Draining || len(r.History(b).Boots) != 1 {
+		t.Errorf("got %s with the history %v", b.JSON, r.History(b))
+	}
+}
+
+func TestTheEmbeddedEtcdRecoversFromAFullQuotaByItself(t *testing.T) {
+	r := newRig(t, etcd.EmbedOptions{QuotaBytes: 8 << 20, Upkeep: 300 * time.Millisecond}).open(registry.Options{})
+	survivor := boot(1, 0)
+	r.check(r.try("survivor", survivor))
+	var hogs []*engine.Registration
+	for {
+		hog := boot(2, 512<<10)
+		err := r.try(fmt.Sprint("hog-", len(hogs)), hog)
+		if engine.CodeOf(err) == engine.CodeStoreFull {
+			break
+		}
+		if hogs = append(hogs, hog); err != nil || len(hogs) > 100 {
+			t.Fatalf("after %d registrations: %v", len(hogs), err)
+		}
+	}
+	_, err := r.Renew(t.Context(), "default", survivor.Lease)
+	r.check(err)
+	r.workers("survivor")
+	for _, hog := range hogs {
+		if err := r.Release(t.Context(), "default", hog.Lease, false); engine.CodeOf(err) != engine.CodeStoreFull {
+			r.check(err)
+		}
+	}
+	registrytest.Eventually(t, "registrations are taken again", func() bool { return r.try("late", boot(3, 0)) == nil })
+	registrytest.Eventually(t, "the space is given back", func() bool {
+		s := r.Status(t.Context(), registry.Fresh).Etcd
+		return s.CompactedRevision > 0 && s.SizeBytes < 7<<20 && len(s.Alarms) == 0
+	})
+}

@@ -1,0 +1,43 @@
+package chaos
+
+import (
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
+	"github.com/kvregistry/kvregistry/test/chaos/faults"
+)
+
+func TestPromisesHoldUnderEveryKindOfFault(t *testing.T) {
+	config := Config{Binary: registrytest.Binary(t), Seed: 1, Kinds: len(faults.Kinds()), MaxHold: 1800 * time.Millisecond}
+	var (
+		report  *Report
+		err     error
+		running sync.WaitGroup
+	)
+	// This is the longest test, so it starts without waiting for its turn.
+	running.Go(func() { report, err = Run(t.Context(), config) })
+	t.Parallel()
+	running.Wait()
+	if report != nil {
+		t.Log(report)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	if len(report.Violations) > 0 {
+		t.Error("a promise was broken")
+	}
+	if report.FreshReads == 0 || report.StaleReads == 0 || report.Rebuffed == 0 || report.Notices == 0 || report.Ordered == 0 {
+		t.Error("the run left a promise untested")
+	}
+}
+
+func TestMutantsStillApply(t *testing.T) {
+	for _, mutant := range Mutants() {
+		if _, _, err := mutant.edit(); err != nil {
+			t.Error(err)
+		}
+	}
+}

@@ -1,0 +1,129 @@
+// Package traffic is the fleet of a fault run: engines that restart, an
+// operator, readers and watchers, all on the real client and all recorded.
+package traffic
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/kvregistry/kvregistry/client"
+	"github.com/kvregistry/kvregistry/test/chaos/history"
+)
+
+const (
+	// TTL is that of every lease. It is short, so that faults outlast it.
+	TTL = 3 * time.Second
+	// SteadyPrefix starts the names of the engines that never restart or change.
+	SteadyPrefix = "steady-"
+
+	steadyEngines     = 4
+	restartingEngines = 6
+	readersPerReplica = 6
+	readInterval      = 50 * time.Millisecond
+	requestTimeout    = 2 * time.Second
+)
+
+// Traffic runs until Close.
+type Traffic struct {
+	log      *history.Log
+	replicas []replica
+	slots    []*slot
+	tables   map[string]*client.Table
+	owners   sync.Map
+	// gate is held for reading while an engine changes.
+	gate sync.RWMutex
+	// processes counts the registrations that have not stopped.
+	processes atomic.Int64
+
+	ctx     context.Context
+	stop    context.CancelFunc
+	running sync.WaitGroup
+}
+
+type replica struct {
+	name string
+	tap  *tap
+	// direct and tapped talk to this replica alone.
+	direct, tapped *client.Client
+}
+
+// Start begins the traffic on the replicas at the given URLs.
+func Start(urls []string, seed uint64, log *history.Log) *Traffic {
+	t := &Traffic{log: log, tables: map[string]*client.Table{}}
+	t.ctx, t.stop = context.WithCancel(context.Background())
+	streams := uint64(0)
+	random := func() *rand.Rand { streams++; return rand.New(rand.NewPCG(seed, streams)) }
+	for i, url := range urls {
+		name := fmt.Sprint("replica-", i)
+		tap := newTap(name, url, log, &t.owners)
+		t.replicas = append(t.replicas, replica{name: name, tap: tap, direct: connect(url), tapped: connect(tap.URL)})
+	}
+	for i := range steadyEngines + restartingEngines {
+		s := &slot{Traffic: t, index: i, name: fmt.Sprint(SteadyPrefix, i), random: random()}
+		if i >= steadyEngines {
+			s.name = fmt.Sprint("restarting-", i-steadyEngines)
+		}
+		t.slots = append(t.slots, s)
+		t.gate.RLock()
+		t.running.Go(func() { s.live(i < steadyEngines) })
+	}
+	for _, r := range t.replicas {
+		for range readersPerReplica {
+			random := random()
+			t.running.Go(func() { t.keepReading(r, random) })
+		}
+		t.watch("watcher of "+r.name, r.direct)
+	}
+	t.watch("watcher that fails over", connect(urls...))
+	return t
+}
+
+func connect(urls ...string) *client.Client {
+	c, err := client.New(client.Options{Servers: urls, Namespace: "default", Timeout: requestTimeout})
+	if err != nil {
+		panic(err) // The URLs are the harness's own.
+	}
+	return c
+}
+
+// tapURLs lists every replica's tap, from the given one on.
+func (t *Traffic) tapURLs(first int) []string {
+	var urls []string
+	for _, r := range slices.Concat(t.replicas[first:], t.replicas[:first]) {
+		urls = append(urls, r.tap.URL)
+	}
+	return urls
+}
+
+// LoseReplies makes one replica's answers to the engines vanish, or arrive again.
+func (t *Traffic) LoseReplies(replica int, lose bool) {
+	t.replicas[replica].tap.loseReplies.Store(lose)
+}
+
+// Close stops all traffic.
+func (t *Traffic) Close() {
+	t.stop()
+	t.running.Wait()
+	for _, table := range t.tables {
+		table.Close()
+	}
+	for _, r := range t.replicas {
+		r.direct.Close()
+		r.tapped.Close()
+		r.tap.close()
+	}
+}
+
+func (t *Traffic) sleep(d time.Duration) bool {
+	select {
+	case <-t.ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}

@@ -1,0 +1,171 @@
+//go:build interop
+
+package interop
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/http"
+	"path/filepath"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/kvregistry/kvregistry/client"
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
+)
+
+func TestMain(m *testing.M) { enginetest.Main(m) }
+
+type object = map[string]any
+
+var direct = &http.Client{Timeout: 20 * time.Second, Transport: &http.Transport{MaxIdleConnsPerHost: 8}}
+
+// send returns the status, or 0 and the cause.
+func send(method, url string, body any) (status int, reply string) {
+	encoded, _ := json.Marshal(body)
+	req, _ := http.NewRequest(method, url, bytes.NewReader(encoded))
+	req.Header.Set("Content-Type", "application/json")
+	resp, err := direct.Do(req)
+	if err != nil {
+		return 0, err.Error()
+	}
+	defer resp.Body.Close()
+	var text bytes.Buffer
+	_, _ = text.ReadFrom(resp.Body)
+	return resp.StatusCode, text.String()
+}
+
+func installed(t *testing.T, pattern string) string {
+	t.Helper()
+	found, _ := filepath.Glob(pattern)
+	if len(found) != 1 {
+		t.Fatalf("%s is not installed: run these tests through the Makefile", pattern)
+	}
+	path, _ := filepath.Abs(found[0])
+	return path
+}
+
+// awaitListening is patient, as Python's first imports are slow on a loaded machine.
+func awaitListening(t *testing.T, p *enginetest.Process, url string) {
+	t.Helper()
+	for deadline := time.Now().Add(3 * time.Minute); p.Running() && time.Now().Before(deadline); time.Sleep(200 * time.Millisecond) {
+		if status, _ := send(http.MethodGet, url, nil); status != 0 {
+			return
+		}
+	}
+	t.Fatalf("nothing listens at %s", url)
+}
+
+// bootstrapCase is an upstream server, and what an engine's ranks would send it.
+type bootstrapCase struct {
+	wheel    string
+	flags    []string
+	parallel engine.Parallel
+	kv       engine.KV
+	// early says that the sizes are known before the last rank has registered.
+	early    bool
+	ids      bool
+	register func(url string, p engine.Parallel, w engine.Worker) (int, string)
+}
+
+func putRoute(url string, p engine.Parallel, w engine.Worker) (int, string) {
+	return send(http.MethodPut, url+"/route", object{
+		"role": "Prefill", "rank_ip": w.Host, "rank_port": w.Ports["zmq"], "page_size": 64, "kv_cache_dtype": "bfloat16",
+		"attn_tp_size": p.TP, "attn_tp_rank": w.Rank.TP, "attn_cp_size": p.PCP, "attn_cp_rank": w.Rank.PCP,
+		"attn_dp_size": p.DP, "attn_dp_rank": w.Rank.DP, "pp_size": p.PP, "pp_rank": w.Rank.PP, "system_dp_size": 1, "system_dp_rank": 0,
+		"tp_size": p.DP * p.TP, "dp_size": p.DP, "engine_rank": w.Rank.DP*p.TP + w.Rank.TP,
+	})
+}
+
+func TestMirrorsSGLang(t *testing.T) {
+	t.Parallel()
+	kv := engine.KV{DType: "bfloat16", BlockSize: 64}
+	for _, c := range []bootstrapCase{
+		{wheel: "sglang-0.4.7", parallel: engine.Parallel{DP: 2, TP: 3}, early: true},
+		{wheel: "sglang-0.5.6", parallel: engine.Parallel{DP: 2, PP: 2, TP: 3}, early: true},
+		{wheel: "sglang-0.5.10", parallel: engine.Parallel{DP: 2, PP: 2, TP: 3, PCP: 2}, kv: kv},
+		{wheel: "sglang-0.5.23", parallel: engine.Parallel{DP: 2, PP: 2, TP: 3, PCP: 2}, kv: kv},
+	} {
+		c.flags, c.register = []string{"--mirror", "sglang"}, putRoute
+		t.Run(c.wheel, c.run)
+	}
+}
+
+func TestMirrorsVLLM(t *testing.T) {
+	t.Parallel()
+	c := bootstrapCase{
+		wheel: "vllm-0.33.0", parallel: engine.Parallel{DP: 2, PP: 2, TP: 3}, early: true, ids: true,
+		flags: []string{"--mirror", "vllm-mooncake", "--dp", "2", "--pp", "2", "--tp", "3"},
+		register: func(url string, _ engine.Parallel, w engine.Worker) (int, string) {
+			return send(http.MethodPost, url+"/register", object{
+				"engine_id": w.EngineID, "dp_rank": w.Rank.DP, "pp_rank": w.Rank.PP, "tp_rank": w.Rank.TP,
+				"addr": "tcp://" + net.JoinHostPort(w.Host, strconv.Itoa(w.Ports["zmq"])),
+			})
+		},
+	}
+	t.Run(c.wheel, c.run)
+}
+
+// run follows the server with a sidecar, through two lives of the engine.
+func (c bootstrapCase) run(t *testing.T) {
+	fleet := enginetest.NewFleet(t, registrytest.Start(t, registrytest.Options{}).URL)
+	port, p := enginetest.FreePort(t), c.parallel.WithDefaults()
+	url := "http://" + enginetest.Address(port)
+	flags := append([]string{"--role", "prefill", "--model", "m", "--bootstrap", enginetest.Address(port)}, c.flags...)
+	sidecar := fleet.Agent("p0", flags, nil)
+	boots := map[string]bool{}
+	for life := range 2 {
+		server := enginetest.Run(t, nil, installed(t, ".venv/bin/python"), "bootstrap_server.py", installed(t, ".venv-wheels/"+c.wheel+"/*.whl"), strconv.Itoa(port))
+		awaitListening(t, server, url)
+		if stubs := server.Await(`.* runs with stubs for: .*`); life == 0 {
+			t.Log(stubs)
+		}
+		workers := c.workers(life)
+		for i, w := range workers {
+			if i == len(workers)-1 && c.early {
+				fleet.Await("p0", engine.Incomplete, func(s *engine.Summary) bool { return cmp.Equal(s.Missing, []engine.Rank{w.Rank}) })
+			}
+			if status, reply := c.register(url, p, w); status != http.StatusOK {
+				t.Fatalf("registering %v: %d %s", w.Rank, status, reply)
+			}
+		}
+		ready := fleet.Await("p0", engine.Ready)
+		boots[ready.BootID] = true
+
+		sidecar.Kill()
+		sidecar = fleet.Agent("p0", flags, nil)
+		sidecar.Await(`"registered"`)
+		got, _, err := fleet.Lookup(t.Context(), client.LookupQuery{Name: "p0", Conditions: client.Conditions{BootID: ready.BootID}})
+		if err != nil {
+			t.Fatalf("after the sidecar's restart: %v", err)
+		}
+		if diff := cmp.Diff([]any{workers, p, c.kv}, []any{got.Workers, got.Engine.Parallel, got.Engine.KV}); diff != "" {
+			t.Errorf("the mirror differs (-registered +mirrored):\n%s", diff)
+		}
+		server.Kill()
+		fleet.Await("p0", engine.Down, func(s *engine.Summary) bool { return s.Reason == engine.ReasonCrashed })
+	}
+	if len(boots) != 2 {
+		t.Errorf("two lives had the boots %v", boots)
+	}
+}
+
+func (c bootstrapCase) workers(life int) []engine.Worker {
+	p := c.parallel.WithDefaults()
+	workers := make([]engine.Worker, p.Size())
+	for i := range workers {
+		r := p.RankAt(i)
+		workers[i] = engine.Worker{Rank: r, Host: []string{"192.0.2.10", "2001:db8::11"}[r.DP], Ports: map[string]int{"zmq": 17000 + 100*life + i}}
+		if c.ids {
+			workers[i].EngineID = fmt.Sprintf("life%d_dp%d", life, r.DP)
+		}
+	}
+	return workers
+}
