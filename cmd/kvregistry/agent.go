@@ -39,14 +39,14 @@ With no spec at all, the engine is taken to register itself under KVREGISTRY_BOO
 	spec, flags := addAgentSpecFlags(cmd), cmd.Flags()
 	flags.StringVar(&kind, "mirror", "", "read the ranks from the engine's bootstrap server, of this `kind`: sglang or vllm-mooncake")
 	flags.StringVar(&config.HealthURL, "health-url", "", "the `URL` that answers 2xx while the engine is ready, or none (default: the endpoint's /health)")
-	flags.DurationVar(&config.Interval, "health-interval", time.Second, "the time between looks at the health URL and the bootstrap server")
+	flags.DurationVar(&config.Interval, "health-interval", time.Second, "the time between probes of the health URL and the bootstrap server")
 	flags.DurationVar(&config.DrainDelay, "drain-delay", 5*time.Second, "the time between draining on SIGTERM and passing the signal on")
 	flags.StringVar(&config.BootID, "boot-id", "", "a `UUID` that all nodes of the engine share, new at each start (default: a random one)")
 	flags.StringVar(&config.BootIDFile, "boot-id-file", "", "for a sidecar, a `file` to which the engine's container writes a new UUID at each start")
 	flags.StringVar(&config.Rendezvous, "rendezvous", "", "the `host:port` at which node 0 tells the other nodes the boot id")
 	flags.IntVar(&config.NodeRank, "node-rank", 0, "this node's place in a multi-node engine")
 	flags.SetInterspersed(false)
-	conn, openLog := addConnectionFlags(cmd), addIntegrationLog(cmd)
+	conn, openLog := addConnectionFlags(cmd), addLogFlags(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		if dash := cmd.ArgsLenAtDash(); dash == 0 && len(args) == 0 {
@@ -55,10 +55,12 @@ With no spec at all, the engine is taken to register itself under KVREGISTRY_BOO
 			return usageError(cmd, errors.New("put -- before the engine's command"))
 		}
 		config.Command = args
-		if config.Log, err = openLog(); err == nil && kind != "" {
+		config.Log, err = openLog()
+		if err == nil && kind != "" {
 			config.Mirror, err = mirror.ParseKind(kind)
 		}
-		if err = cmp.Or(err, spec.applyTo(&config, cmd)); err == nil {
+		err = cmp.Or(err, spec.applyTo(&config, cmd))
+		if err == nil {
 			err = config.Prepare()
 		}
 		if err != nil {
@@ -70,7 +72,7 @@ With no spec at all, the engine is taken to register itself under KVREGISTRY_BOO
 		}
 		defer c.Close()
 		key, _ := os.ReadFile(conn.ClientKey) // There may be none.
-		config.Secret, config.Env = cmp.Or(conn.Token, string(key)), handedDown(conn, config.Spec.Endpoint)
+		config.Secret, config.Env = cmp.Or(conn.Token, string(key)), engineVariables(conn, config.Spec.Endpoint)
 		if code, err := agent.Run(c, &config); code != 0 || err != nil {
 			return exitWith(code, err)
 		}
@@ -79,8 +81,8 @@ With no spec at all, the engine is taken to register itself under KVREGISTRY_BOO
 	return cmd
 }
 
-// handedDown lets an engine that is a client too reach the same registry.
-func handedDown(conn *connection, endpoint string) (env []string) {
+// engineVariables lets an engine that is a client too reach the same registry.
+func engineVariables(conn *connection, endpoint string) (env []string) {
 	for name, value := range map[string]string{
 		"SERVER": strings.Join(conn.Servers, ","), "NAMESPACE": conn.Namespace, "TOKEN": conn.Token,
 		"CA_CERT": conn.CACert, "CLIENT_CERT": conn.ClientCert, "CLIENT_KEY": conn.ClientKey, "ENDPOINT": endpoint,

@@ -49,7 +49,8 @@ func addAgentSpecFlags(cmd *cobra.Command) *agentSpec {
 func (s *agentSpec) applyTo(config *agent.Config, cmd *cobra.Command) (err error) {
 	f := &specfile.File{}
 	if s.file != "" {
-		if f, err = specfile.Read(s.file, cmd.InOrStdin()); err != nil {
+		f, err = specfile.Read(s.file, cmd.InOrStdin())
+		if err != nil {
 			return err
 		}
 	}
@@ -104,7 +105,8 @@ func parseBootstrap(given string, spec *engine.Spec) (*engine.HostPort, error) {
 	}
 	at, _ := spec.EndpointAddress()
 	port, err := strconv.Atoi(digits)
-	if host = cmp.Or(host, at.Host); err != nil || host == "" {
+	host = cmp.Or(host, at.Host)
+	if err != nil || host == "" {
 		return nil, fmt.Errorf("--bootstrap is %q: want host:port, or a port when there is an endpoint", given)
 	}
 	return &engine.HostPort{Host: host, Port: port}, nil

@@ -23,7 +23,8 @@ touches no other registry, and cleans up after itself.`,
   kvregistry demo --keep --listen 127.0.0.1:7600`,
 		Args: arguments(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if o.Binary, err = os.Executable(); err != nil {
+			o.Binary, err = os.Executable()
+			if err != nil {
 				return err
 			}
 			// A closed pipe, as in `demo | head`, must not skip the cleaning up.
@@ -31,7 +32,8 @@ touches no other registry, and cleans up after itself.`,
 			ctx, stop := untilInterrupted(cmd.Context())
 			defer stop()
 			o.Out = cmd.OutOrStdout()
-			if err = demo.Run(ctx, o); err != nil && ctx.Err() != nil {
+			err = demo.Run(ctx, o)
+			if err != nil && ctx.Err() != nil {
 				return errors.New("interrupted")
 			}
 			return err

@@ -51,7 +51,7 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 	flags.StringVar(&gateway.APIKey, "api-key", "", "the `key` to the router's /workers routes")
 	flags.StringVar(&gateway.WorkerAPIKey, "worker-api-key", "", "the `key` that the router must show the engines")
 	scopeVariables(cmd)
-	conn, openLog := addConnectionFlags(cmd), addIntegrationLog(cmd)
+	conn, openLog := addConnectionFlags(cmd), addLogFlags(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		if len(args) != 2 {
@@ -60,7 +60,8 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 		if options.Interval <= 0 {
 			return usageError(cmd, fmt.Errorf("--interval is %v: want more than 0", options.Interval))
 		}
-		if options.Filter.Labels, err = operate.ParseLabels(labels); err == nil && role != "" {
+		options.Filter.Labels, err = operate.ParseLabels(labels)
+		if err == nil && role != "" {
 			options.Filter.Role, err = engine.ParseRole("--role", role)
 		}
 		if err == nil {

@@ -31,7 +31,8 @@ func TestUsersTextCannotControlTheTerminal(t *testing.T) {
 		}
 	}
 	var s engine.Summary
-	if sh.run(0, "get", "p", "-o", "json").decode(&s); s.Labels["note"] != hostile {
+	sh.run(0, "get", "p", "-o", "json").decode(&s)
+	if s.Labels["note"] != hostile {
 		t.Errorf("JSON changed the label to %q", s.Labels["note"])
 	}
 }

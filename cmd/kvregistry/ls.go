@@ -32,7 +32,8 @@ func lsCommand() *cobra.Command {
 	cmd.Flags().StringVar(&q.PairsWith, "pairs-with", "", "only ready engines that can pair with this `engine`")
 
 	return operatorCommand(cmd, func(ctx context.Context, op *operator) (err error) {
-		if q.Filter, err = readFilter(); err != nil {
+		q.Filter, err = readFilter()
+		if err != nil {
 			return err
 		}
 		q.State = engine.State(state.value)

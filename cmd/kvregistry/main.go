@@ -46,17 +46,17 @@ are, and which of them can pair. It tells everyone when an engine's boot is over
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error { return readVariables(cmd) },
 	}
 	root.SetFlagErrorFunc(usageError)
-	addGroup(root, "Run the registry:", serverCommands())
-	addGroup(root, "Connect engines and routers:", append([]*cobra.Command{registerCommand()}, integrationCommands()...))
-	addGroup(root, "Look:", []*cobra.Command{lsCommand(), getCommand(), describeCommand(), explainCommand(), watchCommand(), statusCommand()})
-	addGroup(root, "Act:", []*cobra.Command{drainCommand(), undrainCommand(), evictCommand()})
+	addGroup(root, "Run the registry:", serveCommand(), tokenCommand())
+	addGroup(root, "Connect engines and routers:", registerCommand(), agentCommand(), feedCommand())
+	addGroup(root, "Look:", lsCommand(), getCommand(), describeCommand(), explainCommand(), watchCommand(), statusCommand())
+	addGroup(root, "Act:", drainCommand(), undrainCommand(), evictCommand())
 	root.AddCommand(demoCommand(), versionCommand())
 	addCompletion(root)
 	nameVariables(root)
 	return root
 }
 
-func addGroup(root *cobra.Command, title string, commands []*cobra.Command) {
+func addGroup(root *cobra.Command, title string, commands ...*cobra.Command) {
 	root.AddGroup(&cobra.Group{ID: title, Title: title})
 	for _, cmd := range commands {
 		cmd.GroupID = title

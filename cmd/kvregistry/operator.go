@@ -52,7 +52,7 @@ func newPrinter(cmd *cobra.Command) *console.Printer {
 
 // show writes a read's result in the chosen format, after any caveat about it.
 func show[T any](op *operator, v T, f client.Freshness, err error, text func(T)) error {
-	// A refusal from an unsettled registry needs the caveat most. A failure to ask needs none.
+	// An unsettled registry may be wrong about these refusals too. Other errors carry no freshness.
 	if code := engine.CodeOf(err); err == nil || code == engine.CodeNotFound || code == engine.CodeDown || code == engine.CodeIncomplete {
 		op.Caveat(f)
 	}
@@ -98,7 +98,8 @@ func (c *choice) String() string { return c.value }
 func (c *choice) Type() string   { return "string" }
 
 func (c *choice) Set(s string) error {
-	if s = strings.ToLower(strings.TrimSpace(s)); !slices.Contains(c.allowed, s) {
+	s = strings.ToLower(strings.TrimSpace(s))
+	if !slices.Contains(c.allowed, s) {
 		return fmt.Errorf("want one of %s", strings.Join(c.allowed, ", "))
 	}
 	c.value = s

@@ -47,15 +47,15 @@ superseded or evicted.`,
 		switch {
 		case len(args) > 0:
 			file.Name = args[0]
-		case file.Name == "" || *name != "" && !inherited(cmd, "name"):
+		case file.Name == "" || *name != "" && !fromVariable(cmd, "name"):
 			file.Name = *name
 		}
 		if file.Name == "" {
 			return usageError(cmd, errors.New(`give the engine's name as an argument, or as "name" in the file`))
 		}
-		if !inherited(cmd, "boot-id") {
+		if !fromVariable(cmd, "boot-id") {
 			file.BootID = cmp.Or(*bootID, file.BootID)
-		} else if !inherited(cmd, "name") || *name == file.Name { // An agent's boot id is for the agent's engine.
+		} else if !fromVariable(cmd, "name") || *name == file.Name { // An agent's boot id is for the agent's engine.
 			file.BootID = cmp.Or(file.BootID, *bootID)
 		}
 		out := newPrinter(cmd)
@@ -77,12 +77,14 @@ func holdLease(ctx context.Context, c *client.Client, file *specfile.File, out *
 		return err
 	}
 	defer reg.Abandon()
-	if err := reg.Wait(ctx); ctx.Err() != nil {
+	err = reg.Wait(ctx)
+	if ctx.Err() != nil {
 		return errors.New("interrupted before the registry took the registration")
 	} else if err != nil {
 		return err
 	}
-	if s := reg.Status().Engine; format == "json" {
+	s := reg.Status().Engine
+	if format == "json" {
 		out.JSON(s)
 	} else {
 		out.Registered(&s)

@@ -30,14 +30,14 @@ func addTargetFlags(cmd *cobra.Command) *drainTargets {
 }
 
 // find returns every engine, and the chosen ones. Of those chosen by host or
-// label, it keeps the relevant.
+// label, it keeps only the ones for which relevant is true.
 func (t *drainTargets) find(ctx context.Context, op *operator, relevant func(engine.Summary) bool) (fleet, chosen []engine.Summary, err error) {
-	selection := operate.Selection{Names: op.args, Host: t.host}
-	if selection.Labels, err = t.readLabels(); err != nil {
+	labels, err := t.readLabels()
+	if err != nil {
 		return nil, nil, err
 	}
 	flags := op.cmd.Flags()
-	switch byName, bySelector := len(op.args) > 0, t.host != "" || len(selection.Labels) > 0; {
+	switch byName, bySelector := len(op.args) > 0, t.host != "" || len(labels) > 0; {
 	// An unset shell variable must not widen the selection or remove the pin.
 	case flags.Changed("host") && t.host == "", flags.Changed("boot-id") && t.bootID == "":
 		return nil, nil, usageError(op.cmd, errors.New("--host and --boot-id cannot be empty"))
@@ -51,10 +51,12 @@ func (t *drainTargets) find(ctx context.Context, op *operator, relevant func(eng
 		return nil, nil, err
 	}
 	op.Caveat(freshness)
-	if chosen, err = selection.From(list.Engines); err != nil || len(op.args) > 0 {
+	chosen, err = operate.Selection{Names: op.args, Host: t.host, Labels: labels}.From(list.Engines)
+	if err != nil || len(op.args) > 0 {
 		return list.Engines, chosen, err
 	}
-	if chosen = slices.DeleteFunc(chosen, func(s engine.Summary) bool { return !relevant(s) }); len(chosen) == 0 {
+	chosen = slices.DeleteFunc(chosen, func(s engine.Summary) bool { return !relevant(s) })
+	if len(chosen) == 0 {
 		err = engine.Errorf(engine.CodeNotFound, "no engine in namespace %s has that host and those labels", op.Namespace())
 	}
 	return list.Engines, chosen, err

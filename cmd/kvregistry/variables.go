@@ -12,8 +12,8 @@ import (
 
 // The annotations that hold a flag's environment variable, and say that it was used.
 const (
-	variableKey  = "variable"
-	inheritedKey = "inherited"
+	variableKey     = "variable"
+	fromVariableKey = "from-variable"
 )
 
 // nameVariables gives every flag of cmd and its subcommands a variable, and shows it in the help.
@@ -52,7 +52,7 @@ func readVariables(cmd *cobra.Command) (first error) {
 			if f.Changed || value == "" {
 				continue
 			}
-			f.Annotations[inheritedKey] = []string{variable}
+			f.Annotations[fromVariableKey] = []string{variable}
 			if err := cmd.Flags().Set(f.Name, value); err != nil {
 				first = cmp.Or(first, usageError(cmd, fmt.Errorf("the variable %s: %w", variable, err)))
 			}
@@ -61,7 +61,7 @@ func readVariables(cmd *cobra.Command) (first error) {
 	return first
 }
 
-// inherited reports whether a flag's value came from its variable.
-func inherited(cmd *cobra.Command, flag string) bool {
-	return cmd.Flags().Lookup(flag).Annotations[inheritedKey] != nil
+// fromVariable reports whether a flag's value came from its variable.
+func fromVariable(cmd *cobra.Command, flag string) bool {
+	return cmd.Flags().Lookup(flag).Annotations[fromVariableKey] != nil
 }

@@ -37,7 +37,8 @@ reconnects by itself, and says so on standard error.`,
 			write = op.ChangeJSON
 		}
 		table := op.NewTable(client.TableOptions{Filter: filter, OnStatus: op.WatchStatus, OnChange: func(s engine.Summary) {
-			if write(s); op.Failed() != nil {
+			write(s)
+			if op.Failed() != nil {
 				stop()
 			}
 		}})

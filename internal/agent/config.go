@@ -35,7 +35,7 @@ type Config struct {
 
 	// HealthURL defaults to /health under the endpoint.
 	HealthURL string
-	// Interval is the time between looks at the engine.
+	// Interval is the time between probes of the engine.
 	Interval time.Duration
 	// Command is the engine. Without it the agent is a sidecar.
 	Command []string
@@ -44,7 +44,7 @@ type Config struct {
 	// DrainDelay is the time between a SIGTERM and passing it on.
 	DrainDelay time.Duration
 
-	// BootID, BootIDFile and Rendezvous are three ways not to make up the boot id.
+	// BootID, BootIDFile and Rendezvous each supply the boot id, which is otherwise random.
 	BootID, BootIDFile, Rendezvous string
 	// NodeRank is this node's place in a multi-node engine.
 	NodeRank int
@@ -53,8 +53,8 @@ type Config struct {
 	Log    *slog.Logger
 }
 
-func (c *Config) joins() bool     { return c.Spec.Role == "" }
-func (c *Config) isSidecar() bool { return len(c.Command) == 0 }
+func (c *Config) selfRegisters() bool { return c.Spec.Role == "" }
+func (c *Config) isSidecar() bool     { return len(c.Command) == 0 }
 
 // Prepare fills in defaults, and refuses what could never be registered. It must
 // succeed before Run, so that a mistake shows before the engine has loaded.
@@ -79,11 +79,13 @@ func (c *Config) Prepare() error {
 	return nil
 }
 
-func (c *Config) prepareBoot() (err error) {
+func (c *Config) prepareBoot() error {
 	if c.BootID != "" {
-		if c.BootID, err = engine.ParseUUID("--boot-id", c.BootID); err != nil {
+		id, err := engine.ParseUUID("--boot-id", c.BootID)
+		if err != nil {
 			return err
 		}
+		c.BootID = id
 	}
 	_, port, _ := net.SplitHostPort(c.Rendezvous)
 	switch {
@@ -104,7 +106,7 @@ func (c *Config) prepareBoot() (err error) {
 }
 
 func (c *Config) prepareMirror() error {
-	if c.Mirror == "" || c.joins() {
+	if c.Mirror == "" || c.selfRegisters() {
 		return nil
 	}
 	s := &c.Spec
@@ -138,7 +140,7 @@ func (c *Config) prepareMirror() error {
 
 func (c *Config) checkSpec() error {
 	spec := c.Spec
-	if c.joins() {
+	if c.selfRegisters() {
 		switch {
 		case c.Mirror != "" || len(c.Workers) > 0 || !reflect.DeepEqual(spec, engine.Spec{Endpoint: spec.Endpoint}):
 			return errors.New("the engine has no role: give --role, or no spec at all for an engine that registers itself")

@@ -4,10 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"syscall"
 	"time"
+
+	"github.com/kvregistry/kvregistry/internal/agent/mirror"
 )
 
 const (
@@ -15,18 +16,19 @@ const (
 	probeTimeout = 10 * time.Second
 	// failuresToUnready keeps one slow or bad answer from moving traffic.
 	failuresToUnready = 3
+	maxProbeBytes     = 1 << 16
 )
 
-// port is what one request showed of a listening socket.
-type port int
+// portState says whether something listens on a port, judged by one request to it.
+type portState int
 
 const (
-	portUnknown port = iota // A timeout proves nothing.
+	portUnknown portState = iota // After a timeout, or any error but a refused connection.
 	portOpen
 	portClosed
 )
 
-func portAfter(err error) port {
+func portStateOf(err error) portState {
 	switch {
 	case err == nil:
 		return portOpen
@@ -52,34 +54,23 @@ type health struct {
 }
 
 // check updates h.ready. Its error says why this probe failed.
-func (h *health) check(ctx context.Context) (port, error) {
+func (h *health) check(ctx context.Context) (portState, error) {
 	if h.url == "" {
 		h.ready = true
 		return portUnknown, nil
 	}
-	status, _, err := get(ctx, h.client, h.url)
-	seen := portAfter(err)
+	status, _, err := mirror.Get(ctx, h.client, h.url, maxProbeBytes)
+	seen := portStateOf(err)
 	if err == nil && status/100 != 2 {
 		err = fmt.Errorf("the health URL answered %d", status)
 	}
 	if err == nil {
 		h.ready, h.failures = true, 0
-	} else if h.failures++; seen == portClosed || h.failures >= failuresToUnready {
+		return seen, nil
+	}
+	h.failures++
+	if seen == portClosed || h.failures >= failuresToUnready {
 		h.ready = false
 	}
 	return seen, err
-}
-
-func get(ctx context.Context, client *http.Client, url string) (status int, body []byte, err error) {
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
-	if err != nil {
-		return 0, nil, err
-	}
-	resp, err := client.Do(req)
-	if err != nil {
-		return 0, nil, err
-	}
-	defer resp.Body.Close()
-	body, err = io.ReadAll(io.LimitReader(resp.Body, 1<<16))
-	return resp.StatusCode, body, err
 }

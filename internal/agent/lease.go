@@ -16,12 +16,12 @@ import (
 const (
 	// releaseTimeout is all that an absent registry can add to the agent's exit.
 	releaseTimeout = time.Second
-	// askTimeout bounds the agent's reads, which are tried again at the next look.
-	askTimeout = 3 * time.Second
-	drainRetry = 500 * time.Millisecond
+	// readTimeout bounds the agent's reads, which are tried again at the next probe.
+	readTimeout = 3 * time.Second
+	drainRetry  = 500 * time.Millisecond
 )
 
-// lease is the agent's hold on one boot. Only release and drain wait for the registry.
+// lease is the agent's registration in one boot. Only release and drain wait for the registry.
 type lease struct {
 	reg       *client.Registration
 	client    *client.Client
@@ -33,11 +33,11 @@ type lease struct {
 	spec    engine.Spec
 	workers []engine.Worker
 	ready   bool
-	// withdrawn keeps the lease unready, in place of a drain that did not get through.
-	withdrawn bool
+	// drainFailed keeps the lease unready, so that routers skip the engine all the same.
+	drainFailed bool
 }
 
-func hold(c *client.Client, log *slog.Logger, name string, body engine.Registration, ready bool) (*lease, error) {
+func newLease(c *client.Client, log *slog.Logger, name string, body engine.Registration, ready bool) (*lease, error) {
 	body.Ready = &ready
 	reg, err := c.RegisterInBackground(name, body)
 	if err != nil {
@@ -51,12 +51,13 @@ func hold(c *client.Client, log *slog.Logger, name string, body engine.Registrat
 	return l, nil
 }
 
-// report logs the first acknowledgement and a final refusal. The client logs what lies between.
+// report logs the first acknowledgement and a final refusal. The client logs the retries.
 func (l *lease) report() {
 	if l.reg.Wait(context.Background()) == nil {
 		l.log.Info("registered")
 	}
-	if <-l.reg.Done(); !errors.Is(l.reg.Err(), client.ErrClosed) {
+	<-l.reg.Done()
+	if !errors.Is(l.reg.Err(), client.ErrClosed) {
 		l.log.Error("the registry refuses this boot; the engine runs on, unregistered, until it is restarted", "error", l.reg.Err())
 	}
 }
@@ -67,8 +68,8 @@ func (l *lease) update(workers []engine.Worker, ready bool) {
 	defer l.mu.Unlock()
 	now, cancel := context.WithCancel(context.Background())
 	cancel() // The client then queues the change and returns.
-	ready = ready && !l.withdrawn
-	// In this order, no state in between is routable unless the last one is.
+	ready = ready && !l.drainFailed
+	// Unready goes before the workers and ready after them, so that a half-applied change is never routed to.
 	if l.ready && !ready {
 		_ = l.reg.SetReady(now, false)
 	}
@@ -93,7 +94,7 @@ func (l *lease) drain(ctx context.Context, reason string) {
 		if first {
 			l.log.Warn("cannot drain yet; going unready instead", "error", err)
 			l.mu.Lock()
-			l.withdrawn = true
+			l.drainFailed = true
 			workers := l.workers
 			l.mu.Unlock()
 			l.update(workers, false)

@@ -12,10 +12,10 @@ import (
 	"github.com/kvregistry/kvregistry/internal/agent/mirror"
 )
 
-// sight is what the agent knows of the engine after one look.
-type sight struct {
+// observation is what the agent knows of the engine after one round of probes.
+type observation struct {
 	// port is the bootstrap server's where there is a mirror, and otherwise the health URL's.
-	port port
+	port portState
 	// restarted means that a rank that was there has moved or gone.
 	restarted bool
 	ready     bool
@@ -23,28 +23,28 @@ type sight struct {
 	body *engine.Registration
 }
 
-// observer looks at the engine through its health URL and its bootstrap server.
+// observer probes the engine through its health URL and its bootstrap server.
 type observer struct {
 	config  *Config
 	health  health
 	reader  mirror.Reader
 	reading mirror.Reading
-	// said holds the last message on each subject, so that none is repeated.
-	said map[string]string
+	// lastError holds the error that was last logged with each message, so that none is repeated.
+	lastError map[string]string
 }
 
 func newObserver(c *Config) *observer {
 	client := newProbeClient()
-	o := &observer{config: c, health: health{client: client, url: c.HealthURL}, said: map[string]string{}}
+	o := &observer{config: c, health: health{client: client, url: c.HealthURL}, lastError: map[string]string{}}
 	if c.Mirror != "" {
 		o.reader = c.Mirror.NewReader(client, *c.Spec.Bootstrap)
 	}
 	return o
 }
 
-func (o *observer) look(ctx context.Context) sight {
+func (o *observer) observe(ctx context.Context) observation {
 	var (
-		s                    sight
+		s                    observation
 		reading              mirror.Reading
 		healthErr, mirrorErr error
 		probes               sync.WaitGroup
@@ -55,37 +55,40 @@ func (o *observer) look(ctx context.Context) sight {
 	}
 	probes.Wait()
 	if ctx.Err() != nil {
-		return sight{}
+		return observation{}
 	}
-	if s.ready = o.health.ready; s.ready {
+	s.ready = o.health.ready
+	if s.ready {
 		healthErr = nil
 	}
-	o.note("the engine is not ready", "the engine is ready", healthErr)
+	o.logChange("the engine is not ready", "the engine is ready", healthErr)
 	if o.reader != nil {
-		if s.port = portAfter(mirrorErr); s.port != portUnknown {
+		s.port = portStateOf(mirrorErr)
+		if s.port != portUnknown {
 			s.restarted = !continues(o.reading.Workers, reading.Workers)
 			o.reading = reading
 		}
-		o.note("cannot read the bootstrap server", "reading the bootstrap server", mirrorErr)
+		o.logChange("cannot read the bootstrap server", "reading the bootstrap server", mirrorErr)
 	}
-	if !o.config.joins() {
+	if !o.config.selfRegisters() {
 		var err error
 		s.body, err = o.describe()
-		o.note("publishing no ranks", "", err)
+		o.logChange("publishing no ranks", "", err)
 	}
 	return s
 }
 
-func (o *observer) note(bad, good string, err error) {
+// logChange logs bad when err is a new error, and good when the error has gone.
+func (o *observer) logChange(bad, good string, err error) {
 	text := fmt.Sprint(err)
-	switch was := o.said[bad]; {
+	switch was := o.lastError[bad]; {
 	case was == text:
 	case err != nil:
 		o.config.Log.Warn(bad, "error", err)
 	case good != "":
 		o.config.Log.Info(good)
 	}
-	o.said[bad] = text
+	o.lastError[bad] = text
 }
 
 // continues reports whether now can be a later state of the same boot. A
@@ -118,9 +121,11 @@ func (o *observer) describe() (*engine.Registration, error) {
 		spec.KV.DType, spec.KV.BlockSize = cmp.Or(spec.KV.DType, r.KV.DType), cmp.Or(spec.KV.BlockSize, r.KV.BlockSize)
 	}
 	body, problem := c.registration(spec, workers)
-	if problem = cmp.Or(disagreement(spec, r), problem); problem != nil {
+	problem = cmp.Or(disagreement(spec, r), problem)
+	if problem != nil {
 		var err error
-		if body, err = c.registration(spec, nil); err != nil {
+		body, err = c.registration(spec, nil)
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -39,17 +39,17 @@ func startProcess(command, env []string) (*process, error) {
 
 	p, started := &process{exited: make(chan int, 1)}, make(chan error)
 	go func() {
-		// The kernel's "parent" is this thread, so it must live as long as the child.
+		// Linux sends the parent-death signal when this thread ends, so it must live as long as the child.
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
-		err := cmd.Start()
-		if err == nil {
-			p.pid = cmd.Process.Pid
+		if err := cmd.Start(); err != nil {
+			started <- err
+			return
 		}
-		if started <- err; err == nil {
-			p.exited <- p.wait()
-			_ = cmd.Process.Release()
-		}
+		p.pid = cmd.Process.Pid
+		close(started)
+		p.exited <- p.wait()
+		_ = cmd.Process.Release()
 	}()
 	return p, <-started
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/agent/mirror"
 )
 
 const (
@@ -27,9 +28,9 @@ const (
 
 func rendezvousPath(namespace, name string) string { return "/boot/" + namespace + "/" + name }
 
-// serveBootID tells the other nodes of an engine their boot id, for schedulers
-// that give them nothing in common that is new at each start. The registry is
-// not involved, so its outage cannot hold up the engine.
+// serveBootID tells the other nodes of an engine their boot id, for schedulers that
+// cannot give all nodes one fresh UUID at each start. The registry is not involved,
+// so its outage cannot hold up the engine.
 func serveBootID(c *Config, namespace, bootID string) (stop func(), err error) {
 	host, port, _ := net.SplitHostPort(c.Rendezvous)
 	if _, err := netip.ParseAddr(host); err != nil && !engine.IsLoopback(host) {
@@ -39,7 +40,7 @@ func serveBootID(c *Config, namespace, bootID string) (stop func(), err error) {
 	if err != nil {
 		return nil, fmt.Errorf("--rendezvous: node 0 must be able to listen there: %w", err)
 	}
-	var askers sync.Map // By node rank. A node that has restarted belongs to the next boot.
+	var askers sync.Map // The first agent to ask, by node rank. A second one has restarted, and needs a new boot.
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET "+rendezvousPath(namespace, c.Name), func(w http.ResponseWriter, r *http.Request) {
 		node, _ := strconv.Atoi(r.FormValue("node"))
@@ -52,7 +53,7 @@ func serveBootID(c *Config, namespace, bootID string) (stop func(), err error) {
 			_, _ = io.WriteString(w, bootID)
 		}
 	})
-	server := &http.Server{Handler: mux, ReadTimeout: askTimeout}
+	server := &http.Server{Handler: mux, ReadTimeout: readTimeout}
 	var serving sync.WaitGroup
 	serving.Go(func() { _ = server.Serve(listener) })
 	return func() {
@@ -85,9 +86,9 @@ func awaitBootID(c *Config, namespace string, signals <-chan os.Signal) (bootID 
 }
 
 func askBootID(url string) (string, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), askTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), readTimeout)
 	defer cancel()
-	status, body, err := get(ctx, newProbeClient(), url)
+	status, body, err := mirror.Get(ctx, newProbeClient(), url, maxProbeBytes)
 	if err != nil || status != http.StatusOK {
 		return "", cmp.Or(err, fmt.Errorf("node 0 answered %d %.100q", status, body))
 	}

@@ -25,31 +25,26 @@ type sidecar struct {
 	client   *client.Client
 	observer *observer
 	lease    *lease
-	// sawStart means that the engine's present life began after the sidecar's,
-	// so it cannot be the boot that the registry has.
+	// sawStart means that the engine started after the sidecar did, so the boot
+	// that the registry has must be an earlier one.
 	sawStart bool
 	// ended is the last boot that this sidecar ended.
 	ended string
 }
 
-func newSidecar(c *client.Client, config *Config) *sidecar {
-	return &sidecar{Config: config, client: c, observer: newObserver(config)}
-}
-
 // run returns when ctx ends. It lets the lease lapse, as the engine may live on.
 func (s *sidecar) run(ctx context.Context) {
-	for {
-		if s.step(ctx); !retry.Sleep(ctx, s.Interval) {
-			break
-		}
+	s.step(ctx)
+	for retry.Sleep(ctx, s.Interval) {
+		s.step(ctx)
 	}
 	if s.lease == nil {
 		return
 	}
-	// Kubernetes stops a sidecar right after the engine, often between two looks.
+	// Kubernetes stops a sidecar right after the engine, often between two probes.
 	last, cancel := context.WithTimeout(context.Background(), releaseTimeout)
 	defer cancel()
-	if s.observer.look(last).port == portClosed {
+	if s.observer.observe(last).port == portClosed {
 		s.end(last, "its port is closed")
 		return
 	}
@@ -60,7 +55,7 @@ func (s *sidecar) run(ctx context.Context) {
 func (s *sidecar) step(ctx context.Context) {
 	// The id is read first, so that an old boot's ranks never get a new boot's id.
 	givenID, err := s.givenID()
-	seen := s.observer.look(ctx)
+	seen := s.observer.observe(ctx)
 	if ctx.Err() != nil {
 		return
 	}
@@ -77,7 +72,7 @@ func (s *sidecar) step(ctx context.Context) {
 			err = s.begin(ctx, givenID, seen)
 		}
 		if ctx.Err() == nil {
-			s.observer.note("cannot register yet", "", err)
+			s.observer.logChange("cannot register yet", "", err)
 		}
 	}
 	if s.lease != nil && seen.body != nil {
@@ -96,7 +91,7 @@ func (s *sidecar) givenID() (string, error) {
 	return engine.ParseUUID("the content of "+s.BootIDFile, string(bytes.TrimPrefix(text, []byte("\ufeff"))))
 }
 
-// end reports that the engine's life is over. A sidecar sees no exit code, so
+// end reports that the engine has exited. A sidecar sees no exit code, so
 // it is a crash unless the engine had been drained.
 func (s *sidecar) end(ctx context.Context, evidence string) {
 	s.sawStart = true
@@ -114,7 +109,7 @@ func (s *sidecar) end(ctx context.Context, evidence string) {
 	s.lease, s.ended = nil, s.lease.reg.BootID()
 }
 
-func (s *sidecar) begin(ctx context.Context, givenID string, seen sight) (err error) {
+func (s *sidecar) begin(ctx context.Context, givenID string, seen observation) (err error) {
 	body := *seen.body
 	switch {
 	case givenID != "" && givenID == s.ended:
@@ -126,15 +121,15 @@ func (s *sidecar) begin(ctx context.Context, givenID string, seen sight) (err er
 			return err
 		}
 	}
-	// The clock is ahead of any seq that an earlier sidecar reached.
+	// The time in ms is above any seq that an earlier sidecar sent with this lease.
 	body.Lease, body.Seq = s.leaseOf(body), time.Now().UnixMilli()
-	s.lease, err = hold(s.client, s.Log, s.Name, body, seen.ready)
+	s.lease, err = newLease(s.client, s.Log, s.Name, body, seen.ready)
 	return err
 }
 
-// resume gives body the ids of the registered boot, if that is the engine in sight.
+// resume gives body the ids of the registered boot, if that is the engine that is running.
 func (s *sidecar) resume(ctx context.Context, body *engine.Registration) error {
-	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
 	e, _, err := s.client.Get(ctx, s.Name)
 	switch {
@@ -150,7 +145,7 @@ func (s *sidecar) resume(ctx context.Context, body *engine.Registration) error {
 func isSameBoot(e *engine.Summary, body *engine.Registration) bool {
 	theirs, _ := json.Marshal(e.Spec)
 	ours, _ := json.Marshal(body.Spec)
-	if e.State == engine.Down && e.Reason != engine.ReasonExpired || !bytes.Equal(theirs, ours) {
+	if e.EndedForGood() || !bytes.Equal(theirs, ours) {
 		return false
 	}
 	for _, r := range e.Replicas {

@@ -59,7 +59,8 @@ func TestARestartedSidecarKeepsTheBootAndWatchersSeeNothing(t *testing.T) {
 			defer mu.Unlock()
 			return len(seen) > 1
 		})
-		if table.Close(); !slices.Equal(seen, []engine.State{engine.Ready, engine.Unready}) {
+		table.Close()
+		if !slices.Equal(seen, []engine.State{engine.Ready, engine.Unready}) {
 			t.Errorf("the watcher saw %v", seen)
 		}
 	})

@@ -28,7 +28,8 @@ func Run(c *client.Client, config *Config) (exitCode int, err error) {
 	if config.isSidecar() {
 		ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
 		defer stop()
-		newSidecar(c, config).run(ctx)
+		s := &sidecar{Config: config, client: c, observer: newObserver(config)}
+		s.run(ctx)
 		return 0, nil
 	}
 	signals := make(chan os.Signal, 16)
@@ -41,7 +42,7 @@ func Run(c *client.Client, config *Config) (exitCode int, err error) {
 	return s.run()
 }
 
-// supervisor is the agent as the engine's parent. The engine's life is the boot.
+// supervisor is the agent as the engine's parent. The boot lasts as long as the engine's process.
 type supervisor struct {
 	*Config
 	client  *client.Client
@@ -62,13 +63,15 @@ func (s *supervisor) run() (int, error) {
 	switch {
 	case s.Rendezvous != "" && s.NodeRank == 0:
 		var err error
-		if closeRendezvous, err = serveBootID(s.Config, s.client.Namespace(), s.bootID); err != nil {
+		closeRendezvous, err = serveBootID(s.Config, s.client.Namespace(), s.bootID)
+		if err != nil {
 			return 1, err
 		}
 		defer closeRendezvous()
 	case s.Rendezvous != "":
 		var by syscall.Signal
-		if s.bootID, by = awaitBootID(s.Config, s.client.Namespace(), s.signals); by != 0 {
+		s.bootID, by = awaitBootID(s.Config, s.client.Namespace(), s.signals)
+		if by != 0 {
 			return exitSignalBase + int(by), nil
 		}
 	}
@@ -77,8 +80,8 @@ func (s *supervisor) run() (int, error) {
 		return exitCodeOfFailedStart(err), fmt.Errorf("starting the engine: %w", err)
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	s.background.Go(func() { s.follow(ctx) })
-	code, asked := s.relay(ctx, child, closeRendezvous)
+	s.background.Go(func() { s.keepRegistered(ctx) })
+	code, asked := s.forwardSignals(ctx, child, closeRendezvous)
 	child.killGroup()
 	cancel()
 	s.background.Wait()
@@ -92,9 +95,9 @@ func (s *supervisor) run() (int, error) {
 	return code, nil
 }
 
-// relay passes signals on until the engine exits. asked is the last signal, if any,
-// that asked for a stop. Slurm sends it to the engine too, ahead of the delay.
-func (s *supervisor) relay(ctx context.Context, child *process, onStop func()) (code int, asked syscall.Signal) {
+// forwardSignals returns when the engine exits. asked is the last SIGTERM or SIGINT, even if
+// it was not forwarded yet: Slurm signals the engine too, which then exits during the drain delay.
+func (s *supervisor) forwardSignals(ctx context.Context, child *process, onStop func()) (code int, asked syscall.Signal) {
 	var drained <-chan time.Time
 	for {
 		select {
@@ -109,7 +112,8 @@ func (s *supervisor) relay(ctx context.Context, child *process, onStop func()) (
 				continue
 			}
 			first := asked == 0
-			if asked = sig; first {
+			asked = sig
+			if first {
 				onStop()
 				s.drain(ctx)
 				// Nothing was ever routed to an engine that is still loading.
@@ -126,9 +130,9 @@ func (s *supervisor) relay(ctx context.Context, child *process, onStop func()) (
 }
 
 func (s *supervisor) reasonFor(code int, asked syscall.Signal) string {
-	// An engine that registers itself and dies of the signal has left leases
-	// behind, and only a crash ends the boot despite them.
-	if code == 0 || asked != 0 && code == exitSignalBase+int(asked) && !s.joins() {
+	// An engine that registers itself and dies of the signal has not released its own
+	// leases. "stopped" would wait for them to lapse, while "crashed" ends the boot at once.
+	if code == 0 || asked != 0 && code == exitSignalBase+int(asked) && !s.selfRegisters() {
 		return engine.ReasonStopped
 	}
 	return engine.ReasonCrashed
@@ -143,23 +147,23 @@ func (s *supervisor) drain(ctx context.Context) {
 	}
 }
 
-// follow keeps the registry up to date until ctx ends.
-func (s *supervisor) follow(ctx context.Context) {
+// keepRegistered publishes what the probes find, until ctx ends.
+func (s *supervisor) keepRegistered(ctx context.Context) {
 	o := newObserver(s.Config)
-	if !s.joins() { // A probe may take seconds, and the last boot must be superseded now.
+	if !s.selfRegisters() { // A probe may take seconds, and the last boot must be superseded now.
 		if body, _ := o.describe(); body != nil {
 			s.add(s.Name, *body, false)
 		}
 	}
 	for {
-		seen := o.look(ctx)
+		seen := o.observe(ctx)
 		if ctx.Err() != nil {
 			return
 		}
 		if seen.ready {
 			s.everReady.Store(true)
 		}
-		if s.joins() {
+		if s.selfRegisters() {
 			s.join(ctx, seen.ready)
 		} else if len(s.held()) == 0 && seen.body != nil {
 			s.add(s.Name, *seen.body, seen.ready)
@@ -190,7 +194,7 @@ func (s *supervisor) add(name string, body engine.Registration, ready bool) {
 		return
 	}
 	body.BootID, body.Lease = s.bootID, uuid.NewString()
-	l, err := hold(s.client, s.Log, name, body, ready)
+	l, err := newLease(s.client, s.Log, name, body, ready)
 	if err != nil {
 		s.Log.Error("cannot register", "engine", name, "error", err)
 		return
@@ -202,7 +206,7 @@ func (s *supervisor) add(name string, body engine.Registration, ready bool) {
 // our boot id, as only a lease can report a crash. vLLM makes one per DP engine,
 // under names of its own and on one endpoint.
 func (s *supervisor) join(ctx context.Context, ready bool) {
-	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
 	var found []engine.Summary
 	if at, ok := s.Spec.EndpointAddress(); ok {

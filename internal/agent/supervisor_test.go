@@ -74,7 +74,8 @@ func TestTheEnginesExitEndsTheBootAndGivesTheCode(t *testing.T) {
 func TestArgumentsReachTheEngineAsTheyAre(t *testing.T) {
 	fleet, _ := newFleet(t)
 	agent := fleet.Agent("d0", decoder(), shell(`printf '[%s]' "$@"`, "--name", "a b", "$HOME", "--", ""))
-	if agent.Wait(); !strings.Contains(agent.Output(), "[--name][a b][$HOME][--][]") {
+	agent.Wait()
+	if !strings.Contains(agent.Output(), "[--name][a b][$HOME][--][]") {
 		t.Errorf("the output is %q", agent.Output())
 	}
 }
@@ -138,7 +139,8 @@ func TestAWorkerTokenIsEnoughToDrain(t *testing.T) {
 	agent := fleet.Agent("d0", decoder("--token", token, "--drain-delay", "1h"), []string{"sleep", "600"})
 	fleet.Await("d0", engine.Ready)
 	agent.Signal(syscall.SIGTERM)
-	if fleet.Await("d0", engine.Draining); strings.Contains(agent.Output(), token) {
+	fleet.Await("d0", engine.Draining)
+	if strings.Contains(agent.Output(), token) {
 		t.Error("the agent logged its token")
 	}
 }
@@ -156,7 +158,8 @@ func TestWhenTheSignalIsPassedOn(t *testing.T) {
 	} {
 		agent := fleet.Agent(name, decoder(c.flags...), []string{"sleep", "600"})
 		fleet.Await(name, c.state)
-		if agent.Signal(c.signal); agent.Wait() != 128+int(c.signal) {
+		agent.Signal(c.signal)
+		if agent.Wait() != 128+int(c.signal) {
 			t.Errorf("%s: exit %d, want 128 + %d", name, agent.Wait(), c.signal)
 		}
 		fleet.Await(name, engine.Down, because("stopped"))
@@ -172,7 +175,8 @@ func TestARegistryThatHangsHoldsNothingUp(t *testing.T) {
 	defer silent.Close()
 	fleet := enginetest.NewFleet(t, "http://"+silent.Addr().String())
 	agent := fleet.Agent("d0", decoder("--request-timeout", "1h", "--drain-delay", "100ms"), shell(`trap 'exit 7' TERM; echo started`+idle))
-	if agent.Await("started"); agent.Terminate() != 7 {
+	agent.Await("started")
+	if agent.Terminate() != 7 {
 		t.Errorf("exit %d, want the engine's 7", agent.Wait())
 	}
 }
@@ -193,7 +197,8 @@ func TestASupersededEngineRunsOnAndLeavesItsSuccessorAlone(t *testing.T) {
 	first := fleet.Await("d0", engine.Ready)
 	fleet.Agent("d0", decoder(), []string{"sleep", "600"})
 	fleet.Await("d0", engine.Ready, enginetest.After(first))
-	if old.Await("superseded.*runs on, unregistered"); old.Terminate() != 143 {
+	old.Await("superseded.*runs on, unregistered")
+	if old.Terminate() != 143 {
 		t.Errorf("exit %d, want that of an engine that lived until SIGTERM", old.Wait())
 	}
 	fleet.Await("d0", engine.Ready, enginetest.After(first))

@@ -19,9 +19,9 @@ const (
 	routerTimeout = 10 * time.Second
 	// retryPause keeps a change that the router refuses from being sent at every step.
 	retryPause = 2 * time.Second
-	// eagerFor is how long a job is polled fast. Adding a worker that the router
+	// fastPollFor is how long a job is polled fast. Adding a worker that the router
 	// cannot reach goes on for half an hour.
-	eagerFor = 10 * time.Second
+	fastPollFor = 10 * time.Second
 	// maxPosts bounds the additions that wait for the router's reply.
 	maxPosts = 32
 )
@@ -41,7 +41,7 @@ type gateway struct {
 	GatewayOptions
 	api  workerAPI
 	vllm bool
-	// changes holds, by endpointKey, what was asked for and is not over.
+	// changes holds, by canonical endpoint, the additions and removals in progress.
 	// The router's jobs run in any order, so an endpoint has one change at a time.
 	changes map[string]*change
 	posts   errgroup.Group
@@ -102,7 +102,7 @@ func (g *gateway) Recall(ctx context.Context) ([]Target, error) {
 func (g *gateway) owns(w worker) bool { return w.label(labelOwner) == g.Owner }
 
 func (g *gateway) Sync(ctx context.Context, targets []Target) (p Progress) {
-	// Jobs first, so that the list shows the effect of those that are over.
+	// Jobs are polled before the list is read, so that it shows the effect of those that are over.
 	g.pollJobs(ctx)
 	listed, err := g.api.list(ctx)
 	if err != nil {
@@ -110,11 +110,11 @@ func (g *gateway) Sync(ctx context.Context, targets []Target) (p Progress) {
 	}
 	present, wanted := map[string][]worker{}, map[string]Target{}
 	for _, w := range listed {
-		key := endpointKey(w.target().URL)
+		key := engine.CanonicalEndpoint(w.target().URL)
 		present[key] = append(present[key], w)
 	}
 	for _, t := range targets {
-		wanted[endpointKey(t.URL)] = t
+		wanted[engine.CanonicalEndpoint(t.URL)] = t
 	}
 	for key, workers := range present {
 		stale := slices.DeleteFunc(slices.Clone(workers), func(w worker) bool {
@@ -126,15 +126,15 @@ func (g *gateway) Sync(ctx context.Context, targets []Target) (p Progress) {
 		}
 	}
 	for _, t := range targets {
-		key := endpointKey(t.URL)
-		if err := g.caveat(t, present[key]); err != nil {
+		key := engine.CanonicalEndpoint(t.URL)
+		if err := g.warningFor(t, present[key]); err != nil {
 			p.Problems = append(p.Problems, err)
 		}
 		if len(present[key]) == 0 && g.isFree(key) {
 			g.add(ctx, key, t)
 		}
 	}
-	return g.tally(p)
+	return g.withPending(p)
 }
 
 // isFree reports whether the endpoint can take another change.
@@ -164,15 +164,16 @@ func (g *gateway) pollJobs(ctx context.Context) {
 	}
 }
 
-func (g *gateway) tally(p Progress) Progress {
+// withPending adds the state of the changes in progress to p.
+func (g *gateway) withPending(p Progress) Progress {
 	for key, c := range g.changes {
 		switch age := time.Since(c.since); {
 		case c.err != nil && age > retryPause: // It was not tried again, so it is no longer wanted.
 			delete(g.changes, key)
 		case c.err != nil:
 			p.Problems = append(p.Problems, fmt.Errorf("%s: %w", c.what, c.err))
-		case age > eagerFor:
-			p.Problems = append(p.Problems, fmt.Errorf("%s: the router is not done after %v; can it reach the engine?", c.what, eagerFor))
+		case age > fastPollFor:
+			p.Problems = append(p.Problems, fmt.Errorf("%s: the router is not done after %v; can it reach the engine?", c.what, fastPollFor))
 		default:
 			p.Busy = true
 		}
@@ -218,8 +219,8 @@ func (c *change) record(job string, err error) {
 	}
 }
 
-// caveat says why the router will not treat t as its owner may expect.
-func (g *gateway) caveat(t Target, present []worker) error {
+// warningFor says why the router will not handle t as the user may expect, or returns nil.
+func (g *gateway) warningFor(t Target, present []worker) error {
 	switch {
 	case slices.ContainsFunc(present, func(w worker) bool { return !g.owns(w) }):
 		return fmt.Errorf("the router has %s from someone else, so it will not follow restarts or drains: remove it there", t.URL)

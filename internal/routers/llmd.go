@@ -55,7 +55,8 @@ type llmdEntry struct {
 }
 
 type llmdDocument struct {
-	Endpoints []llmdEntry `yaml:"endpoints"`
+	Endpoints []llmdEntry    `yaml:"endpoints"`
+	Rest      map[string]any `yaml:",inline"`
 }
 
 // NewLLMD returns a Router that writes llm-d's discovery file. It refuses a
@@ -80,11 +81,9 @@ func (f *llmdFile) read() (raw []byte, entries []llmdEntry, err error) {
 	} else if err != nil {
 		return nil, nil, err
 	}
-	var doc struct {
-		Endpoints []llmdEntry    `yaml:"endpoints"`
-		Rest      map[string]any `yaml:",inline"`
-	}
-	if err = yaml.Unmarshal(raw, &doc); err == nil && len(doc.Rest) > 0 {
+	var doc llmdDocument
+	err = yaml.Unmarshal(raw, &doc)
+	if err == nil && len(doc.Rest) > 0 {
 		err = errors.New("it has fields besides endpoints")
 	}
 	if err != nil {
@@ -111,7 +110,7 @@ func (f *llmdFile) Sync(_ context.Context, targets []Target) Progress {
 	}
 	entries, problems := f.merge(entries, targets)
 	data, err := f.encode(entries)
-	// llm-d would refuse the whole file, and go on routing to the dead.
+	// llm-d would refuse a larger file, and keep its old list with the dead engines in it.
 	for err == nil && len(data) > llmdMaxBytes && len(entries) > 0 && entries[len(entries)-1].Labels[labelOwner] == f.Owner {
 		problems = append(problems, fmt.Errorf("some engines are left out: llm-d reads at most %d bytes", llmdMaxBytes))
 		entries = entries[:min(len(entries)-1, max(len(entries)*llmdMaxBytes/len(data), len(entries)-len(targets)))]
@@ -119,7 +118,8 @@ func (f *llmdFile) Sync(_ context.Context, targets []Target) Progress {
 	}
 	if err == nil && !bytes.Equal(data, old) {
 		// By rename, since llm-d would read a truncated file as an empty fleet.
-		if err = renameio.WriteFile(f.Path, data, 0o644, renameio.WithTempDir(filepath.Dir(f.Path))); err == nil {
+		err = renameio.WriteFile(f.Path, data, 0o644, renameio.WithTempDir(filepath.Dir(f.Path)))
+		if err == nil {
 			f.Log.Info("wrote the discovery file", "path", f.Path, "endpoints", len(entries))
 		} else if cause := errors.Unwrap(err); cause != nil {
 			err = cause // Without the temporary name, which differs at each try.
@@ -161,7 +161,8 @@ func (e llmdEntry) identity() string { return cmp.Or(e.Namespace, "default") + "
 func (f *llmdFile) entry(t Target) (llmdEntry, error) {
 	at, _ := (&engine.Spec{Endpoint: t.URL}).EndpointAddress()
 	ip, err := netip.ParseAddr(at.Host)
-	if ip = ip.Unmap(); err != nil || !ip.Is4() {
+	ip = ip.Unmap()
+	if err != nil || !ip.Is4() {
 		return llmdEntry{}, errors.New("llm-d takes only an IPv4 address as the host")
 	}
 	labels := map[string]string{}
@@ -172,7 +173,7 @@ func (f *llmdFile) entry(t Target) (llmdEntry, error) {
 
 func (f *llmdFile) encode(entries []llmdEntry) ([]byte, error) {
 	if !strings.EqualFold(filepath.Ext(f.Path), ".json") {
-		return yaml.Marshal(llmdDocument{entries})
+		return yaml.Marshal(llmdDocument{Endpoints: entries})
 	}
 	objects := make([]map[string]any, len(entries))
 	for i, e := range entries {

@@ -111,10 +111,12 @@ func (r *standInRouter) poll(req *http.Request) (int, any) {
 	if job == nil {
 		return http.StatusNotFound, nil
 	}
-	if job.polls++; job.polls < 2 {
+	job.polls++
+	if job.polls < 2 {
 		return http.StatusOK, json.RawMessage(`{"job_status": {"status": "processing"}}`)
 	}
-	switch delete(r.jobs, id); {
+	delete(r.jobs, id)
+	switch {
 	case job.worker.URL == r.refuse:
 		return http.StatusOK, json.RawMessage(`{"job_status": {"status": "failed", "message": "no route to the worker"}}`)
 	case job.remove:

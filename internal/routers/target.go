@@ -3,8 +3,6 @@ package routers
 import (
 	"cmp"
 	"fmt"
-	"net"
-	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -38,7 +36,7 @@ type Boot struct {
 	Generation int64
 }
 
-// Boots are the lives that a Target stands for.
+// Boots are the boots behind one Target.
 type Boots []Boot
 
 // String is the value of labelBoots.
@@ -50,7 +48,7 @@ func (bs Boots) String() string {
 	return strings.Join(parts, ",")
 }
 
-// parseBoots gives nil for a label that is not of our making.
+// parseBoots gives nil for a label that no feed wrote.
 func parseBoots(label string) Boots {
 	var bs Boots
 	for part := range strings.SplitSeq(label, ",") {
@@ -77,14 +75,7 @@ func (bs Boots) newest() (generation int64) {
 }
 
 // endpointKey is equal for two spellings of one endpoint.
-func endpointKey(endpoint string) string {
-	u, err := url.Parse(endpoint)
-	at, ok := (&engine.Spec{Endpoint: endpoint}).EndpointAddress()
-	if err != nil || !ok {
-		return endpoint
-	}
-	return u.Scheme + "://" + net.JoinHostPort(engine.CanonicalHost(at.Host), strconv.Itoa(at.Port)) + strings.TrimRight(u.Path, "/")
-}
+func endpointKey(endpoint string) string { return engine.CanonicalEndpoint(endpoint) }
 
 // dpSpan is a half-open range of a server's DP ranks.
 type dpSpan struct{ from, to int }
@@ -96,16 +87,16 @@ func spanOf(s engine.Summary) dpSpan {
 func (a dpSpan) union(b dpSpan) dpSpan { return dpSpan{min(a.from, b.from), max(a.to, b.to)} }
 
 // grouping turns engines into targets. No engine says how many others share its
-// endpoint, so each live boot remembers the widest span that it was part of:
-// a server that has lost a DP engine does not pass for a smaller one.
+// endpoint, so this remembers the widest DP range seen with each live boot. A server
+// that has lost a DP engine is then not taken for a complete, smaller one.
 type grouping struct{ widest map[Boot]dpSpan }
 
-// ready returns the endpoints whose engines are all there and ready, by endpointKey.
+// ready returns the endpoints whose engines are all there and ready, by canonical endpoint.
 func (g *grouping) ready(live []engine.Summary) map[string]Target {
 	groups := map[string][]engine.Summary{}
 	for _, s := range live {
-		if s.Endpoint != "" && (s.State != engine.Unready || s.Reason != engine.ReasonEndpointTaken) {
-			key := endpointKey(s.Endpoint)
+		if s.Endpoint != "" && !s.EndpointTaken() {
+			key := engine.CanonicalEndpoint(s.Endpoint)
 			groups[key] = append(groups[key], s)
 		}
 	}
@@ -114,7 +105,7 @@ func (g *grouping) ready(live []engine.Summary) map[string]Target {
 		slices.SortFunc(group, func(a, b engine.Summary) int {
 			return cmp.Or(cmp.Compare(a.Parallel.DPOffset, b.Parallel.DPOffset), cmp.Compare(b.Generation, a.Generation))
 		})
-		// Of two boots in one place, the later one has the port.
+		// Of two boots with one DP offset, only the later one can be listening.
 		group = slices.CompactFunc(group, func(a, b engine.Summary) bool { return a.Parallel.DPOffset == b.Parallel.DPOffset })
 		needed := spanOf(group[0])
 		for _, s := range group {

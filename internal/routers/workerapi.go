@@ -18,7 +18,7 @@ import (
 const maxReplyBytes = 64 << 20
 
 // workerAPI speaks the /workers routes, which sglang-router, SMG and vllm-router
-// all inherit from one ancestor.
+// have in common.
 type workerAPI struct {
 	client    *http.Client
 	base, key string
@@ -97,11 +97,14 @@ func (a workerAPI) list(ctx context.Context) ([]worker, error) {
 	return reply.Workers, nil
 }
 
+// queuedJob is a router's reply to an addition or a removal.
+type queuedJob struct {
+	ID string `json:"worker_id"`
+}
+
 // add returns the id to ask for the job by, or "" if the router is already done.
 func (a workerAPI) add(ctx context.Context, w worker) (job string, err error) {
-	var reply struct {
-		ID string `json:"worker_id"`
-	}
+	var reply queuedJob
 	_, err = a.call(ctx, http.MethodPost, "/workers", w, &reply)
 	if err != nil && strings.Contains(err.Error(), "add_prefill_server") {
 		err = fmt.Errorf("%w; start vllm-router with --enable-igw in place of --vllm-pd-disaggregation", err)
@@ -111,9 +114,7 @@ func (a workerAPI) add(ctx context.Context, w worker) (job string, err error) {
 
 // remove returns what add does. A worker that is already gone is no error.
 func (a workerAPI) remove(ctx context.Context, key string) (job string, err error) {
-	var reply struct {
-		ID string `json:"worker_id"`
-	}
+	var reply queuedJob
 	status, err := a.call(ctx, http.MethodDelete, workerPath(key), nil, &reply)
 	if status == http.StatusNotFound {
 		return "", nil
@@ -142,7 +143,8 @@ func workerPath(key string) string { return "/workers/" + url.PathEscape(key) }
 func (a workerAPI) call(ctx context.Context, method, path string, in, out any) (status int, err error) {
 	var body []byte
 	if in != nil {
-		if body, err = json.Marshal(in); err != nil {
+		body, err = json.Marshal(in)
+		if err != nil {
 			return 0, err
 		}
 	}

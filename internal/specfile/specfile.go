@@ -58,7 +58,8 @@ func parse(text []byte, mustBeJSON bool) (_ *File, err error) {
 	}
 	text = toUTF8(text)
 	if !mustBeJSON && !jsontext.Value(text).IsValid(jsontext.AllowDuplicateNames(true)) {
-		if text, err = yamlToJSON(text); err != nil {
+		text, err = yamlToJSON(text)
+		if err != nil {
 			return nil, err
 		}
 	}

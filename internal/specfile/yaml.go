@@ -49,11 +49,12 @@ func yamlToJSON(text []byte) ([]byte, error) {
 
 type converter struct {
 	out   []byte
-	steps int // left
+	steps int // How many more values may be visited.
 }
 
 func (c *converter) step(n *yaml.Node, depth int) error {
-	if c.steps--; depth > maxDepth || c.steps < 0 || len(c.out) > maxBytes {
+	c.steps--
+	if depth > maxDepth || c.steps < 0 || len(c.out) > maxBytes {
 		return fmt.Errorf("line %d nests or expands too far: check the aliases", n.Line)
 	}
 	return nil

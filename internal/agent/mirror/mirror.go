@@ -83,16 +83,21 @@ type server struct {
 
 func (s server) get(ctx context.Context, path string, query url.Values) (status int, body []byte, err error) {
 	u := url.URL{Scheme: "http", Host: s.address, Path: path, RawQuery: query.Encode()}
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, u.String(), nil)
+	return Get(ctx, s.client, u.String(), maxReplyBytes)
+}
+
+// Get returns the status of an HTTP GET, and at most limit bytes of its body.
+func Get(ctx context.Context, client *http.Client, url string, limit int64) (status int, body []byte, err error) {
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 	if err != nil {
 		return 0, nil, err
 	}
-	resp, err := s.client.Do(req)
+	resp, err := client.Do(req)
 	if err != nil {
 		return 0, nil, err
 	}
 	defer resp.Body.Close()
-	body, err = io.ReadAll(io.LimitReader(resp.Body, maxReplyBytes))
+	body, err = io.ReadAll(io.LimitReader(resp.Body, limit))
 	return resp.StatusCode, body, err
 }
 

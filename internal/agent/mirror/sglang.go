@@ -16,9 +16,9 @@ import (
 // sglangReader reads SGLang's server, which gives one rank per request.
 type sglangReader struct {
 	server
-	// whole is the last reading that had every rank.
-	whole Reading
-	turn  int
+	// complete is the last reading, if it had every rank. spotChecks picks the rank to ask for next.
+	complete   Reading
+	spotChecks int
 }
 
 // sglangTopology has the size fields of every release. Zero is "absent or null".
@@ -40,30 +40,31 @@ type sglangTopology struct {
 }
 
 func (s *sglangReader) Read(ctx context.Context) (Reading, error) {
-	last := s.whole
-	s.whole = Reading{}
+	last := s.complete
+	s.complete = Reading{}
 	r, err := s.topology(ctx)
 	if err != nil || r.Parallel.TP == 0 {
 		return r, err
 	}
-	// The server shares a process with the engine's HTTP front, so a known
-	// engine costs one more request, not one per rank. A restart moves them all.
+	// The server shares a process with the engine's HTTP front, so a known engine
+	// is asked for one rank and not for each. That is enough, as a restart changes every rank's port.
 	if r.KV == last.KV && reflect.DeepEqual(r.Parallel, last.Parallel) {
-		s.turn++
-		same, err := s.stillHas(ctx, last.Workers[s.turn%len(last.Workers)])
+		s.spotChecks++
+		same, err := s.stillHas(ctx, last.Workers[s.spotChecks%len(last.Workers)])
 		if err != nil {
 			return Reading{}, err
 		}
 		if same {
-			s.whole = last
+			s.complete = last
 			return last, nil
 		}
 	}
-	if r.Workers, err = s.ranks(ctx, r.Parallel); err != nil {
+	r.Workers, err = s.ranks(ctx, r.Parallel)
+	if err != nil {
 		return Reading{}, err
 	}
 	if len(r.Workers) == r.Parallel.Size() {
-		s.whole = r
+		s.complete = r
 	}
 	return r, nil
 }
@@ -78,7 +79,8 @@ func (s *sglangReader) topology(ctx context.Context) (Reading, error) {
 		return Reading{}, s.unexpected(SGLang, status, body)
 	}
 	p := engine.Parallel{DP: cmp.Or(t.DP, t.PrefixedDP), PP: cmp.Or(t.PP, t.PrefixedPP), PCP: t.CP}.WithDefaults()
-	if p.TP = cmp.Or(t.TP, t.PrefixedTP, t.WorldTP/p.DP); p.TP == 0 {
+	p.TP = cmp.Or(t.TP, t.PrefixedTP, t.WorldTP/p.DP)
+	if p.TP == 0 {
 		return Reading{}, nil // Older releases answer with nulls until a rank has registered.
 	}
 	most := engine.Limits{}.WithDefaults().Workers
@@ -105,7 +107,7 @@ func (s *sglangReader) ranks(ctx context.Context, p engine.Parallel) ([]engine.W
 	if len(workers) < 2 {
 		return workers, nil
 	}
-	// Never return two boots' ranks as one engine.
+	// If the engine restarted during the loop, the list mixes the ranks of two boots.
 	if same, err := s.stillHas(ctx, workers[0]); !same {
 		return nil, cmp.Or(err, fmt.Errorf("the ranks at %s changed while they were being read", s.address))
 	}

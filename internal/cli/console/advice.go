@@ -7,7 +7,7 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// Problem words an error for a person, with the next step on a line of its own.
+// Problem formats an error for a person, with the next step on a line of its own.
 func Problem(err error) string {
 	e, ok := errors.AsType[*engine.Error](err)
 	if !ok { // Such errors are our own, and may span lines.

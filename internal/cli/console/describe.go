@@ -15,7 +15,7 @@ func (p *Printer) Description(d *operate.Description) {
 	s := &d.Engine
 	p.Engine(s)
 	if s.State != engine.Down {
-		p.field("Pairs with", cmp.Or(some(d.PairsWith, 12), "no ready engine; `kvregistry explain` says why not"))
+		p.field("Pairs with", cmp.Or(joinFirst(d.PairsWith, 12), "no ready engine; `kvregistry explain` says why not"))
 	}
 	if rows := rankRows(d); len(rows) > 0 {
 		p.Line("")
@@ -27,13 +27,13 @@ func (p *Printer) Description(d *operate.Description) {
 	p.Line("Boots, newest first:")
 	rows := make([][]string, len(d.Boots))
 	for i, b := range d.Boots {
-		rows[i] = []string{shortID(b.BootID), p.ago(b.StartedAt), p.ago(b.EndedAt), outcome(b), some(b.Hosts, 4)}
+		rows[i] = []string{shortID(b.BootID), p.ago(b.StartedAt), p.ago(b.EndedAt), outcome(b), joinFirst(b.Hosts, 4)}
 	}
 	p.table("  ", []column{{"BOOT", whole}, {"STARTED", whole}, {"ENDED", optional}, {"OUTCOME", whole}, {"HOSTS", cut}}, rows)
 	if d.SplitBoot() {
 		p.Line("")
 		p.paragraph("", fmt.Sprintf("Boot %s is missing ranks, and it superseded boot %s on %s soon after that one started. "+
-			"If both are processes of one engine, give them all one boot id.", shortID(s.BootID), shortID(d.Boots[1].BootID), some(d.Boots[1].Hosts, 4)))
+			"If both are processes of one engine, give them all one boot id.", shortID(s.BootID), shortID(d.Boots[1].BootID), joinFirst(d.Boots[1].Hosts, 4)))
 	}
 }
 
@@ -54,7 +54,7 @@ func rankRows(d *operate.Description) [][]string {
 		}
 		byIndex[parallel.Index(r.Rank)] = []string{
 			rankName(parallel, r.Rank), either(r.Ready, "ready", "unready"),
-			r.Host, fmt.Sprintf("%s of %ds", left, r.TTLSeconds), pairs(r.Ports), r.EngineID,
+			r.Host, fmt.Sprintf("%s of %ds", left, r.TTLSeconds), keyValues(r.Ports), r.EngineID,
 		}
 	}
 	for _, r := range d.Engine.Missing {

@@ -21,13 +21,13 @@ func (p *Printer) Engines(engines []engine.Summary, wide bool) {
 	rows := make([][]string, len(engines))
 	for i := range engines {
 		s := &engines[i]
-		boot, hosts, connector, endpoint, labels := shortID(s.BootID), some(s.Hosts, 1), "", "", ""
+		boot, hosts, connector, endpoint, labels := shortID(s.BootID), joinFirst(s.Hosts, 1), "", "", ""
 		if wide {
-			boot, hosts, connector, endpoint, labels = s.BootID, strings.Join(s.Hosts, ","), string(s.Connector), s.Endpoint, pairs(s.Labels)
+			boot, hosts, connector, endpoint, labels = s.BootID, strings.Join(s.Hosts, ","), string(s.Connector), s.Endpoint, keyValues(s.Labels)
 		}
 		rows[i] = []string{
-			s.Name, string(s.Role), string(s.State), modelName(s.Model), span(p.Now().Sub(s.StartedAt)), layout(s.Parallel),
-			boot, hosts, connector, endpoint, labels, given(why(s, 2), strings.Join(s.Warnings, ", ")),
+			s.Name, string(s.Role), string(s.State), modelName(s.Model), shortDuration(p.Now().Sub(s.StartedAt)), layout(s.Parallel),
+			boot, hosts, connector, endpoint, labels, joinNonEmpty(stateReason(s, 2), strings.Join(s.Warnings, ", ")),
 		}
 	}
 	if wide {
@@ -43,7 +43,7 @@ func (p *Printer) Engine(s *engine.Summary) {
 	p.field("Namespace", s.Namespace)
 	p.field("State", state(s, 32))
 	if d := s.Drain; d != nil {
-		p.field("Drain", given(p.ago(d.At), unlessZero("by %s", d.By), unlessZero("%q", d.Reason), either(d.Sticky, "sticky", "")))
+		p.field("Drain", joinNonEmpty(p.ago(d.At), unlessZero("by %s", d.By), unlessZero("%q", d.Reason), either(d.Sticky, "sticky", "")))
 	}
 	for _, warning := range s.Warnings {
 		if warning == engine.WarningEngineIDReused {
@@ -52,21 +52,21 @@ func (p *Printer) Engine(s *engine.Summary) {
 		p.field("Warning", warning)
 	}
 	p.field("Role", string(s.Role))
-	p.field("Connector", given(string(s.Connector), strings.Join(s.Features, ", ")))
-	p.field("Model", given(modelName(s.Model), either(s.Model.Layers > 0, count(s.Model.Layers, "layer"), ""),
+	p.field("Connector", joinNonEmpty(string(s.Connector), strings.Join(s.Features, ", ")))
+	p.field("Model", joinNonEmpty(modelName(s.Model), either(s.Model.Layers > 0, count(s.Model.Layers, "layer"), ""),
 		either(s.Model.KVHeads > 0, count(s.Model.KVHeads, "KV head"), ""),
 		either(s.Model.MLA != nil && *s.Model.MLA, "MLA", "")))
-	p.field("KV", given(s.KV.DType, unlessZero("block size %d", s.KV.BlockSize), s.KV.Layout, unlessZero("hash %s", s.KV.Hash)))
-	p.field("Layout", given(layout(s.Parallel), unlessZero("DP offset %d", s.Parallel.DPOffset), either(s.Workerless, "workerless", "")))
+	p.field("KV", joinNonEmpty(s.KV.DType, unlessZero("block size %d", s.KV.BlockSize), s.KV.Layout, unlessZero("hash %s", s.KV.Hash)))
+	p.field("Layout", joinNonEmpty(layout(s.Parallel), unlessZero("DP offset %d", s.Parallel.DPOffset), either(s.Workerless, "workerless", "")))
 	p.field("Endpoint", s.Endpoint)
 	if b := s.Bootstrap; b != nil {
 		p.field("Bootstrap", net.JoinHostPort(b.Host, fmt.Sprint(b.Port)))
 	}
-	p.field("Hosts", some(s.Hosts, 32))
-	p.field("Labels", pairs(s.Labels))
+	p.field("Hosts", joinFirst(s.Hosts, 32))
+	p.field("Labels", keyValues(s.Labels))
 	p.field("Boot", fmt.Sprintf("%s, generation %d", s.BootID, s.Generation))
 	p.field("Version", s.Version)
-	p.field("Started", p.moment(s.StartedAt))
+	p.field("Started", p.timestamp(s.StartedAt))
 }
 
 // Workers writes the workers of a lookup, with their first addresses.
@@ -80,7 +80,7 @@ func (p *Printer) Workers(l *engine.Lookup) {
 		if len(w.Payload) > 0 {
 			payload = humanize.IBytes(uint64(len(w.Payload)))
 		}
-		rows[i] = []string{rankName(l.Engine.Parallel, w.Rank), w.Host, pairs(w.Ports), addresses, payload, w.EngineID}
+		rows[i] = []string{rankName(l.Engine.Parallel, w.Rank), w.Host, keyValues(w.Ports), addresses, payload, w.EngineID}
 	}
 	p.table("", []column{{"RANK", whole}, {"HOST", whole}, {"PORTS", whole}, {"KV ADDRESSES", whole}, {"PAYLOAD", optional}, {"ENGINE ID", optional}}, rows)
 }
@@ -88,7 +88,7 @@ func (p *Printer) Workers(l *engine.Lookup) {
 // Change writes one line of a watch.
 func (p *Printer) Change(s engine.Summary) {
 	p.Line("%s  %s  %s  boot %s%s  %s", p.Now().Format("15:04:05.000"), s.Name, state(&s, 4), shortID(s.BootID),
-		unlessZero("  version %s", shortID(s.Version)), some(s.Hosts, 2))
+		unlessZero("  version %s", shortID(s.Version)), joinFirst(s.Hosts, 2))
 }
 
 // ChangeJSON is Change as one line of JSON.
@@ -103,7 +103,7 @@ func (p *Printer) ChangeJSON(s engine.Summary) {
 	}{event, s})
 }
 
-// WatchStatus remarks on a change in how far a watch can be trusted.
+// WatchStatus says that a watch has connected, disconnected or become unsettled.
 func (p *Printer) WatchStatus(s client.TableStatus) {
 	switch now := p.Now().Format("15:04:05.000"); {
 	case !s.Connected:
@@ -115,10 +115,10 @@ func (p *Printer) WatchStatus(s client.TableStatus) {
 	}
 }
 
-// Gaps warns of the sides that would be left with no ready engine.
+// Gaps warns of models that would be left with no ready prefill or decode engine.
 func (p *Printer) Gaps(gaps []operate.Gap) {
 	for _, g := range gaps {
-		p.Remark("warning: without %s, %s has no ready %s engine", some(g.Leaving, 4), modelName(engine.Model{Name: g.Model, Revision: g.Revision}), g.Role)
+		p.Remark("warning: without %s, %s has no ready %s engine", joinFirst(g.Leaving, 4), modelName(engine.Model{Name: g.Model, Revision: g.Revision}), g.Role)
 	}
 }
 
@@ -142,7 +142,7 @@ func (p *Printer) NoEngines(namespace string, known *engine.Namespaces) {
 		}
 	}
 	if len(others) > 0 {
-		p.Remark("-n picks another namespace: %s.", some(others, 8))
+		p.Remark("-n picks another namespace: %s.", joinFirst(others, 8))
 	}
 }
 

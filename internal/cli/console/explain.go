@@ -11,7 +11,7 @@ import (
 	"github.com/kvregistry/kvregistry/plan"
 )
 
-// gridSide is the most workers a side that are drawn.
+// gridSide is how many workers of each engine the grid of links shows.
 const gridSide = 32
 
 // Explanation writes why two engines can or cannot pair.
@@ -74,7 +74,7 @@ func (p *Printer) side(title string, m *operate.Match) {
 	if s.State == engine.Draining || s.State == engine.Unready {
 		routed = "so routers skip it"
 	}
-	p.field(title, given(s.Name, state(s, 2), routed, string(s.Connector), layout(s.Parallel),
+	p.field(title, joinNonEmpty(s.Name, state(s, 2), routed, string(s.Connector), layout(s.Parallel),
 		fmt.Sprintf("boot %s started %s", shortID(s.BootID), p.ago(s.StartedAt)), strings.Join(s.Warnings, ", "), found))
 }
 
@@ -91,7 +91,8 @@ func (p *Printer) links(e *operate.Explanation) {
 		} else if l.Action == plan.ActionNotify {
 			mark, meaning = "n", "n notify only"
 		}
-		if marks[[2]engine.Rank{l.Producer, l.Consumer}] = mark; !slices.Contains(shown, meaning) {
+		marks[[2]engine.Rank{l.Producer, l.Consumer}] = mark
+		if !slices.Contains(shown, meaning) {
 			shown = append(shown, meaning)
 		}
 	}

@@ -77,7 +77,7 @@ func (p *Printer) Confirm(question string) bool {
 func (p *Printer) Caveat(f client.Freshness) {
 	switch {
 	case f.Stale:
-		p.Remark("warning: the registry has not heard from etcd for %s, and answered from memory", span(f.Age))
+		p.Remark("warning: the registry has not heard from etcd for %s, and answered from memory", shortDuration(f.Age))
 	case !f.Settled:
 		p.Remark("warning: the registry is settling, so live engines may look absent, incomplete or expired")
 	}
@@ -95,7 +95,7 @@ func (p *Printer) encode(v any, options ...json.Options) {
 	// JSON escapes only the first 32 control characters by itself.
 	var b strings.Builder
 	for _, r := range string(encoded) {
-		if r != '\n' && hidden(r) {
+		if r != '\n' && isUnsafe(r) {
 			fmt.Fprintf(&b, `\u%04x`, r)
 		} else {
 			b.WriteRune(r)

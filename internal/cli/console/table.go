@@ -9,7 +9,7 @@ import (
 
 const (
 	gap = 2
-	// narrowest is how far a column is cut before it is left out instead.
+	// narrowest is the least width to which a column is cut.
 	narrowest = 16
 )
 
@@ -36,12 +36,13 @@ func (p *Printer) table(indent string, columns []column, rows [][]string) {
 			row[i] = Clean(row[i])
 			widths[i] = max(widths[i], runewidth.StringWidth(row[i]))
 		}
-		if titles[i] = c.title; widths[i] > 0 {
+		titles[i] = c.title
+		if widths[i] > 0 {
 			widths[i] = max(widths[i], len(c.title))
 		}
 	}
 	if p.Width > 0 {
-		widths = squeeze(columns, widths, p.Width-len(indent))
+		widths = fitWidths(columns, widths, p.Width-len(indent))
 	}
 	for _, row := range append([][]string{titles}, rows...) {
 		var line strings.Builder
@@ -54,8 +55,8 @@ func (p *Printer) table(indent string, columns []column, rows [][]string) {
 	}
 }
 
-// squeeze returns widths that fit the room if they can. A width of 0 leaves the column out.
-func squeeze(columns []column, natural []int, room int) []int {
+// fitWidths returns widths that fit the room if they can. A width of 0 leaves the column out.
+func fitWidths(columns []column, natural []int, room int) []int {
 	widths := slices.Clone(natural)
 	for total(widths) > room {
 		widest := -1
@@ -71,7 +72,7 @@ func squeeze(columns []column, natural []int, room int) []int {
 		for i, c := range slices.Backward(columns) {
 			if c.fit == optional && natural[i] > 0 {
 				natural[i] = 0
-				return squeeze(columns, natural, room)
+				return fitWidths(columns, natural, room)
 			}
 		}
 		break

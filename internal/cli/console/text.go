@@ -12,7 +12,7 @@ import (
 func Clean(s string) string {
 	var b strings.Builder
 	for _, r := range s {
-		if hidden(r) {
+		if isUnsafe(r) {
 			b.WriteString(strings.Trim(strconv.QuoteRuneToASCII(r), "'"))
 		} else {
 			b.WriteRune(r)
@@ -21,6 +21,6 @@ func Clean(s string) string {
 	return b.String()
 }
 
-func hidden(r rune) bool {
+func isUnsafe(r rune) bool {
 	return unicode.IsControl(r) || r > unicode.MaxLatin1 && unicode.In(r, unicode.Bidi_Control, unicode.Zl, unicode.Zp)
 }

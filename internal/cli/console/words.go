@@ -10,8 +10,8 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// span gives a duration in one unit, or two where that would be too coarse.
-func span(d time.Duration) string {
+// shortDuration gives a duration in one unit, or two where that would be too coarse.
+func shortDuration(d time.Duration) string {
 	switch s := int(max(d, 0).Seconds()); {
 	case s < 120:
 		return fmt.Sprintf("%ds", s)
@@ -28,10 +28,10 @@ func (p *Printer) ago(t time.Time) string {
 	if t.IsZero() {
 		return ""
 	}
-	return span(p.Now().Sub(t)) + " ago"
+	return shortDuration(p.Now().Sub(t)) + " ago"
 }
 
-func (p *Printer) moment(t time.Time) string {
+func (p *Printer) timestamp(t time.Time) string {
 	return fmt.Sprintf("%s (%s)", t.UTC().Format(time.RFC3339), p.ago(t))
 }
 
@@ -45,16 +45,16 @@ func count(n int, noun string) string {
 	return fmt.Sprintf("%d %ss", n, noun)
 }
 
-// some joins the first items, and counts the rest.
-func some(items []string, most int) string {
+// joinFirst joins the first items, and counts the rest.
+func joinFirst(items []string, most int) string {
 	if len(items) <= most {
 		return strings.Join(items, ", ")
 	}
 	return fmt.Sprintf("%s and %d more", strings.Join(items[:most], ", "), len(items)-most)
 }
 
-// given joins the parts that are not empty.
-func given(parts ...string) string {
+// joinNonEmpty joins the parts that are not empty.
+func joinNonEmpty(parts ...string) string {
 	return strings.Join(slices.DeleteFunc(parts, func(s string) bool { return s == "" }), ", ")
 }
 
@@ -73,7 +73,7 @@ func unlessZero[T comparable](format string, v T) string {
 	return fmt.Sprintf(format, v)
 }
 
-func pairs[V any](m map[string]V) string {
+func keyValues[V any](m map[string]V) string {
 	var list []string
 	for _, key := range slices.Sorted(maps.Keys(m)) {
 		list = append(list, fmt.Sprintf("%s=%v", key, m[key]))
@@ -85,30 +85,22 @@ func pairs[V any](m map[string]V) string {
 func modelName(m engine.Model) string { return m.Name + unlessZero("@%s", m.Revision) }
 
 func layout(p engine.Parallel) string {
-	var parts []string
-	for _, axis := range []struct {
-		name string
-		size int
-	}{{"dp", p.DP}, {"pp", p.PP}, {"tp", p.TP}, {"pcp", p.PCP}, {"dcp", p.DCP}} {
-		if axis.size > 1 || axis.name == "tp" {
-			parts = append(parts, fmt.Sprint(axis.name, axis.size))
-		}
-	}
-	return strings.Join(parts, "x")
+	return strings.Join(usedAxes(p, "%s%d", p.DP, p.PP, p.TP, p.PCP, p.DCP), "x")
 }
 
-// rankName leaves out the axes that the layout does not use.
 func rankName(p engine.Parallel, r engine.Rank) string {
-	var parts []string
-	for _, axis := range []struct {
-		name       string
-		rank, size int
-	}{{"dp", r.DP, p.DP}, {"pp", r.PP, p.PP}, {"tp", r.TP, p.TP}, {"pcp", r.PCP, p.PCP}} {
-		if axis.size > 1 || axis.name == "tp" {
-			parts = append(parts, fmt.Sprint(axis.name, "=", axis.rank))
+	return strings.Join(usedAxes(p, "%s=%d", r.DP, r.PP, r.TP, r.PCP), "/")
+}
+
+// usedAxes formats each axis's name with its value, leaving out those of size 1 other than tp.
+func usedAxes(p engine.Parallel, format string, values ...int) (parts []string) {
+	names, sizes := []string{"dp", "pp", "tp", "pcp", "dcp"}, []int{p.DP, p.PP, p.TP, p.PCP, p.DCP}
+	for i, value := range values {
+		if sizes[i] > 1 || names[i] == "tp" {
+			parts = append(parts, fmt.Sprintf(format, names[i], value))
 		}
 	}
-	return strings.Join(parts, "/")
+	return parts
 }
 
 func missingRanks(s *engine.Summary, most int) string {
@@ -116,11 +108,11 @@ func missingRanks(s *engine.Summary, most int) string {
 	for i, r := range s.Missing {
 		names[i] = rankName(s.Parallel, r)
 	}
-	return some(names, most)
+	return joinFirst(names, most)
 }
 
-// why explains an engine's state in a few words, naming at most the given number of ranks.
-func why(s *engine.Summary, ranks int) string {
+// stateReason explains an engine's state in a few words, naming at most the given number of ranks.
+func stateReason(s *engine.Summary, ranks int) string {
 	if s.State == engine.Incomplete {
 		return "missing " + missingRanks(s, ranks)
 	}
@@ -128,5 +120,5 @@ func why(s *engine.Summary, ranks int) string {
 }
 
 func state(s *engine.Summary, ranks int) string {
-	return string(s.State) + unlessZero(" (%s)", why(s, ranks))
+	return string(s.State) + unlessZero(" (%s)", stateReason(s, ranks))
 }

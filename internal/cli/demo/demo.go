@@ -18,19 +18,19 @@ type Options struct {
 	// Binary is the kvregistry that the server and the engines run.
 	Binary string
 	Listen string
-	// Keep leaves a changing fleet running after the story, until ctx ends.
+	// Keep leaves a changing fleet running after the scenario, until ctx ends.
 	Keep bool
 	Out  io.Writer
 }
 
-type stage struct {
+type runner struct {
 	Options
 	url     string
 	client  *client.Client
 	engines map[string]*process
 }
 
-// Run tells the story, and leaves no process and no file behind.
+// Run plays the scenario, and leaves no process and no file behind.
 func Run(ctx context.Context, o Options) error {
 	dir, err := os.MkdirTemp("", "kvregistry-demo-")
 	if err != nil {
@@ -43,13 +43,15 @@ func Run(ctx context.Context, o Options) error {
 	}
 	defer server.stop()
 
-	s := &stage{Options: o, engines: map[string]*process{}}
-	story, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	s := &runner{Options: o, engines: map[string]*process{}}
+	bounded, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	defer cancel()
-	if s.url, err = server.url(story); err != nil {
+	s.url, err = server.url(bounded)
+	if err != nil {
 		return err
 	}
-	if s.client, err = client.New(client.Options{Servers: []string{s.url}, Namespace: "default"}); err != nil {
+	s.client, err = client.New(client.Options{Servers: []string{s.url}, Namespace: "default"})
+	if err != nil {
 		return err
 	}
 	defer s.client.Close()
@@ -59,17 +61,17 @@ func Run(ctx context.Context, o Options) error {
 		}
 	}()
 
-	s.say("A real registry on its embedded etcd is at %s (pid %d).", s.url, server.pid())
-	if err := s.tell(story); err != nil || !o.Keep {
+	s.printLine("A real registry on its embedded etcd is at %s (pid %d).", s.url, server.pid())
+	if err := s.runScenario(bounded); err != nil || !o.Keep {
 		return err
 	}
-	return s.keep(ctx, server)
+	return s.runFleet(ctx, server)
 }
 
-func (s *stage) say(format string, args ...any) { fmt.Fprintf(s.Out, format+"\n", args...) }
+func (s *runner) printLine(format string, args ...any) { fmt.Fprintf(s.Out, format+"\n", args...) }
 
 // boot kills the engine's process, if it has one, and starts a new boot.
-func (s *stage) boot(e standIn) (*process, error) {
+func (s *runner) boot(e standIn) (*process, error) {
 	s.kill(e.name)
 	file, err := json.Marshal(e.boot())
 	if err != nil {
@@ -82,7 +84,7 @@ func (s *stage) boot(e standIn) (*process, error) {
 	return p, err
 }
 
-func (s *stage) kill(name string) {
+func (s *runner) kill(name string) {
 	if p := s.engines[name]; p != nil {
 		p.kill()
 	}

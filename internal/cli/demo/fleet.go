@@ -29,10 +29,10 @@ func fleet() []standIn {
 	}
 }
 
-// keep changes the fleet every few seconds until ctx ends.
-func (s *stage) keep(ctx context.Context, server *process) error {
+// runFleet changes the fleet every few seconds until ctx ends.
+func (s *runner) runFleet(ctx context.Context, server *process) error {
 	engines := fleet()
-	revive := func() error {
+	startMissing := func() error {
 		for _, e := range engines {
 			if p := s.engines[e.name]; p == nil || !p.running() {
 				if _, err := s.boot(e); err != nil {
@@ -42,15 +42,15 @@ func (s *stage) keep(ctx context.Context, server *process) error {
 		}
 		return nil
 	}
-	if err := revive(); err != nil {
+	if err := startMissing(); err != nil {
 		return err
 	}
-	s.say("\nA fleet of %d stand-ins now keeps changing. Press Ctrl-C to end it.", len(engines))
-	s.say("  Dashboard: %s/", s.url)
-	s.say("  export KVREGISTRY_SERVER=%s", s.url)
-	s.say("  kvregistry ls")
-	s.say("  kvregistry describe ds-decode-1")
-	s.say("  kvregistry explain prefill-canary decode-0\n")
+	s.printLine("\nA fleet of %d stand-ins now keeps changing. Press Ctrl-C to end it.", len(engines))
+	s.printLine("  Dashboard: %s/", s.url)
+	s.printLine("  export KVREGISTRY_SERVER=%s", s.url)
+	s.printLine("  kvregistry ls")
+	s.printLine("  kvregistry describe ds-decode-1")
+	s.printLine("  kvregistry explain prefill-canary decode-0\n")
 
 	steps := []struct {
 		what string
@@ -63,20 +63,20 @@ func (s *stage) keep(ctx context.Context, server *process) error {
 		}},
 		{"decode-1 is killed", func() error { s.kill("decode-1"); return nil }},
 		{"prefill-1 restarts", func() error { _, err := s.boot(engines[1]); return err }},
-		{"engines that are down start again", revive},
+		{"engines that are down start again", startMissing},
 	}
 	for i := 0; ; i++ {
 		select {
 		case <-ctx.Done():
 			return nil
 		case <-server.exited:
-			return fmt.Errorf("the registry has exited:%s", server.lastWords)
+			return fmt.Errorf("the registry has exited:%s", server.stderrTail)
 		case <-time.After(5 * time.Second):
 		}
 		step := steps[i%len(steps)]
-		s.say("%s  %s", time.Now().Format(time.TimeOnly), step.what)
+		s.printLine("%s  %s", time.Now().Format(time.TimeOnly), step.what)
 		if err := step.do(); err != nil && ctx.Err() == nil { // The user may have evicted the engine.
-			s.say("          but: %v", err)
+			s.printLine("          but: %v", err)
 		}
 	}
 }

@@ -21,8 +21,8 @@ type process struct {
 	exited chan struct{}
 	// listening gets the URL from a server's log.
 	listening chan string
-	// lastWords is the end of what it wrote outside its log, and can be read once exited is closed.
-	lastWords string
+	// stderrTail is the end of what it wrote outside its log, and can be read once exited is closed.
+	stderrTail string
 }
 
 func start(binary string, stdin []byte, args ...string) (*process, error) {
@@ -51,8 +51,8 @@ func (p *process) readLog(stderr io.Reader) {
 	for lines := bufio.NewScanner(stderr); lines.Scan(); {
 		var entry struct{ Message, URL string }
 		if json.Unmarshal(lines.Bytes(), &entry) != nil {
-			p.lastWords += " " + lines.Text()
-			p.lastWords = p.lastWords[max(len(p.lastWords)-500, 0):]
+			p.stderrTail += " " + lines.Text()
+			p.stderrTail = p.stderrTail[max(len(p.stderrTail)-500, 0):]
 		} else if entry.Message == "listening" && len(p.listening) == 0 {
 			p.listening <- entry.URL
 		}
@@ -65,7 +65,7 @@ func (p *process) url(ctx context.Context) (string, error) {
 	case url := <-p.listening:
 		return url, nil
 	case <-p.exited:
-		return "", fmt.Errorf("the registry did not start:%s", p.lastWords)
+		return "", fmt.Errorf("the registry did not start:%s", p.stderrTail)
 	case <-ctx.Done():
 		return "", ctx.Err()
 	}

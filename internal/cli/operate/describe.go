@@ -9,7 +9,7 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// Description is all that the registry shows of an engine, short of its memory.
+// Description is all that the registry shows of an engine, except addresses and payloads.
 type Description struct {
 	Engine engine.Summary      `json:"engine"`
 	Ranks  []engine.RankStatus `json:"ranks"`

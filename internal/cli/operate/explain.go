@@ -30,20 +30,20 @@ type Difference struct {
 
 // Explain takes each engine as a name, an engine id, a host:port or a URL.
 func Explain(ctx context.Context, c *client.Client, producer, consumer string) (*Explanation, client.Freshness, error) {
-	var e Explanation
-	var err error
-	if e.Producer, err = resolve(ctx, c, producer, engine.Role.Produces); err != nil {
+	from, err := resolve(ctx, c, producer, engine.Role.Produces)
+	if err != nil {
 		return nil, client.Freshness{Settled: true}, fmt.Errorf("finding the producer: %w", err)
 	}
-	if e.Consumer, err = resolve(ctx, c, consumer, engine.Role.Consumes); err != nil {
+	to, err := resolve(ctx, c, consumer, engine.Role.Consumes)
+	if err != nil {
 		return nil, client.Freshness{Settled: true}, fmt.Errorf("finding the consumer: %w", err)
 	}
 	// The registry's plan, not this binary's: its rules decide the handshake.
-	verdict, freshness, err := c.Plan(ctx, e.Producer.Engine.Name, e.Consumer.Engine.Name)
+	verdict, freshness, err := c.Plan(ctx, from.Engine.Name, to.Engine.Name)
 	if err != nil {
 		return nil, freshness, err
 	}
-	e.Plan = *verdict
+	e := Explanation{Producer: from, Consumer: to, Plan: *verdict}
 	e.CanPair = verdict.Compatible && e.Producer.usable() && e.Consumer.usable()
 	theirs := comparedFields(&e.Consumer.Engine.Spec)
 	for i, ours := range comparedFields(&e.Producer.Engine.Spec) {

@@ -13,7 +13,7 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// Match is the engine that a piece of a log line stands for.
+// Match is the engine that was found for a name, an engine id or an address.
 type Match struct {
 	Given  string         `json:"given"`
 	Engine engine.Summary `json:"engine"`
@@ -35,13 +35,14 @@ func resolve(ctx context.Context, c *client.Client, text string, fits func(engin
 			return m, err
 		}
 	}
-	if text = strings.Trim(text, " \t\r\n'\"`,;.()<>"); text != m.Given && text != "" {
+	text = strings.Trim(text, " \t\r\n'\"`,;.()<>") // Punctuation that was copied from a log line.
+	if text != m.Given && text != "" {
 		return resolve(ctx, c, text, fits)
 	}
 	if text == "" {
 		return m, engine.Errorf(engine.CodeInvalid, "%q is not a name, an engine id or a host:port", m.Given)
 	}
-	for _, q := range []client.ListQuery{{EngineID: text}, place(text)} {
+	for _, q := range []client.ListQuery{{EngineID: text}, addressQuery(text)} {
 		q.State = "all"
 		list, _, err := c.List(ctx, q)
 		if engine.CodeOf(err) == engine.CodeInvalid { // Not an address, then.
@@ -51,8 +52,9 @@ func resolve(ctx context.Context, c *client.Client, text string, fits func(engin
 			return m, err
 		}
 		found := prefer(list.Engines, func(s engine.Summary) bool { return s.State != engine.Down })
-		found = prefer(found, func(s engine.Summary) bool { return s.Reason != engine.ReasonEndpointTaken })
-		switch found = prefer(found, func(s engine.Summary) bool { return fits(s.Role) }); len(found) {
+		found = prefer(found, func(s engine.Summary) bool { return !s.EndpointTaken() })
+		found = prefer(found, func(s engine.Summary) bool { return fits(s.Role) })
+		switch len(found) {
 		case 0:
 		case 1:
 			m.Engine = found[0]
@@ -64,8 +66,8 @@ func resolve(ctx context.Context, c *client.Client, text string, fits func(engin
 	return m, findEarlierBoot(ctx, c, &m)
 }
 
-// place reads "tcp://host:port/path", "host:port" or a bare host.
-func place(text string) client.ListQuery {
+// addressQuery reads "tcp://host:port/path", "host:port" or a bare host.
+func addressQuery(text string) client.ListQuery {
 	if _, rest, ok := strings.Cut(text, "://"); ok {
 		text, _, _ = strings.Cut(rest, "/")
 	}
@@ -112,7 +114,8 @@ func findEarlierBoot(ctx context.Context, c *client.Client, m *Match) error {
 		if boot == nil {
 			continue
 		}
-		if m.Engine = list.Engines[i]; boot.BootID != m.Engine.BootID {
+		m.Engine = list.Engines[i]
+		if boot.BootID != m.Engine.BootID {
 			m.EarlierBoot = boot
 		}
 		return nil

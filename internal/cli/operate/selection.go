@@ -84,9 +84,10 @@ func Gaps(fleet, leaving []engine.Summary) []Gap {
 	for _, s := range leaving {
 		gone[s.Name] = true
 		for _, side := range readySides(&s) {
-			if names[side] = append(names[side], s.Name); len(names[side]) == 1 {
+			if names[side] == nil {
 				sides = append(sides, side)
 			}
+			names[side] = append(names[side], s.Name)
 		}
 	}
 	for _, s := range fleet {

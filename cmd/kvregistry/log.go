@@ -10,11 +10,9 @@ import (
 	"github.com/kvregistry/kvregistry/internal/cli/logging"
 )
 
-func integrationCommands() []*cobra.Command { return []*cobra.Command{agentCommand(), feedCommand()} }
-
-// addIntegrationLog adds the log's flags, and returns what opens it. Each line
+// addLogFlags adds the log's flags, and returns what opens it. Each line
 // names the command, as an agent shares stderr with its engine.
-func addIntegrationLog(cmd *cobra.Command) (open func() (*slog.Logger, error)) {
+func addLogFlags(cmd *cobra.Command) (open func() (*slog.Logger, error)) {
 	var options logging.Options
 	cmd.Flags().StringVar(&options.Level, "log-level", "info", "the log's `level`: debug, info, warn or error")
 	cmd.Flags().StringVar(&options.Format, "log-format", "auto", "the log's `format`: text, json, or auto for text on a terminal")

@@ -1,5 +1,0 @@
-package main
-
-import "github.com/spf13/cobra"
-
-func serverCommands() []*cobra.Command { return []*cobra.Command{serveCommand(), tokenCommand()} }
