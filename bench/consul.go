@@ -7,7 +7,7 @@ import (
 	"os/exec"
 	"strings"
 
-	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
 // startConsul starts one server, in memory and on loopback, and names it by its
@@ -26,7 +26,7 @@ func (b *bench) startConsul(ctx context.Context) (*process, error) {
 		return nil, err
 	}
 	// Gossip also needs the UDP port, which a reservation holds.
-	gossip, err := testcluster.ReservePort()
+	gossip, err := testkit.ReservePort()
 	if err != nil {
 		return nil, err
 	}

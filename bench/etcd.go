@@ -8,6 +8,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 )
 
@@ -23,7 +24,7 @@ type etcd struct {
 type etcdGetter func(key string) ([]byte, error)
 
 func (b *bench) startEtcd(ctx context.Context) (*etcd, error) {
-	if _, err := testcluster.EtcdBinary(); err != nil { // Built here, under no deadline.
+	if _, err := testkit.EtcdBinary(); err != nil { // Built here, under no deadline.
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
@@ -39,7 +40,7 @@ func (b *bench) startEtcd(ctx context.Context) (*etcd, error) {
 		return nil, err
 	}
 	b.etcdVersion = status.Version
-	return &etcd{pid(m.Pid()), m.Addr, m.Client, cluster.ClientConfig(m)}, nil
+	return &etcd{pid(m.Cmd.Process.Pid), m.Addr, m.Client, cluster.ClientConfig(m)}, nil
 }
 
 func (e *etcd) put(ctx context.Context, key string, value []byte) error {

@@ -15,7 +15,7 @@ const sglangWheel = "sglang-0.5.23"
 // startSGLang runs SGLang's own bootstrap server class, with one producer's
 // ranks in it. It returns nil unless the interop tests have left their environment.
 func (b *bench) startSGLang(ctx context.Context, ranks int) (*process, error) {
-	interop := filepath.Join(b.root, "internal", "interop")
+	interop := filepath.Join(b.root, "test", "interop")
 	python := filepath.Join(interop, ".venv", "bin", "python")
 	wheels, _ := filepath.Glob(filepath.Join(interop, ".venv-wheels", sglangWheel, "*.whl"))
 	if _, err := os.Stat(python); err != nil || len(wheels) == 0 {

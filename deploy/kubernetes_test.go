@@ -16,6 +16,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/plan"
@@ -124,7 +125,7 @@ func TestManifestsAgreeWithEachOther(t *testing.T) {
 func TestPodsCommandLinesMakeAWorkingFleet(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
-	free := func() string { return enginetest.Address(enginetest.FreePort(t)) }
+	free := func() string { return testkit.FreeAddress(t) }
 	store, peers, listen := "http://"+free(), "http://"+free(), free()
 	enginetest.Run(t, nil, "etcd", "--data-dir", filepath.Join(dir, "etcd"), "--listen-client-urls", store, "--advertise-client-urls", store,
 		"--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers, "--initial-cluster", "default="+peers)
@@ -137,7 +138,7 @@ func TestPodsCommandLinesMakeAWorkingFleet(t *testing.T) {
 	for _, role := range []engine.Role{engine.Prefill, engine.Decode} {
 		o, name := enginetest.NewOptions(t, role, engine.SGLang), string(role)+"-0"
 		engines := readManifests(t, "kubernetes/engine.yaml", "prefill", string(role), "kvregistry:7600", listen,
-			"30000", strconv.Itoa(o.Port), "8998", strconv.Itoa(cmp.Or(o.BootstrapPort, enginetest.FreePort(t))))
+			"30000", strconv.Itoa(o.Port), "8998", strconv.Itoa(cmp.Or(o.BootstrapPort, testkit.FreePort(t))))
 		pod := runPod(t, engines["StatefulSet"], o.URL(), standInEnv(t, o), map[string]string{
 			"metadata.name": name, "status.podIP": "127.0.0.1", "spec.nodeName": "node-7", "kvregistry-worker": secret,
 		})

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
@@ -19,7 +20,7 @@ func TestPrometheusFillsEveryPanelAndDiscoversEngines(t *testing.T) {
 	dir, registry := t.TempDir(), strings.TrimPrefix(busyRegistry(t), "http://")
 	config := "global: {scrape_interval: 500ms}\n" + localize(t, readFile(t, "prometheus/prometheus.yaml"), "127.0.0.1:7600", registry)
 	writeFile(t, dir, "alerts.yaml", readFile(t, "prometheus/alerts.yaml"))
-	address := enginetest.Address(enginetest.FreePort(t))
+	address := testkit.FreeAddress(t)
 	enginetest.Run(t, nil, "prometheus", "--config.file", writeFile(t, dir, "prometheus.yaml", config),
 		"--storage.tsdb.path", filepath.Join(dir, "data"), "--web.listen-address", address)
 

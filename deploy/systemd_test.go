@@ -9,13 +9,14 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
 func TestSystemdUnitIsSoundAndItsCommandServes(t *testing.T) {
 	t.Parallel()
-	dir, listen := t.TempDir(), enginetest.Address(enginetest.FreePort(t))
+	dir, listen := t.TempDir(), testkit.FreeAddress(t)
 	unit := localize(t, readFile(t, "systemd/kvregistry.service"), "/usr/local/bin/kvregistry", registrytest.Binary(t),
 		"=:7600", "="+listen, "/etc/kvregistry", dir, "/var/lib/kvregistry", filepath.Join(dir, "state"))
 	// It only warns of an unknown key, so any word about this unit is a failure.

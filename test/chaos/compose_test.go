@@ -17,6 +17,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 )
@@ -42,7 +43,7 @@ func (c *compose) address(service, port string) string {
 		c.t.Fatalf("%s names no service", key)
 	}
 	if c.ports[key] == "" {
-		reserved, err := testcluster.ReservePort()
+		reserved, err := testkit.ReservePort()
 		c.must(err)
 		c.t.Cleanup(reserved.Close)
 		c.ports[key] = reserved.Addr
@@ -77,16 +78,16 @@ func (c *compose) commandLine(service string) (path string, args []string) {
 	if s.Entrypoint == nil {
 		s.Entrypoint = []string{"kvregistry"}
 	}
-	etcd, err := testcluster.EtcdBinary()
+	etcd, err := testkit.EtcdBinary()
 	c.must(err)
 	words := c.translate(service, slices.Concat(s.Entrypoint, s.Command))
 	return map[string]string{"etcd": etcd, "kvregistry": registrytest.Binary(c.t)}[words[0]], words[1:]
 }
 
-func (c *compose) up(services ...string) map[string]*testcluster.Process {
-	running := map[string]*testcluster.Process{}
+func (c *compose) up(services ...string) map[string]*testkit.Process {
+	running := map[string]*testkit.Process{}
 	for _, service := range services {
-		p := &testcluster.Process{LogFile: filepath.Join(c.dir, service+".log")}
+		p := &testkit.Process{LogFile: filepath.Join(c.dir, service+".log")}
 		p.Path, p.Args = c.commandLine(service)
 		c.must(p.Start())
 		c.t.Cleanup(p.Kill)
@@ -94,7 +95,7 @@ func (c *compose) up(services ...string) map[string]*testcluster.Process {
 	}
 	for service, p := range running {
 		check := c.translate(service, c.services[service].Healthcheck.Test)
-		c.must(p.Await(c.ctx, func(ctx context.Context) error { return checkHealth(ctx, check[1:]) }))
+		c.must(p.Until(c.ctx, func(ctx context.Context) error { return checkHealth(ctx, check[1:]) }))
 	}
 	return running
 }

@@ -17,6 +17,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 )
@@ -55,7 +56,7 @@ func newSerialRig(t *testing.T, opts testcluster.Options) *rig {
 	t.Helper()
 	r := &rig{t: t}
 	registrytest.Binary(t)
-	_, err := testcluster.EtcdBinary()
+	_, err := testkit.EtcdBinary()
 	r.must(err)
 	var cancel context.CancelFunc
 	r.ctx, cancel = context.WithTimeout(t.Context(), 4*time.Minute)
@@ -97,7 +98,7 @@ func (r *rig) idleReplica(flags ...string) (*testcluster.Replica, *client.Client
 }
 
 // replicaWithKnownWatch starts a replica that uses every member, and watches through the link returned.
-func (r *rig) replicaWithKnownWatch(flags ...string) (*testcluster.Replica, *client.Client, *testcluster.Proxy) {
+func (r *rig) replicaWithKnownWatch(flags ...string) (*testcluster.Replica, *client.Client, *testkit.Proxy) {
 	r.t.Helper()
 	replica, c := r.idleReplica(flags...)
 	replica.Cut()

@@ -11,6 +11,7 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 	"github.com/kvregistry/kvregistry/test/chaos/faults"
 	"github.com/kvregistry/kvregistry/test/chaos/history"
@@ -59,7 +60,7 @@ type run struct {
 // promises are in the report.
 func Run(ctx context.Context, config Config) (*Report, error) {
 	r := &run{Config: config, report: Report{Seed: config.Seed}}
-	if _, err := testcluster.EtcdBinary(); err != nil {
+	if _, err := testkit.EtcdBinary(); err != nil {
 		return nil, err
 	}
 	starting, cancel := context.WithTimeout(ctx, stepTime)

@@ -183,7 +183,7 @@ func TestSurvivorsAreUnharmedWhenFiveThousandLeasesExpireTogether(t *testing.T) 
 	stop()
 	t.Parallel()
 	// etcd revokes at most 1,000 leases a second, and far fewer on a loaded machine.
-	r.must(replica.Await(r.ctx, func(context.Context) error {
+	r.must(replica.Until(r.ctx, func(context.Context) error {
 		time.Sleep(200 * time.Millisecond)
 		if engines, status := table.Engines(); !status.Settled || len(engines) > len(survivors) {
 			return fmt.Errorf("the router has %d engines, with %+v", len(engines), status)

@@ -17,11 +17,15 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
-func TestMain(m *testing.M) { enginetest.Main(m) }
+func TestMain(m *testing.M) {
+	testkit.LoopbackOnly()
+	enginetest.Main(m)
+}
 
 type object = map[string]any
 
@@ -116,9 +120,9 @@ func TestMirrorsVLLM(t *testing.T) {
 // run follows the server with a sidecar, through two lives of the engine.
 func (c bootstrapCase) run(t *testing.T) {
 	fleet := enginetest.NewFleet(t, registrytest.Start(t, registrytest.Options{}).URL)
-	port, p := enginetest.FreePort(t), c.parallel.WithDefaults()
-	url := "http://" + enginetest.Address(port)
-	flags := append([]string{"--role", "prefill", "--model", "m", "--bootstrap", enginetest.Address(port)}, c.flags...)
+	port, p := testkit.FreePort(t), c.parallel.WithDefaults()
+	url := "http://" + testkit.Address(port)
+	flags := append([]string{"--role", "prefill", "--model", "m", "--bootstrap", testkit.Address(port)}, c.flags...)
 	sidecar := fleet.Agent("p0", flags, nil)
 	boots := map[string]bool{}
 	for life := range 2 {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
@@ -69,10 +70,10 @@ func deploy(t *testing.T, c routerCase) *deployment {
 	var options registrytest.Options
 	options.Registry.Settle = settle
 	d := &deployment{
-		routerCase: c, t: t, registry: registrytest.Start(t, options), port: enginetest.FreePort(t),
+		routerCase: c, t: t, registry: registrytest.Start(t, options), port: testkit.FreePort(t),
 		engines: map[string]enginetest.Options{}, agents: map[string]*enginetest.Process{},
 	}
-	d.fleet, d.url = enginetest.NewFleet(t, d.registry.URL), "http://"+enginetest.Address(d.port)
+	d.fleet, d.url = enginetest.NewFleet(t, d.registry.URL), "http://"+testkit.Address(d.port)
 	d.startRouter()
 	d.startFeed()
 	for name, role := range map[string]engine.Role{"p0": engine.Prefill, "p1": engine.Prefill, "d0": engine.Decode, "d1": engine.Decode} {
@@ -93,12 +94,12 @@ func (d *deployment) startRouter() {
 
 func startRouter(t *testing.T, port int, command []string) *enginetest.Process {
 	// A router that looks for a tokenizer finds only its own port.
-	env := []string{"HF_ENDPOINT=http://" + enginetest.Address(port), "HF_HUB_OFFLINE=1", "TOKIO_WORKER_THREADS=2"}
+	env := []string{"HF_ENDPOINT=http://" + testkit.Address(port), "HF_HUB_OFFLINE=1", "TOKIO_WORKER_THREADS=2"}
 	p := enginetest.Run(t, env, slices.Concat([]string{installed(t, ".venv/bin/"+command[0])}, command[1:], []string{
 		"--host", "127.0.0.1", "--port", strconv.Itoa(port),
-		"--prometheus-host", "127.0.0.1", "--prometheus-port", strconv.Itoa(enginetest.FreePort(t)),
+		"--prometheus-host", "127.0.0.1", "--prometheus-port", strconv.Itoa(testkit.FreePort(t)),
 	})...)
-	awaitListening(t, p, "http://"+enginetest.Address(port)+"/workers")
+	awaitListening(t, p, "http://"+testkit.Address(port)+"/workers")
 	return p
 }
 
@@ -273,19 +274,19 @@ func (d *deployment) failWithoutTheFeed() {
 func TestVLLMRouterWithoutIGWIsExplained(t *testing.T) {
 	t.Parallel()
 	fleet := enginetest.NewFleet(t, registrytest.Start(t, registrytest.Options{}).URL)
-	port := enginetest.FreePort(t)
+	port := testkit.FreePort(t)
 	static := enginetest.Start(t, enginetest.NewOptions(t, engine.Prefill, engine.NIXL)).URL()
 	startRouter(t, port, []string{"vllm-router", "--vllm-pd-disaggregation", "--prefill", static, "--decode", static})
 	o := enginetest.NewOptions(t, engine.Decode, engine.NIXL)
 	fleet.Agent("d0", o.Flags(), enginetest.Command(o))
-	fleet.Run("feed", "vllm-router", "http://"+enginetest.Address(port)).Await("start vllm-router with --enable-igw")
+	fleet.Run("feed", "vllm-router", "http://"+testkit.Address(port)).Await("start vllm-router with --enable-igw")
 }
 
 func TestAPIKeysReachTheRouter(t *testing.T) {
 	t.Parallel()
 	fleet := enginetest.NewFleet(t, registrytest.Start(t, registrytest.Options{}).URL)
-	port := enginetest.FreePort(t)
-	url := "http://" + enginetest.Address(port)
+	port := testkit.FreePort(t)
+	url := "http://" + testkit.Address(port)
 	startRouter(t, port, []string{"python", "-m", "sglang_router.launch_router", "--pd-disaggregation", "--api-key", "open-sesame"})
 	o := enginetest.NewOptions(t, engine.Decode, engine.SGLang)
 	agent := fleet.Agent("d0", o.Flags(), enginetest.Command(o))

@@ -8,10 +8,10 @@ import (
 	"crypto/x509/pkix"
 	"encoding/pem"
 	"net"
-	"os"
-	"path/filepath"
 	"testing"
 	"time"
+
+	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
 // Authority issues certificates for loopback, good for servers and clients.
@@ -44,33 +44,25 @@ func (a *Authority) Issue(name string) (certFile, keyFile string) {
 		KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
 	})
 	der, err := x509.MarshalPKCS8PrivateKey(key)
-	a.check(err)
+	testkit.Check(a.t, err)
 	return a.write("CERTIFICATE", certificate.Raw), a.write("PRIVATE KEY", der)
 }
 
 func (a *Authority) sign(template *x509.Certificate) (*x509.Certificate, *ecdsa.PrivateKey) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	a.check(err)
+	testkit.Check(a.t, err)
 	template.NotBefore, template.NotAfter = time.Now().Add(-time.Hour), time.Now().Add(time.Hour)
 	parent, signer := a.certificate, a.key
 	if parent == nil {
 		parent, signer = template, key
 	}
 	der, err := x509.CreateCertificate(rand.Reader, template, parent, &key.PublicKey, signer)
-	a.check(err)
+	testkit.Check(a.t, err)
 	certificate, err := x509.ParseCertificate(der)
-	a.check(err)
+	testkit.Check(a.t, err)
 	return certificate, key
 }
 
 func (a *Authority) write(kind string, der []byte) string {
-	path := filepath.Join(a.t.TempDir(), "file.pem")
-	a.check(os.WriteFile(path, pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}), 0o600))
-	return path
-}
-
-func (a *Authority) check(err error) {
-	if err != nil {
-		a.t.Fatal(err)
-	}
+	return testkit.WriteFile(a.t, a.t.TempDir(), "file.pem", string(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der})))
 }

@@ -8,16 +8,15 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/rs/zerolog"
 
 	"github.com/kvregistry/kvregistry/internal/server"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
-// Patience is how long a test waits for what should happen at once. It allows
-// for a loaded machine, and asserts no speed.
-const Patience = 30 * time.Second
+// Patience is testkit.Patience.
+const Patience = testkit.Patience
 
 // Options are the server's own. The zero value is an embedded etcd in a
 // temporary directory, on a free port, and settled from the start.
@@ -81,14 +80,10 @@ func (s *Server) Restart() {
 // Log returns all that the server has logged, at debug level.
 func (s *Server) Log() string { return s.log.String() }
 
-// Eventually fails the test unless the condition comes to hold.
+// Eventually is testkit.Eventually.
 func Eventually(t testing.TB, what string, condition func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(Patience); !condition(); time.Sleep(10 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting until %s", what)
-		}
-	}
+	testkit.Eventually(t, what, condition)
 }
 
 type logBuffer struct {

@@ -18,6 +18,8 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
+
+	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
 // Options describe a cluster. The zero value is three members with etcd's defaults.
@@ -44,7 +46,7 @@ type Cluster struct {
 
 // Member is one etcd process.
 type Member struct {
-	*Process
+	*testkit.Process
 	Name string
 	// Addr is the host and port for clients.
 	Addr string
@@ -53,7 +55,7 @@ type Member struct {
 
 	dir     string
 	peerURL string
-	inbound *Proxy
+	inbound *testkit.Proxy
 	// fullSize is the largest that its database has been seen.
 	fullSize int64
 }
@@ -82,7 +84,7 @@ func Start(ctx context.Context, opts Options) (*Cluster, error) {
 }
 
 func (c *Cluster) addMember(name string) error {
-	binary, err := EtcdBinary()
+	binary, err := testkit.EtcdBinary()
 	if err != nil {
 		return err
 	}
@@ -101,7 +103,7 @@ func (c *Cluster) addMember(name string) error {
 		}
 		m.peerURL = "http://" + m.inbound.Addr
 	}
-	m.Process = &Process{Path: binary, LogFile: m.dir + ".log", Args: []string{
+	m.Process = &testkit.Process{Path: binary, LogFile: m.dir + ".log", Args: []string{
 		"--name", name, "--data-dir", m.dir,
 		"--listen-client-urls", c.url(addr), "--advertise-client-urls", c.url(addr),
 		"--listen-peer-urls", "http://" + peer, "--initial-advertise-peer-urls", m.peerURL,
@@ -126,7 +128,7 @@ func (c *Cluster) ClientConfig(m *Member) clientv3.Config {
 }
 
 func (c *Cluster) reserve() (addr string, err error) {
-	port, err := ReservePort()
+	port, err := testkit.ReservePort()
 	if err != nil {
 		return "", err
 	}
@@ -134,8 +136,8 @@ func (c *Cluster) reserve() (addr string, err error) {
 	return port.Addr, nil
 }
 
-func (c *Cluster) proxy(target string) (*Proxy, error) {
-	p, err := NewProxy(target)
+func (c *Cluster) proxy(target string) (*testkit.Proxy, error) {
+	p, err := testkit.NewProxy(target)
 	if err == nil {
 		c.closers = append(c.closers, p.Close)
 	}

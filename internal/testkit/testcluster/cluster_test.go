@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
 // The fault tests prove nothing unless the faults do what they say.
@@ -17,7 +19,7 @@ func TestFaultsTakeEffect(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	_, err := EtcdBinary()
+	_, err := testkit.EtcdBinary()
 	must(err)
 	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
 	defer cancel()

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 // StartEtcd starts or thaws the members that need it, and returns once each
@@ -19,7 +21,7 @@ func (c *Cluster) StartEtcd(ctx context.Context) error {
 		m.Thaw()
 	}
 	for _, m := range c.Members {
-		if err := m.Await(ctx, func(ctx context.Context) error {
+		if err := m.Until(ctx, func(ctx context.Context) error {
 			if _, err := m.Client.Get(ctx, "health"); !errors.Is(err, rpctypes.ErrUserEmpty) {
 				return err
 			}
@@ -55,10 +57,8 @@ func (c *Cluster) Leader(ctx context.Context) (*Member, error) {
 				return m, nil
 			}
 		}
-		select {
-		case <-ctx.Done():
+		if !retry.Sleep(ctx, 50*time.Millisecond) {
 			return nil, fmt.Errorf("waiting for etcd to have a leader: %w", ctx.Err())
-		case <-time.After(50 * time.Millisecond):
 		}
 	}
 }
@@ -79,7 +79,7 @@ func (m *Member) leads(ctx context.Context) bool {
 func (c *Cluster) Isolate(m *Member) {
 	m.inbound.BlackHole()
 	for _, other := range c.Members {
-		other.inbound.change(func() { other.inbound.shunned[m.peerURL] = true })
+		other.inbound.BlackHolePeer(m.peerURL)
 	}
 }
 

@@ -7,14 +7,16 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
 // Replica is one `kvregistry serve` on the cluster.
 type Replica struct {
-	*Process
+	*testkit.Process
 	URL string
 	// Links has the replica's own way to each member, unless the cluster is Direct.
-	Links []*Proxy
+	Links []*testkit.Proxy
 }
 
 // NewReplica adds a replica that has not been started.
@@ -31,7 +33,7 @@ func (c *Cluster) NewReplica(binary string, flags ...string) (*Replica, error) {
 		}
 		r.Links, endpoints[i] = append(r.Links, link), c.url(link.Addr)
 	}
-	r.Process = &Process{
+	r.Process = &testkit.Process{
 		Path:    binary,
 		Args:    slices.Concat([]string{"serve", "--listen", addr, "--etcd-endpoints", strings.Join(endpoints, ",")}, flags),
 		LogFile: filepath.Join(c.Dir, fmt.Sprintf("replica-%d.log", len(c.Replicas))),
@@ -64,7 +66,7 @@ func (r *Replica) Resume(ctx context.Context) error {
 		return err
 	}
 	r.Thaw()
-	return r.Await(ctx, func(ctx context.Context) error { return r.Probe(ctx, "/readyz") })
+	return r.Until(ctx, func(ctx context.Context) error { return r.Probe(ctx, "/readyz") })
 }
 
 // Probe returns an error unless the path answers 200.

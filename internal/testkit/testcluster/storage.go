@@ -120,7 +120,7 @@ func (c *Cluster) FreeQuota(ctx context.Context) error {
 	}
 	for _, m := range c.Members {
 		// A follower compacts in its own time.
-		if err := m.Await(ctx, func(context.Context) error { return m.shrink(ctx) }); err != nil {
+		if err := m.Until(ctx, func(context.Context) error { return m.shrink(ctx) }); err != nil {
 			return err
 		}
 	}

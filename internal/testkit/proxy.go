@@ -1,4 +1,4 @@
-package testcluster
+package testkit
 
 import (
 	"bytes"
@@ -28,8 +28,8 @@ type Proxy struct {
 	delay   time.Duration
 	// allowance, while positive, counts down the bytes to the target before the silence.
 	allowance int
-	// shunned are the peer URLs of members whose connections are silent.
-	shunned map[string]bool
+	// silenced are the peer URLs of the etcd members whose connections pass nothing.
+	silenced map[string]bool
 }
 
 type flow struct {
@@ -44,9 +44,10 @@ func NewProxy(target string) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Proxy{Addr: port.Addr, target: target, port: port, flows: map[*flow]struct{}{}, shunned: map[string]bool{}}
+	p := &Proxy{Addr: port.Addr, target: target, port: port, flows: map[*flow]struct{}{}, silenced: map[string]bool{}}
 	p.changed = sync.NewCond(&p.mu)
-	if p.listener, err = net.Listen("tcp", p.Addr); err != nil {
+	p.listener, err = net.Listen("tcp", p.Addr)
+	if err != nil {
 		port.Close()
 		return nil, err
 	}
@@ -64,8 +65,13 @@ func NewProxy(target string) (*Proxy, error) {
 
 // Cut closes every connection, and each new one, until Heal.
 func (p *Proxy) Cut() {
+	p.change(func() { p.cut = true })
+	p.CloseClientConnections()
+}
+
+// CloseClientConnections closes the connections that are open now.
+func (p *Proxy) CloseClientConnections() {
 	p.change(func() {
-		p.cut = true
 		for f := range p.flows {
 			f.close()
 		}
@@ -79,6 +85,9 @@ func (p *Proxy) BlackHole() { p.change(func() { p.silent = true }) }
 // BlackHoleAfter is BlackHole once so many more bytes have gone to the target.
 func (p *Proxy) BlackHoleAfter(bytes int) { p.change(func() { p.allowance = bytes }) }
 
+// BlackHolePeer is BlackHole for the connections of one etcd member.
+func (p *Proxy) BlackHolePeer(peerURL string) { p.change(func() { p.silenced[peerURL] = true }) }
+
 // Slow holds back each piece that the target sends, until Heal.
 func (p *Proxy) Slow(delay time.Duration) { p.change(func() { p.delay = delay }) }
 
@@ -86,7 +95,7 @@ func (p *Proxy) Slow(delay time.Duration) { p.change(func() { p.delay = delay })
 func (p *Proxy) Heal() {
 	p.change(func() {
 		p.cut, p.silent, p.delay, p.allowance = false, false, 0, 0
-		clear(p.shunned)
+		clear(p.silenced)
 	})
 }
 
@@ -120,7 +129,8 @@ func (p *Proxy) serve(client net.Conn) {
 	}
 	f := &flow{client: client, server: server}
 	p.change(func() {
-		if p.flows[f] = struct{}{}; p.cut {
+		p.flows[f] = struct{}{}
+		if p.cut {
 			f.close()
 		}
 	})
@@ -146,7 +156,7 @@ func (p *Proxy) pump(f *flow, from, to net.Conn) {
 			p.allowance -= n
 			p.silent = p.silent || p.allowance <= 0
 		}
-		for !f.closed && (p.silent || p.shunned[f.sender]) {
+		for !f.closed && (p.silent || p.silenced[f.sender]) {
 			p.changed.Wait()
 		}
 		delay := p.delay

@@ -1,16 +1,18 @@
-package testcluster
+package testkit
 
 import (
 	"errors"
 	"math/rand/v2"
 	"net"
 	"strconv"
+	"testing"
 )
 
 // Port is a loopback address that stays free while its process is down.
 type Port struct {
-	Addr  string
-	claim net.PacketConn
+	Number int
+	Addr   string
+	claim  net.PacketConn
 }
 
 // ReservePort picks a port below the range that the kernel hands out, and keeps
@@ -18,13 +20,14 @@ type Port struct {
 func ReservePort() (*Port, error) {
 	const low, high = 20000, 32000
 	for range 1000 {
-		addr := "127.0.0.1:" + strconv.Itoa(low+rand.N(high-low))
+		number := low + rand.N(high-low)
+		addr := Address(number)
 		claim, err := net.ListenPacket("udp", addr)
 		if err != nil {
 			continue
 		}
 		if l, err := net.Listen("tcp", addr); err == nil && l.Close() == nil {
-			return &Port{Addr: addr, claim: claim}, nil
+			return &Port{Number: number, Addr: addr, claim: claim}, nil
 		}
 		_ = claim.Close()
 	}
@@ -33,3 +36,18 @@ func ReservePort() (*Port, error) {
 
 // Close gives the port back.
 func (p *Port) Close() { _ = p.claim.Close() }
+
+// FreePort reserves a port until the test ends.
+func FreePort(t testing.TB) int {
+	t.Helper()
+	p, err := ReservePort()
+	Check(t, err)
+	t.Cleanup(p.Close)
+	return p.Number
+}
+
+// FreeAddress is FreePort as host:port.
+func FreeAddress(t testing.TB) string { return Address(FreePort(t)) }
+
+// Address is a loopback port as host:port.
+func Address(port int) string { return "127.0.0.1:" + strconv.Itoa(port) }

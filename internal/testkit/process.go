@@ -1,4 +1,4 @@
-package testcluster
+package testkit
 
 import (
 	"context"
@@ -11,6 +11,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 // Process is a command that can be killed, frozen and started again. It dies
@@ -18,13 +20,14 @@ import (
 type Process struct {
 	Path string
 	Args []string
-	// Env is added to an environment that has no settings for etcd or kvregistry.
+	// Env is the whole environment. The default is this process's, without its settings for etcd and kvregistry.
 	Env []string
 	// LogFile takes the output of every start.
 	LogFile string
+	// Cmd is the latest start.
+	Cmd *exec.Cmd
 
 	mu     sync.Mutex
-	cmd    *exec.Cmd
 	exited chan struct{}
 	killed bool
 	frozen bool
@@ -43,9 +46,12 @@ func (p *Process) Start() error {
 	}
 	defer log.Close()
 	cmd := exec.Command(p.Path, p.Args...)
-	cmd.Env = append(slices.DeleteFunc(os.Environ(), func(v string) bool {
-		return strings.HasPrefix(v, "ETCD_") || strings.HasPrefix(v, "KVREGISTRY_")
-	}), p.Env...)
+	cmd.Env = p.Env
+	if p.Env == nil {
+		cmd.Env = slices.DeleteFunc(os.Environ(), func(v string) bool {
+			return strings.HasPrefix(v, "ETCD_") || strings.HasPrefix(v, "KVREGISTRY_")
+		})
+	}
 	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = log, log, childAttributes()
 	started, exited := make(chan error), make(chan struct{})
 	go func() {
@@ -53,14 +59,15 @@ func (p *Process) Start() error {
 		runtime.LockOSThread()
 		defer close(exited)
 		err := cmd.Start()
-		if started <- err; err == nil {
+		started <- err
+		if err == nil {
 			_ = cmd.Wait()
 		}
 	}()
 	if err := <-started; err != nil {
 		return err
 	}
-	p.cmd, p.exited, p.killed, p.frozen = cmd, exited, false, false
+	p.Cmd, p.exited, p.killed, p.frozen = cmd, exited, false, false
 	return nil
 }
 
@@ -69,7 +76,7 @@ func (p *Process) alive() bool {
 	case <-p.exited:
 		return false
 	default:
-		return p.cmd != nil
+		return p.Cmd != nil
 	}
 }
 
@@ -84,42 +91,36 @@ func (p *Process) Running() bool {
 func (p *Process) Crashed() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.cmd == nil || p.killed || p.alive() {
+	if p.Cmd == nil || p.killed || p.alive() {
 		return nil
 	}
-	return fmt.Errorf("%s ended by itself (%v):\n%s", p.LogFile, p.cmd.ProcessState, p.LogTail(20))
+	return fmt.Errorf("%s ended by itself (%v):\n%s", p.LogFile, p.Cmd.ProcessState, p.LogTail(20))
 }
 
-// Pid returns the id of the latest start.
-func (p *Process) Pid() int {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.cmd.Process.Pid
-}
-
-// Kill is kill -9, and returns when the process is gone.
+// Kill sends SIGKILL to the process and its group, and returns when the process is gone.
 func (p *Process) Kill() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.alive() {
 		p.killed = true
-		_ = p.cmd.Process.Kill()
+		_ = syscall.Kill(-p.Cmd.Process.Pid, syscall.SIGKILL)
 		<-p.exited
 	}
 }
 
 // Freeze sends SIGSTOP.
-func (p *Process) Freeze() { p.signal(syscall.SIGSTOP) }
+func (p *Process) Freeze() { p.Signal(syscall.SIGSTOP) }
 
 // Thaw sends SIGCONT.
-func (p *Process) Thaw() { p.signal(syscall.SIGCONT) }
+func (p *Process) Thaw() { p.Signal(syscall.SIGCONT) }
 
-func (p *Process) signal(s syscall.Signal) {
+// Signal sends s to the process alone.
+func (p *Process) Signal(s syscall.Signal) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.alive() {
-		p.frozen = s == syscall.SIGSTOP
-		_ = p.cmd.Process.Signal(s)
+		p.frozen = s == syscall.SIGSTOP || p.frozen && s != syscall.SIGCONT
+		_ = p.Cmd.Process.Signal(s)
 	}
 }
 
@@ -135,21 +136,20 @@ func (p *Process) LogTail(lines int) string {
 	return strings.Join(all[max(len(all)-lines, 0):], "")
 }
 
-// Await calls check until it passes, the process crashes or ctx ends.
-func (p *Process) Await(ctx context.Context, check func(context.Context) error) error {
+// Until calls check until it passes, the process crashes or ctx ends.
+func (p *Process) Until(ctx context.Context, check func(context.Context) error) error {
 	for {
 		attempt, cancel := context.WithTimeout(ctx, time.Second)
 		err := check(attempt)
-		if cancel(); err == nil {
+		cancel()
+		if err == nil {
 			return nil
 		}
 		if err := p.Crashed(); err != nil {
 			return err
 		}
-		select {
-		case <-ctx.Done():
+		if !retry.Sleep(ctx, 50*time.Millisecond) {
 			return fmt.Errorf("waiting for %s: %w", p.LogFile, err)
-		case <-time.After(50 * time.Millisecond):
 		}
 	}
 }

@@ -1,8 +1,0 @@
-//go:build !linux
-
-package testcluster
-
-import "syscall"
-
-// Only Linux can tie a child's life to its parent's.
-func childAttributes() *syscall.SysProcAttr { return nil }
