@@ -1,16 +1,40 @@
+PYTHON ?= python3
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT := bin/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+KUBERNETES_VERSION := 1.33
+PIP := pip -q --disable-pip-version-check
 
 # The tests that start real processes all use this one build.
 export KVREGISTRY_TEST_BINARY := $(CURDIR)/bin/kvregistry
 
-.PHONY: build run test test-go test-python test-transfer test-interop test-interop-ci test-vllm lint clean
+.PHONY: build run dist lint clean test test-go test-python test-compat test-transfer test-vllm test-dashboard \
+	test-openapi test-deploy test-interop test-interop-ci test-mutants chaos bench bench-smoke
 
 build:
 	go build -o bin/kvregistry ./cmd/kvregistry
 
 run: build
 	bin/kvregistry serve $(ARGS)
+
+dist:
+	rm -rf dist
+	for arch in amd64 arm64; do \
+	  CGO_ENABLED=0 GOOS=linux GOARCH=$$arch go build -trimpath -o dist/kvregistry-linux-$$arch \
+	    -ldflags "-s -w -X $$(go list -m)/internal/version.stamped=$(VERSION)" ./cmd/kvregistry || exit; \
+	done
+	$(MAKE) -C python wheel
+	cd dist && shasum=$$(command -v sha256sum || echo shasum -a 256) && $$shasum kvregistry* > SHA256SUMS
+
+lint: $(GOLANGCI_LINT)
+	$(GOLANGCI_LINT) run
+	$(MAKE) -C python lint
+
+$(GOLANGCI_LINT):
+	GOBIN=$(CURDIR)/$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+
+clean:
+	rm -rf bin dist
 
 test: test-go test-python
 
@@ -23,36 +47,60 @@ test-go: build
 test-python: build
 	$(MAKE) -C python test
 
+# It builds the first release from git history, so a shallow clone will not do.
+test-compat: build
+	go test -count=1 -tags compat ./test/compat/...
+
 test-transfer test-vllm: build
 	$(MAKE) -C python $@
-
-test-interop: build
-	$(MAKE) -C test/interop test
-
-test-interop-ci: build
-	$(MAKE) -C test/interop test-ci
-
-lint: $(GOLANGCI_LINT)
-	$(GOLANGCI_LINT) run
-	$(MAKE) -C python lint
-
-$(GOLANGCI_LINT):
-	GOBIN=$(CURDIR)/$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
-
-clean:
-	rm -rf bin dist
-
-# Each of these has its own Makefile, beside what it runs.
-.PHONY: chaos bench bench-smoke test-dashboard test-openapi test-deploy dist
-
-chaos: build
-	$(MAKE) -C test/chaos chaos
-
-bench bench-smoke: build
-	$(MAKE) -C bench $@
 
 test-dashboard test-openapi: build
 	$(MAKE) -C test/acceptance $@
 
-test-deploy dist:
-	$(MAKE) -C deploy $@
+test-deploy: build deploy/.venv/ready
+	promtool check config --syntax-only deploy/prometheus/prometheus.yaml
+	promtool check rules deploy/prometheus/alerts.yaml
+	promtool test rules deploy/prometheus/alerts_test.yaml
+	deploy/.venv/bin/kubernetes-validate --strict --kubernetes-version $(KUBERNETES_VERSION) deploy/kubernetes/*.yaml
+	shellcheck deploy/slurm/engine.sbatch deploy/testdata/*
+	go test -count=1 -parallel 8 -tags deploy ./deploy
+
+deploy/.venv/ready test/interop/.venv/ready: %/.venv/ready: %/requirements.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/$(PIP) install --no-compile -r $<
+	touch $@
+
+# An engine's wheel is only read, never installed, so it need not suit this machine.
+WHEELS := test/interop/.venv-wheels
+WHEEL_TAGS := --python-version 3.11 --platform manylinux_2_28_x86_64 --platform manylinux_2_34_x86_64
+SGLANG := 0.4.7 0.5.6 0.5.10 0.5.23
+VLLM := 0.33.0
+
+# CI leaves out the test that needs vLLM's wheel, of 336 MB.
+test-interop: $(WHEELS)/vllm-$(VLLM)
+test-interop-ci: INTEROP_FLAGS := -skip TestMirrorsVLLM
+test-interop test-interop-ci: build test/interop/.venv/ready $(SGLANG:%=$(WHEELS)/sglang-%)
+	go test -tags interop -count=1 -parallel 4 -timeout 15m -v $(INTEROP_FLAGS) ./test/interop
+
+$(WHEELS)/%: | test/interop/.venv/ready
+	rm -rf $@.part
+	test/interop/.venv/bin/$(PIP) download --no-deps --only-binary :all: $(WHEEL_TAGS) --dest $@.part '$(subst -,==,$*)'
+	mv $@.part $@
+
+# docs/reliability.md describes the fault run.
+SEED ?= 1
+FAULTS ?= 200
+OPERATIONS ?= 100000
+EVIDENCE ?= $(CURDIR)/bin/chaos-evidence
+
+test-mutants:
+	go run ./test/chaos/cmd/chaos -seed $(SEED) -mutants
+
+chaos: build test-mutants
+	go run ./test/chaos/cmd/chaos -seed $(SEED) -faults $(FAULTS) -operations $(OPERATIONS) -evidence $(EVIDENCE)
+
+# The smoke run has every measure, too small and too short for its figures to mean anything.
+bench-smoke: BENCH_SIZE := -scale 0.01 -repeats 1 -round 150ms -hold 500ms -big-hold 500ms -connections 8 -pool 16
+bench bench-smoke: build
+	go build -o bin/bench ./bench
+	bin/bench $(BENCH_SIZE) $(ARGS)

@@ -1,3 +1,3 @@
 // Package interop tests the agent and the feeds against the real routers, and the
-// engines' own bootstrap servers. Its Makefile installs them and sets the build tag.
+// engines' own bootstrap servers. `make test-interop` installs them and sets the build tag.
 package interop

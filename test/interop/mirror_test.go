@@ -50,7 +50,7 @@ func installed(t *testing.T, pattern string) string {
 	t.Helper()
 	found, _ := filepath.Glob(pattern)
 	if len(found) != 1 {
-		t.Fatalf("%s is not installed: run these tests through the Makefile", pattern)
+		t.Fatalf("%s is not installed: run make test-interop", pattern)
 	}
 	path, _ := filepath.Abs(found[0])
 	return path
