@@ -12,6 +12,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 )
 
 func readEvents(r io.Reader, limit int) (events []Event, err error) {
@@ -80,9 +81,9 @@ func FuzzEventStream(f *testing.F) {
 		if diff := cmp.Diff(whole, split); diff != "" || errors.Is(wholeErr, io.EOF) != errors.Is(splitErr, io.EOF) {
 			t.Fatalf("whole ended with %v and split with %v (-whole +split):\n%s", wholeErr, splitErr, diff)
 		}
-		table := newFleet()
+		table := fleet.New()
 		for _, e := range whole {
-			table.apply(e)
+			table.Apply(fleet.Event(e))
 		}
 
 		text := strings.ToValidUTF8(string(stream), "?")

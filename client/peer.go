@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 )
 
 // Peer is a held answer from a PeerCache. All its holders share it, so it must
@@ -89,7 +90,7 @@ func (m *memory) endedBy(s *engine.Summary) string {
 	if s != nil && s.BootID == m.summary.BootID && s.State != engine.Down {
 		return DropVersionChanged
 	}
-	return endOf(m.summary, s).Reason
+	return fleet.EndOf(m.summary, s).Reason
 }
 
 func (m *memory) drop() Drop {

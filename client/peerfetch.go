@@ -155,7 +155,7 @@ func overtaken(answer, known *engine.Summary, touched bool, f Freshness) bool {
 	case known.BootID != answer.BootID:
 		return known.Generation >= answer.Generation && (touched || !f.Settled)
 	default:
-		return touched || f.Stale || isFinal(known) && !f.Settled
+		return touched || f.Stale || known.EndedForGood() && !f.Settled
 	}
 }
 

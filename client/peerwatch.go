@@ -5,6 +5,7 @@ import (
 	"maps"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 )
 
 // invalidate retires what an event ends. Fetches can run ahead of the watch, so
@@ -19,7 +20,7 @@ func (p *PeerCache) invalidate(ctx context.Context, e Event, changes []engine.Su
 	}
 	for i := range changes {
 		s := &changes[i]
-		p.touch(s.Name, s.State == engine.Down && s.Reason != engine.ReasonExpired)
+		p.touch(s.Name, s.EndedForGood())
 		if s.State == engine.Down && p.askers[s.Name] { // Its next boot may have another layout.
 			delete(p.askers, s.Name)
 			maps.DeleteFunc(p.answers, func(key peerKey, _ *Peer) bool { return key.asker() == s.Name })
@@ -28,7 +29,7 @@ func (p *PeerCache) invalidate(ctx context.Context, e Event, changes []engine.Su
 		case m == nil:
 		case m.matches(s):
 			m.confirmed = true
-		case m.confirmed, s.BootID == m.summary.BootID && isFinal(s), s.BootID != m.summary.BootID && s.Generation > m.summary.Generation:
+		case m.confirmed, s.BootID == m.summary.BootID && s.EndedForGood(), s.BootID != m.summary.BootID && s.Generation > m.summary.Generation:
 			p.retire(m, m.endedBy(s))
 		case s.BootID == m.summary.BootID:
 			unsure[m] = true
@@ -79,7 +80,7 @@ func (p *PeerCache) verify(ctx context.Context, m *memory, suspect, reachable bo
 		if suspect {
 			p.retire(m, m.endedBy(p.table.known(ours.Name)))
 		}
-	case m.matches(now), !freshness.Settled && doubtful(ours, now):
+	case m.matches(now), !freshness.Settled && fleet.MayBeDataLoss(ours, now):
 	default:
 		p.touch(ours.Name, false)
 		p.retire(m, m.endedBy(now))

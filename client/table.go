@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 	"github.com/kvregistry/kvregistry/internal/retry"
 	"github.com/kvregistry/kvregistry/plan"
 )
@@ -55,7 +56,7 @@ type Table struct {
 	answer   func()
 
 	mu     sync.RWMutex
-	fleet  *fleet
+	fleet  *fleet.Fleet
 	status TableStatus
 }
 
@@ -67,7 +68,7 @@ func (c *Client) NewTable(o TableOptions) *Table {
 }
 
 func (c *Client) idleTable(o TableOptions) *Table {
-	t := &Table{client: c, options: o, fleet: newFleet(), answered: make(chan struct{})}
+	t := &Table{client: c, options: o, fleet: fleet.New(), answered: make(chan struct{})}
 	t.ctx, t.stop = context.WithCancel(context.Background())
 	t.answer = sync.OnceFunc(func() { close(t.answered) })
 	return t
@@ -111,7 +112,7 @@ func (t *Table) Status() TableStatus {
 func (t *Table) Get(name string) (engine.Summary, bool) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	if s := t.fleet.live[name]; s != nil {
+	if s := t.fleet.Live[name]; s != nil {
 		return *s, true
 	}
 	return engine.Summary{}, false
@@ -131,13 +132,9 @@ func (t *Table) PairsWith(name string) ([]engine.Summary, error) {
 		return nil, err
 	}
 	partners, _ := t.selected(func(s *engine.Summary) bool {
-		return s.Name != name && s.State == engine.Ready && (canFeed(of, s) || canFeed(s, of))
+		return s.Name != name && s.State == engine.Ready && plan.CanPair(&of.Spec, &s.Spec)
 	})
 	return partners, nil
-}
-
-func canFeed(producer, consumer *engine.Summary) bool {
-	return producer.Role.Produces() && consumer.Role.Consumes() && len(plan.Check(&producer.Spec, &consumer.Spec)) == 0
 }
 
 // Transfer computes the two legs of one request, without the network. Its errors
@@ -158,7 +155,7 @@ func (t *Table) Transfer(producer, consumer string, o plan.TransferOptions) (pla
 func (t *Table) find(name string) (*engine.Summary, error) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	switch s := t.fleet.known(name); {
+	switch s := t.fleet.Known(name); {
 	case !t.status.Synced:
 		return nil, engine.Errorf(engine.CodeUnavailable, "the table has not heard from the registry yet")
 	case s == nil:
@@ -173,14 +170,14 @@ func (t *Table) find(name string) (*engine.Summary, error) {
 func (t *Table) known(name string) *engine.Summary {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	return t.fleet.known(name)
+	return t.fleet.Known(name)
 }
 
 func (t *Table) selected(keep func(*engine.Summary) bool) ([]engine.Summary, TableStatus) {
 	var found []*engine.Summary
 	t.mu.RLock()
 	status := t.status
-	for _, s := range t.fleet.live {
+	for _, s := range t.fleet.Live {
 		if keep(s) {
 			found = append(found, s)
 		}
@@ -260,9 +257,9 @@ func (t *Table) scout(ctx context.Context, current int) (server int, found bool)
 
 func (t *Table) apply(e Event) {
 	t.mu.Lock()
-	changes := t.fleet.apply(e)
+	changes := t.fleet.Apply(fleet.Event(e))
 	was := t.status
-	t.status = TableStatus{Synced: was.Synced || e.Type == engine.EventSnapshot, Connected: true, Settled: t.fleet.settled}
+	t.status = TableStatus{Synced: was.Synced || e.Type == engine.EventSnapshot, Connected: true, Settled: t.fleet.Settled}
 	now := t.status
 	t.mu.Unlock()
 

@@ -177,3 +177,24 @@ func TestTwoRevisionsServeSideBySide(t *testing.T) {
 		}
 	}
 }
+
+func TestCanPairTriesBothDirections(t *testing.T) {
+	for _, c := range []struct {
+		a, b string
+		want bool
+	}{
+		{"role=prefill", "role=decode", true},
+		{"role=both", "role=decode", true},
+		{"role=prefill", "role=prefill", false},
+		{"role=decode", "role=decode", false},
+		{"role=prefill", "role=decode name=other", false},
+		// Ascend's producer needs the larger TP size, so these pair in one direction at most.
+		{"ascend role=both tp=4", "ascend role=both tp=2", true},
+		{"ascend role=decode tp=4", "ascend role=both tp=2", false},
+	} {
+		a, b := spec(c.a), spec(c.b)
+		if plan.CanPair(a, b) != c.want || plan.CanPair(b, a) != c.want {
+			t.Errorf("%q and %q: want %v in either order", c.a, c.b, c.want)
+		}
+	}
+}

@@ -3,7 +3,7 @@
 import { bootTimeline } from "./boots.js";
 import { confirmAction } from "./confirm.js";
 import { h } from "./dom.js";
-import { isFinal } from "./fleet.js";
+import { endedForGood } from "./fleet.js";
 import { isTroubled, takes } from "./groups.js";
 import { enginePicker } from "./pair.js";
 import { ago, doubtOf, notice, panelHead, section, stateBadge, unknownEngine } from "./parts.js";
@@ -29,7 +29,7 @@ function notices(view, engine) {
   const doubt = doubtOf(view, engine);
   return [
     doubt && notice("warn", sentence(doubt), " This is its last known state."),
-    state === "down" && notice(isTroubled(engine) ? "bad" : "info", isFinal(engine) ? `This boot is over: ${engine.reason}.` : "Its leases expired. The same boot may return."),
+    state === "down" && notice(isTroubled(engine) ? "bad" : "info", endedForGood(engine) ? `This boot is over: ${engine.reason}.` : "Its leases expired. The same boot may return."),
     (state === "incomplete" || state === "unready") && notice("warn", sentence(why(engine, 12))),
     drain && notice("info", "Drained ", ago(drain.at), drain.by && ` by ${drain.by}`, drain.sticky && ", across restarts", drain.reason ? `: ${drain.reason}` : "."),
     engine.warnings.includes("engine_id_reused") && notice("warn", "It reuses an earlier boot's engine id, so peers that cache by id will not notice the restart."),
@@ -45,7 +45,7 @@ function partnerPickers(view, engine) {
 
 function actions(view, engine) {
   const button = (action) => h("button", { key: action === "Evict" ? action : "drain", class: action === "Evict" && "danger", onclick: () => confirmAction(view, action, engine) }, `${action}…`);
-  return [engine.drain ? button("Undrain") : !isFinal(engine) && button("Drain"), !isFinal(engine) && button("Evict")];
+  return [engine.drain ? button("Undrain") : !endedForGood(engine) && button("Drain"), !endedForGood(engine) && button("Evict")];
 }
 
 function facts(engine) {

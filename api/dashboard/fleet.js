@@ -1,16 +1,17 @@
-// What the page believes after the events so far, by the rule that every client follows.
+// What the page believes after the events so far, by the rule that every client follows: an unsettled
+// registry is not believed where lost leases or lost data could explain what it reports.
 
 // A snapshot lists a down engine for this long.
 const RECENTLY_DOWN_MS = 10 * 60_000;
 
-export const isFinal = (engine) => engine.state === "down" && engine.reason !== "expired";
+export const endedForGood = (engine) => engine.state === "down" && engine.reason !== "expired";
 
 export class Fleet {
   synced = false;
   settled = false;
   engines = new Map();
-  /** What an unsettled registry said, and was not believed. Null stands for "absent". */
-  doubted = new Map();
+  /** The reports that wait until the registry settles. Null stands for "absent". */
+  deferred = new Map();
   #downSince = new Map();
 
   apply(event, data) {
@@ -18,38 +19,47 @@ export class Fleet {
       this.synced = true;
       this.settled = data.settled;
       const listed = new Map(data.engines.map((engine) => [engine.name, engine]));
-      for (const name of new Set([...this.engines.keys(), ...listed.keys()])) this.#hear(name, listed.get(name) ?? null);
+      for (const name of new Set([...this.engines.keys(), ...listed.keys()])) this.#reconcile(name, listed.get(name) ?? null);
     } else if (event === "bookmark") {
       this.settled = data.settled;
-      if (this.settled) this.#catchUp();
-    } else if (event === "engine" || event === "down") {
-      this.#hear(data.name, data);
+      if (this.settled) this.#applyDeferred();
+    } else if (event === "engine" || (event === "down" && !this.#knowsSuccessor(data))) {
+      this.#reconcile(data.name, data);
     }
   }
 
-  #catchUp() {
-    for (const [name, theirs] of this.doubted) this.#hear(name, theirs);
-    for (const [name, since] of this.#downSince) if (Date.now() - since > RECENTLY_DOWN_MS) this.#hear(name, null);
+  /** Whether a later boot has been reported, which the end of this one must not remove. */
+  #knowsSuccessor(down) {
+    const known = this.engines.get(down.name);
+    const live = known?.state === "down" ? undefined : known;
+    if (live && live.boot_id === down.superseded_by) return true;
+    const last = this.deferred.get(down.name) ?? live;
+    return Boolean(last) && last.boot_id !== down.boot_id && last.generation > down.generation;
   }
 
-  #hear(name, theirs) {
-    const ours = this.engines.get(name);
-    if (!this.settled && ours && isDoubtful(ours, theirs)) {
-      this.doubted.set(name, theirs);
+  #applyDeferred() {
+    for (const [name, reported] of this.deferred) this.#reconcile(name, reported);
+    for (const [name, since] of this.#downSince) if (Date.now() - since > RECENTLY_DOWN_MS) this.#reconcile(name, null);
+  }
+
+  #reconcile(name, reported) {
+    const known = this.engines.get(name);
+    if (!this.settled && known && mayBeDataLoss(known, reported)) {
+      this.deferred.set(name, reported);
       return;
     }
-    this.doubted.delete(name);
-    if (theirs) this.engines.set(name, theirs);
+    this.deferred.delete(name);
+    if (reported) this.engines.set(name, reported);
     else this.engines.delete(name);
-    if (theirs?.state === "down") this.#downSince.set(name, Date.now());
+    if (reported?.state === "down") this.#downSince.set(name, Date.now());
     else this.#downSince.delete(name);
   }
 }
 
-/** Whether the registry might say theirs only because it has lost leases or data. */
-function isDoubtful(ours, theirs) {
-  if (!theirs) return true;
-  if (theirs.boot_id !== ours.boot_id) return theirs.generation < ours.generation;
-  if (isFinal(theirs)) return false;
-  return isFinal(ours) || theirs.generation < ours.generation || theirs.state === "down" || theirs.state === "incomplete";
+/** Whether lost leases or data could explain this report, null for "absent", in place of the known boot. */
+function mayBeDataLoss(known, reported) {
+  if (!reported) return true;
+  if (reported.boot_id !== known.boot_id) return reported.generation < known.generation;
+  if (endedForGood(reported)) return false;
+  return endedForGood(known) || reported.generation < known.generation || reported.state === "down" || reported.state === "incomplete";
 }

@@ -1,5 +1,6 @@
 // Only engines of one model and revision can pair, so those are the fleet's groups.
 
+import { endedForGood } from "./fleet.js";
 import { byText } from "./words.js";
 
 export const SIDES = ["prefill", "decode"];
@@ -9,7 +10,7 @@ export const takes = (engine, side) => engine.role === side || engine.role === "
 export const groupKey = (engine) => JSON.stringify([engine.model.name, engine.model.revision ?? ""]);
 
 /** Whether somebody meant the engine to be down. */
-export const isRetired = (engine) => engine.state === "down" && engine.reason !== "crashed" && engine.reason !== "expired";
+export const isRetired = (engine) => endedForGood(engine) && engine.reason !== "crashed";
 export const isTroubled = (engine) => engine.state !== "ready" && engine.state !== "draining" && !isRetired(engine);
 
 /** Returns the groups by model, with those that have no live engine last. */

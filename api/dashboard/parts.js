@@ -25,8 +25,8 @@ export function unknownEngine(view, name) {
 
 /** Says what an unsettled registry reports in place of what is shown. */
 export function doubtOf(view, engine) {
-  const theirs = view.session.fleet.doubted.get(engine.name);
-  if (theirs === undefined || theirs?.boot_id === engine.boot_id && theirs.state === engine.state) return "";
-  if (theirs === null) return "unconfirmed: the registry has lost it";
-  return `unconfirmed: the registry ${theirs.boot_id === engine.boot_id ? `says ${theirs.state}` : "has an older boot"}`;
+  const reported = view.session.fleet.deferred.get(engine.name);
+  if (reported === undefined || reported?.boot_id === engine.boot_id && reported.state === engine.state) return "";
+  if (reported === null) return "unconfirmed: the registry has lost it";
+  return `unconfirmed: the registry ${reported.boot_id === engine.boot_id ? `says ${reported.state}` : "has an older boot"}`;
 }

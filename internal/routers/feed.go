@@ -47,12 +47,12 @@ const (
 
 type feed struct {
 	Options
-	client    *client.Client
-	table     *client.Table
-	router    Router
-	groups    grouping
-	inherited inheritance
-	// everSettled means that the table has once been the registry's whole word.
+	client  *client.Client
+	table   *client.Table
+	router  Router
+	groups  grouping
+	adopted adoptedTargets
+	// everSettled means that the table has been settled at least once, so adopted is no longer needed.
 	everSettled bool
 	reported    map[string]bool
 }
@@ -110,12 +110,12 @@ func (f *feed) step(ctx context.Context) Progress {
 	live, status := f.table.Engines()
 	f.everSettled = f.everSettled || status.Settled
 	var problems []error
-	if !f.everSettled && f.inherited == nil {
+	if !f.everSettled && f.adopted == nil {
 		left, err := f.router.Recall(ctx)
 		if err != nil {
 			return Progress{Problems: []error{err}}
 		}
-		f.inherited = inherit(left)
+		f.adopted = adopt(left)
 	}
 	for _, s := range live {
 		if s.Endpoint == "" && s.State == engine.Ready {
@@ -123,11 +123,11 @@ func (f *feed) step(ctx context.Context) Progress {
 		}
 	}
 	wanted := f.groups.ready(live)
-	if !f.everSettled && len(f.inherited) > 0 {
+	if !f.everSettled && len(f.adopted) > 0 {
 		if status.Connected {
-			f.inherited.revise(wanted, append(f.down(ctx), live...))
+			f.adopted.prune(wanted, append(f.down(ctx), live...))
 		}
-		maps.Copy(wanted, f.inherited)
+		maps.Copy(wanted, f.adopted)
 	}
 	var targets []Target
 	for _, key := range slices.Sorted(maps.Keys(wanted)) {
@@ -138,7 +138,7 @@ func (f *feed) step(ctx context.Context) Progress {
 	return progress
 }
 
-// down lists the engines that a table leaves out. Without an answer, it proves nothing.
+// down lists the down engines, which a table leaves out. On an error it lists none, so no worker is dropped.
 func (f *feed) down(ctx context.Context) []engine.Summary {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()

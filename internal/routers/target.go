@@ -74,9 +74,6 @@ func (bs Boots) newest() (generation int64) {
 	return generation
 }
 
-// endpointKey is equal for two spellings of one endpoint.
-func endpointKey(endpoint string) string { return engine.CanonicalEndpoint(endpoint) }
-
 // dpSpan is a half-open range of a server's DP ranks.
 type dpSpan struct{ from, to int }
 

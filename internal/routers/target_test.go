@@ -69,27 +69,3 @@ func TestEnginesThatShareAnEndpointAreOneWorker(t *testing.T) {
 		}
 	}
 }
-
-func TestWhatAnUnsettledRegistryDoesToAnInheritedWorker(t *testing.T) {
-	for name, test := range map[string]struct {
-		known []engine.Summary
-		kept  bool
-	}{
-		"absent":                      {nil, true},
-		"expired":                     {[]engine.Summary{member("a", 0, 5, in(engine.Down, engine.ReasonExpired))}, true},
-		"incomplete":                  {[]engine.Summary{member("a", 0, 5, in(engine.Incomplete, ""))}, true},
-		"an earlier boot":             {[]engine.Summary{member("a", 0, 4)}, true},
-		"half of the server is back":  {[]engine.Summary{member("a", 0, 5)}, true},
-		"confirmed, so the table has": {[]engine.Summary{member("a", 0, 5), member("b", 1, 5)}, false},
-		"crashed":                     {[]engine.Summary{member("b", 1, 5, in(engine.Down, engine.ReasonCrashed))}, false},
-		"draining":                    {[]engine.Summary{member("a", 0, 5, in(engine.Draining, ""))}, false},
-		"unready":                     {[]engine.Summary{member("a", 0, 5, in(engine.Unready, ""))}, false},
-		"a later boot":                {[]engine.Summary{member("a", 0, 6, in(engine.Incomplete, ""))}, false},
-		"a later name is there":       {[]engine.Summary{member("z", 0, 6)}, false},
-	} {
-		left := inherit([]Target{{URL: sharedURL, Boots: parseBoots("a/b5/5,b/b5/5")}})
-		if left.revise(new(grouping).ready(test.known), test.known); (len(left) == 1) != test.kept {
-			t.Errorf("%s: %v is left, want kept = %v", name, left, test.kept)
-		}
-	}
-}

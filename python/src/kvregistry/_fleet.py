@@ -1,12 +1,16 @@
-"""Turns a watch's events into a table, doubting the registry while it is unsettled. No I/O and no locks."""
+"""Turns a watch's events into a table. It mirrors Go's internal/fleet, and has no I/O and no locks.
+
+An unsettled registry is not believed where lost leases or lost data could explain what it reports.
+"""
 
 from collections import OrderedDict
 from dataclasses import dataclass, replace
 
 from .engine import Summary
+from .errors import Down
 from .replies import Event
 
-_REMEMBERED_ENDS = 4096
+_MAX_ENDED_BOOTS = 4096
 
 
 @dataclass(frozen=True)
@@ -19,87 +23,92 @@ class Change:
     """What the table held of the same boot."""
 
 
-def doubtful(known: Summary, said: Summary | None) -> bool:
-    """Reports whether a registry might say this, None for "absent", only because it has lost leases or data."""
-    if said is None:
+def may_be_data_loss(known: Summary, reported: Summary | None) -> bool:
+    """Reports whether lost leases or data could explain this report, None for "absent", in place of the known boot."""
+    if reported is None:
         return True
-    if said.boot_id != known.boot_id:
-        return said.generation < known.generation
-    if final(said):
+    if reported.boot_id != known.boot_id:
+        return reported.generation < known.generation
+    if ended_for_good(reported):
         return False
-    return final(known) or said.generation < known.generation or said.state in ("down", "incomplete")
+    return ended_for_good(known) or reported.generation < known.generation or reported.state in ("down", "incomplete")
 
 
-def final(engine: Summary) -> bool:
-    return engine.state == "down" and engine.reason != "expired"
+def ended_for_good(boot: Summary | Down) -> bool:
+    """Reports whether a boot is down and can never return. Only one whose leases expired may register again."""
+    return (isinstance(boot, Down) or boot.state == "down") and boot.reason != "expired"
 
 
-def ending(held: Summary, said: Summary | None) -> Summary | None:
-    """Returns the held boot as down, if what the registry says of its name means that."""
-    if said is None:
+def end_of(held: Summary, reported: Summary | None) -> Summary | None:
+    """Returns the held boot as down, or None if the registry's report leaves it alive."""
+    if reported is None:
         return replace(held, state="down", reason="expired")
-    if said.boot_id != held.boot_id:
-        return replace(held, state="down", reason="superseded", superseded_by=said.boot_id)
-    return said if said.state == "down" else None
+    if reported.boot_id != held.boot_id:
+        return replace(held, state="down", reason="superseded", superseded_by=reported.boot_id)
+    return reported if reported.state == "down" else None
 
 
 class Fleet:
     def __init__(self) -> None:
         self.engines: dict[str, Summary] = {}
         self.settled = False
-        # The latest ends: by name, so that a replica that is behind cannot bring a dead boot back,
-        # and their reasons by name and boot id, for readers that fall behind.
+        # Each name's last ended boot, so that a lagging replica cannot bring it back.
         self.ended: OrderedDict[str, Summary] = OrderedDict()
+        # Why each boot ended, by name and boot id, for readers that missed the event.
         self.reasons: OrderedDict[tuple[str, str], str] = OrderedDict()
-        # The registry's last word on each name that is kept against it; None for "absent".
-        self._doubted: dict[str, Summary | None] = {}
+        # The reports that wait until the registry settles. None stands for "absent".
+        self._deferred: dict[str, Summary | None] = {}
 
     def apply(self, event: Event) -> list[Change]:
         if event.settled is not None:
             self.settled = event.settled
-        said: dict[str, Summary | None] = {}
+        reports: dict[str, Summary | None] = {}
         if event.kind == "snapshot":
-            self._doubted.clear()
-            said = dict.fromkeys(self.engines)
+            self._deferred.clear()
+            reports = dict.fromkeys(self.engines)
         elif event.kind == "bookmark" and self.settled:
-            said = dict(self._doubted)
+            reports = dict(self._deferred)
         for engine in event.engines:
-            if event.kind != "down" or not self._late(engine):
-                said[engine.name] = engine
-        return [change for name, word in said.items() for change in self._reconcile(name, word)]
+            if event.kind != "down" or not self._knows_successor(engine):
+                reports[engine.name] = engine
+        return [change for name, reported in reports.items() for change in self._reconcile(name, reported)]
 
-    def _late(self, down: Summary) -> bool:
-        """Reports whether the registry has already told of a later boot than this one."""
-        last = self._doubted.get(down.name, self.engines.get(down.name))
+    def _knows_successor(self, down: Summary) -> bool:
+        """Reports whether a later boot has been reported, which the end of this one must not remove."""
+        live = self.engines.get(down.name)
+        if live is not None and live.boot_id == down.superseded_by:
+            return True
+        last = self._deferred.get(down.name) or live
         return last is not None and last.boot_id != down.boot_id and last.generation > down.generation
 
     def known(self, name: str) -> Summary | None:
         """Returns a name's latest boot, live or ended."""
         return self.engines.get(name) or self.ended.get(name)
 
-    def _reconcile(self, name: str, said: Summary | None) -> list[Change]:
+    def _reconcile(self, name: str, reported: Summary | None) -> list[Change]:
         held, known = self.engines.get(name), self.known(name)
-        if known is not None and not self.settled and doubtful(known, said):
-            self._doubted[name] = said
+        if known is not None and not self.settled and may_be_data_loss(known, reported):
+            self._deferred[name] = reported
             return []
-        self._doubted.pop(name, None)
+        self._deferred.pop(name, None)
         changes = []
-        if held is not None and (down := ending(held, said)):
+        down = held and end_of(held, reported)
+        if down:
             self._remember(down)
             changes.append(Change(down, self.engines.pop(name)))
             held = None
-        if said is not None and said.state == "down":
-            self._remember(said)
-        elif said is not None and said != held:
-            self.engines[name] = said
+        if reported is not None and reported.state == "down":
+            self._remember(reported)
+        elif reported is not None and reported != held:
+            self.engines[name] = reported
             self.ended.pop(name, None)
-            changes.append(Change(said, held))
+            changes.append(Change(reported, held))
         return changes
 
     def _remember(self, down: Summary) -> None:
         self.ended.pop(down.name, None)
         self.ended[down.name] = down
         self.reasons[down.name, down.boot_id] = down.reason
-        for memory in (self.ended, self.reasons):
-            if len(memory) > _REMEMBERED_ENDS:
-                memory.popitem(last=False)
+        for entries in (self.ended, self.reasons):
+            if len(entries) > _MAX_ENDED_BOOTS:
+                entries.popitem(last=False)

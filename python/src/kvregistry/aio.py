@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import replace
 
-from ._fleet import Change, ending
+from ._fleet import Change, end_of
 from .client import Client
 from .engine import Summary
 from .replies import Event
@@ -69,7 +69,7 @@ class AsyncTable(_Entries):
             try:
                 now = {engine.name: engine for engine in self.engines()}
                 for name, held in seen.items():
-                    if down := ending(held, now.get(name)):
+                    if down := end_of(held, now.get(name)):
                         told = self._fleet.reasons.get((name, held.boot_id))
                         yield Change(replace(down, reason=told) if told else down, held)
                 for name, engine in now.items():

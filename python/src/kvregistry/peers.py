@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from . import _fork
-from ._fleet import Change, doubtful, ending, final
+from ._fleet import Change, end_of, ended_for_good, may_be_data_loss
 from .client import Client
 from .engine import Rank, Summary, Worker
 from .errors import Down, Invalid, NotFound, RegistryError, Superseded, Unavailable, VersionChanged
@@ -305,7 +305,7 @@ class PeerCache:
                 return None
             latest = known or self.table._fleet.known(engine.name)
             newer = engine.generation > latest.generation if latest else not self.table._synced
-            if (reply.stale and not newer) or (not reply.settled and latest and doubtful(latest, engine)):
+            if (reply.stale and not newer) or (not reply.settled and latest and may_be_data_loss(latest, engine)):
                 raise Unavailable(f"the replica that answered is behind on {engine.name}")
 
         drops = []
@@ -405,7 +405,7 @@ class PeerCache:
             return []
         if peer in self._ahead:
             # The watch may still be telling of the time before the fetch. Only a later or an ended boot is sure.
-            ended = engine.boot_id == peer.engine.boot_id and final(engine)
+            ended = engine.boot_id == peer.engine.boot_id and ended_for_good(engine)
             if not ended and engine.generation <= peer.engine.generation:
                 return []
         reason = _verdict(peer.engine, engine)
@@ -431,7 +431,7 @@ class PeerCache:
             said, settled = None, error.settled
         except RegistryError:
             return False
-        reason = _verdict(peer.engine, said) if settled or not doubtful(peer.engine, said) else ""
+        reason = _verdict(peer.engine, said) if settled or not may_be_data_loss(peer.engine, said) else ""
         with self._lock:
             drops = self._remove(peer, reason) if reason and peer in self._ahead else []
         self._announce(drops)
@@ -444,7 +444,7 @@ def _same(a: Summary, b: Summary) -> bool:
 
 def _verdict(held: Summary, said: Summary | None) -> str:
     """Returns the reason to drop a peer of whose name the registry says this, or "" to keep it."""
-    if down := ending(held, said):
+    if down := end_of(held, said):
         return down.reason or "expired"
     return "" if said is not None and said.version == held.version else "version_changed"
 

@@ -3,9 +3,10 @@
 import logging
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
-from .._fleet import Change
+from .._fleet import Change, ended_for_good
 from ..client import Client
 from ..engine import Summary
 from ..errors import Down, Incompatible, NotFound, RegistryError, Superseded
@@ -57,7 +58,7 @@ class Verdicts:
         except Incompatible as error:
             return str(error) if self._settings.enforce_compatibility else None
         except Down as error:
-            return str(error) if error.reason != "expired" else None
+            return str(error) if ended_for_good(error) else None
         except NotFound:
             pass
         except RegistryError as error:
@@ -67,23 +68,23 @@ class Verdicts:
     def _changed(self, change: Change) -> None:
         engine = change.engine
         if engine.state == "down":
-            if engine.reason == "expired":
+            if not ended_for_good(engine):
                 self._keep(self._expired, engine.name, engine)
-            self._gone(engine, engine.reason)
+            self._gone(engine)
             return
         # The table forgets an expired boot, and so does not report that it was replaced.
         earlier = self._expired.pop(engine.name, None)
         if earlier is not None and earlier.boot_id != engine.boot_id:
-            self._gone(earlier, "superseded")
+            self._gone(replace(earlier, reason="superseded"))
         # An id can be live again: a registry that lost its data may have put two boots in the wrong order.
         for replica in engine.replicas:
             self._ended.pop(replica.engine_id, None)
 
-    def _gone(self, engine: Summary, reason: str) -> None:
-        why = f"{reason}: boot {engine.boot_id} of {engine.name}"
+    def _gone(self, engine: Summary) -> None:
+        why = f"{engine.reason}: boot {engine.boot_id} of {engine.name}"
         for replica in engine.replicas:
             if replica.engine_id:
-                if reason != "expired":
+                if ended_for_good(engine):
                     self._keep(self._ended, replica.engine_id, why)
                 self._on_gone(replica.engine_id, why)
 
