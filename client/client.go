@@ -1,7 +1,7 @@
 // Package client talks to a kvregistry.
 //
-// A Client has a method for each route, and builds three things that look after
-// themselves: a Registration for an engine's process, a Table for a router, and
+// A Client has a method for each route, and builds three things that run in the
+// background: a Registration for an engine's process, a Table for a router, and
 // a PeerCache for a connector. None of them ends the process or forgets what it
 // knows because the registry is away.
 //
@@ -46,7 +46,7 @@ type Options struct {
 	// Timeout bounds one attempt on one server, beyond a lookup's own wait. The
 	// default is 10 s. Renewals have shorter deadlines.
 	Timeout time.Duration
-	// Logger hears of failures that are retried in the background. Nil discards them.
+	// Logger gets the failures that are retried in the background. Nil discards them.
 	Logger *slog.Logger
 }
 
@@ -61,7 +61,7 @@ type Client struct {
 	cached    bool
 	// preferred indexes the server that answered last.
 	preferred *atomic.Int32
-	// silence is how long a watch may say nothing: two bookmarks and a margin.
+	// silence is how long a watch may send nothing before it is reopened: two bookmark intervals and a margin.
 	silence time.Duration
 }
 
@@ -84,10 +84,11 @@ func New(o Options) (*Client, error) {
 	if c.timeout < 0 {
 		return nil, fmt.Errorf("the timeout is %v: want a positive one", c.timeout)
 	}
-	var err error
-	if c.servers, err = parseServers(cmp.Or(strings.Join(o.Servers, ","), os.Getenv("KVREGISTRY_SERVER"), "http://127.0.0.1:7600")); err != nil {
+	servers, err := parseServers(cmp.Or(strings.Join(o.Servers, ","), os.Getenv("KVREGISTRY_SERVER"), "http://127.0.0.1:7600"))
+	if err != nil {
 		return nil, err
 	}
+	c.servers = servers
 	config, err := tlsConfig(o)
 	if err != nil {
 		return nil, err

@@ -11,6 +11,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/plan"
 )
 
@@ -69,8 +70,8 @@ func TestEveryRouteRoundTrips(t *testing.T) {
 	equal(t, "undrained", must(c.Undrain(ctx, "p", r.BootID))(t).State, engine.Ready)
 	e, _ := errors.AsType[*engine.Error](c.Evict(ctx, "p", uuid.NewString()))
 	equal(t, "evicting another boot", []string{string(e.Code), e.CurrentBootID}, []string{"superseded", r.BootID})
-	check(t, c.Evict(ctx, "d", d.BootID))
-	check(t, c.Release(ctx, r.Lease, engine.ReasonCrashed))
+	testkit.Check(t, c.Evict(ctx, "d", d.BootID))
+	testkit.Check(t, c.Release(ctx, r.Lease, engine.ReasonCrashed))
 	down := read(c.List(ctx, client.ListQuery{State: engine.Down}))(t).Engines
 	equal(t, "reasons", []string{down[0].Reason, down[1].Reason}, []string{"evicted", "crashed"})
 }
@@ -98,21 +99,21 @@ func TestAWaitingLookupOutlastsTheTimeout(t *testing.T) {
 
 func TestReadsFailOverAndStayWithTheServerThatAnswered(t *testing.T) {
 	t.Parallel()
-	broken, hanging, good := newRelay(t, sharedURL()), newRelay(t, sharedURL()), newRelay(t, sharedURL())
-	broken.cut()
-	hanging.set(hang)
+	broken, hanging, good := testkit.NewHTTPProxy(t, sharedURL()), testkit.NewHTTPProxy(t, sharedURL()), testkit.NewHTTPProxy(t, sharedURL())
+	broken.Cut()
+	hanging.Set(testkit.Hang)
 	publish(t, connect(t), "p", newBoot(engine.Prefill, 1, 0))
 	c := connect(t, broken.URL, hanging.URL, good.URL)
 	for range 3 {
 		equal(t, "name", read(c.Get(t.Context(), "p"))(t).Name, "p")
 	}
-	equal(t, "requests", []int{hanging.count("GET"), good.count("GET")}, []int{1, 3})
+	equal(t, "requests", []int{hanging.Count("GET"), good.Count("GET")}, []int{1, 3})
 }
 
 func TestAStaleAnswerIsTheLastResort(t *testing.T) {
 	t.Parallel()
-	stale, fresh := newRelay(t, sharedURL()), newRelay(t, sharedURL())
-	stale.set(func(w http.ResponseWriter, _ *http.Request) bool {
+	stale, fresh := testkit.NewHTTPProxy(t, sharedURL()), testkit.NewHTTPProxy(t, sharedURL())
+	stale.Set(func(w http.ResponseWriter, _ *http.Request) bool {
 		w.Header().Set(engine.HeaderStale, "7")
 		return false
 	})
@@ -121,7 +122,7 @@ func TestAStaleAnswerIsTheLastResort(t *testing.T) {
 	wantCode(t, err, engine.CodeNotFound)
 	equal(t, "with a fresh replica", freshness, client.Freshness{Settled: true})
 
-	fresh.cut()
+	fresh.Cut()
 	_, freshness, err = c.Get(t.Context(), "p")
 	wantCode(t, err, engine.CodeNotFound)
 	equal(t, "without one", freshness, client.Freshness{Stale: true, Age: 7 * time.Second})
@@ -129,10 +130,10 @@ func TestAStaleAnswerIsTheLastResort(t *testing.T) {
 
 func TestAnotherProgramsAnswerIsUnavailable(t *testing.T) {
 	t.Parallel()
-	r := newRelay(t, sharedURL())
-	c, lease := connect(t, r.URL), uuid.NewString()
+	proxy := testkit.NewHTTPProxy(t, sharedURL())
+	c, lease := connect(t, proxy.URL), uuid.NewString()
 	for _, status := range []int{http.StatusOK, http.StatusFound, http.StatusNotFound, http.StatusGone} {
-		r.set(func(w http.ResponseWriter, _ *http.Request) bool {
+		proxy.Set(func(w http.ResponseWriter, _ *http.Request) bool {
 			w.Header().Set("Location", sharedURL())
 			http.Error(w, "<html>", status)
 			return true
@@ -141,19 +142,20 @@ func TestAnotherProgramsAnswerIsUnavailable(t *testing.T) {
 		wantCode(t, err, engine.CodeUnavailable)
 	}
 
-	r.set(func(http.ResponseWriter, *http.Request) bool { panic(http.ErrAbortHandler) })
+	proxy.Set(func(http.ResponseWriter, *http.Request) bool { panic(http.ErrAbortHandler) })
 	_, err := c.Renew(t.Context(), lease)
-	if wantCode(t, err, engine.CodeUnavailable); strings.Contains(err.Error(), lease) || !strings.Contains(err.Error(), r.URL) {
+	wantCode(t, err, engine.CodeUnavailable)
+	if strings.Contains(err.Error(), lease) || !strings.Contains(err.Error(), proxy.URL) {
 		t.Errorf("%q should name the server and not the lease", err)
 	}
 }
 
 func TestARawWatchEndsWithItsCause(t *testing.T) {
 	t.Parallel()
-	r := newRelay(t, sharedURL())
-	c := connect(t, r.URL)
+	proxy := testkit.NewHTTPProxy(t, sharedURL())
+	c := connect(t, proxy.URL)
 	var seen []string
-	for event, err := range c.Watch(patient(t), client.Filter{Role: engine.Prefill}) {
+	for event, err := range c.Watch(waitContext(t), client.Filter{Role: engine.Prefill}) {
 		switch event.Type {
 		case engine.EventBookmark:
 			continue
@@ -161,7 +163,7 @@ func TestARawWatchEndsWithItsCause(t *testing.T) {
 			publish(t, c, "d", newBoot(engine.Decode, 1, 0))
 			publish(t, c, "p", newBoot(engine.Prefill, 1, 0))
 		default:
-			r.cut()
+			proxy.Cut()
 		}
 		seen = append(seen, event.Type+event.Engine.Name+string(engine.CodeOf(err)))
 	}

@@ -46,7 +46,8 @@ func newEventReader(r io.Reader, limit int) *eventReader {
 // splitLine takes LF, CRLF and CR, and drops a last line that has no end.
 func (e *eventReader) splitLine(data []byte, _ bool) (advance int, line []byte, err error) {
 	if e.afterCR && len(data) > 0 {
-		if e.afterCR = false; data[0] == '\n' {
+		e.afterCR = false
+		if data[0] == '\n' {
 			advance, data = 1, data[1:]
 		}
 	}
@@ -74,11 +75,13 @@ func (e *eventReader) next() (Event, error) {
 			kind, data = "", nil
 		}
 		field, value, _ := bytes.Cut(line, []byte(":"))
-		switch value = bytes.TrimPrefix(value, []byte(" ")); string(field) {
+		value = bytes.TrimPrefix(value, []byte(" "))
+		switch string(field) {
 		case "event":
 			kind = string(value)
 		case "data":
-			if data = append(append(data, value...), '\n'); len(data) > e.limit {
+			data = append(append(data, value...), '\n')
+			if len(data) > e.limit {
 				return Event{}, fmt.Errorf("an event is over %d bytes", e.limit)
 			}
 		}

@@ -20,8 +20,8 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// readPatience is how long a read waits for one server before it also asks the next.
-const readPatience = 2 * time.Second
+// readHedgeDelay is how long a read waits for one server before it also asks the next.
+const readHedgeDelay = 2 * time.Second
 
 // Freshness says how far a reply, or a refusal, can be trusted.
 type Freshness struct {
@@ -39,9 +39,9 @@ type request struct {
 	body         []byte
 	// timeout bounds each attempt.
 	timeout time.Duration
-	// patience, if set, is how long an attempt runs alone before the next server
+	// hedgeAfter, if set, is how long an attempt runs alone before the next server
 	// is asked as well. Requests whose order matters leave it zero.
-	patience time.Duration
+	hedgeAfter time.Duration
 	// err is a fault in the arguments, found while building the request.
 	err error
 }
@@ -55,7 +55,7 @@ type reply struct {
 }
 
 // do asks the servers in turn, from the one that answered last, until one gives
-// an answer that no other could improve on.
+// an answer that is not stale, unavailable or rate limited.
 func (c *Client) do(ctx context.Context, req request) reply {
 	if req.err != nil {
 		return reply{err: req.err}
@@ -64,23 +64,24 @@ func (c *Client) do(ctx context.Context, req request) reply {
 	replies := make(chan reply, len(c.servers))
 	var attempts sync.WaitGroup
 	defer attempts.Wait()
-	race, cancel := context.WithCancel(ctx)
+	attemptCtx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
 	var failed []reply
 	for started := 0; len(failed) < len(c.servers); {
-		var impatient <-chan time.Time
+		var hedge <-chan time.Time
 		if started < len(c.servers) {
 			server := (first + started) % len(c.servers)
-			attempts.Go(func() { replies <- c.attempt(race, server, req) })
-			if started++; req.patience > 0 {
-				impatient = time.After(req.patience)
+			attempts.Go(func() { replies <- c.attempt(attemptCtx, server, req) })
+			started++
+			if req.hedgeAfter > 0 {
+				hedge = time.After(req.hedgeAfter)
 			}
 		}
 		select {
 		case <-ctx.Done():
 			return reply{err: ctx.Err()}
-		case <-impatient:
+		case <-hedge:
 		case r := <-replies:
 			if code := engine.CodeOf(r.err); !r.Stale && code != engine.CodeUnavailable && code != engine.CodeRateLimited {
 				c.preferred.Store(int32(r.server))
@@ -92,12 +93,12 @@ func (c *Client) do(ctx context.Context, req request) reply {
 	if ctx.Err() != nil {
 		return reply{err: ctx.Err()}
 	}
-	return leastBad(failed)
+	return bestFallback(failed)
 }
 
-// leastBad prefers the youngest stale answer, then a refusal to serve now, and
+// bestFallback prefers the youngest stale answer, then a rate limit, and
 // otherwise says what went wrong on each server.
-func leastBad(replies []reply) reply {
+func bestFallback(replies []reply) reply {
 	var best *reply
 	var details []string
 	var retryAfter time.Duration
@@ -175,7 +176,7 @@ func seconds(header string) (d time.Duration, given bool) {
 }
 
 // refusal reads a problem document. Anything else comes from a proxy or another
-// program, whose 404 must not pass for an unknown engine.
+// program, whose 404 must not be mistaken for an unknown engine.
 func refusal(server string, resp *http.Response, body []byte) *engine.Error {
 	var e engine.Error
 	if strings.HasPrefix(resp.Header.Get("Content-Type"), "application/problem+json") && json.Unmarshal(body, &e) == nil && e.Code != "" {
@@ -205,7 +206,7 @@ func (c *Client) unreachable(ctx context.Context, server int, err error) *engine
 	}
 	if timeout, ok := errors.AsType[timeoutError](context.Cause(ctx)); ok {
 		err = timeout
-		c.http.CloseIdleConnections() // They probably lead into the same black hole.
+		c.http.CloseIdleConnections() // They would probably hang too.
 	}
 	return engine.Errorf(engine.CodeUnavailable, "%s: %v", c.servers[server], err)
 }

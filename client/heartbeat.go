@@ -39,13 +39,13 @@ func (r *Registration) renew(interval time.Duration) bool {
 	}
 	// Every server is asked within one interval, however many of them hang.
 	req := r.client.renewal(r.lease)
-	req.timeout, req.patience = interval, interval/time.Duration(len(r.client.servers))
+	req.timeout, req.hedgeAfter = interval, interval/time.Duration(len(r.client.servers))
 	renewed, _, err := decode[engine.Renewed](r.client.do(r.ctx, req))
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
-	case r.ctx.Err() != nil, publishes != r.publishes: // The answer is about the past.
+	case r.ctx.Err() != nil, publishes != r.publishes: // Closed, or a publication has made the answer out of date.
 	case engine.CodeOf(err) == engine.CodeLeaseNotFound:
 		if !r.dirty {
 			r.report(err)
@@ -54,7 +54,7 @@ func (r *Registration) renew(interval time.Duration) bool {
 	case err != nil:
 		r.report(err)
 		return false
-	case r.dirty && renewed.Seq <= r.wanted.Seq: // The publisher is at work.
+	case r.dirty && renewed.Seq <= r.wanted.Seq: // keepPublished is already sending the newer data.
 	case renewed.Seq == r.wanted.Seq:
 		r.report(nil)
 	default:
@@ -126,7 +126,7 @@ func sameSlice(a, b []engine.Worker) bool {
 // The methods below need r.mu.
 
 func (r *Registration) acknowledge(sent engine.Registration, registered *engine.Registered) {
-	// A generation belongs to one boot. Another's would let this one take the name back.
+	// The reply may describe a successor. Republishing with its generation would take the name back from it.
 	if registered.Engine.BootID == r.bootID {
 		r.wanted.Generation = max(r.wanted.Generation, registered.Engine.Generation)
 	}
@@ -158,7 +158,7 @@ func (r *Registration) markDirty() {
 	}
 }
 
-// report logs changes only, so that an outage is two lines and not a flood.
+// report sets the status. It logs only changes, so that an outage takes two lines.
 func (r *Registration) report(err error) {
 	switch was := r.status.Err; {
 	case err != nil && (was == nil || engine.CodeOf(err) != engine.CodeOf(was)):

@@ -18,6 +18,7 @@ import (
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/server"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
@@ -76,19 +77,12 @@ func connect(t testing.TB, servers ...string) *client.Client {
 func must[T any](v T, err error) func(testing.TB) T {
 	return func(t testing.TB) T {
 		t.Helper()
-		check(t, err)
+		testkit.Check(t, err)
 		return v
 	}
 }
 
 func read[T any](v T, _ client.Freshness, err error) func(testing.TB) T { return must(v, err) }
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 func wantCode(t testing.TB, err error, code engine.Code) {
 	t.Helper()
@@ -104,8 +98,8 @@ func equal[T any](t testing.TB, what string, got, want T) {
 	}
 }
 
-// patient ends when the test has waited long enough for anything.
-func patient(t testing.TB) context.Context {
+// waitContext has a deadline that only a failing test reaches.
+func waitContext(t testing.TB) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), 2*registrytest.Patience)
 	t.Cleanup(cancel)
 	return ctx
@@ -134,7 +128,7 @@ func publish(t testing.TB, c *client.Client, name string, r engine.Registration)
 
 func register(t testing.TB, c *client.Client, name string, r engine.Registration) *client.Registration {
 	t.Helper()
-	reg := must(c.Register(patient(t), name, r))(t)
+	reg := must(c.Register(waitContext(t), name, r))(t)
 	t.Cleanup(reg.Abandon)
 	return reg
 }
@@ -148,38 +142,38 @@ func awaitState(t testing.TB, c *client.Client, name string, state engine.State)
 	return s
 }
 
-// journal records callbacks.
-type journal[T any] struct {
+// callLog records callbacks.
+type callLog[T any] struct {
 	mu      sync.Mutex
 	entries []T
 }
 
-func (j *journal[T]) add(entry T) {
+func (j *callLog[T]) add(entry T) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.entries = append(j.entries, entry)
 }
 
-func (j *journal[T]) all() []T {
+func (j *callLog[T]) all() []T {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	return slices.Clone(j.entries)
 }
 
-func (j *journal[T]) await(t testing.TB, n int) []T {
+func (j *callLog[T]) await(t testing.TB, n int) []T {
 	t.Helper()
 	registrytest.Eventually(t, fmt.Sprint("there are ", n, " callbacks"), func() bool { return len(j.all()) >= n })
 	return j.all()
 }
 
 // watchTable returns a synced table, and its changes as "name state reason".
-func watchTable(t testing.TB, c *client.Client) (*client.Table, *journal[string]) {
+func watchTable(t testing.TB, c *client.Client) (*client.Table, *callLog[string]) {
 	t.Helper()
-	changes := &journal[string]{}
+	changes := &callLog[string]{}
 	table := c.NewTable(client.TableOptions{OnChange: func(s engine.Summary) {
 		changes.add(strings.TrimSpace(fmt.Sprintf("%s %s %s", s.Name, s.State, s.Reason)))
 	}})
 	t.Cleanup(table.Close)
-	check(t, table.Wait(patient(t)))
+	testkit.Check(t, table.Wait(waitContext(t)))
 	return table, changes
 }

@@ -18,10 +18,10 @@ type Peer struct {
 	// Workers are in rank order. Their duties are zero in the answer to a lookup.
 	Workers []PeerWorker
 
-	cache  *PeerCache
-	memory *memory
-	key    peerKey
-	done   chan struct{}
+	cache *PeerCache
+	boot  *cachedBoot
+	key   peerKey
+	done  chan struct{}
 }
 
 // Release lets go of the peer. Call it once for each Lookup or Handshake that
@@ -29,7 +29,7 @@ type Peer struct {
 func (p *Peer) Release() {
 	p.cache.mu.Lock()
 	defer p.cache.mu.Unlock()
-	p.cache.release(p.memory)
+	p.cache.release(p.boot)
 }
 
 // Done is closed when the answer has left the cache. For a held peer that means
@@ -54,21 +54,21 @@ type Drop struct {
 	Reason string
 }
 
-// identity names one state of a peer's memory.
-type identity struct{ name, bootID, version string }
+// bootVersion names one boot at one version.
+type bootVersion struct{ name, bootID, version string }
 
-func identify(s *engine.Summary) identity { return identity{s.Name, s.BootID, s.Version} }
+func bootVersionOf(s *engine.Summary) bootVersion { return bootVersion{s.Name, s.BootID, s.Version} }
 
-// memory is all that the cache has of one boot at one version. It is the unit
+// cachedBoot is all that the cache has of one boot at one version. It is the unit
 // that is held, evicted and dropped: a connector has one set of connections to a
 // peer, however many queries led to it.
-type memory struct {
+type cachedBoot struct {
 	summary *engine.Summary
 	workers map[engine.Rank]*engine.Worker
 	answers []*Peer
 	bytes   int64
 	holders int
-	// recency is nil once the memory is retired.
+	// recency is nil once the boot is retired: out of the cache, but perhaps still held.
 	recency *list.Element
 	// confirmed says that the watch has shown this version, so that whatever it
 	// shows next is newer.
@@ -78,28 +78,28 @@ type memory struct {
 	dropped chan struct{}
 }
 
-// matches reports whether s is this memory, in a state that can be looked up.
-func (m *memory) matches(s *engine.Summary) bool { return resolves(s, m.summary) }
+// matches reports whether s is this boot and version, in a state that can be looked up.
+func (b *cachedBoot) matches(s *engine.Summary) bool { return canLookUp(s, b.summary) }
 
-func resolves(s, fetched *engine.Summary) bool {
-	return s != nil && identify(s) == identify(fetched) && s.State != engine.Down && s.State != engine.Incomplete
+func canLookUp(s, fetched *engine.Summary) bool {
+	return s != nil && bootVersionOf(s) == bootVersionOf(fetched) && s.State != engine.Down && s.State != engine.Incomplete
 }
 
-// endedBy gives the reason why s, which does not match, retires the memory.
-func (m *memory) endedBy(s *engine.Summary) string {
-	if s != nil && s.BootID == m.summary.BootID && s.State != engine.Down {
+// dropReason says why the boot leaves the cache, given s, which does not match it.
+func (b *cachedBoot) dropReason(s *engine.Summary) string {
+	if s != nil && s.BootID == b.summary.BootID && s.State != engine.Down {
 		return DropVersionChanged
 	}
-	return fleet.EndOf(m.summary, s).Reason
+	return fleet.EndOf(b.summary, s).Reason
 }
 
-func (m *memory) drop() Drop {
-	d := Drop{Engine: *m.summary, Reason: m.reason}
-	layout := m.summary.Parallel.WithDefaults()
-	for _, rank := range slices.SortedFunc(maps.Keys(m.workers), func(a, b engine.Rank) int {
-		return cmp.Compare(layout.Index(a), layout.Index(b))
+func (b *cachedBoot) asDrop() Drop {
+	d := Drop{Engine: *b.summary, Reason: b.reason}
+	layout := b.summary.Parallel.WithDefaults()
+	for _, rank := range slices.SortedFunc(maps.Keys(b.workers), func(x, y engine.Rank) int {
+		return cmp.Compare(layout.Index(x), layout.Index(y))
 	}) {
-		d.Workers = append(d.Workers, *m.workers[rank])
+		d.Workers = append(d.Workers, *b.workers[rank])
 	}
 	return d
 }

@@ -26,32 +26,32 @@ type PeerCacheStats struct {
 	Entries      int
 	Bytes        int64
 	Hits, Misses int64
-	// Watch says whether the cache is hearing of restarts.
+	// Watch says whether the watch that invalidates the cache is working.
 	Watch TableStatus
 }
 
-// PeerCache keeps the answers to lookups and handshakes until the watch says that
-// they are over. A hit needs neither the network nor an allocation, so it works
+// PeerCache keeps the answers to lookups and handshakes until the watch reports
+// that they are out of date. A hit needs neither the network nor an allocation, so it works
 // while the registry is away. It is safe for concurrent use.
 type PeerCache struct {
 	client  *Client
 	options PeerCacheOptions
 	table   *Table
 	running sync.WaitGroup
-	// dropping makes the callbacks take turns.
+	// dropping makes the callbacks run one at a time.
 	dropping sync.Mutex
 
 	mu      sync.Mutex
 	closed  bool
 	stats   PeerCacheStats
 	answers map[peerKey]*Peer
-	// current has each name's memory that is not retired, and recency has the
+	// current has each name's boot that is not retired, and recency has the
 	// same, most recently used first.
-	current map[string]*memory
+	current map[string]*cachedBoot
 	recency list.List
 	// undropped also has the retired ones, until their callback has run.
-	undropped map[identity]*memory
-	// askers are the engines that cached handshakes were made for.
+	undropped map[bootVersion]*cachedBoot
+	// askers are the engines on whose behalf a handshake is cached.
 	askers  map[string]bool
 	fetches map[fetchKey]*fetch
 }
@@ -76,8 +76,8 @@ func (c *Client) NewPeerCache(o PeerCacheOptions) *PeerCache {
 	fresh := *c
 	fresh.cached = false
 	p := &PeerCache{
-		client: &fresh, options: o, table: c.idleTable(TableOptions{}),
-		answers: map[peerKey]*Peer{}, current: map[string]*memory{}, undropped: map[identity]*memory{},
+		client: &fresh, options: o, table: c.unstartedTable(TableOptions{}),
+		answers: map[peerKey]*Peer{}, current: map[string]*cachedBoot{}, undropped: map[bootVersion]*cachedBoot{},
 		askers: map[string]bool{}, fetches: map[fetchKey]*fetch{},
 	}
 	p.table.onEvent = p.invalidate
@@ -105,14 +105,14 @@ func (p *PeerCache) hold(ctx context.Context, key fetchKey) (*Peer, error) {
 		p.mu.Unlock()
 		return nil, ErrClosed
 	}
-	// Another pin than the cached one goes to the registry: the caller may have
-	// heard of a restart before the watch did.
+	// A query for another boot or version than the cached one goes to the registry:
+	// the caller may have learned of a restart before the watch did.
 	if peer := p.answers[key.peerKey]; peer != nil &&
 		(key.BootID == "" || strings.EqualFold(key.BootID, peer.Engine.BootID)) &&
 		(key.Version == "" || key.Version == peer.Engine.Version) {
 		p.stats.Hits++
-		peer.memory.holders++
-		p.recency.MoveToFront(peer.memory.recency)
+		peer.boot.holders++
+		p.recency.MoveToFront(peer.boot.recency)
 		p.mu.Unlock()
 		return peer, nil
 	}
@@ -136,8 +136,8 @@ func (p *PeerCache) Stats() PeerCacheStats {
 func (p *PeerCache) Close() {
 	p.table.Close()
 	p.mu.Lock()
-	for _, m := range p.current {
-		p.retire(m, DropClosed)
+	for _, b := range p.current {
+		p.retire(b, DropClosed)
 	}
 	p.closed = true
 	p.mu.Unlock()
@@ -146,64 +146,66 @@ func (p *PeerCache) Close() {
 
 // The methods below need p.mu.
 
-func (p *PeerCache) release(m *memory) {
-	if m.holders == 0 {
-		p.client.log.Error("a peer was released more often than it was held", "engine", m.summary.Name)
+func (p *PeerCache) release(b *cachedBoot) {
+	if b.holders == 0 {
+		p.client.log.Error("a peer was released more often than it was held", "engine", b.summary.Name)
 		return
 	}
-	if m.holders--; m.holders > 0 {
+	b.holders--
+	if b.holders > 0 {
 		return
 	}
-	if m.recency == nil {
-		p.drop(m)
+	if b.recency == nil {
+		p.drop(b)
 	} else {
-		p.shrink()
+		p.evictOverflow()
 	}
 }
 
-func (p *PeerCache) shrink() {
+func (p *PeerCache) evictOverflow() {
 	for e := p.recency.Back(); e != nil && (p.stats.Entries > p.options.MaxEntries || p.stats.Bytes > p.options.MaxBytes); {
-		m := e.Value.(*memory)
-		if e = e.Prev(); m.holders == 0 {
-			p.retire(m, DropCacheFull)
+		b := e.Value.(*cachedBoot)
+		e = e.Prev()
+		if b.holders == 0 {
+			p.retire(b, DropCacheFull)
 		}
 	}
 }
 
-// retire stops handing m out.
-func (p *PeerCache) retire(m *memory, reason string) {
-	for _, peer := range m.answers {
+// retire stops handing b out.
+func (p *PeerCache) retire(b *cachedBoot, reason string) {
+	for _, peer := range b.answers {
 		if p.answers[peer.key] == peer {
 			delete(p.answers, peer.key)
 		}
 		close(peer.done)
 	}
-	p.stats.Entries -= len(m.answers)
-	p.stats.Bytes -= m.bytes
-	p.recency.Remove(m.recency)
-	delete(p.current, m.summary.Name)
-	m.answers, m.bytes, m.recency, m.reason = nil, 0, nil, reason
-	if m.holders == 0 {
-		p.drop(m)
+	p.stats.Entries -= len(b.answers)
+	p.stats.Bytes -= b.bytes
+	p.recency.Remove(b.recency)
+	delete(p.current, b.summary.Name)
+	b.answers, b.bytes, b.recency, b.reason = nil, 0, nil, reason
+	if b.holders == 0 {
+		p.drop(b)
 	}
 }
 
-func (p *PeerCache) drop(m *memory) {
+func (p *PeerCache) drop(b *cachedBoot) {
 	if p.options.OnDrop == nil {
-		delete(p.undropped, identify(m.summary))
+		delete(p.undropped, bootVersionOf(b.summary))
 		return
 	}
-	m.dropped = make(chan struct{})
+	b.dropped = make(chan struct{})
 	callback := func() {
 		p.dropping.Lock()
-		p.options.OnDrop(m.drop())
+		p.options.OnDrop(b.asDrop())
 		p.dropping.Unlock()
 		p.mu.Lock()
-		delete(p.undropped, identify(m.summary))
+		delete(p.undropped, bootVersionOf(b.summary))
 		p.mu.Unlock()
-		close(m.dropped)
+		close(b.dropped)
 	}
-	if p.closed { // Close may be past its wait.
+	if p.closed { // Close may already have waited on p.running, so nothing may join it.
 		go callback()
 		return
 	}

@@ -12,12 +12,13 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
-func newCache(t testing.TB, c *client.Client, o client.PeerCacheOptions) (*client.PeerCache, *journal[client.Drop]) {
+func newCache(t testing.TB, c *client.Client, o client.PeerCacheOptions) (*client.PeerCache, *callLog[client.Drop]) {
 	t.Helper()
-	drops := &journal[client.Drop]{}
+	drops := &callLog[client.Drop]{}
 	if o.OnDrop == nil {
 		o.OnDrop = drops.add
 	}
@@ -29,7 +30,7 @@ func newCache(t testing.TB, c *client.Client, o client.PeerCacheOptions) (*clien
 
 func hold(t testing.TB, peers *client.PeerCache, name string) *client.Peer {
 	t.Helper()
-	return must(peers.Lookup(patient(t), client.LookupQuery{Name: name}))(t)
+	return must(peers.Lookup(waitContext(t), client.LookupQuery{Name: name}))(t)
 }
 
 func lookUp(t testing.TB, peers *client.PeerCache, name string) *client.Peer {
@@ -48,13 +49,13 @@ func awaitDone(t testing.TB, peer *client.Peer) {
 	}
 }
 
-// marker returns a function that waits until the cache has heard all that came
+// marker returns a function that waits until the cache has applied every event from
 // before the call, by ending a peer that the cache holds.
 func marker(t testing.TB, direct *client.Client, peers *client.PeerCache) (catchUp func()) {
 	s := publish(t, direct, "marker", newBoot(engine.Prefill, 1, 0))
 	peer := hold(t, peers, "marker") // Never released, so that it causes no drop.
 	return func() {
-		check(t, direct.Evict(t.Context(), "marker", s.BootID))
+		testkit.Check(t, direct.Evict(t.Context(), "marker", s.BootID))
 		awaitDone(t, peer)
 	}
 }
@@ -95,14 +96,14 @@ func TestARestartReplacesTheCachedBoot(t *testing.T) {
 
 func TestALateDropLeavesTheSuccessorCached(t *testing.T) {
 	t.Parallel()
-	r, direct := newRelay(t, sharedURL()), connect(t)
-	peers, drops := newCache(t, connect(t, r.URL), client.PeerCacheOptions{})
+	proxy, direct := testkit.NewHTTPProxy(t, sharedURL()), connect(t)
+	peers, drops := newCache(t, connect(t, proxy.URL), client.PeerCacheOptions{})
 	catchUp := marker(t, direct, peers)
 	publish(t, direct, "p", newBoot(engine.Prefill, 1, 0xa0))
 	lookUp(t, peers, "p")
 
 	// The watch has yet to deliver A's end, a boot in between, and B while it was incomplete.
-	resume := r.holdWatches(t)
+	resume := proxy.HoldWatches()
 	publish(t, direct, "p", newBoot(engine.Prefill, 1, 0xcc))
 	b := newBoot(engine.Prefill, 2, 0xb0)
 	publish(t, direct, "p", share(b, 0, 1))
@@ -129,13 +130,13 @@ func TestAFetchThatAChangeOvertookIsNotCached(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			r, direct, boot := newRelay(t, sharedURL()), connect(t), newBoot(engine.Prefill, 1, 0xa0)
-			peers, drops := newCache(t, connect(t, r.URL), client.PeerCacheOptions{})
+			proxy, direct, boot := testkit.NewHTTPProxy(t, sharedURL()), connect(t), newBoot(engine.Prefill, 1, 0xa0)
+			peers, drops := newCache(t, connect(t, proxy.URL), client.PeerCacheOptions{})
 			publish(t, direct, "p", boot)
 			catchUp := marker(t, direct, peers)
 
-			answered, deliver := r.holdFirstReply(t, "/p/workers")
-			var fetched journal[any]
+			answered, deliver := proxy.HoldFirstReply("/p/workers")
+			var fetched callLog[any]
 			go func() {
 				peer, err := peers.Lookup(t.Context(), client.LookupQuery{Name: "p"})
 				if err != nil {
@@ -156,33 +157,33 @@ func TestAFetchThatAChangeOvertookIsNotCached(t *testing.T) {
 
 func TestAPeerThatTheWatchNeverSawIsStillDropped(t *testing.T) {
 	t.Parallel()
-	r, direct := newRelay(t, sharedURL()), connect(t)
-	peers, drops := newCache(t, connect(t, r.URL), client.PeerCacheOptions{})
-	r.set(func(w http.ResponseWriter, req *http.Request) bool {
-		return strings.HasSuffix(req.URL.Path, "/watch") && hang(w, req)
+	proxy, direct := testkit.NewHTTPProxy(t, sharedURL()), connect(t)
+	peers, drops := newCache(t, connect(t, proxy.URL), client.PeerCacheOptions{})
+	proxy.Set(func(w http.ResponseWriter, req *http.Request) bool {
+		return strings.HasSuffix(req.URL.Path, "/watch") && testkit.Hang(w, req)
 	})
-	r.CloseClientConnections()
-	registrytest.Eventually(t, "the watch breaks", func() bool { return r.count("/watch") > 1 })
+	proxy.CloseClientConnections()
+	registrytest.Eventually(t, "the watch breaks", func() bool { return proxy.Count("/watch") > 1 })
 	publish(t, direct, "p", newBoot(engine.Prefill, 1, 0xa0))
 	lookUp(t, peers, "p")
-	check(t, direct.Evict(t.Context(), "p", ""))
-	r.heal()
-	r.CloseClientConnections()
+	testkit.Check(t, direct.Evict(t.Context(), "p", ""))
+	proxy.Heal()
+	proxy.CloseClientConnections()
 	equal(t, "drops", dropped(drops.await(t, 1)), []string{"p evicted 0xa0"})
 }
 
 func TestAStaleReplicaCannotRefillTheCacheWithADeadBoot(t *testing.T) {
 	t.Parallel()
 	// The replica that is behind is played by a second registry that has only boot A.
-	r, direct, behind := newRelay(t, sharedURL()), connect(t), newRelay(t, registrytest.Start(t, registrytest.Options{}).URL)
+	proxy, direct, behind := testkit.NewHTTPProxy(t, sharedURL()), connect(t), testkit.NewHTTPProxy(t, registrytest.Start(t, registrytest.Options{}).URL)
 	a := newBoot(engine.Prefill, 1, 0xa0)
 	a.Generation = publish(t, direct, "p", a).Generation
 	publish(t, connect(t, behind.URL), "p", a)
 	publish(t, direct, "p", withGeneration(newBoot(engine.Prefill, 1, 0xb0), time.Now().Add(time.Minute).UnixMilli()))
-	peers, _ := newCache(t, connect(t, r.URL), client.PeerCacheOptions{})
-	r.set(func(w http.ResponseWriter, req *http.Request) bool {
+	peers, _ := newCache(t, connect(t, proxy.URL), client.PeerCacheOptions{})
+	proxy.Set(func(w http.ResponseWriter, req *http.Request) bool {
 		w.Header().Set(engine.HeaderStale, "9")
-		behind.proxy.ServeHTTP(w, req)
+		behind.Upstream.ServeHTTP(w, req)
 		return true
 	})
 	_, err := peers.Lookup(t.Context(), client.LookupQuery{Name: "p"})
@@ -215,7 +216,7 @@ func TestTheDropWaitsForTheLastHolder(t *testing.T) {
 	publish(t, c, "d", newBoot(engine.Decode, 1, 0))
 	holders := []*client.Peer{hold(t, peers, "p"), hold(t, peers, "p"), must(peers.Handshake(t.Context(), client.HandshakeQuery{Producer: "p", Consumer: "d"}))(t)}
 
-	check(t, c.Evict(t.Context(), "p", ""))
+	testkit.Check(t, c.Evict(t.Context(), "p", ""))
 	for _, peer := range holders {
 		awaitDone(t, peer)
 	}
@@ -239,7 +240,7 @@ func TestAPeerThatReturnsWhileHeldIsNotDropped(t *testing.T) {
 	publish(t, c, "p", share(boot, 0, 1))
 	publish(t, c, "p", second)
 	before := hold(t, peers, "p")
-	check(t, c.Release(t.Context(), second.Lease, ""))
+	testkit.Check(t, c.Release(t.Context(), second.Lease, ""))
 	awaitDone(t, before)
 
 	publish(t, c, "p", share(boot, 1, 2))
@@ -257,7 +258,7 @@ func TestNewMemoryAtTheSameAddressesIsANewVersion(t *testing.T) {
 	reg := register(t, c, "p", boot)
 	old := lookUp(t, peers, "p")
 	boot.Workers[0].MemoryEpoch++
-	check(t, reg.SetWorkers(patient(t), boot.Workers))
+	testkit.Check(t, reg.SetWorkers(waitContext(t), boot.Workers))
 
 	equal(t, "drops", dropped(drops.await(t, 1)), []string{"p version_changed 0xa0"})
 	equal(t, "epoch", lookUp(t, peers, "p").Workers[0].MemoryEpoch, 1)
@@ -333,17 +334,18 @@ func TestAPeerIsNotHandedOutWhileItsDropRuns(t *testing.T) {
 
 func TestMissesShareOneFetchThatOutlivesItsFirstCaller(t *testing.T) {
 	t.Parallel()
-	r, direct := newRelay(t, sharedURL()), connect(t)
+	proxy, direct := testkit.NewHTTPProxy(t, sharedURL()), connect(t)
 	publish(t, direct, "p", newBoot(engine.Prefill, 1, 0xa0))
-	peers, drops := newCache(t, connect(t, r.URL), client.PeerCacheOptions{})
-	answered, deliver := r.holdFirstReply(t, "/workers")
+	peers, drops := newCache(t, connect(t, proxy.URL), client.PeerCacheOptions{})
+	answered, deliver := proxy.HoldFirstReply("/workers")
 	first, giveUp := context.WithCancel(t.Context())
-	var results journal[error]
+	var results callLog[error]
 	var callers sync.WaitGroup
 	ask := func(ctx context.Context) {
 		callers.Go(func() {
 			peer, err := peers.Lookup(ctx, client.LookupQuery{Name: "p"})
-			if results.add(err); err == nil {
+			results.add(err)
+			if err == nil {
 				peer.Release()
 			}
 		})
@@ -358,8 +360,8 @@ func TestMissesShareOneFetchThatOutlivesItsFirstCaller(t *testing.T) {
 	equal(t, "the first caller", errors.Is(results.await(t, 1)[0], context.Canceled), true)
 	deliver()
 	callers.Wait()
-	check(t, errors.Join(results.all()[1:]...))
-	equal(t, "fetches", r.count("/workers"), 1)
+	testkit.Check(t, errors.Join(results.all()[1:]...))
+	equal(t, "fetches", proxy.Count("/workers"), 1)
 	peers.Close()
 	equal(t, "drops, as no hold is left", len(drops.all()), 1)
 }

@@ -10,7 +10,7 @@ import (
 // fetchAttempts bounds the fetches of a peer that changes during each of them.
 const fetchAttempts = 5
 
-var errOvertaken = errors.New("the answer may be out of date")
+var errOutdated = errors.New("the answer may be out of date")
 
 type fetchKey struct {
 	peerKey
@@ -22,20 +22,20 @@ type fetch struct {
 	key     fetchKey
 	cancel  context.CancelFunc
 	waiters int
-	// touched has the names that the cache heard of since the request was sent,
+	// changed has the names whose entry changed since the request was sent,
 	// and is true for those whose boot ended.
-	touched map[string]bool
+	changed map[string]bool
 	done    chan struct{}
 	peer    *Peer
 	err     error
 }
 
-// join needs p.mu.
+// join adds a waiter to the fetch of key, and starts one if there is none. It needs p.mu.
 func (p *PeerCache) join(key fetchKey) *fetch {
 	f := p.fetches[key]
 	if f == nil {
 		ctx, cancel := context.WithCancel(p.table.ctx)
-		f = &fetch{key: key, cancel: cancel, touched: map[string]bool{}, done: make(chan struct{})}
+		f = &fetch{key: key, cancel: cancel, changed: map[string]bool{}, done: make(chan struct{})}
 		p.fetches[key] = f
 		p.running.Go(func() { p.run(ctx, f) })
 	}
@@ -52,8 +52,11 @@ func (p *PeerCache) await(ctx context.Context, f *fetch) (*Peer, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if f.peer != nil {
-		p.release(f.peer.memory)
-	} else if f.waiters--; f.waiters == 0 && p.fetches[f.key] == f {
+		p.release(f.peer.boot)
+		return nil, ctx.Err()
+	}
+	f.waiters--
+	if f.waiters == 0 && p.fetches[f.key] == f {
 		delete(p.fetches, f.key)
 		f.cancel()
 	}
@@ -69,21 +72,22 @@ func (p *PeerCache) run(ctx context.Context, f *fetch) {
 
 		p.mu.Lock()
 		if err == nil {
-			p.awaitDrop(ctx, identify(&answer.Engine))
-			err = p.admit(ctx, f, answer, r)
+			p.awaitDrop(ctx, bootVersionOf(&answer.Engine))
+			err = p.cacheAnswer(ctx, f, answer, r)
 		}
-		if errors.Is(err, errOvertaken) && attempt < fetchAttempts {
-			clear(f.touched)
+		if errors.Is(err, errOutdated) && attempt < fetchAttempts {
+			clear(f.changed)
 			p.mu.Unlock()
 			continue
 		}
 		switch {
 		case err != nil && p.table.ctx.Err() != nil:
 			err = ErrClosed
-		case errors.Is(err, errOvertaken):
+		case errors.Is(err, errOutdated):
 			err = engine.Errorf(engine.CodeUnavailable, "the registry's answer for %q disagreed with its watch %d times; try again", answer.Engine.Name, attempt)
 		}
-		if f.err = err; p.fetches[f.key] == f {
+		f.err = err
+		if p.fetches[f.key] == f {
 			delete(p.fetches, f.key)
 		}
 		p.mu.Unlock()
@@ -100,86 +104,90 @@ func (p *PeerCache) request(key fetchKey) request {
 	return p.client.handshake(key.handshake)
 }
 
-// awaitDrop lets a callback for the same memory finish first, or it would tear
+// awaitDrop lets a callback for the same boot and version finish first, or it would tear
 // down what the new holder is about to set up. It unlocks p.mu meanwhile.
-func (p *PeerCache) awaitDrop(ctx context.Context, id identity) {
-	for m := p.undropped[id]; m != nil && m.dropped != nil && ctx.Err() == nil; m = p.undropped[id] {
+func (p *PeerCache) awaitDrop(ctx context.Context, id bootVersion) {
+	for ctx.Err() == nil {
+		b := p.undropped[id]
+		if b == nil || b.dropped == nil {
+			return
+		}
 		p.mu.Unlock()
 		select {
-		case <-m.dropped:
+		case <-b.dropped:
 		case <-ctx.Done():
 		}
 		p.mu.Lock()
 	}
 }
 
-// admit caches the answer and holds it for every waiter. It needs p.mu.
-func (p *PeerCache) admit(ctx context.Context, f *fetch, answer *Handshake, r reply) error {
+// cacheAnswer caches the answer and holds it for every waiter. It needs p.mu.
+func (p *PeerCache) cacheAnswer(ctx context.Context, f *fetch, answer *Handshake, r reply) error {
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
 	s := &answer.Engine
-	watched, m := p.table.known(s.Name), p.current[s.Name]
+	watched, b := p.table.known(s.Name), p.current[s.Name]
 	var cached *engine.Summary
-	if m != nil {
-		cached = m.summary
+	if b != nil {
+		cached = b.summary
 	}
-	_, touched := f.touched[s.Name]
-	if f.touched[f.key.asker()] || overtaken(s, watched, touched, r.Freshness) || overtaken(s, cached, touched, r.Freshness) {
-		return errOvertaken
+	_, changed := f.changed[s.Name]
+	if f.changed[f.key.asker()] || mayBeOutdated(s, watched, changed, r.Freshness) || mayBeOutdated(s, cached, changed, r.Freshness) {
+		return errOutdated
 	}
-	if m != nil && !m.matches(s) {
-		p.retire(m, m.endedBy(s))
-		m = nil
+	if b != nil && !b.matches(s) {
+		p.retire(b, b.dropReason(s))
+		b = nil
 	}
-	if m == nil {
-		m = p.install(s, resolves(watched, s))
+	if b == nil {
+		b = p.install(s, canLookUp(watched, s))
 	}
 	peer := p.answers[f.key.peerKey]
-	if peer == nil || peer.memory != m {
-		peer = p.store(m, f.key.peerKey, answer, int64(len(r.body)))
+	if peer == nil || peer.boot != b {
+		peer = p.store(b, f.key.peerKey, answer, int64(len(r.body)))
 	}
 	f.peer = peer
-	m.holders += f.waiters
-	p.recency.MoveToFront(m.recency)
-	p.shrink()
+	b.holders += f.waiters
+	p.recency.MoveToFront(b.recency)
+	p.evictOverflow()
 	return nil
 }
 
-// overtaken reports whether what the cache knows may be newer than the answer.
+// mayBeOutdated reports whether what the cache knows may be newer than the answer.
 // A fresh answer is newer than all that was known before it was asked for.
-func overtaken(answer, known *engine.Summary, touched bool, f Freshness) bool {
+func mayBeOutdated(answer, known *engine.Summary, changed bool, f Freshness) bool {
 	switch {
-	case known == nil, resolves(known, answer):
+	case known == nil, canLookUp(known, answer):
 		return false
 	case known.BootID != answer.BootID:
-		return known.Generation >= answer.Generation && (touched || !f.Settled)
+		return known.Generation >= answer.Generation && (changed || !f.Settled)
 	default:
-		return touched || f.Stale || known.EndedForGood() && !f.Settled
+		return changed || f.Stale || known.EndedForGood() && !f.Settled
 	}
 }
 
-// install makes s the name's current memory. A boot that returns while it is
+// install makes s the name's current boot. A boot that returns while it is
 // still held keeps its holders, and is not dropped.
-func (p *PeerCache) install(s *engine.Summary, confirmed bool) *memory {
-	m := p.undropped[identify(s)]
-	if m == nil {
-		m = &memory{workers: map[engine.Rank]*engine.Worker{}}
-		p.undropped[identify(s)] = m
+func (p *PeerCache) install(s *engine.Summary, confirmed bool) *cachedBoot {
+	b := p.undropped[bootVersionOf(s)]
+	if b == nil {
+		b = &cachedBoot{workers: map[engine.Rank]*engine.Worker{}}
+		p.undropped[bootVersionOf(s)] = b
 	}
-	m.summary, m.confirmed, m.recency = s, confirmed, p.recency.PushFront(m)
-	p.current[s.Name] = m
-	p.touch(s.Name, false)
-	return m
+	b.summary, b.confirmed, b.recency = s, confirmed, p.recency.PushFront(b)
+	p.current[s.Name] = b
+	p.markChanged(s.Name, false)
+	return b
 }
 
-func (p *PeerCache) store(m *memory, key peerKey, answer *Handshake, bytes int64) *Peer {
-	peer := &Peer{Engine: answer.Engine, Workers: answer.Workers, cache: p, memory: m, key: key, done: make(chan struct{})}
+func (p *PeerCache) store(b *cachedBoot, key peerKey, answer *Handshake, bytes int64) *Peer {
+	peer := &Peer{Engine: answer.Engine, Workers: answer.Workers, cache: p, boot: b, key: key, done: make(chan struct{})}
 	for i := range peer.Workers {
-		m.workers[peer.Workers[i].Rank] = &peer.Workers[i].Worker
+		b.workers[peer.Workers[i].Rank] = &peer.Workers[i].Worker
 	}
-	m.summary, m.answers = &answer.Engine, append(m.answers, peer)
-	m.bytes += bytes
+	b.summary, b.answers = &answer.Engine, append(b.answers, peer)
+	b.bytes += bytes
 	p.stats.Entries++
 	p.stats.Bytes += bytes
 	p.answers[key] = peer
@@ -189,8 +197,9 @@ func (p *PeerCache) store(m *memory, key peerKey, answer *Handshake, bytes int64
 	return peer
 }
 
-func (p *PeerCache) touch(name string, ended bool) {
+// markChanged tells the fetches in flight that their answer for name may be out of date.
+func (p *PeerCache) markChanged(name string, ended bool) {
 	for _, f := range p.fetches {
-		f.touched[name] = f.touched[name] || ended
+		f.changed[name] = f.changed[name] || ended
 	}
 }

@@ -8,65 +8,67 @@ import (
 	"github.com/kvregistry/kvregistry/internal/fleet"
 )
 
-// invalidate retires what an event ends. Fetches can run ahead of the watch, so
-// where the order of the two is unknown, the registry is asked.
+// invalidate retires the boots that an event ends or changes. A fetch can be newer
+// than the watch, so where it is unknown which of the two is, the registry is asked.
 func (p *PeerCache) invalidate(ctx context.Context, e Event, changes []engine.Summary) {
-	// The value says that the memory is to go unless the registry vouches for it.
-	unsure := map[*memory]bool{}
+	// The boots to ask about. Those marked true are retired if the registry cannot be reached.
+	toVerify := map[*cachedBoot]bool{}
 
 	p.mu.Lock()
-	for i := range e.Engines { // A snapshot also has the boots that ended unseen.
-		p.touch(e.Engines[i].Name, false)
+	for i := range e.Engines { // A snapshot also lists down boots that the table never had, which are in no change.
+		p.markChanged(e.Engines[i].Name, false)
 	}
 	for i := range changes {
 		s := &changes[i]
-		p.touch(s.Name, s.EndedForGood())
+		p.markChanged(s.Name, s.EndedForGood())
 		if s.State == engine.Down && p.askers[s.Name] { // Its next boot may have another layout.
 			delete(p.askers, s.Name)
 			maps.DeleteFunc(p.answers, func(key peerKey, _ *Peer) bool { return key.asker() == s.Name })
 		}
-		switch m := p.current[s.Name]; {
-		case m == nil:
-		case m.matches(s):
-			m.confirmed = true
-		case m.confirmed, s.BootID == m.summary.BootID && s.EndedForGood(), s.BootID != m.summary.BootID && s.Generation > m.summary.Generation:
-			p.retire(m, m.endedBy(s))
-		case s.BootID == m.summary.BootID:
-			unsure[m] = true
+		switch b := p.current[s.Name]; {
+		case b == nil:
+		case b.matches(s):
+			b.confirmed = true
+		case b.confirmed, s.BootID == b.summary.BootID && s.EndedForGood(),
+			s.BootID != b.summary.BootID && s.Generation > b.summary.Generation:
+			p.retire(b, b.dropReason(s))
+		case s.BootID == b.summary.BootID:
+			toVerify[b] = true
 		}
 	}
 	// A boot that came and went while the watch was away is in no change.
 	if e.Type != engine.EventEngine {
-		for name, m := range p.current {
-			if m.confirmed || unsure[m] || e.Type == engine.EventDown && e.Engine.Name != name {
+		for name, b := range p.current {
+			if b.confirmed || toVerify[b] || e.Type == engine.EventDown && e.Engine.Name != name {
 				continue
 			}
-			if m.confirmed = m.matches(p.table.known(name)); !m.confirmed {
-				unsure[m] = false
+			b.confirmed = b.matches(p.table.known(name))
+			if !b.confirmed {
+				toVerify[b] = false
 			}
 		}
 	}
 	p.mu.Unlock()
 
 	reachable := true
-	for m, suspect := range unsure {
-		if reachable || suspect {
-			reachable = p.verify(ctx, m, suspect, reachable)
+	for b, contradicted := range toVerify {
+		if reachable || contradicted {
+			reachable = p.verify(ctx, b, contradicted, reachable)
 		}
 	}
 }
 
-// verify retires m if the registry has moved on, and reports whether it answered.
-func (p *PeerCache) verify(ctx context.Context, m *memory, suspect, reachable bool) bool {
+// verify retires b if the registry has another boot or version, and reports whether it answered.
+func (p *PeerCache) verify(ctx context.Context, b *cachedBoot, contradicted, reachable bool) bool {
 	p.mu.Lock()
-	ours := m.summary
+	cached := b.summary
 	p.mu.Unlock()
 
 	var now *engine.Summary
 	var freshness Freshness
 	if reachable {
-		req := p.client.readEngine(ours.Name, "", nil)
-		req.timeout = 2 * readPatience
+		req := p.client.readEngine(cached.Name, "", nil)
+		req.timeout = 2 * readHedgeDelay
 		var err error
 		now, freshness, err = decode[engine.Summary](p.client.do(ctx, req))
 		reachable = !freshness.Stale && (err == nil || engine.CodeOf(err) == engine.CodeNotFound)
@@ -75,15 +77,15 @@ func (p *PeerCache) verify(ctx context.Context, m *memory, suspect, reachable bo
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch {
-	case m.recency == nil, ctx.Err() != nil:
+	case b.recency == nil, ctx.Err() != nil:
 	case !reachable:
-		if suspect {
-			p.retire(m, m.endedBy(p.table.known(ours.Name)))
+		if contradicted {
+			p.retire(b, b.dropReason(p.table.known(cached.Name)))
 		}
-	case m.matches(now), !freshness.Settled && fleet.MayBeDataLoss(ours, now):
+	case b.matches(now), !freshness.Settled && fleet.MayBeDataLoss(cached, now):
 	default:
-		p.touch(ours.Name, false)
-		p.retire(m, m.endedBy(now))
+		p.markChanged(cached.Name, false)
+		p.retire(b, b.dropReason(now))
 	}
 	return reachable
 }

@@ -40,7 +40,7 @@ type Registration struct {
 	accepted *engine.Registration
 	// dirty is set while wanted has to be sent.
 	dirty bool
-	// publishes counts acknowledgements, to tell a renewal that one overtook.
+	// publishes counts acknowledgements, so that a renewal can tell that one came while it was in flight.
 	publishes int
 	// refused are the last workers that the registry would not take.
 	refused []engine.Worker
@@ -50,7 +50,7 @@ type Registration struct {
 	changed chan struct{}
 }
 
-// RegistrationStatus is a Registration's view of itself.
+// RegistrationStatus is the state of a Registration's lease.
 type RegistrationStatus struct {
 	// Engine is the registry's answer to the last publication, or zero before the first.
 	Engine engine.Summary

@@ -15,6 +15,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
@@ -36,46 +37,62 @@ func awaitEnd(t testing.TB, reg *client.Registration) error {
 	return reg.Err()
 }
 
-// The process does nothing for ten TTLs, so nothing but the registration's own
-// goroutines can hold the lease.
+// outlastTTL returns once a lease that is granted now, and never renewed, has expired.
+// By then any earlier lease of the same TTL has been renewed or is gone.
+func outlastTTL(t testing.TB, ttl int) {
+	t.Helper()
+	c := must(client.New(client.Options{Namespace: uuid.NewString()}))(t)
+	defer c.Close()
+	publish(t, c, "control", withTTL(newBoot(engine.Prefill, 1, 0), ttl))
+	awaitState(t, c, "control", engine.Down)
+}
+
+// expectNoOutage fails if the table has seen p change. A second engine proves that the watch has caught up.
+func expectNoOutage(t testing.TB, changes *callLog[string]) {
+	t.Helper()
+	publish(t, connect(t), "last", newBoot(engine.Prefill, 1, 0))
+	equal(t, "changes", changes.await(t, 2), []string{"p ready", "last ready"})
+}
+
 func TestAnIdleEngineKeepsItsLease(t *testing.T) {
 	t.Parallel()
-	r := newRelay(t, sharedURL())
-	register(t, connect(t, r.URL), "p", withTTL(newBoot(engine.Prefill, 1, 0), 2))
+	proxy := testkit.NewHTTPProxy(t, sharedURL())
+	register(t, connect(t, proxy.URL), "p", withTTL(newBoot(engine.Prefill, 1, 0), 2))
 	_, changes := watchTable(t, connect(t))
-	time.Sleep(10 * 2 * time.Second)
-	equal(t, "changes", changes.all(), []string{"p ready"})
-	equal(t, "publications", r.count("PUT"), 1)
+	outlastTTL(t, 2)
+	outlastTTL(t, 2)
+	expectNoOutage(t, changes)
+	equal(t, "publications", proxy.Count("PUT"), 1)
 }
 
 func TestAHangDoesNotCostTheLease(t *testing.T) {
 	t.Parallel()
 	const ttl = 6
-	cases := map[string]func(t *testing.T) (hung *relay){
-		"one renewal": func(t *testing.T) *relay {
-			r := newRelay(t, sharedURL())
-			register(t, connect(t, r.URL), "p", withTTL(newBoot(engine.Prefill, 1, 0), ttl))
+	cases := map[string]func(t *testing.T) (hung *testkit.HTTPProxy){
+		"one renewal": func(t *testing.T) *testkit.HTTPProxy {
+			proxy := testkit.NewHTTPProxy(t, sharedURL())
+			register(t, connect(t, proxy.URL), "p", withTTL(newBoot(engine.Prefill, 1, 0), ttl))
 			var hung atomic.Bool
-			r.set(func(w http.ResponseWriter, req *http.Request) bool { return !hung.Swap(true) && hang(w, req) })
-			return r
+			proxy.Set(func(w http.ResponseWriter, req *http.Request) bool { return !hung.Swap(true) && testkit.Hang(w, req) })
+			return proxy
 		},
-		"two servers of three": func(t *testing.T) *relay {
-			a, b := newRelay(t, sharedURL()), newRelay(t, sharedURL())
+		"two servers of three": func(t *testing.T) *testkit.HTTPProxy {
+			a, b := testkit.NewHTTPProxy(t, sharedURL()), testkit.NewHTTPProxy(t, sharedURL())
 			register(t, connect(t, a.URL, b.URL, sharedURL()), "p", withTTL(newBoot(engine.Prefill, 1, 0), ttl))
-			a.set(hang)
-			b.set(hang)
+			a.Set(testkit.Hang)
+			b.Set(testkit.Hang)
 			return b
 		},
-		"a publication": func(t *testing.T) *relay {
-			r := newRelay(t, sharedURL())
-			reg := register(t, connect(t, r.URL), "p", withTTL(newBoot(engine.Prefill, 1, 0), ttl))
-			r.set(func(w http.ResponseWriter, req *http.Request) bool {
-				return req.Method == http.MethodPut && hang(w, req)
+		"a publication": func(t *testing.T) *testkit.HTTPProxy {
+			proxy := testkit.NewHTTPProxy(t, sharedURL())
+			reg := register(t, connect(t, proxy.URL), "p", withTTL(newBoot(engine.Prefill, 1, 0), ttl))
+			proxy.Set(func(w http.ResponseWriter, req *http.Request) bool {
+				return req.Method == http.MethodPut && testkit.Hang(w, req)
 			})
 			ctx, cancel := context.WithCancel(t.Context())
 			cancel()
 			equal(t, "error", errors.Is(reg.SetReady(ctx, false), context.Canceled), true)
-			return r
+			return proxy
 		},
 	}
 	for name, start := range cases {
@@ -83,9 +100,9 @@ func TestAHangDoesNotCostTheLease(t *testing.T) {
 			t.Parallel()
 			hung := start(t)
 			_, changes := watchTable(t, connect(t))
-			time.Sleep((ttl + 2) * time.Second)
-			equal(t, "changes", changes.all(), []string{"p ready"})
-			if hung.count("/renew") == 0 {
+			outlastTTL(t, ttl)
+			expectNoOutage(t, changes)
+			if hung.Count("/renew") == 0 {
 				t.Error("no renewal met the fault")
 			}
 		})
@@ -94,24 +111,24 @@ func TestAHangDoesNotCostTheLease(t *testing.T) {
 
 func TestALostLeaseIsRepublishedUnderTheSameBoot(t *testing.T) {
 	t.Parallel()
-	r, direct := newRelay(t, sharedURL()), connect(t)
-	reg := register(t, connect(t, r.URL), "p", withTTL(newBoot(engine.Prefill, 2, 0), 2))
+	proxy, direct := testkit.NewHTTPProxy(t, sharedURL()), connect(t)
+	reg := register(t, connect(t, proxy.URL), "p", withTTL(newBoot(engine.Prefill, 2, 0), 2))
 	before := reg.Status().Engine
-	r.cut()
+	proxy.Cut()
 	equal(t, "reason", awaitState(t, direct, "p", engine.Down).Reason, engine.ReasonExpired)
 	if status := reg.Status(); status.Held || status.Err == nil || reg.Err() != nil {
 		t.Fatalf("while cut off, the status is %+v and the error %v", status, reg.Err())
 	}
-	r.heal()
+	proxy.Heal()
 	equal(t, "summary", *awaitState(t, direct, "p", engine.Ready), before)
-	check(t, reg.Wait(patient(t)))
+	testkit.Check(t, reg.Wait(waitContext(t)))
 }
 
 func TestRegisteringWaitsForTheRegistry(t *testing.T) {
 	t.Parallel()
-	r := newRelay(t, sharedURL())
-	r.cut()
-	c := connect(t, r.URL)
+	proxy := testkit.NewHTTPProxy(t, sharedURL())
+	proxy.Cut()
+	c := connect(t, proxy.URL)
 	soon, cancel := context.WithTimeout(t.Context(), time.Second)
 	defer cancel()
 	if _, err := c.Register(soon, "p", newBoot(engine.Prefill, 1, 0)); !errors.Is(err, context.DeadlineExceeded) {
@@ -123,21 +140,21 @@ func TestRegisteringWaitsForTheRegistry(t *testing.T) {
 	reg := must(c.RegisterInBackground("p", boot))(t)
 	defer reg.Abandon()
 	equal(t, "a change during the outage", errors.Is(reg.SetReady(soon, false), context.DeadlineExceeded), true)
-	r.heal()
-	check(t, reg.Wait(patient(t)))
+	proxy.Heal()
+	testkit.Check(t, reg.Wait(waitContext(t)))
 	s := read(c.Get(t.Context(), "p"))(t)
 	equal(t, "boot and state", []string{s.BootID, string(s.State)}, []string{reg.BootID(), "unready"})
 }
 
 // The refusals are stand-ins, as a real registry gives them only under load or a full quota.
-func TestPassingRefusalsAreRetried(t *testing.T) {
+func TestTransientRefusalsAreRetried(t *testing.T) {
 	t.Parallel()
-	r := newRelay(t, sharedURL())
+	proxy := testkit.NewHTTPProxy(t, sharedURL())
 	refusals := make(chan [2]any, 3)
 	refusals <- [2]any{http.StatusTooManyRequests, engine.CodeRateLimited}
 	refusals <- [2]any{http.StatusServiceUnavailable, engine.CodeUnavailable}
 	refusals <- [2]any{http.StatusInsufficientStorage, engine.CodeStoreFull}
-	r.set(func(w http.ResponseWriter, _ *http.Request) bool {
+	proxy.Set(func(w http.ResponseWriter, _ *http.Request) bool {
 		if len(refusals) == 0 {
 			return false
 		}
@@ -149,8 +166,8 @@ func TestPassingRefusalsAreRetried(t *testing.T) {
 		return true
 	})
 	started := time.Now()
-	register(t, connect(t, r.URL), "p", newBoot(engine.Prefill, 1, 0))
-	equal(t, "publications", r.count("PUT"), 4)
+	register(t, connect(t, proxy.URL), "p", newBoot(engine.Prefill, 1, 0))
+	equal(t, "publications", proxy.Count("PUT"), 4)
 	if took := time.Since(started); took < 2*time.Second {
 		t.Errorf("three pauses of about a second took only %v", took)
 	}
@@ -164,8 +181,8 @@ func TestARankConflictIsRetriedUntilTheRankIsFree(t *testing.T) {
 	rival := must(c.RegisterInBackground("p", share(boot, 1, 2)))(t)
 	defer rival.Abandon()
 	registrytest.Eventually(t, "the rival is refused", func() bool { return engine.CodeOf(rival.Status().Err) == engine.CodeRankConflict })
-	check(t, holder.Close(t.Context()))
-	check(t, rival.Wait(patient(t)))
+	testkit.Check(t, holder.Close(t.Context()))
+	testkit.Check(t, rival.Wait(waitContext(t)))
 	equal(t, "state", read(c.Get(t.Context(), "p"))(t).State, engine.Ready)
 }
 
@@ -183,8 +200,8 @@ func TestFinalRefusalsEndARegistration(t *testing.T) {
 	wantCode(t, err, engine.CodeSpecConflict)
 
 	successor := register(t, c, "restarted", newBoot(engine.Prefill, 1, 0))
-	check(t, c.Evict(t.Context(), "evicted", ""))
-	check(t, crasher.CloseCrashed(t.Context()))
+	testkit.Check(t, c.Evict(t.Context(), "evicted", ""))
+	testkit.Check(t, crasher.CloseCrashed(t.Context()))
 
 	e, _ := errors.AsType[*engine.Error](awaitEnd(t, old))
 	equal(t, "superseded", []string{string(e.Code), e.CurrentBootID}, []string{"superseded", successor.BootID()})
@@ -193,7 +210,7 @@ func TestFinalRefusalsEndARegistration(t *testing.T) {
 		equal(t, "ended", []string{string(e.Code), e.Reason}, []string{"down", reason})
 	}
 	wantCode(t, old.SetReady(t.Context(), true), engine.CodeSuperseded)
-	check(t, old.CloseCrashed(t.Context()))
+	testkit.Check(t, old.CloseCrashed(t.Context()))
 	equal(t, "the successor", *read(c.Get(t.Context(), "restarted"))(t), successor.Status().Engine)
 }
 
@@ -202,7 +219,7 @@ func TestClosingReleasesAndAbandoningDoesNot(t *testing.T) {
 	c := connect(t)
 	closed := register(t, c, "closed", newBoot(engine.Prefill, 1, 0))
 	for range 2 {
-		check(t, closed.Close(t.Context()))
+		testkit.Check(t, closed.Close(t.Context()))
 	}
 	equal(t, "error", errors.Is(closed.Err(), client.ErrClosed), true)
 	equal(t, "closed", read(c.Get(t.Context(), "closed"))(t).Reason, engine.ReasonStopped)
@@ -216,13 +233,13 @@ func TestConcurrentUpdatesAllLand(t *testing.T) {
 	c, boot := connect(t), newBoot(engine.Prefill, 1, 0)
 	reg := register(t, c, "p", boot)
 	boot.Workers[0].KVBaseAddrs[0] = 0xbad // The registration has its own copy.
-	check(t, reg.SetReady(patient(t), true))
+	testkit.Check(t, reg.SetReady(waitContext(t), true))
 	equal(t, "addresses", read(c.Lookup(t.Context(), client.LookupQuery{Name: "p"}))(t).Workers[0].KVBaseAddrs, []engine.Address{0})
 
 	var updates sync.WaitGroup
 	for range 8 {
 		updates.Go(func() {
-			if err := errors.Join(reg.SetWorkers(patient(t), boot.Workers), reg.SetReady(patient(t), false)); err != nil {
+			if err := errors.Join(reg.SetWorkers(waitContext(t), boot.Workers), reg.SetReady(waitContext(t), false)); err != nil {
 				t.Error(err)
 			}
 		})
@@ -241,9 +258,9 @@ func TestARefusedUpdateKeepsTheEarlierWorkers(t *testing.T) {
 	bad.Host = "0.0.0.0"
 	wantCode(t, reg.SetWorkers(t.Context(), []engine.Worker{bad}), engine.CodeInvalid)
 	bad.Host, bad.KVBaseAddrs = "192.0.2.1", make([]engine.Address, 4097)
-	wantCode(t, reg.SetWorkers(patient(t), []engine.Worker{bad}), engine.CodeTooLarge)
+	wantCode(t, reg.SetWorkers(waitContext(t), []engine.Worker{bad}), engine.CodeTooLarge)
 
-	check(t, reg.SetReady(patient(t), false))
+	testkit.Check(t, reg.SetReady(waitContext(t), false))
 	equal(t, "workers", read(c.Lookup(t.Context(), client.LookupQuery{Name: "p"}))(t).Workers, boot.Workers)
 }
 
@@ -260,18 +277,18 @@ func TestARestartedProcessTakesOverItsLease(t *testing.T) {
 func TestTheNewestBootWinsAfterAWipe(t *testing.T) {
 	t.Parallel()
 	first := registrytest.Start(t, registrytest.Options{})
-	oldPath, newPath := newRelay(t, first.URL), newRelay(t, first.URL)
+	oldPath, newPath := testkit.NewHTTPProxy(t, first.URL), testkit.NewHTTPProxy(t, first.URL)
 	old := register(t, connect(t, oldPath.URL), "p", withTTL(newBoot(engine.Prefill, 1, 0), 3))
-	oldPath.cut() // It never hears that it was superseded.
+	oldPath.Cut() // It never hears that it was superseded.
 	newer := register(t, connect(t, newPath.URL), "p", withTTL(newBoot(engine.Prefill, 1, 0), 3))
 	generation := newer.Status().Engine.Generation
-	newPath.cut()
+	newPath.Cut()
 	first.Stop()
 
 	wiped := connect(t, registrytest.Start(t, registrytest.Options{Listen: strings.TrimPrefix(first.URL, "http://")}).URL)
-	oldPath.heal()
+	oldPath.Heal()
 	equal(t, "the first to return", awaitState(t, wiped, "p", engine.Ready).BootID, old.BootID())
-	newPath.heal()
+	newPath.Heal()
 	wantCode(t, awaitEnd(t, old), engine.CodeSuperseded)
 	s := awaitState(t, wiped, "p", engine.Ready)
 	equal(t, "the winner", []any{s.BootID, s.Generation}, []any{newer.BootID(), generation})

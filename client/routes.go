@@ -29,7 +29,7 @@ type PeerWorker struct {
 
 // Publish declares everything that one lease holds, once. Register also keeps it published.
 func (c *Client) Publish(ctx context.Context, name string, r *engine.Registration) (*engine.Registered, error) {
-	return written[engine.Registered](c.do(ctx, c.publication(name, r)))
+	return decodeValue[engine.Registered](c.do(ctx, c.publication(name, r)))
 }
 
 func (c *Client) publication(name string, r *engine.Registration) request {
@@ -38,7 +38,7 @@ func (c *Client) publication(name string, r *engine.Registration) request {
 
 // Renew renews a lease once. engine.CodeLeaseNotFound means "publish again".
 func (c *Client) Renew(ctx context.Context, lease string) (*engine.Renewed, error) {
-	return written[engine.Renewed](c.do(ctx, c.renewal(lease)))
+	return decodeValue[engine.Renewed](c.do(ctx, c.renewal(lease)))
 }
 
 func (c *Client) renewal(lease string) request {
@@ -47,7 +47,7 @@ func (c *Client) renewal(lease string) request {
 
 func (c *Client) leaseRequest(method, lease, rest string) request {
 	lease, err := engine.ParseUUID("lease", lease)
-	return request{method: method, path: c.path("/leases/" + lease + rest), timeout: c.timeout, patience: readPatience, err: err}
+	return request{method: method, path: c.path("/leases/" + lease + rest), timeout: c.timeout, hedgeAfter: readHedgeDelay, err: err}
 }
 
 // Release gives up a lease, with engine.ReasonStopped (the default) or engine.ReasonCrashed.
@@ -118,12 +118,12 @@ func (c *Client) Transfer(ctx context.Context, producer, consumer string, o plan
 
 // Drain takes an engine out of routing. It can still be looked up.
 func (c *Client) Drain(ctx context.Context, name string, req engine.DrainRequest) (*engine.Summary, error) {
-	return written[engine.Summary](c.do(ctx, c.writeEngine(http.MethodPut, name, "/drain", req)))
+	return decodeValue[engine.Summary](c.do(ctx, c.writeEngine(http.MethodPut, name, "/drain", req)))
 }
 
 // Undrain ends a drain. bootID, unless empty, must be the current boot.
 func (c *Client) Undrain(ctx context.Context, name, bootID string) (*engine.Summary, error) {
-	return written[engine.Summary](c.do(ctx, c.writeEngine(http.MethodDelete, name, "/drain", engine.DrainRequest{BootID: bootID})))
+	return decodeValue[engine.Summary](c.do(ctx, c.writeEngine(http.MethodDelete, name, "/drain", engine.DrainRequest{BootID: bootID})))
 }
 
 // Evict ends a boot for good: the current one if bootID is empty. Another boot
@@ -139,9 +139,9 @@ func (c *Client) Namespaces(ctx context.Context) (*engine.Namespaces, Freshness,
 	return decode[engine.Namespaces](c.do(ctx, c.read("/v1/namespaces", nil)))
 }
 
-// Status returns the account that one replica gives of itself.
+// Status returns one replica's health and counters.
 func (c *Client) Status(ctx context.Context) (*engine.Status, error) {
-	return written[engine.Status](c.do(ctx, c.read("/v1/status", nil)))
+	return decodeValue[engine.Status](c.do(ctx, c.read("/v1/status", nil)))
 }
 
 func (c *Client) path(rest string) string { return "/v1/namespaces/" + c.namespace + rest }
@@ -153,7 +153,7 @@ func (c *Client) read(path string, query url.Values) request {
 		}
 		query.Set("consistency", "cached")
 	}
-	return request{method: http.MethodGet, path: path, query: query, timeout: c.timeout, patience: readPatience}
+	return request{method: http.MethodGet, path: path, query: query, timeout: c.timeout, hedgeAfter: readHedgeDelay}
 }
 
 func (r request) waiting(wait time.Duration) request {
@@ -170,8 +170,9 @@ func (c *Client) readEngine(name, rest string, query url.Values) request {
 func (c *Client) write(method, path string, body any) request {
 	req := request{method: method, path: path}
 	if body != nil {
-		var err error
-		if req.body, err = json.Marshal(body); err != nil {
+		encoded, err := json.Marshal(body)
+		req.body = encoded
+		if err != nil {
 			req.err = engine.Errorf(engine.CodeInvalid, "the request cannot be written as JSON: %v", err)
 		}
 	}
@@ -197,8 +198,8 @@ func decode[T any](r reply) (*T, Freshness, error) {
 	return v, r.Freshness, nil
 }
 
-// written is decode for replies that say nothing of freshness.
-func written[T any](r reply) (*T, error) {
+// decodeValue is decode for replies that say nothing of freshness.
+func decodeValue[T any](r reply) (*T, error) {
 	v, _, err := decode[T](r)
 	return v, err
 }

@@ -32,7 +32,7 @@ type TableStatus struct {
 	Synced bool
 	// Connected is false while the table has no watch, and Err says why.
 	Connected bool
-	// Settled means that the table is the registry's word. Otherwise it may
+	// Settled means that the table equals the registry's list. Otherwise it may
 	// still hold engines that are gone.
 	Settled bool
 	Err     error
@@ -52,8 +52,8 @@ type Table struct {
 	stop    context.CancelFunc
 	running sync.WaitGroup
 	// answered is closed by the first snapshot, or by a refusal before it.
-	answered chan struct{}
-	answer   func()
+	answered     chan struct{}
+	markAnswered func()
 
 	mu     sync.RWMutex
 	fleet  *fleet.Fleet
@@ -62,15 +62,15 @@ type Table struct {
 
 // NewTable starts to watch, and returns at once. Close the table when done.
 func (c *Client) NewTable(o TableOptions) *Table {
-	t := c.idleTable(o)
+	t := c.unstartedTable(o)
 	t.running.Go(t.follow)
 	return t
 }
 
-func (c *Client) idleTable(o TableOptions) *Table {
+func (c *Client) unstartedTable(o TableOptions) *Table {
 	t := &Table{client: c, options: o, fleet: fleet.New(), answered: make(chan struct{})}
 	t.ctx, t.stop = context.WithCancel(context.Background())
-	t.answer = sync.OnceFunc(func() { close(t.answered) })
+	t.markAnswered = sync.OnceFunc(func() { close(t.answered) })
 	return t
 }
 
@@ -195,10 +195,11 @@ func (t *Table) follow() {
 	server := int(t.client.preferred.Load())
 	for failures := 0; ; failures++ {
 		started := time.Now()
-		var err error
-		if server, err = t.followOnce(server); t.ctx.Err() != nil {
+		next, err := t.followOnce(server)
+		if t.ctx.Err() != nil {
 			return
 		}
+		server = next
 		if time.Since(started) > 2*time.Second {
 			failures = 0
 		}
@@ -212,47 +213,48 @@ func (t *Table) follow() {
 }
 
 // followOnce follows one connection, and returns the server to try next. The
-// error is nil if it left for a better one.
+// error is nil if it ended the watch to move to a settled server.
 func (t *Table) followOnce(first int) (next int, err error) {
-	var scout sync.WaitGroup
-	defer scout.Wait()
-	ctx, leave := context.WithCancel(t.ctx)
-	defer leave()
-	better := make(chan int, 1)
-	var scouting bool
+	var search sync.WaitGroup
+	defer search.Wait()
+	ctx, cancel := context.WithCancel(t.ctx)
+	defer cancel()
+	settled := make(chan int, 1)
+	var searching bool
 	for event, broken := range t.client.watch(ctx, t.options.Filter, first) {
-		if next, err = event.server+1, broken; err != nil {
+		next, err = event.server+1, broken
+		if err != nil {
 			break
 		}
 		t.apply(event.Event)
-		if !scouting && len(t.client.servers) > 1 {
-			scouting = true
-			scout.Go(func() {
-				if server, ok := t.scout(ctx, event.server); ok {
-					better <- server
-					leave()
+		if !searching && len(t.client.servers) > 1 {
+			searching = true
+			search.Go(func() {
+				if server, ok := t.findSettledServer(ctx, event.server); ok {
+					settled <- server
+					cancel()
 				}
 			})
 		}
 	}
-	if len(better) > 0 {
-		return <-better, nil
+	if len(settled) > 0 {
+		return <-settled, nil
 	}
 	return next, err
 }
 
-// scout looks for a settled server whenever the current one is not: a replica
-// that has lost etcd streams bookmarks for ever, and no news.
-func (t *Table) scout(ctx context.Context, current int) (server int, found bool) {
-	for retry.Sleep(ctx, jitter(readPatience)) {
+// findSettledServer looks for a settled server whenever the current one is not: a replica
+// that has lost etcd keeps its stream alive with bookmarks, but reports no changes.
+func (t *Table) findSettledServer(ctx context.Context, current int) (server int, found bool) {
+	for retry.Sleep(ctx, jitter(readHedgeDelay)) {
 		if t.Status().Settled {
 			continue
 		}
-		if server, found = t.client.settledServer(ctx, current); found {
-			break
+		if server, found := t.client.probeOtherServers(ctx, current); found {
+			return server, true
 		}
 	}
-	return server, found
+	return 0, false
 }
 
 func (t *Table) apply(e Event) {
@@ -278,7 +280,7 @@ func (t *Table) apply(e Event) {
 		t.options.OnStatus(now)
 	}
 	if now.Synced {
-		t.answer()
+		t.markAnswered()
 	}
 }
 
@@ -297,6 +299,6 @@ func (t *Table) disconnected(err error) {
 		t.options.OnStatus(now)
 	}
 	if code != engine.CodeUnavailable && code != engine.CodeRateLimited {
-		t.answer()
+		t.markAnswered()
 	}
 }

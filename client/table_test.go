@@ -10,6 +10,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/plan"
 )
@@ -23,21 +24,21 @@ func names(engines []engine.Summary) (list []string) {
 
 func TestATableConvergesAfterADisconnection(t *testing.T) {
 	t.Parallel()
-	r, direct := newRelay(t, sharedURL()), connect(t)
+	proxy, direct := testkit.NewHTTPProxy(t, sharedURL()), connect(t)
 	for _, name := range []string{"drained", "gone", "restarted", "unchanged"} {
 		publish(t, direct, name, newBoot(engine.Prefill, 1, 0))
 	}
-	table, changes := watchTable(t, connect(t, r.URL))
-	r.cut()
+	table, changes := watchTable(t, connect(t, proxy.URL))
+	proxy.Cut()
 	registrytest.Eventually(t, "the table notices", func() bool { return !table.Status().Connected })
 	kept, status := table.Engines()
 	equal(t, "while away", []any{len(kept), status.Synced, status.Settled, engine.CodeOf(status.Err)}, []any{4, true, false, engine.CodeUnavailable})
 
 	must(direct.Drain(t.Context(), "drained", engine.DrainRequest{}))(t)
-	check(t, direct.Evict(t.Context(), "gone", ""))
+	testkit.Check(t, direct.Evict(t.Context(), "gone", ""))
 	publish(t, direct, "new", newBoot(engine.Prefill, 1, 0))
 	publish(t, direct, "restarted", newBoot(engine.Prefill, 1, 0))
-	r.heal()
+	proxy.Heal()
 	changes.await(t, 9)
 	table.Close()
 	equal(t, "changes", changes.all()[4:], []string{"drained draining", "gone down evicted", "new ready", "restarted down superseded", "restarted ready"})
@@ -47,11 +48,11 @@ func TestATableConvergesAfterADisconnection(t *testing.T) {
 
 func TestASilentStreamIsReplaced(t *testing.T) {
 	t.Parallel()
-	r := newRelay(t, sharedURL())
-	c := connect(t, r.URL, sharedURL())
+	proxy := testkit.NewHTTPProxy(t, sharedURL())
+	c := connect(t, proxy.URL, sharedURL())
 	c.SetSilence(time.Second)
 	_, changes := watchTable(t, c)
-	r.holdWatches(t)
+	proxy.HoldWatches()
 	publish(t, connect(t), "p", newBoot(engine.Prefill, 1, 0))
 	equal(t, "changes", changes.await(t, 1), []string{"p ready"})
 }
@@ -72,10 +73,10 @@ func TestAHangingServerDoesNotDelayAnUnsettledTable(t *testing.T) {
 	var options registrytest.Options
 	options.Registry.Settle = time.Hour
 	registry := registrytest.Start(t, options)
-	hanging := newRelay(t, registry.URL)
-	hanging.set(hang)
+	hanging := testkit.NewHTTPProxy(t, registry.URL)
+	hanging.Set(testkit.Hang)
 	_, changes := watchTable(t, connect(t, registry.URL, hanging.URL))
-	registrytest.Eventually(t, "the other server is tried", func() bool { return hanging.count("/engines") > 0 })
+	registrytest.Eventually(t, "the other server is tried", func() bool { return hanging.Count("/engines") > 0 })
 	// At one attempt on the other server for each event, these would outlast the test's patience.
 	direct := connect(t, registry.URL)
 	for i := range 50 {
@@ -86,10 +87,10 @@ func TestAHangingServerDoesNotDelayAnUnsettledTable(t *testing.T) {
 
 func TestAnUnsyncedTableIsNotAnEmptyFleet(t *testing.T) {
 	t.Parallel()
-	r := newRelay(t, sharedURL())
-	r.cut()
-	var statuses journal[client.TableStatus]
-	table := connect(t, r.URL).NewTable(client.TableOptions{OnStatus: statuses.add})
+	proxy := testkit.NewHTTPProxy(t, sharedURL())
+	proxy.Cut()
+	var statuses callLog[client.TableStatus]
+	table := connect(t, proxy.URL).NewTable(client.TableOptions{OnStatus: statuses.add})
 	defer table.Close()
 	soon, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
 	defer cancel()
@@ -97,20 +98,20 @@ func TestAnUnsyncedTableIsNotAnEmptyFleet(t *testing.T) {
 	_, err := table.PairsWith("p")
 	wantCode(t, err, engine.CodeUnavailable)
 
-	r.heal()
-	check(t, table.Wait(patient(t)))
+	proxy.Heal()
+	testkit.Check(t, table.Wait(waitContext(t)))
 	equal(t, "statuses", statuses.all(), []client.TableStatus{{Synced: true, Connected: true, Settled: true}})
 	_, err = table.PairsWith("p")
 	wantCode(t, err, engine.CodeNotFound)
 
 	refused := connect(t).NewTable(client.TableOptions{Filter: client.Filter{Role: "router"}})
 	defer refused.Close()
-	wantCode(t, refused.Wait(patient(t)), engine.CodeInvalid)
+	wantCode(t, refused.Wait(waitContext(t)), engine.CodeInvalid)
 }
 
 func TestATablePairsAndRoutesWithoutTheNetwork(t *testing.T) {
 	t.Parallel()
-	r, direct := newRelay(t, sharedURL()), connect(t)
+	proxy, direct := testkit.NewHTTPProxy(t, sharedURL()), connect(t)
 	canary := newBoot(engine.Decode, 2, 0)
 	canary.Model.Revision = "next"
 	for name, boot := range map[string]engine.Registration{
@@ -120,9 +121,9 @@ func TestATablePairsAndRoutesWithoutTheNetwork(t *testing.T) {
 		publish(t, direct, name, boot)
 	}
 	must(direct.Drain(t.Context(), "drained", engine.DrainRequest{}))(t)
-	check(t, direct.Evict(t.Context(), "gone", ""))
-	table, _ := watchTable(t, connect(t, r.URL))
-	r.cut()
+	testkit.Check(t, direct.Evict(t.Context(), "gone", ""))
+	table, _ := watchTable(t, connect(t, proxy.URL))
+	proxy.Cut()
 
 	equal(t, "p's partners", names(must(table.PairsWith("p"))(t)), []string{"both", "d"})
 	for _, name := range []string{"p", "d", "both", "canary", "drained"} {
@@ -159,11 +160,12 @@ func TestServingOutlastsTheRegistry(t *testing.T) {
 
 			registry.Stop()
 			dying.Abandon()
-			time.Sleep(3 * ttl * time.Second)
+			time.Sleep(3 * ttl * time.Second) // The outage must outlast the leases, and a stopped registry gives no signal.
 			equal(t, "a hit meanwhile", lookUp(t, peers, "p").Engine.BootID, boot.BootID)
 			_, err := peers.Lookup(t.Context(), client.LookupQuery{Name: "dies"})
 			wantCode(t, err, engine.CodeUnavailable)
-			if options.Listen = strings.TrimPrefix(registry.URL, "http://"); wipe {
+			options.Listen = strings.TrimPrefix(registry.URL, "http://")
+			if wipe {
 				registrytest.Start(t, options)
 			} else {
 				registry.Restart()
@@ -181,15 +183,15 @@ func TestServingOutlastsTheRegistry(t *testing.T) {
 			}
 			registrytest.Eventually(t, "the dead engine goes", func() bool { _, ok := table.Get("dies"); return !ok })
 			equal(t, "drops", len(drops.all()), 0)
-			check(t, errors.Join(processes[0].Err(), processes[1].Err()))
+			testkit.Check(t, errors.Join(processes[0].Err(), processes[1].Err()))
 		})
 	}
 }
 
 func TestAWatchFailsOverFromAServerThatNeverAnswers(t *testing.T) {
 	t.Parallel()
-	r := newRelay(t, sharedURL())
-	r.set(hang)
-	table, _ := watchTable(t, connect(t, r.URL, sharedURL()))
-	equal(t, "attempts and state", []any{r.count("/watch"), table.Status().Connected}, []any{1, true})
+	proxy := testkit.NewHTTPProxy(t, sharedURL())
+	proxy.Set(testkit.Hang)
+	table, _ := watchTable(t, connect(t, proxy.URL, sharedURL()))
+	equal(t, "attempts and state", []any{proxy.Count("/watch"), table.Status().Connected}, []any{1, true})
 }

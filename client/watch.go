@@ -36,9 +36,9 @@ func (c *Client) watch(ctx context.Context, f Filter, first int) iter.Seq2[serve
 		var failed []reply
 		for i := range c.servers {
 			server := (first + i) % len(c.servers)
-			var heard bool
+			var gotEvent bool
 			err := c.stream(ctx, server, f, func(e Event) bool {
-				heard = true
+				gotEvent = true
 				return yield(servedEvent{e, server}, nil)
 			})
 			if err == nil {
@@ -47,13 +47,13 @@ func (c *Client) watch(ctx context.Context, f Filter, first int) iter.Seq2[serve
 			if ctx.Err() != nil {
 				err = ctx.Err()
 			}
-			if code := engine.CodeOf(err); heard || code != engine.CodeUnavailable && code != engine.CodeRateLimited {
+			if code := engine.CodeOf(err); gotEvent || code != engine.CodeUnavailable && code != engine.CodeRateLimited {
 				yield(servedEvent{server: server}, err)
 				return
 			}
 			failed = append(failed, reply{err: err})
 		}
-		yield(servedEvent{server: first}, leastBad(failed).err)
+		yield(servedEvent{server: first}, bestFallback(failed).err)
 	}
 }
 
@@ -61,11 +61,11 @@ func (c *Client) watch(ctx context.Context, f Filter, first int) iter.Seq2[serve
 func (c *Client) stream(ctx context.Context, server int, f Filter, handle func(Event) bool) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	patience := c.timeout
+	openTimeout := c.timeout
 	if len(c.servers) > 1 {
-		patience = min(patience, 2*readPatience)
+		openTimeout = min(openTimeout, 2*readHedgeDelay)
 	}
-	opening := time.AfterFunc(patience, func() { cancel(timeoutError(patience)) })
+	opening := time.AfterFunc(openTimeout, func() { cancel(timeoutError(openTimeout)) })
 	defer opening.Stop()
 	resp, err := c.send(ctx, server, request{method: http.MethodGet, path: c.path("/watch"), query: f.values()})
 	if err != nil {
@@ -78,7 +78,7 @@ func (c *Client) stream(ctx context.Context, server int, f Filter, handle func(E
 	}
 	opening.Stop()
 
-	events := newEventReader(&guardedReader{resp.Body, c.silence, cancel}, maxEventBytes)
+	events := newEventReader(&silenceTimeoutReader{resp.Body, c.silence, cancel}, maxEventBytes)
 	for {
 		event, err := events.next()
 		if errors.Is(err, io.EOF) {
@@ -93,25 +93,25 @@ func (c *Client) stream(ctx context.Context, server int, f Filter, handle func(E
 	}
 }
 
-// guardedReader cancels a stream that stays silent. Only the time spent in Read
+// silenceTimeoutReader cancels a stream that stays silent. Only the time spent in Read
 // counts, so that a slow callback is not taken for a dead server.
-type guardedReader struct {
+type silenceTimeoutReader struct {
 	io.Reader
 	silence time.Duration
 	cancel  context.CancelCauseFunc
 }
 
-func (g *guardedReader) Read(p []byte) (int, error) {
+func (g *silenceTimeoutReader) Read(p []byte) (int, error) {
 	defer time.AfterFunc(g.silence, func() { g.cancel(timeoutError(g.silence)) }).Stop()
 	return g.Reader.Read(p)
 }
 
-// settledServer finds a server, other than the given one, that is settled.
-func (c *Client) settledServer(ctx context.Context, other int) (int, bool) {
+// probeOtherServers finds a server, other than the current one, that is settled.
+func (c *Client) probeOtherServers(ctx context.Context, current int) (int, bool) {
 	req := c.Cached().read(c.path("/engines"), ListQuery{EngineID: "-"}.values())
-	req.timeout = readPatience
+	req.timeout = readHedgeDelay
 	for server := range c.servers {
-		if server == other {
+		if server == current {
 			continue
 		}
 		if list, _, err := decode[engine.List](c.attempt(ctx, server, req)); err == nil && list.Settled {

@@ -14,8 +14,8 @@ import (
 	"github.com/go-json-experiment/json/jsontext"
 )
 
-// lenient reads what people send for numbers and bytes. It is built once, as
-// it caches per type.
+// lenient accepts numbers in quotes and any form of base64. It is built once,
+// as it caches per type.
 var lenient = json.JoinOptions(json.RejectUnknownMembers(true), json.WithUnmarshalers(json.JoinUnmarshalers(
 	json.UnmarshalFunc(decodeInteger[int]),
 	json.UnmarshalFunc(decodeInteger[int64]),

@@ -65,7 +65,7 @@ func CodeOf(err error) Code {
 	return ""
 }
 
-// invalid names a field, its value and the way out. Long values are cut, so
+// invalid names a field, its value and how to correct it. Long values are cut, so
 // that an error never echoes a whole request.
 func invalid(field string, value any, format string, args ...any) *Error {
 	shown := fmt.Sprint(value)

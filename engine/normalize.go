@@ -18,7 +18,8 @@ const (
 
 // normalize brings a spec to the one form in which two of them are compared.
 func (s *Spec) normalize(limits Limits) (err error) {
-	if s.Role, err = ParseRole("role", string(s.Role)); err != nil {
+	s.Role, err = ParseRole("role", string(s.Role))
+	if err != nil {
 		return err
 	}
 	given := string(s.Connector)
@@ -26,13 +27,15 @@ func (s *Spec) normalize(limits Limits) (err error) {
 	if !slices.Contains(Connectors(), s.Connector) {
 		return invalid("connector", given, "want one of %v", Connectors())
 	}
-	if s.Endpoint = strings.TrimSpace(s.Endpoint); s.Endpoint != "" {
+	s.Endpoint = strings.TrimSpace(s.Endpoint)
+	if s.Endpoint != "" {
 		if err := checkEndpoint(s.Endpoint); err != nil {
 			return err
 		}
 	}
 	if b := s.Bootstrap; b != nil {
-		if b.Host, err = parseHost("bootstrap.host", b.Host); err != nil {
+		b.Host, err = parseHost("bootstrap.host", b.Host)
+		if err != nil {
 			return err
 		}
 		if err := checkRange("bootstrap.port", b.Port, 1, maxPort); err != nil {
@@ -74,7 +77,7 @@ func (s *Spec) normalizeParallel(limits Limits) error {
 	if err := cmp.Or(p.checkSizes(), checkRange("parallel.dp_offset", p.DPOffset, 0, maxCount)); err != nil {
 		return err
 	}
-	// The halves are checked first, so that the whole product cannot overflow.
+	// The two partial products are checked first, so that the whole product cannot overflow.
 	if p.DP*p.PP > limits.Workers || p.TP*p.PCP > limits.Workers || p.Size() > limits.Workers {
 		return Errorf(CodeTooLarge, "parallel is dp %d x pp %d x tp %d x pcp %d, over the limit of %d workers an engine", p.DP, p.PP, p.TP, p.PCP, limits.Workers)
 	}
@@ -154,7 +157,8 @@ func (s *Spec) normalizeExtra() error {
 	if len(extra) > maxExtraBytes {
 		return Errorf(CodeTooLarge, "extra has %d bytes, over the limit of %d; large data belongs in a worker's payload", len(extra), maxExtraBytes)
 	}
-	if s.Extra = []byte(extra); len(extra) == len("{}") {
+	s.Extra = []byte(extra)
+	if len(extra) == len("{}") {
 		s.Extra = nil
 	}
 	return nil

@@ -63,10 +63,12 @@ func (l Limits) WithDefaults() Limits {
 // first field that is wrong.
 func (r *Registration) Normalize(limits Limits) (err error) {
 	limits = limits.WithDefaults()
-	if r.BootID, err = ParseUUID("boot_id", r.BootID); err != nil {
+	r.BootID, err = ParseUUID("boot_id", r.BootID)
+	if err != nil {
 		return err
 	}
-	if r.Lease, err = ParseUUID("lease", r.Lease); err != nil {
+	r.Lease, err = ParseUUID("lease", r.Lease)
+	if err != nil {
 		return err
 	}
 	if r.Lease == r.BootID {
@@ -115,7 +117,8 @@ func (w *Worker) normalize(field string, p Parallel, limits Limits) (err error) 
 			return invalid(field+".rank."+axis.name, axis.rank, "want 0 to %d, as parallel.%s is %d", axis.size-1, axis.name, axis.size)
 		}
 	}
-	if w.Host, err = parseHost(field+".host", w.Host); err != nil {
+	w.Host, err = parseHost(field+".host", w.Host)
+	if err != nil {
 		return err
 	}
 	if len(w.Ports) == 0 || len(w.Ports) > 16 {
@@ -172,7 +175,8 @@ type DrainRequest struct {
 // Normalize checks the request and makes its boot id canonical.
 func (d *DrainRequest) Normalize() (err error) {
 	if d.BootID != "" {
-		if d.BootID, err = ParseUUID("boot_id", d.BootID); err != nil {
+		d.BootID, err = ParseUUID("boot_id", d.BootID)
+		if err != nil {
 			return err
 		}
 	}

@@ -81,7 +81,7 @@ type Namespace struct {
 	Engines map[State]int `json:"engines"`
 }
 
-// Status is one replica's account of itself.
+// Status is one replica's health and counters.
 type Status struct {
 	Version   string    `json:"version"`
 	Format    int       `json:"format"`

@@ -1,4 +1,4 @@
-// Package engine holds kvregistry's words as types: engines, boots, workers and
+// Package engine holds the types of kvregistry's API: engines, boots, workers and
 // leases, with their validation and their errors. It does no I/O.
 package engine
 

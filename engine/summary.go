@@ -83,7 +83,7 @@ type Drain struct {
 	At time.Time `json:"at"`
 }
 
-// Boot is one life of an engine, as its history remembers it.
+// Boot is one run of an engine, from start to end, in the name's history.
 type Boot struct {
 	BootID     string    `json:"boot_id"`
 	Generation int64     `json:"generation"`

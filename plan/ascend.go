@@ -12,7 +12,7 @@ func (ascend) check(p *pair) {
 	from, to := p.producer.KV.BlockSize, p.consumer.KV.BlockSize
 	switch {
 	case !p.blocksDiffer():
-	case !nested(from, to):
+	case !eitherDivides(from, to):
 		p.refuseBlocks("ascend needs one to divide the other")
 	case p.c.DCP > 1 && (to%from != 0 || p.p.PCP*p.p.DCP%(to/from*p.c.DCP) != 0):
 		p.refuseBlocks("with DCP, ascend needs the consumer's to be the larger, by a factor that divides the ratio of the shard counts (%d to %d)", p.p.PCP*p.p.DCP, p.c.DCP)
@@ -21,12 +21,13 @@ func (ascend) check(p *pair) {
 
 func (ascend) link(p *pair) topology {
 	w := p.byReplicas()
-	// A replica is drawn for each request only without context parallelism.
-	if w.period = w.from.replicas; w.from.shards() == 1 && p.p.TP != p.c.TP {
+	w.period = w.from.replicas
+	// Only without context parallelism does the connector pick among all replicas for each request.
+	if w.from.shards() == 1 && p.p.TP != p.c.TP {
 		w.period = 1
 	}
 	if p.c.DCP > 1 && p.blocksDiffer() {
-		w.run = p.consumer.KV.BlockSize / p.producer.KV.BlockSize
+		w.shardsPerBlock = p.consumer.KV.BlockSize / p.producer.KV.BlockSize
 	}
 	return topology{p.stages(), w}
 }

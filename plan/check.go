@@ -52,7 +52,7 @@ func incompatible(reasons []engine.Mismatch) *engine.Error {
 	return err
 }
 
-// A connector is what sets one protocol apart from the shared rules.
+// A connector holds the rules that are particular to one protocol.
 type connector interface {
 	// check adds the connector's own reasons.
 	check(p *pair)
@@ -84,7 +84,7 @@ func connectorOf(name engine.Connector) connector {
 	return nil
 }
 
-// A pair is two specs under examination. What only one of them says about the
+// A pair is a producer and a consumer being checked. What only one of them says about the
 // model is taken to hold for both.
 type pair struct {
 	producer, consumer *engine.Spec
@@ -212,7 +212,7 @@ func (p *pair) checkModel() {
 
 func (p *pair) checkSizes() {
 	switch {
-	case !nested(p.p.TP, p.c.TP):
+	case !eitherDivides(p.p.TP, p.c.TP):
 		p.refuseTP(TPNotDivisible, "one must divide the other")
 	case p.p.TP != p.c.TP && !p.evenHeads():
 		p.refuseTP(Unsupported, "each must divide model.kv_heads (%d) or be a multiple of it", p.heads)
@@ -230,7 +230,7 @@ func (p *pair) checkSizes() {
 
 // evenHeads reports whether both engines give each TP rank the same number of heads.
 func (p *pair) evenHeads() bool {
-	return p.heads == 0 || nested(p.heads, p.p.TP) && nested(p.heads, p.c.TP)
+	return p.heads == 0 || eitherDivides(p.heads, p.p.TP) && eitherDivides(p.heads, p.c.TP)
 }
 
 // replicates reports whether an engine of this TP size holds copies of a KV

@@ -24,7 +24,8 @@ func (p *pair) refuseLayouts(rule string, args ...any) {
 
 // layoutName gives vLLM's older layout names their present spelling.
 func layoutName(layout string) string {
-	switch layout = strings.ToUpper(layout); layout {
+	layout = strings.ToUpper(layout)
+	switch layout {
 	case "HND":
 		return "LBHNC"
 	case "NHD":
@@ -48,8 +49,8 @@ func (p *pair) layoutsDiffer() bool {
 	return differ(layoutName(p.producer.KV.Layout), layoutName(p.consumer.KV.Layout))
 }
 
-// checkLayouts is for connectors that copy bytes as they lie. splitsHeads says
-// that some block is cut by head on its way.
+// checkLayouts is for connectors that copy blocks without converting their layout.
+// splitsHeads says that some block is divided by head between workers.
 func (p *pair) checkLayouts(splitsHeads bool) {
 	switch {
 	case p.mla:

@@ -43,10 +43,10 @@ func (p *pair) checkUnequalDCP() {
 		p.refuseDCP(DCPMismatch, "with %s, a producer with PCP and DCP needs tp 1 and dcp equal to pcp, not tp %d and pcp %d", featureUnequalDCP, p.p.TP, p.p.PCP)
 	case p.p.DCP > 1 && p.p.DCP != p.p.TP*p.p.PCP || p.c.DCP > 1 && p.c.DCP != p.c.TP:
 		p.refuseDCP(DCPMismatch, "with %s, each must be 1 or its engine's whole TP size (%d and %d)", featureUnequalDCP, p.p.TP*p.p.PCP, p.c.TP)
-	case !nested(p.p.DCP, p.c.DCP):
+	case !eitherDivides(p.p.DCP, p.c.DCP):
 		p.refuseDCP(DCPMismatch, "one must divide the other")
 	}
-	if p.p.TP == 1 && p.p.DCP > 1 && !nested(p.p.PCP, p.c.TP) {
+	if p.p.TP == 1 && p.p.DCP > 1 && !eitherDivides(p.p.PCP, p.c.TP) {
 		p.refuse(TPNotDivisible, "parallel.pcp is %d on the producer, where it counts as the TP size, and parallel.tp is %d on the consumer: one must divide the other", p.p.PCP, p.c.TP)
 	}
 }

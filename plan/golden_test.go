@@ -126,7 +126,8 @@ func TestSharedTransferVectorsAreCurrent(t *testing.T) {
 		}
 		opts.Rand = &random
 		transfer, err := plan.NewTransfer(p, c, opts)
-		if v.Error, _ = errors.AsType[*engine.Error](err); err == nil {
+		v.Error, _ = errors.AsType[*engine.Error](err)
+		if err == nil {
 			v.Transfer, v.OtherReply = &transfer, object(t, reply)
 			v.Request = object(t, `{"prompt": "hi", "max_completion_tokens": 50, "min_tokens": 9, "stream": true,
 				"stream_options": {"include_usage": true}, "kv_transfer_params": {"own": {"x": [1]}}}`)

@@ -26,8 +26,8 @@ func (mooncake) check(p *pair) {
 	p.checkSameSplit()
 }
 
-// checkMooncakeCopy has the rules that FlagCX inherits. Blocks are copied as
-// they lie, between ranks chosen by TP size alone.
+// checkMooncakeCopy has the rules that FlagCX inherits. Blocks are copied
+// unconverted, between ranks chosen by TP size alone.
 func (p *pair) checkMooncakeCopy() {
 	if p.p.PCP > 1 {
 		p.refusePCP(Unsupported, "%s does not tell PCP ranks apart", p.name)

@@ -51,7 +51,8 @@ type Link struct {
 // no links.
 func New(producer, consumer *engine.Spec) Plan {
 	p := newPair(producer, consumer)
-	if p.check(); len(p.reasons) > 0 {
+	p.check()
+	if len(p.reasons) > 0 {
 		return Plan{Reasons: p.reasons, Links: []Link{}}
 	}
 	plan := Plan{Compatible: true, Reasons: []engine.Mismatch{}}
@@ -118,7 +119,8 @@ func Share(producer, consumer *engine.Spec, asker Side, rank engine.Rank) ([]Pee
 		return nil, engine.Errorf(engine.CodeInvalid, "rank %s is outside the %s's layout of dp %d x pp %d x tp %d x pcp %d",
 			rank, asker, layout.DP, layout.PP, layout.TP, layout.PCP)
 	}
-	if p.check(); len(p.reasons) > 0 {
+	p.check()
+	if len(p.reasons) > 0 {
 		return nil, incompatible(p.reasons)
 	}
 	if asker == Consumer {

@@ -49,7 +49,8 @@ func drawPair(t *rapid.T, connector engine.Connector) (p, c *engine.Spec) {
 		pcp = pick(t, "pcp", 1, 2, 3, 4)
 		if model != "" { // Which ranks share a head is otherwise unknown.
 			dcp = pick(t, "dcp", divisors(tp*pcp)...)
-			if consumerDCP = dcp; consumerTP%dcp != 0 || pick(t, "another dcp", false, true) {
+			consumerDCP = dcp
+			if consumerTP%dcp != 0 || pick(t, "another dcp", false, true) {
 				consumerDCP = pick(t, "consumer dcp", divisors(consumerTP)...)
 			}
 		}
@@ -123,7 +124,8 @@ func TestAcceptedPlansDeliverEachPieceOnceAndBothViewsAgree(t *testing.T) {
 				}
 				checkViews(t, p, c, got.Links)
 			})
-			if t.Logf("%d plans accepted", accepted); accepted < 10 {
+			t.Logf("%d plans accepted", accepted)
+			if accepted < 10 {
 				t.Errorf("only %d plans were accepted, which proves little", accepted)
 			}
 		})

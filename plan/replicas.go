@@ -31,7 +31,7 @@ func (g grid) place(s slot) (group, replica, shard int) {
 // checkAscendGrids has the rules of both Ascend connectors. It reports whether
 // both engines have a grid.
 func (p *pair) checkAscendGrids() bool {
-	if p.p.TP < p.c.TP && nested(p.p.TP, p.c.TP) {
+	if p.p.TP < p.c.TP && eitherDivides(p.p.TP, p.c.TP) {
 		p.refuseTP(TPNotDivisible, "%s needs the producer's to be a multiple of the consumer's", p.name)
 	}
 	w := p.byReplicas()
@@ -51,16 +51,16 @@ func (p *pair) checkAscendGrids() bool {
 type replicaSets struct {
 	from, to grid
 	period   int
-	// run is how many neighbouring producer shards fill one consumer block.
-	run int
+	// shardsPerBlock is how many neighbouring producer shards fill one consumer block.
+	shardsPerBlock int
 }
 
 func (p *pair) byReplicas() replicaSets {
-	return replicaSets{from: newGrid(p.p, p.heads), to: newGrid(p.c, p.heads), run: 1}
+	return replicaSets{from: newGrid(p.p, p.heads), to: newGrid(p.c, p.heads), shardsPerBlock: 1}
 }
 
-// gather is how many producer groups make up a consumer group.
-func (w replicaSets) gather() int { return w.from.groups / w.to.groups }
+// groupRatio is how many producer groups make up a consumer group.
+func (w replicaSets) groupRatio() int { return w.from.groups / w.to.groups }
 
 // candidates is the producer replicas that may serve a consumer replica.
 func (w replicaSets) candidates(replica int) span {
@@ -75,11 +75,11 @@ func (w replicaSets) spares() span {
 func (w replicaSets) producers(consumer int) []slot {
 	slots := make([]slot, 0, w.fanIn(consumer))
 	group, replica, shard := w.to.place(slot{tp: consumer})
-	for g := range between(group*w.gather(), (group+1)*w.gather()).all() {
+	for g := range between(group*w.groupRatio(), (group+1)*w.groupRatio()).all() {
 		for r := range w.candidates(replica).all() {
-			for run := range congruent(0, w.from.shards()/w.run, shard, w.to.dcp).all() {
-				for i := range w.run {
-					slots = append(slots, w.from.slot(g, r, run*w.run+i))
+			for block := range congruent(0, w.from.shards()/w.shardsPerBlock, shard, w.to.dcp).all() {
+				for i := range w.shardsPerBlock {
+					slots = append(slots, w.from.slot(g, r, block*w.shardsPerBlock+i))
 				}
 			}
 		}
@@ -96,7 +96,7 @@ func (w replicaSets) producers(consumer int) []slot {
 
 func (w replicaSets) fanIn(consumer int) int {
 	_, replica, _ := w.to.place(slot{tp: consumer})
-	n := w.gather() * w.candidates(replica).count * w.from.shards() / w.to.dcp
+	n := w.groupRatio() * w.candidates(replica).count * w.from.shards() / w.to.dcp
 	if consumer == 0 {
 		n += w.spares().count * w.from.groups * w.from.shards()
 	}
@@ -109,7 +109,7 @@ func (w replicaSets) consumers(producer slot) span {
 	if served.count == 0 {
 		return between(0, 1)
 	}
-	first := w.to.slot(group/w.gather(), served.first, shard/w.run%w.to.dcp)
+	first := w.to.slot(group/w.groupRatio(), served.first, shard/w.shardsPerBlock%w.to.dcp)
 	return span{first.tp, served.step * w.to.dcp, served.count}
 }
 

@@ -28,5 +28,5 @@ func mod(a, b int) int { return (a%b + b) % b }
 
 func ceilDiv(a, b int) int { return (a + b - 1) / b }
 
-// nested reports whether one size divides the other.
-func nested(a, b int) bool { return a%b == 0 || b%a == 0 }
+// eitherDivides reports whether one size divides the other.
+func eitherDivides(a, b int) bool { return a%b == 0 || b%a == 0 }

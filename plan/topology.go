@@ -8,7 +8,7 @@ import (
 )
 
 // topology is the product of two independent relations: which pipeline stages
-// meet, and which workers of two such stages do.
+// are linked, and which workers of two such stages are.
 type topology struct {
 	stages stages
 	wiring wiring
@@ -34,9 +34,9 @@ type wiring interface {
 func (t topology) producersOf(consumer engine.Rank) []Peer {
 	slots := t.wiring.producers(consumer.TP)
 	slices.SortFunc(slots, func(a, b slot) int { return cmp.Or(a.tp-b.tp, a.pcp-b.pcp) })
-	met := t.stages.producersOf(consumer.PP)
-	peers := make([]Peer, 0, met.count*len(slots))
-	for stage := range met.all() {
+	linked := t.stages.producersOf(consumer.PP)
+	peers := make([]Peer, 0, linked.count*len(slots))
+	for stage := range linked.all() {
 		consumerStages := t.stages.consumersOf(stage).count
 		for _, s := range slots {
 			duty := t.duty(stage, s, consumer.PP, consumer.TP)
@@ -50,9 +50,9 @@ func (t topology) producersOf(consumer engine.Rank) []Peer {
 func (t topology) consumersOf(producer engine.Rank) []Peer {
 	s := slot{producer.TP, producer.PCP}
 	ranks := t.wiring.consumers(s)
-	met := t.stages.consumersOf(producer.PP)
-	peers := make([]Peer, 0, met.count*ranks.count)
-	for stage := range met.all() {
+	linked := t.stages.consumersOf(producer.PP)
+	peers := make([]Peer, 0, linked.count*ranks.count)
+	for stage := range linked.all() {
 		producerStages := t.stages.producersOf(stage).count
 		for tp := range ranks.all() {
 			duty := t.duty(producer.PP, s, stage, tp)

@@ -65,7 +65,8 @@ func NewTransfer(producer, consumer *engine.Summary, opts TransferOptions) (Tran
 		return Transfer{}, err
 	}
 	p := newPair(&producer.Spec, &consumer.Spec)
-	if p.check(); len(p.reasons) > 0 {
+	p.check()
+	if len(p.reasons) > 0 {
 		return Transfer{}, incompatible(p.reasons)
 	}
 	r := &request{producer: producer, sizes: p.p, callbackURL: opts.CallbackURL}

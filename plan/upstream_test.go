@@ -84,7 +84,8 @@ func TestRankMappingsMatchVLLM(t *testing.T) {
 					if v.Axis == "pcp" {
 						rank, other = other, rank
 					}
-					if got.Handshake = append(got.Handshake, rank); peer.Action == plan.ActionTransfer {
+					got.Handshake = append(got.Handshake, rank)
+					if peer.Action == plan.ActionTransfer {
 						got.Read = append(got.Read, rank)
 					}
 					if other != 0 || v.Completions > 0 && peer.Links != v.Completions {

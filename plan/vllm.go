@@ -39,7 +39,7 @@ func (r *request) pull() {
 	r.forwardProducer(decode)
 }
 
-// forwardProducer passes the producer's reply on, which has the last word on who it is.
+// forwardProducer passes the producer's reply on. Its fields override those that nameProducer sets.
 func (r *request) forwardProducer(decode map[string]any) {
 	r.nameProducer(decode)
 	r.Consumer.Forward = []string{kvParams}
