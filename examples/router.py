@@ -151,9 +151,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         try:
             request = self.read_request()
+            callback = self.server.callbacks.pop(self.path, None)
             if urlsplit(self.path).path in ROUTES:
                 self.route(request)
-            elif callback := self.server.callbacks.pop(self.path, None):
+            elif callback:
                 callback(request)
                 self.answer(200, b"{}")
             else:
@@ -173,7 +174,8 @@ class Handler(BaseHTTPRequestHandler):
         callback = CALLBACKS + secrets.token_urlsafe()
         transfer = pick(self.server.table, request.get("model"), self.server.url + callback)
         headers = {"Content-Type": "application/json"}
-        if authorization := self.headers.get("Authorization"):
+        authorization = self.headers.get("Authorization")
+        if authorization:
             headers["Authorization"] = authorization
         producer, consumer = (
             Call(leg, self.path, headers, self.server.leg_timeout) for leg in (transfer.producer, transfer.consumer)
@@ -215,7 +217,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Transfer-Encoding", "chunked")
         try:
             self.end_headers()
-            while part := response.read1(1 << 16):
+            for part in iter(lambda: response.read1(1 << 16), b""):
                 self.wfile.write(b"%x\r\n%s\r\n" % (len(part), part))
             if not response.length and not failures:
                 self.wfile.write(b"0\r\n\r\n")

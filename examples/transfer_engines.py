@@ -87,7 +87,8 @@ class Mooncake:
     def read(self, peer: Worker, spans: Sequence[Span]) -> None:
         segment = f"{peer.host}:{peer.ports['rpc']}"
         local, remote, sizes = map(list, zip(*spans, strict=True))
-        if status := self._engine.batch_transfer_sync_read(segment, local, remote, sizes):
+        status = self._engine.batch_transfer_sync_read(segment, local, remote, sizes)
+        if status:
             raise OSError(f"reading from {segment} ended with status {status}")
 
     def forget(self, peer: Worker) -> None:

@@ -59,11 +59,13 @@ class FaultProxy:
         return sum(bool(re.search(pattern, request)) for request in self.requests)
 
     def hold_requests(self, pattern, once=False):
-        self._request_gates.append(gate := Gate(pattern, once))
+        gate = Gate(pattern, once)
+        self._request_gates.append(gate)
         return gate
 
     def hold_replies(self, pattern, once=False):
-        self._reply_gates.append(gate := Gate(pattern, once))
+        gate = Gate(pattern, once)
+        self._reply_gates.append(gate)
         return gate
 
     def go_away(self):
@@ -94,8 +96,9 @@ class FaultProxy:
     def _pump(self, source, sink, current, gates):
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(1 << 16):
-                if line := re.match(rb"([A-Z]+ /\S*) HTTP/1.1\r\n", data):
+            for data in iter(lambda: source.recv(1 << 16), b""):
+                line = re.match(rb"([A-Z]+ /\S*) HTTP/1.1\r\n", data)
+                if line:
                     current[0] = line[1].decode()
                     self.requests.append(current[0])
                 for gate in list(gates):

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -19,7 +20,8 @@ PATIENCE = 60
 
 @functools.cache
 def binary() -> str:
-    if given := os.environ.get("KVREGISTRY_TEST_BINARY"):
+    given = os.environ.get("KVREGISTRY_TEST_BINARY")
+    if given:
         return given
     path = ROOT / "bin" / "kvregistry"
     subprocess.run(["go", "build", "-o", path, "./cmd/kvregistry"], cwd=ROOT, check=True)
@@ -34,10 +36,12 @@ def clean_environment() -> dict[str, str]:
 def eventually(condition, timeout: float = PATIENCE):
     """Returns the first true value of condition()."""
     deadline = time.monotonic() + timeout
-    while not (value := condition()):
+    while True:
+        value = condition()
+        if value:
+            return value
         assert time.monotonic() < deadline, f"the condition was still false after {timeout} s"
         time.sleep(0.02)
-    return value
 
 
 class Process:
@@ -70,6 +74,14 @@ class Process:
         line = self._lines.get(timeout=PATIENCE)
         assert line is not None, f"{self.process.args} ended with status {self.process.wait(PATIENCE)}"
         return line
+
+    def line_matching(self, pattern: str) -> str:
+        """Skips to the next line that has the pattern. Those before it go to stderr, for a failing test's report."""
+        while True:
+            line = self.line()
+            if re.search(pattern, line):
+                return line
+            print(line, file=sys.stderr)
 
     def say(self, line: str) -> None:
         print(line, file=self.process.stdin, flush=True)
@@ -107,8 +119,7 @@ class RegistryProcess:
         command = [binary(), "serve", "--listen", listen, "--data-dir", self.data_dir, "--settle", settle, *self.flags]
         self._running = Process(command, output="stderr")
         try:
-            while '"listening"' not in (line := self._running.line()):
-                print(line, file=sys.stderr)
+            line = self._running.line_matching('"listening"')
         except BaseException:
             self.kill()
             raise

@@ -45,7 +45,8 @@ def test_leaving_the_block_says_why(client, raised, reason):
 
 
 def test_processes_share_the_boot_that_the_environment_names(client, monkeypatch):
-    monkeypatch.setenv("KVREGISTRY_BOOT_ID", boot_id := uuid.uuid4().hex.upper())
+    boot_id = uuid.uuid4().hex.upper()
+    monkeypatch.setenv("KVREGISTRY_BOOT_ID", boot_id)
     first, second = (k.Registration(client, "p", spec(tp=2), [worker(tp=tp)], start_wait=60) for tp in range(2))
     with first, second:
         assert (second.engine.state, second.engine.boot_id) == ("ready", str(uuid.UUID(boot_id)))
@@ -153,7 +154,7 @@ def test_an_outage_of_three_ttls_costs_nothing(own_registry, wiped):
         table.wait(table.ready, 60)
         before = peers.lookup("p")
         own_registry.kill()
-        time.sleep(9)
+        time.sleep(9)  # the outage must outlast the leases, and a dead registry gives no signal
         assert (table.ready(), table.settled, own.ended) == ([before.engine], False, False)
         assert peers.lookup("p") is before
         with pytest.raises(k.Unavailable):
@@ -176,8 +177,10 @@ def test_a_hung_renewal_does_not_cost_the_lease(registry, client, proxy, downs, 
         own_client = k.Client([proxy.url, other.url][:replicas], namespace=client.namespace, timeout=30)
         with registration(own_client, ttl=5), proxy.hold_requests("renew", once=replicas == 1) as gate:
             gate.await_catch()
-            time.sleep(6.5)
-            assert (state(client), downs) == ("ready", [])
+            # A later lease that nobody renews: once it has expired, an unrenewed p would have too.
+            Boot(client, "control", ttl=5)
+            eventually(lambda: downs)
+            assert (state(client), [engine.name for engine in downs]) == ("ready", ["control"])
         assert proxy.count("PUT") + other.count("PUT") == 1
 
 

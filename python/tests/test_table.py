@@ -78,7 +78,7 @@ def test_bookmarks_keep_an_idle_stream_open(proxy, proxied):
 
 
 def test_a_replica_that_stays_unsettled_is_left(monkeypatch, own_registry, registry, client):
-    monkeypatch.setattr("kvregistry.table._UNSETTLED_PATIENCE", 0.0)
+    monkeypatch.setattr("kvregistry.table._MAX_UNSETTLED_SECONDS", 0.0)
     own_registry.kill()
     own_registry.start(settle="5m")
     Boot(client, "p")

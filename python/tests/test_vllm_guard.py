@@ -10,7 +10,7 @@ from vllm_stand_ins import config, declare
 
 import kvregistry
 from kvregistry.vllm._guard import Guard, PeerRefused
-from kvregistry.vllm._verdicts import Verdicts
+from kvregistry.vllm._peer_checker import PeerChecker
 from registry_process import eventually
 
 
@@ -55,7 +55,7 @@ def guarded():
     def guarded(client):
         worker = StandInWorker()
         guards.append(Guard(worker, client, boot(client, "d", "d-1", kv_role="kv_consumer"), lambda: None))
-        guards[-1].verdicts.table.wait(timeout=60)
+        guards[-1].checker.table.wait(timeout=60)
         return worker, guards[-1]
 
     yield guarded
@@ -83,7 +83,7 @@ def test_new_reads_fail_at_once_and_the_drop_waits_for_the_old_ones(client, guar
     worker.meet("p-1")
     worker.read("early", "p-1")
     boot(client, "p", "p-2")
-    eventually(lambda: guard._due)
+    eventually(lambda: guard._pending_drops)
 
     worker.read("late", "p-1")
     assert worker._failed_recv_reqs.get_nowait() == "late"
@@ -102,14 +102,14 @@ def test_a_peer_that_ends_during_its_handshake_is_dropped_afterwards(client, gua
     boot(client, "p", "p-1")
     worker._handshake_futures["p-1"] = object()
     boot(client, "p", "p-2")
-    eventually(lambda: guard._due)
+    eventually(lambda: guard._pending_drops)
     worker.get_transfer_results()
 
     del worker._handshake_futures["p-1"]
     if succeeds:
         worker._remote_agents["p-1"] = {}
     worker.get_transfer_results()
-    assert (worker.dropped, guard._due) == (["p-1"] * succeeds, {})
+    assert (worker.dropped, guard._pending_drops) == (["p-1"] * succeeds, {})
 
 
 def test_an_expired_peer_is_dropped_but_not_refused_until_it_is_replaced(client, guarded):
@@ -158,7 +158,7 @@ def test_nothing_is_dropped_or_refused_with_the_registry_away(own_registry, guar
     worker.meet("p-1")
     own_registry.kill()
     worker.meet("p-2")
-    eventually(lambda: guard.verdicts.table.error)
+    eventually(lambda: guard.checker.table.error)
     worker.meet("p-3")
     worker.read("r", "p-1")
     worker.get_transfer_results()
@@ -172,7 +172,7 @@ def test_a_drop_that_fails_does_not_reach_the_engines_loop(client, guarded, capl
     worker.read("r", "p-1")
     worker._cleanup_remote_engine = lambda *args, **kwargs: 1 / 0
     boot(client, "p", "p-2")
-    eventually(lambda: guard._due)
+    eventually(lambda: guard._pending_drops)
     worker._recving_metadata.clear()
     assert worker.get_transfer_results() == "results"
     assert "could not drop peer p-1" in caplog.text
@@ -181,12 +181,12 @@ def test_a_drop_that_fails_does_not_reach_the_engines_loop(client, guarded, capl
 def test_only_the_last_ended_ids_are_remembered(client):
     gone = []
     settings = boot(client, "d", "d-1", kv_role="kv_consumer")
-    verdicts = Verdicts(client, settings, lambda engine_id, why: gone.append(engine_id), remember=2)
+    checker = PeerChecker(client, settings, lambda engine_id, why: gone.append(engine_id), remember=2)
     try:
-        verdicts.table.wait(timeout=60)
+        checker.table.wait(timeout=60)
         for i in range(5):
             boot(client, "p", f"p-{i}")
         eventually(lambda: "p-3" in gone)
-        assert [i for i in range(5) if verdicts.ended(f"p-{i}")] == [2, 3]
+        assert [i for i in range(5) if checker.ended(f"p-{i}")] == [2, 3]
     finally:
-        verdicts.close()
+        checker.close()

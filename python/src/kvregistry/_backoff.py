@@ -2,14 +2,12 @@
 
 import random
 
-# Engines seed the global generator: drawing from it would disturb their sampling, and give a fleet one jitter.
-entropy = random.SystemRandom()
-
 
 class Backoff:
     """Doubles from 50 ms to a limit, with jitter."""
 
     def __init__(self) -> None:
+        # Engines seed the global generator: drawing from it would disturb their sampling, and give a fleet one jitter.
         self._random = random.Random()
         self.reset()
 

@@ -1,4 +1,4 @@
-"""Two specs under examination, and the checks that several connectors share. It mirrors the Go package plan."""
+"""A producer and a consumer, and the checks that several connectors share. It mirrors the Go package plan."""
 
 from .engine import Mismatch, Spec
 
@@ -6,7 +6,7 @@ _OLD_LAYOUT_NAMES = {"HND": "LBHNC", "NHD": "LBNHC"}
 _INTERLEAVED_HEADS = ("LBNHC", "LHBNC", "BLNHC", "BHLNC")
 
 
-def nested(a: int, b: int) -> bool:
+def either_divides(a: int, b: int) -> bool:
     """Reports whether one size divides the other."""
     return a % b == 0 or b % a == 0
 
@@ -69,7 +69,7 @@ class Pair:
             self.refuse_blocks(f"{self.name} needs them equal")
 
     def check_layouts(self, splits_heads: bool) -> None:
-        """Is for connectors that copy bytes as they lie."""
+        """Checks a connector that copies blocks without converting their layout."""
         if self.mla:
             return
         if differ(*self.layouts):

@@ -20,7 +20,7 @@ class DeadlineSocket:
     """The part of a socket that http.client uses.
 
     Each call is tried before the deadline is looked at. So a thread that has waited long for the GIL still takes a
-    reply that came in time, and gives the GIL up as seldom as it can.
+    reply that came in time, and releases the GIL as seldom as it can.
     """
 
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None, deadline: float) -> None:
@@ -100,7 +100,8 @@ def _connect(host: str, port: int, deadline: float) -> socket.socket:
                 with contextlib.suppress(BlockingIOError):
                     sock.connect(address)
                 _await(sock, select.POLLOUT, now + (deadline - now) / (len(addresses) - tried))
-                if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+                if code:
                     raise OSError(code, os.strerror(code))
                 on_failure.pop_all()
                 return sock

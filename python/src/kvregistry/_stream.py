@@ -48,7 +48,7 @@ class Watch:
             except (*NETWORK_ERRORS, *SHAPE_ERRORS) as error:
                 failures.append(f"{server.url}: {error}")
             finally:
-                self._abandon()
+                self._discard_socket()
             if self._closed:
                 return
             self._transport.avoid(server)
@@ -58,26 +58,30 @@ class Watch:
 
     def close(self) -> None:
         self._closed = True
-        if sock := self._socket:
-            sock.interrupt()
+        if self._socket is not None:
+            self._socket.interrupt()
 
-    def _abandon(self) -> None:
-        if sock := self._socket:
-            sock.discard()
+    def _discard_socket(self) -> None:
+        if self._socket is not None:
+            self._socket.discard()
 
     def _events(self, sock: DeadlineSocket, response: HTTPResponse) -> Iterator[Event]:
         kind, data = "", bytearray()
         sock.deadline = time.monotonic() + self._silence
         try:
-            while (line := response.readline(MAX_REPLY_BYTES - len(data))).endswith(b"\n"):
+            while True:
+                line = response.readline(MAX_REPLY_BYTES - len(data))
+                if not line.endswith(b"\n"):
+                    return
                 name, _, value = line.rstrip(b"\r\n").partition(b":")
                 if name == b"event":
                     kind = value.strip().decode()
                 elif name == b"data":
                     data += value + b"\n"
                 elif not line.strip():
-                    # Comments and unknown events prove nothing: a proxy may send them for a dead replica.
-                    if event := _parse(kind, data):
+                    # Comments and unknown events do not reset the deadline: a proxy may send them for a dead replica.
+                    event = _parse(kind, data)
+                    if event:
                         yield event
                         sock.deadline = time.monotonic() + self._silence
                     kind, data = "", bytearray()

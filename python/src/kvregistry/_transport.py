@@ -59,6 +59,10 @@ class Server:
         except IndexError:
             return None
 
+    def discard_idle(self) -> None:
+        for sock in iter(self.take_idle, None):
+            sock.discard()
+
 
 class Transport:
     """Takes no lock, so any thread and any forked child may use it."""
@@ -74,8 +78,7 @@ class Transport:
 
     def close(self) -> None:
         for server in self.servers:
-            while sock := server.take_idle():
-                sock.discard()
+            server.discard_idle()
 
     _after_fork = close
 
@@ -98,7 +101,7 @@ class Transport:
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> T:
-        """Tries each replica once, for timeout seconds. A stale answer stands only if none has a better one."""
+        """Tries each replica once, for timeout seconds. A stale answer is used only if none is fresh."""
         failures = []
         retry_after = 0.0
         stale: list[T] = []
@@ -159,8 +162,7 @@ class Transport:
                 if reused and isinstance(error, ConnectionError | ssl.SSLError):
                     continue
                 if isinstance(error, TimeoutError):
-                    while other := server.take_idle():  # they are likely to hang as well
-                        other.discard()
+                    server.discard_idle()  # they are likely to hang as well
                 raise
             if response.will_close or len(server.idle) >= _MAX_IDLE:
                 sock.discard()
@@ -171,7 +173,7 @@ class Transport:
 
 def read_body(response: http.client.HTTPResponse) -> bytes:
     parts, size = [], 0
-    while part := response.read(1 << 20):
+    for part in iter(lambda: response.read(1 << 20), b""):
         parts.append(part)
         size += len(part)
         if size > MAX_REPLY_BYTES:
@@ -194,7 +196,7 @@ def interpret(response: http.client.HTTPResponse, content: bytes) -> Reply:
         try:
             error = _from_problem(json.loads(content))
         except SHAPE_ERRORS:
-            # A proxy's 404 or 502 must not pass for the registry's word on an engine.
+            # A proxy's 404 or 502 must not be mistaken for the registry's answer about an engine.
             error = Unavailable(f"HTTP {response.status} that is not from kvregistry: {content[:100]!r}")
     if response.status >= 500 and type(error) is RegistryError:
         error = Unavailable(str(error))

@@ -9,11 +9,11 @@ from ._fleet import Change, end_of
 from .client import Client
 from .engine import Summary
 from .replies import Event
-from .table import _Entries
+from .table import _WatchedTable
 
 
-class AsyncTable(_Entries):
-    """Is Table for an event loop: the same reads, with waits that can be awaited.
+class AsyncTable(_WatchedTable):
+    """A Table for an event loop: the same reads, with waits that can be awaited.
 
     The watch runs on a thread of its own, so a busy loop does not make the table fall behind, nor a large snapshot
     stall the loop.
@@ -40,22 +40,22 @@ class AsyncTable(_Entries):
     async def close(self) -> None:
         """Stops watching, and ends every changes(). The table keeps its last contents."""
         await asyncio.to_thread(self._close)
-        self._heard(None, [])
+        self._after_event(None, [])
 
     async def wait(self, condition: Callable[[], object] | None = None, timeout: float = 10.0) -> None:
-        """Is Table.wait. condition is called on the loop."""
+        """Waits as Table.wait does. condition is called on the loop."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + timeout
         while True:
-            news = self._subscribe()
+            wakeup = self._subscribe()
             try:
-                if self._reached(condition):
+                if self._condition_met(condition):
                     return
                 if loop.time() >= deadline:
-                    raise self._overdue(timeout)
-                await asyncio.wait([news], timeout=deadline - loop.time())
+                    raise self._timeout_error(timeout)
+                await asyncio.wait([wakeup], timeout=deadline - loop.time())
             finally:
-                self._unsubscribe(news)
+                self._unsubscribe(wakeup)
 
     async def changes(self) -> AsyncIterator[Change]:
         """Yields the engines that are there, then what changes, until the table is closed.
@@ -65,45 +65,46 @@ class AsyncTable(_Entries):
         """
         seen: dict[str, Summary] = {}
         while not self._stop.is_set():
-            news = self._subscribe()
+            wakeup = self._subscribe()
             try:
                 now = {engine.name: engine for engine in self.engines()}
                 for name, held in seen.items():
-                    if down := end_of(held, now.get(name)):
-                        told = self._fleet.reasons.get((name, held.boot_id))
-                        yield Change(replace(down, reason=told) if told else down, held)
+                    down = end_of(held, now.get(name))
+                    if down:
+                        reason = self._fleet.reasons.get((name, held.boot_id))
+                        yield Change(replace(down, reason=reason) if reason else down, held)
                 for name, engine in now.items():
                     before = seen.get(name)
                     if engine is not before and engine != before:
                         yield Change(engine, before if before and before.boot_id == engine.boot_id else None)
                 seen = now
                 if not self._stop.is_set():
-                    await news
+                    await wakeup
             finally:
-                self._unsubscribe(news)
+                self._unsubscribe(wakeup)
 
     def _subscribe(self) -> "asyncio.Future[None]":
-        news: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        wakeup: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         with self._changed:
-            self._waiters.add(news)
-        return news
+            self._waiters.add(wakeup)
+        return wakeup
 
-    def _unsubscribe(self, news: "asyncio.Future[None]") -> None:
+    def _unsubscribe(self, wakeup: "asyncio.Future[None]") -> None:
         with self._changed:
-            self._waiters.discard(news)
+            self._waiters.discard(wakeup)
 
-    def _heard(self, event: Event | None, changes: list[Change]) -> None:
+    def _after_event(self, event: Event | None, changes: list[Change]) -> None:
         with self._changed:
             waiters, self._waiters = self._waiters, set()
-        for news in waiters:
+        for wakeup in waiters:
             with contextlib.suppress(RuntimeError):  # its loop is closed
-                news.get_loop().call_soon_threadsafe(_wake, news)
+                wakeup.get_loop().call_soon_threadsafe(_wake, wakeup)
 
     def _after_fork(self) -> None:
         super()._after_fork()
         self._waiters = set()
 
 
-def _wake(news: "asyncio.Future[None]") -> None:
-    if not news.done():
-        news.set_result(None)
+def _wake(wakeup: "asyncio.Future[None]") -> None:
+    if not wakeup.done():
+        wakeup.set_result(None)

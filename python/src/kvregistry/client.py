@@ -247,11 +247,11 @@ class Client:
         return self._call("GET", "/v1/namespaces", lambda r: {n["name"]: n["engines"] for n in r.data["namespaces"]})
 
     def status(self) -> dict[str, Any]:
-        """Returns one replica's account of itself."""
+        """Returns one replica's health and counters."""
         return self._call("GET", "/v1/status", _as(dict))
 
-    def _current(self, name: str) -> Lookup:
-        """Is engine(), with the reply's settled and stale."""
+    def _engine_with_freshness(self, name: str) -> Lookup:
+        """Returns what engine() does, with the reply's settled and stale."""
         return self._call(
             "GET",
             self._engine(name),

@@ -39,7 +39,8 @@ def transfer(
     for side, engine in sides:
         if engine.state != "ready":
             raise NotRoutable(f"the {side} {engine.name} is {engine.state}: pick a ready engine")
-    if reasons := mismatches(producer, consumer):
+    reasons = mismatches(producer, consumer)
+    if reasons:
         incompatible = Incompatible("the engines cannot pair: " + ". ".join(reason.detail for reason in reasons))
         incompatible.reasons = reasons
         raise incompatible
@@ -47,7 +48,9 @@ def transfer(
     random = randbytes(32)
     producer_dp = _pick_dp("producer", producer, producer_dp, random[16:20])
     consumer_dp = _pick_dp("consumer", consumer, consumer_dp, random[20:24])
-    request = _Request(_Draft(producer, producer_dp), _Draft(consumer, consumer_dp), random, callback_url or "")
+    request = _Request(
+        _LegBuilder(producer, producer_dp), _LegBuilder(consumer, consumer_dp), random, callback_url or ""
+    )
     _ROUTES[producer.connector or "generic"](request)
     return Transfer(
         transfer_id=request.id, order=request.order, producer=request.producer.leg(), consumer=request.consumer.leg()
@@ -83,7 +86,7 @@ def _pick_dp(side: str, engine: Summary, chosen: int | None, random: bytes) -> i
     return chosen
 
 
-class _Draft:
+class _LegBuilder:
     """A leg that a connector is filling in."""
 
     def __init__(self, engine: Summary, local_dp: int) -> None:
@@ -109,29 +112,29 @@ class _Draft:
 
 
 class _Request:
-    def __init__(self, producer: _Draft, consumer: _Draft, random: bytes, callback_url: str) -> None:
+    def __init__(self, producer: _LegBuilder, consumer: _LegBuilder, random: bytes, callback_url: str) -> None:
         self.producer, self.consumer = producer, consumer
         self.random, self.callback_url = random, callback_url
         self.id = self.order = ""
 
-    def lacks(self, what: str) -> Invalid:
+    def missing_error(self, what: str) -> Invalid:
         engine = self.producer.engine
         return Invalid(f"the producer {engine.name} registered no {what}, which a {engine.connector} consumer needs")
 
     def engine_id(self) -> str:
         if not self.producer.replica.engine_id:
-            raise self.lacks("engine_id")
+            raise self.missing_error("engine_id")
         return self.producer.replica.engine_id
 
     def side_channel(self) -> dict[str, Any]:
         replica = self.producer.replica
         if "side_channel" not in replica.ports:
-            raise self.lacks("port named side_channel")
+            raise self.missing_error("port named side_channel")
         return {"remote_host": replica.host, "remote_port": replica.ports["side_channel"]}
 
     def bootstrap(self) -> HostPort:
         if self.producer.engine.bootstrap is None:
-            raise self.lacks("bootstrap")
+            raise self.missing_error("bootstrap")
         return self.producer.engine.bootstrap
 
     def vllm(self, id_prefix: str, order: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -148,7 +151,7 @@ class _Request:
         return prefill, decode
 
     def forward_producer(self, decode: dict[str, Any]) -> None:
-        """Names the producer as far as it is known, and passes on its reply, which has the last word."""
+        """Names the producer as far as it is known, and passes on its reply, which overrides those fields."""
         if self.producer.replica.engine_id:
             decode["remote_engine_id"] = self.engine_id()
         if "side_channel" in self.producer.replica.ports:

@@ -28,7 +28,7 @@ class Match:
 
 
 class Unmatched(Exception):
-    """One side of a transfer will not meet the other."""
+    """One side of a transfer will not be matched with the other."""
 
     def __init__(self, detail: str, transfer_id: str = "", request_id: str = "") -> None:
         super().__init__(detail)
@@ -53,7 +53,7 @@ class Ticket:
         self._data = data
         self._deadline = deadline
         self._outcome: Match | Unmatched | None = None
-        self._decided = threading.Event()
+        self._resolved = threading.Event()
 
     def done(self) -> bool:
         """Reports, without blocking, whether result() would return or raise at once."""
@@ -63,7 +63,7 @@ class Ticket:
     def result(self) -> Match:
         """Waits for the other side. Raises TransferTimeout at the deadline, or Unmatched after cancel()."""
         while not self.done():
-            self._decided.wait(self._deadline - time.monotonic())
+            self._resolved.wait(self._deadline - time.monotonic())
         if isinstance(self._outcome, Unmatched):
             raise self._outcome
         assert self._outcome is not None
@@ -74,15 +74,15 @@ class Ticket:
         with self._matcher._lock:
             if self._outcome is None:
                 self._matcher._waiting.pop(self.transfer_id, None)
-                self._refuse(Unmatched, "it was cancelled")
+                self._fail(Unmatched, "it was cancelled")
 
-    def _decide(self, outcome: Match | Unmatched) -> None:
+    def _resolve(self, outcome: Match | Unmatched) -> None:
         self._outcome, self._data = outcome, None
-        self._decided.set()
+        self._resolved.set()
 
-    def _refuse(self, kind: type[Unmatched], why: str) -> None:
+    def _fail(self, kind: type[Unmatched], why: str) -> None:
         detail = f"transfer {self.transfer_id!r} ({self.side} request {self.request_id!r}): {why}"
-        self._decide(kind(detail, self.transfer_id, self.request_id))
+        self._resolve(kind(detail, self.transfer_id, self.request_id))
 
 
 class Matcher:
@@ -125,8 +125,8 @@ class Matcher:
                 self._waiting[transfer_id] = ticket
             elif first.side != side:
                 del self._waiting[transfer_id]
-                ticket._decide(Match(transfer_id, request_id, first.request_id, first._data))
-                first._decide(Match(transfer_id, first.request_id, request_id, data))
+                ticket._resolve(Match(transfer_id, request_id, first.request_id, first._data))
+                first._resolve(Match(transfer_id, first.request_id, request_id, data))
             elif first.request_id == request_id:
                 return first
             else:
@@ -139,7 +139,7 @@ class Matcher:
             now = time.monotonic()
             while self._waiting and next(iter(self._waiting.values()))._deadline <= now:
                 _, ticket = self._waiting.popitem(last=False)
-                ticket._refuse(TransferTimeout, f"no {_OTHER[ticket.side]} came in {self._timeout:g} s")
+                ticket._fail(TransferTimeout, f"no {_OTHER[ticket.side]} came in {self._timeout:g} s")
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()

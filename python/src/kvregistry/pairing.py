@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ._pair import Pair, differ, layer_count, nested
+from ._pair import Pair, differ, either_divides, layer_count
 from .engine import Mismatch, Parallel, Spec
 
 _EQUAL = "they must be equal"
@@ -41,9 +41,9 @@ def _model(p: Pair) -> None:
 
 
 def _sizes(p: Pair) -> None:
-    if not nested(p.p.tp, p.c.tp):
+    if not either_divides(p.p.tp, p.c.tp):
         p.refuse_size("tp_not_divisible", "tp", "one must divide the other")
-    elif p.p.tp != p.c.tp and p.heads and not (nested(p.heads, p.p.tp) and nested(p.heads, p.c.tp)):
+    elif p.p.tp != p.c.tp and p.heads and not (either_divides(p.heads, p.p.tp) and either_divides(p.heads, p.c.tp)):
         p.refuse_size("unsupported", "tp", f"each must divide model.kv_heads ({p.heads}) or be a multiple of it")
     if p.c.pcp > 1:
         p.refuse_size("consumer_pcp", "pcp", "a consumer must have 1")
@@ -92,9 +92,9 @@ def _unequal_dcp(p: Pair) -> None:
         )
     elif dcp not in (1, tp * pcp) or p.c.dcp not in (1, p.c.tp):
         _refuse_dcp(p, f"with unequal_dcp, each must be 1 or its engine's whole TP size ({tp * pcp} and {p.c.tp})")
-    elif not nested(dcp, p.c.dcp):
+    elif not either_divides(dcp, p.c.dcp):
         _refuse_dcp(p, "one must divide the other")
-    if tp == 1 and dcp > 1 and not nested(pcp, p.c.tp):
+    if tp == 1 and dcp > 1 and not either_divides(pcp, p.c.tp):
         detail = (
             f"parallel.pcp is {pcp} on the producer, where it counts as the TP size, "
             f"and parallel.tp is {p.c.tp} on the consumer: one must divide the other"
@@ -141,7 +141,7 @@ def _nixl_push(p: Pair) -> None:
 
 
 def _mooncake_copy(p: Pair) -> bool:
-    """Has the rules that FlagCX inherits, and returns whether the older copy plan would misplace a head."""
+    """Checks the rules that FlagCX shares, and returns whether the older copy plan would misplace a head."""
     if p.p.pcp > 1:
         p.refuse_size("unsupported", "pcp", f"{p.name} does not tell PCP ranks apart")
     if p.p.dcp != p.c.dcp:
@@ -180,8 +180,8 @@ def _copies(sizes: Parallel, heads: int) -> int:
 
 
 def _ascend_grids(p: Pair) -> bool:
-    """Has the rules of both Ascend connectors, and returns whether the two engines' ranks can be laid side by side."""
-    if p.p.tp < p.c.tp and nested(p.p.tp, p.c.tp):
+    """Checks the rules of both Ascend connectors, and returns whether the TP and DCP sizes fit each other."""
+    if p.p.tp < p.c.tp and either_divides(p.p.tp, p.c.tp):
         p.refuse_size("tp_not_divisible", "tp", f"{p.name} needs the producer's to be a multiple of the consumer's")
     if p.p.pcp * p.p.dcp % p.c.dcp:
         _refuse_dcp(p, f"{p.name} needs the producer's, times its pcp of {p.p.pcp}, to be a multiple of the consumer's")
@@ -202,7 +202,7 @@ def _ascend(p: Pair) -> None:
         p.refuse_size("pp_mismatch", "pp", f"ascend needs 1 on a producer with pcp {p.p.pcp} and dcp {p.p.dcp}")
     if differ(*p.blocks):
         sent, received = p.blocks
-        if not nested(sent, received):
+        if not either_divides(sent, received):
             p.refuse_blocks("ascend needs one to divide the other")
         elif p.c.dcp > 1 and (received % sent or shards % (received // sent * p.c.dcp)):
             p.refuse_blocks(

@@ -1,4 +1,4 @@
-"""Peers' addresses, cached for as long as they are true."""
+"""Peers' addresses, cached until the watch reports that they changed."""
 
 import contextlib
 import logging
@@ -54,23 +54,23 @@ class _Peer:
     workers: dict[Rank, Worker] = field(default_factory=dict)
     holders: int = 0
     reason: str = ""
-    teller: int = 0  # the thread that calls on_drop
-    told: threading.Event = field(default_factory=threading.Event)
+    drop_thread: int = 0  # the thread that calls on_drop
+    drop_done: threading.Event = field(default_factory=threading.Event)
 
 
 @dataclass(eq=False)
 class _Fetch:
-    """The names that something was heard of while a request was out."""
+    """The names that changed while a request was in flight."""
 
     names: set[str] = field(default_factory=set)
     everything: bool = False
 
-    def raced(self, name: str) -> bool:
+    def changed(self, name: str) -> bool:
         return self.everything or name in self.names
 
 
-class _Feed(Table):
-    """Changes together with its cache, so that whoever sees a boot gone from the table gets no hit on it."""
+class _CacheTable(Table):
+    """A table that changes under its cache's lock, so that a boot that has left the table is never a hit."""
 
     def __init__(self, client: Client, silence: float, cache: "PeerCache") -> None:
         self._cache = cache
@@ -83,9 +83,9 @@ class _Feed(Table):
             self._drops = self._cache._invalidate(event, changes)
         return changes
 
-    def _heard(self, event: Event | None, changes: list[Change]) -> None:
+    def _after_event(self, event: Event | None, changes: list[Change]) -> None:
         drops, self._drops = self._drops, []
-        self._cache._announce(drops)
+        self._cache._call_on_drop(drops)
         self._cache._confirm_all(event)
 
 
@@ -115,16 +115,16 @@ class PeerCache:
         self._closed = False
         self._after_fork()
         with self._lock:  # keeps the watch's thread out until table is set
-            self.table: Table = _Feed(client, silence, self)
+            self.table: Table = _CacheTable(client, silence, self)
         _fork.track(self)
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
         self._replies: dict[tuple[Any, ...], tuple[Any, _Peer]] = {}
         self._peers: OrderedDict[str, _Peer] = OrderedDict()  # least recently used first
-        self._ahead: set[_Peer] = set()  # fetched before the watch told of them
-        self._leaving: set[_Peer] = set()  # dropped, but still held
-        self._telling: set[_Peer] = set()  # dropped, and on_drop has not returned
+        self._unconfirmed: set[_Peer] = set()  # fetched before the watch reported them
+        self._removed_but_held: set[_Peer] = set()  # dropped, but still held
+        self._dropping: set[_Peer] = set()  # dropped, and on_drop has not returned
         self._fetches: set[_Fetch] = set()
         self._bytes = self._hits = self._misses = 0
 
@@ -139,7 +139,7 @@ class PeerCache:
             self._closed = True
             for peer in list(self._peers.values()):
                 self._remove(peer, "closed")
-            self._telling.clear()
+            self._dropping.clear()
         self.table.close()
 
     def stats(self) -> CacheStats:
@@ -158,7 +158,7 @@ class PeerCache:
         version: str | None = None,
         wait: float = 0,
     ) -> Lookup:
-        """Is Client.lookup, cached. The reply's engine is as it was when fetched; table has its present state."""
+        """Caches Client.lookup. The reply's engine is as it was when fetched; table has its present state."""
         key = (None, name, dp, pp, tp, pcp, boot_id, version)
         return self._hit(key) or self._fetch(
             key,
@@ -183,7 +183,7 @@ class PeerCache:
         version: str | None = None,
         wait: float = 0,
     ) -> Handshake:
-        """Is Client.handshake, cached."""
+        """Caches Client.handshake."""
         own, other = (producer, consumer) if asker == "producer" else (consumer, producer)
         key = (own, other, asker, pp, tp, pcp, peer_dp, peer_engine_id, boot_id, version)
         return self._hit(key) or self._fetch(
@@ -213,7 +213,7 @@ class PeerCache:
         with self._lock:
             peer = self._peers.get(reply.engine.name)
             if peer is None or not _same(peer.engine, reply.engine):
-                raise self._why_gone(reply.engine)
+                raise self._gone_error(reply.engine)
             peer.holders += 1
             lock, holding = self._lock, [peer]
 
@@ -225,23 +225,23 @@ class PeerCache:
                     return
                 holding.pop().holders -= 1
                 drops = self._trim()
-                if not peer.holders and peer in self._leaving:
-                    self._leaving.remove(peer)
-                    drops += self._due(peer)
-            self._announce(drops)
+                if not peer.holders and peer in self._removed_but_held:
+                    self._removed_but_held.remove(peer)
+                    drops += self._begin_drop(peer)
+            self._call_on_drop(drops)
 
         return release
 
     @contextlib.contextmanager
     def hold(self, reply: L) -> Iterator[L]:
-        """Is acquire for a with block: `with cache.hold(cache.lookup(name)) as peer`."""
+        """Acquires for the length of a with block: `with cache.hold(cache.lookup(name)) as peer`."""
         release = self.acquire(reply)
         try:
             yield reply
         finally:
             release()
 
-    def _why_gone(self, engine: Summary) -> RegistryError:
+    def _gone_error(self, engine: Summary) -> RegistryError:
         cached = self._peers.get(engine.name)
         now = cached.engine if cached else self._watched(engine.name)
         what = f"boot {engine.boot_id} of {engine.name}"
@@ -270,7 +270,7 @@ class PeerCache:
     def _fetch(self, key: tuple[Any, ...], wait: float, ask: Callable[[float], L]) -> L:
         if self._closed:
             raise RuntimeError("the peer cache is closed")
-        self.table._follow()
+        self.table._ensure_watching()
         deadline = time.monotonic() + wait
         for _ in range(_FETCH_ATTEMPTS):
             fetch = _Fetch()
@@ -284,14 +284,14 @@ class PeerCache:
                 with self._lock:
                     self._fetches.discard(fetch)
             if drops is not None:
-                self._announce(drops)
+                self._call_on_drop(drops)
                 self._await_drops(reply.engine.name)
                 return reply
             wait = max(0.0, deadline - time.monotonic())
         raise VersionChanged(f"{reply.engine.name} changed during each of {_FETCH_ATTEMPTS} lookups")
 
     def _store(self, key: tuple[Any, ...], reply: Lookup, fetch: _Fetch) -> list[_Peer] | None:
-        """Caches a reply and returns the peers to announce; or returns None if it must be asked for again."""
+        """Caches a reply and returns the peers that need on_drop; or returns None if it must be asked for again."""
         if self._closed:
             return []
         engine = reply.engine
@@ -300,8 +300,8 @@ class PeerCache:
         if key[0] in fetch.names and key[0] != engine.name:
             return None
         if known is None or not _same(known, engine):
-            # Versions have no order, so only a request made after the news is surely newer than it.
-            if fetch.raced(engine.name):
+            # Versions have no order, so only a request sent after the last change is sure to be newer.
+            if fetch.changed(engine.name):
                 return None
             latest = known or self.table._fleet.known(engine.name)
             newer = engine.generation > latest.generation if latest else not self.table._synced
@@ -310,15 +310,15 @@ class PeerCache:
 
         drops = []
         if peer is not None and not _same(peer.engine, engine):
-            drops = self._remove(peer, _verdict(peer.engine, engine))
+            drops = self._remove(peer, _drop_reason(peer.engine, engine))
             peer = None
         if peer is None:
             # A peer that returns unchanged while still held must not be dropped under its new users.
-            peer = next((p for p in self._leaving if _same(p.engine, engine)), None) or _Peer(engine)
-            self._leaving.discard(peer)
+            peer = next((p for p in self._removed_but_held if _same(p.engine, engine)), None) or _Peer(engine)
+            self._removed_but_held.discard(peer)
             self._peers[engine.name] = peer
             if watched is None or not _same(watched, engine):
-                self._ahead.add(peer)
+                self._unconfirmed.add(peer)
             for other in self._fetches:
                 other.names.add(engine.name)
         self._forget(key)
@@ -330,24 +330,25 @@ class PeerCache:
         return drops + self._trim()
 
     def _forget(self, key: tuple[Any, ...]) -> None:
-        if found := self._replies.pop(key, None):
+        found = self._replies.pop(key, None)
+        if found:
             self._bytes -= found[1].replies.pop(key)
 
     def _remove(self, peer: _Peer, reason: str) -> list[_Peer]:
-        """Takes a peer out, and returns it if it can be announced now."""
+        """Takes a peer out, and returns it if on_drop can be called now."""
         for key in list(peer.replies):
             self._forget(key)
         del self._peers[peer.engine.name]
-        self._ahead.discard(peer)
+        self._unconfirmed.discard(peer)
         peer.reason = reason
         if peer.holders:
-            self._leaving.add(peer)
+            self._removed_but_held.add(peer)
             return []
-        return self._due(peer)
+        return self._begin_drop(peer)
 
-    def _due(self, peer: _Peer) -> list[_Peer]:
-        peer.teller = threading.get_ident()
-        self._telling.add(peer)
+    def _begin_drop(self, peer: _Peer) -> list[_Peer]:
+        peer.drop_thread = threading.get_ident()
+        self._dropping.add(peer)
         return [peer]
 
     def _trim(self) -> list[_Peer]:
@@ -363,7 +364,7 @@ class PeerCache:
                 break
         return drops
 
-    def _announce(self, drops: list[_Peer]) -> None:
+    def _call_on_drop(self, drops: list[_Peer]) -> None:
         for peer in drops:
             if self._on_drop is not None and not self._closed:
                 try:
@@ -371,15 +372,15 @@ class PeerCache:
                 except Exception:
                     _log.exception("on_drop failed for %s", peer.engine.name)
             with self._lock:
-                self._telling.discard(peer)
-            peer.told.set()
+                self._dropping.discard(peer)
+            peer.drop_done.set()
 
     def _await_drops(self, name: str) -> None:
         """Lets a predecessor's on_drop finish first: a transfer engine may refuse the successor until then."""
         with self._lock:
-            pending = [p for p in self._telling if p.engine.name == name and p.teller != threading.get_ident()]
+            pending = [p for p in self._dropping if p.engine.name == name and p.drop_thread != threading.get_ident()]
         for peer in pending:
-            peer.told.wait(self._client.timeout)
+            peer.drop_done.wait(self._client.timeout)
 
     def _watched(self, name: str) -> Summary | None:
         return self.table._fleet.engines.get(name)
@@ -390,9 +391,10 @@ class PeerCache:
             fetch.names |= names
             fetch.everything |= event.kind == "snapshot"
         drops = [peer for change in changes for peer in self._apply(change.engine)]
-        for peer in list(self._ahead):
-            if (watched := self._watched(peer.engine.name)) and _same(watched, peer.engine):
-                self._ahead.remove(peer)
+        for peer in list(self._unconfirmed):
+            watched = self._watched(peer.engine.name)
+            if watched and _same(watched, peer.engine):
+                self._unconfirmed.remove(peer)
         return drops
 
     def _apply(self, engine: Summary) -> list[_Peer]:
@@ -403,38 +405,38 @@ class PeerCache:
         peer = self._peers.get(engine.name)
         if peer is None:
             return []
-        if peer in self._ahead:
-            # The watch may still be telling of the time before the fetch. Only a later or an ended boot is sure.
+        if peer in self._unconfirmed:
+            # The event may be older than the fetch. Only a later boot, or a final end, is sure to be newer.
             ended = engine.boot_id == peer.engine.boot_id and ended_for_good(engine)
             if not ended and engine.generation <= peer.engine.generation:
                 return []
-        reason = _verdict(peer.engine, engine)
+        reason = _drop_reason(peer.engine, engine)
         return self._remove(peer, reason) if reason else []
 
     def _confirm_all(self, event: Event | None) -> None:
         only = event.engines[0].name if event and event.kind in ("engine", "down") else None
         with self._lock:
-            unsure = [peer for peer in self._ahead if only in (None, peer.engine.name)]
+            unsure = [peer for peer in self._unconfirmed if only in (None, peer.engine.name)]
         for peer in unsure:
             if not self._confirm(peer):
                 break
 
     def _confirm(self, peer: _Peer) -> bool:
         """Asks about a peer that the watch disagrees on, and returns whether the registry answered."""
-        said: Summary | None
+        reported: Summary | None
         try:
-            reply = self._client._current(peer.engine.name)
-            said, settled = reply.engine, reply.settled
+            reply = self._client._engine_with_freshness(peer.engine.name)
+            reported, settled = reply.engine, reply.settled
             if reply.stale:
                 return False
         except NotFound as error:
-            said, settled = None, error.settled
+            reported, settled = None, error.settled
         except RegistryError:
             return False
-        reason = _verdict(peer.engine, said) if settled or not may_be_data_loss(peer.engine, said) else ""
+        reason = _drop_reason(peer.engine, reported) if settled or not may_be_data_loss(peer.engine, reported) else ""
         with self._lock:
-            drops = self._remove(peer, reason) if reason and peer in self._ahead else []
-        self._announce(drops)
+            drops = self._remove(peer, reason) if reason and peer in self._unconfirmed else []
+        self._call_on_drop(drops)
         return True
 
 
@@ -442,11 +444,12 @@ def _same(a: Summary, b: Summary) -> bool:
     return a.boot_id == b.boot_id and a.version == b.version
 
 
-def _verdict(held: Summary, said: Summary | None) -> str:
-    """Returns the reason to drop a peer of whose name the registry says this, or "" to keep it."""
-    if down := end_of(held, said):
+def _drop_reason(held: Summary, reported: Summary | None) -> str:
+    """Returns why to drop a peer, given what the registry reports for its name, or "" to keep it."""
+    down = end_of(held, reported)
+    if down:
         return down.reason or "expired"
-    return "" if said is not None and said.version == held.version else "version_changed"
+    return "" if reported is not None and reported.version == held.version else "version_changed"
 
 
 def _size(reply: Lookup) -> int:

@@ -1,4 +1,4 @@
-"""A process's hold on its workers, kept alive in the background."""
+"""A process's lease and workers, kept registered in the background."""
 
 import copy
 import logging
@@ -29,7 +29,7 @@ from .errors import (
 
 _log = logging.getLogger("kvregistry")
 
-_PASSING = (Unavailable, RateLimited, StoreFull, RankConflict)
+_TRANSIENT = (Unavailable, RateLimited, StoreFull, RankConflict)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Registration:
         self._refused_update: RegistryError | None = None
         self._ended = False
         self._closed = False
-        self._inherited = False
+        self._in_forked_child = False
         _fork.track(self)
 
     @property
@@ -107,7 +107,7 @@ class Registration:
         self.start()
         try:
             self.wait(self._start_wait)
-        except _PASSING as error:
+        except _TRANSIENT as error:
             _log.warning("%s is not registered yet, and keeps trying: %s", self.name, error)
         except BaseException:
             self.close()
@@ -148,17 +148,17 @@ class Registration:
     def wait(self, timeout: float = 10.0) -> Summary:
         """Waits until the registry has accepted the last declaration.
 
-        Raises a refusal as soon as it comes, and after timeout the last passing error, or Unavailable.
+        Raises a refusal as soon as it comes, and after timeout the last transient error, or Unavailable.
         """
 
         def refused() -> bool:
-            return self.error is not None and not isinstance(self.error, _PASSING)
+            return self.error is not None and not isinstance(self.error, _TRANSIENT)
 
         self.start()
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or refused() or not self._behind(), timeout)
+            self._changed.wait_for(lambda: self._closed or refused() or not self._needs_publishing(), timeout)
             self._check_usable()
-            if self._engine is not None and not refused() and not self._behind():
+            if self._engine is not None and not refused() and not self._needs_publishing():
                 return self._engine
             raise copy.copy(self.error or Unavailable(f"no answer in {timeout:g} s"))
 
@@ -169,7 +169,7 @@ class Registration:
         that cannot be released lapses. In a forked child it does nothing.
         """
         with self._changed:
-            if self._closed or self._inherited:
+            if self._closed or self._in_forked_child:
                 return
             self._closed = True
             self._stop.set()
@@ -188,15 +188,15 @@ class Registration:
     def _after_fork(self) -> None:
         self._changed = threading.Condition()
         self._stop = threading.Event()
-        self._inherited = True
+        self._in_forked_child = True
 
     def _check_usable(self) -> None:
-        if self._inherited:
+        if self._in_forked_child:
             raise RuntimeError(f"the registration of {self.name} belongs to the parent process; make a new one")
         if self._closed:
             raise RuntimeError(f"the registration of {self.name} is closed")
 
-    def _behind(self) -> bool:
+    def _needs_publishing(self) -> bool:
         return self._lost or self._accepted is not self._wanted
 
     def _interval(self) -> float:
@@ -204,29 +204,29 @@ class Registration:
 
     def _keep_published(self) -> None:
         backoff = Backoff()
-        patience = 1
+        timeout_factor = 1
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._stop.is_set() or self._behind())
+                self._changed.wait_for(lambda: self._stop.is_set() or self._needs_publishing())
                 if self._stop.is_set():
                     return
                 wanted = self._wanted
             try:
-                self._publish(wanted, patience)
+                self._publish(wanted, timeout_factor)
             except (Superseded, Down) as error:
                 self._end(error)
             except Exception as error:
                 failure = self._fail(error)
                 if isinstance(failure, Invalid | TooLarge):
-                    self._withdraw(wanted, failure)
+                    self._revert(wanted, failure)
                 # An upload that needs longer than the timeout must get through in the end.
-                patience = min(patience * 2, 8) if isinstance(failure, Unavailable) else 1
+                timeout_factor = min(timeout_factor * 2, 8) if isinstance(failure, Unavailable) else 1
                 self._stop.wait(max(backoff.next(self._interval()), min(failure.retry_after, self._interval())))
             else:
                 backoff.reset()
-                patience = 1
+                timeout_factor = 1
 
-    def _publish(self, wanted: _Declaration, patience: int) -> None:
+    def _publish(self, wanted: _Declaration, timeout_factor: int) -> None:
         reply = self._client.register(
             self.name,
             self._spec,
@@ -237,7 +237,7 @@ class Registration:
             ready=wanted.ready,
             generation=self._engine.generation if self._engine else 0,
             seq=wanted.seq,
-            timeout=self._client.timeout * patience,
+            timeout=self._client.timeout * timeout_factor,
         )
         with self._changed:
             if self._error or self._lost:
@@ -246,7 +246,7 @@ class Registration:
             self._lost, self._error = False, None
             self._changed.notify_all()
 
-    def _withdraw(self, refused: _Declaration, error: RegistryError) -> None:
+    def _revert(self, refused: _Declaration, error: RegistryError) -> None:
         """Goes back to the last accepted workers, so that one bad update does not block all that follow."""
         with self._changed:
             accepted, wanted = self._accepted, self._wanted
@@ -277,7 +277,7 @@ class Registration:
         except LeaseNotFound:
             seq = None
         with self._changed:
-            if self._stop.is_set() or self._behind() or accepted is None or accepted is not self._accepted:
+            if self._stop.is_set() or self._needs_publishing() or accepted is None or accepted is not self._accepted:
                 return
             if seq == accepted.seq:
                 self._error = None

@@ -79,7 +79,7 @@ class Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class Boot:
-    """One life of an engine, as its history remembers it."""
+    """One run of an engine, from start to end, in the name's history."""
 
     boot_id: str
     generation: int

@@ -19,10 +19,10 @@ from .replies import Event, Transfer
 _log = logging.getLogger("kvregistry")
 
 # Longer than a registry takes to settle: a replica that is still unsettled has probably lost etcd on its own.
-_UNSETTLED_PATIENCE = 20.0
+_MAX_UNSETTLED_SECONDS = 20.0
 
 
-class _Entries:
+class _WatchedTable:
     """The watch and the reads that Table and AsyncTable share."""
 
     def __init__(
@@ -38,7 +38,7 @@ class _Entries:
         self._error: RegistryError | None = None
         self._thread: threading.Thread | None = None
         _fork.track(self)
-        self._follow()
+        self._ensure_watching()
 
     def _close(self) -> None:
         with self._changed:
@@ -51,12 +51,12 @@ class _Entries:
     @property
     def synced(self) -> bool:
         """Whether a snapshot has come. Until then an empty table says nothing about the fleet."""
-        self._follow()
+        self._ensure_watching()
         return self._synced
 
     @property
     def settled(self) -> bool:
-        """Whether the watch is alive and the registry is sure of itself. If not, the table may be behind."""
+        """Whether the watch is alive and the registry is settled. If not, the table may be behind."""
         return self.synced and self._fleet.settled and self._error is None and not self._stop.is_set()
 
     @property
@@ -65,12 +65,12 @@ class _Entries:
         return self._error
 
     def get(self, name: str) -> Summary | None:
-        self._follow()
+        self._ensure_watching()
         return self._fleet.engines.get(name)
 
     def engines(self) -> list[Summary]:
         """Returns every engine, by name."""
-        self._follow()
+        self._ensure_watching()
         with self._changed:
             return [engine for _, engine in sorted(self._fleet.engines.items())]
 
@@ -94,35 +94,37 @@ class _Entries:
         consumer_dp: int | None = None,
         callback_url: str | None = None,
     ) -> Transfer:
-        """Is kvregistry.transfer for two of the table's engines.
+        """Calls kvregistry.transfer on two of the table's engines.
 
         For a name that it does not hold, it raises NotFound, or Unavailable while the table may be behind.
         """
         return legs.transfer(
-            self._need(producer),
-            self._need(consumer),
+            self._require(producer),
+            self._require(consumer),
             producer_dp=producer_dp,
             consumer_dp=consumer_dp,
             callback_url=callback_url,
         )
 
-    def _need(self, name: str) -> Summary:
-        if engine := self.get(name):
+    def _require(self, name: str) -> Summary:
+        engine = self.get(name)
+        if engine:
             return engine
         if self.settled:
             raise NotFound(f"the table has no live engine named {name!r}")
         raise Unavailable(f"the table has no engine named {name!r}, and may be behind")
 
-    def _reached(self, condition: Callable[[], object] | None) -> bool:
+    def _condition_met(self, condition: Callable[[], object] | None) -> bool:
         if self.synced and (condition is None or condition()):
             return True
         if self._stop.is_set():
             raise RuntimeError("the table is closed")
-        if isinstance(error := self._error, Invalid | Unauthenticated | Forbidden):
+        error = self._error
+        if isinstance(error, Invalid | Unauthenticated | Forbidden):
             raise copy.copy(error)
         return False
 
-    def _overdue(self, timeout: float) -> Exception:
+    def _timeout_error(self, timeout: float) -> Exception:
         if self._error is not None or not self._synced:
             return Unavailable(f"no watch after {timeout:g} s: {self._error or 'no answer'}")
         return TimeoutError(f"the table did not meet the condition in {timeout:g} s")
@@ -130,10 +132,10 @@ class _Entries:
     def _apply(self, event: Event) -> list[Change]:
         return self._fleet.apply(event)
 
-    def _heard(self, event: Event | None, changes: list[Change]) -> None:
-        """Is called after each event, and with None after the watch broke."""
+    def _after_event(self, event: Event | None, changes: list[Change]) -> None:
+        """Runs after each event, and with None after the watch broke."""
 
-    def _follow(self) -> None:
+    def _ensure_watching(self) -> None:
         if self._thread is None:
             with self._changed:
                 if self._thread is None and not self._stop.is_set():
@@ -145,7 +147,7 @@ class _Entries:
         self._changed, self._stop, self._thread = threading.Condition(), threading.Event(), None
         if stopped:
             self._stop.set()
-        self._watch._abandon()
+        self._watch._discard_socket()
         self._error = Unavailable("the watch of this forked process has not connected yet")
 
     def _run(self) -> None:
@@ -160,7 +162,7 @@ class _Entries:
             try:
                 self._consume()
             except Exception as error:
-                retry_after = self._broke(error).retry_after
+                retry_after = self._record_failure(error).retry_after
             # A stream that breaks right after its snapshot must not be reopened at full speed.
             if time.monotonic() - began > 5:
                 backoff.reset()
@@ -175,24 +177,24 @@ class _Entries:
                     changes = self._apply(event)
                     self._synced, self._error = True, None
                     self._changed.notify_all()
-                self._heard(event, changes)
+                self._after_event(event, changes)
                 if self._fleet.settled:
                     last_settled = time.monotonic()
-                elif len(transport.servers) > 1 and time.monotonic() - last_settled > _UNSETTLED_PATIENCE:
-                    events.throw(Unavailable(f"unsettled for {_UNSETTLED_PATIENCE:g} s; trying the next replica"))
+                elif len(transport.servers) > 1 and time.monotonic() - last_settled > _MAX_UNSETTLED_SECONDS:
+                    events.throw(Unavailable(f"unsettled for {_MAX_UNSETTLED_SECONDS:g} s; trying the next replica"))
 
-    def _broke(self, error: Exception) -> RegistryError:
+    def _record_failure(self, error: Exception) -> RegistryError:
         failure = error if isinstance(error, RegistryError) else Unavailable(repr(error))
         with self._changed:
             if self._error is None or self._error.code != failure.code:
                 _log.warning("the watch is broken, and the table keeps its engines: %s", failure)
             self._error = failure
             self._changed.notify_all()
-        self._heard(None, [])
+        self._after_event(None, [])
         return failure
 
 
-class Table(_Entries):
+class Table(_WatchedTable):
     """The engines that are not down. It starts watching at once, and no read touches the network.
 
     While the registry is away or unsettled, engines that only seem to be gone are kept. on_change is called on the
@@ -228,12 +230,12 @@ class Table(_Entries):
         Raises a refusal of the watch at once. After timeout it raises Unavailable if the watch is not alive, and
         TimeoutError otherwise.
         """
-        self._follow()
+        self._ensure_watching()
         with self._changed:
-            if not self._changed.wait_for(lambda: self._reached(condition), timeout):
-                raise self._overdue(timeout)
+            if not self._changed.wait_for(lambda: self._condition_met(condition), timeout):
+                raise self._timeout_error(timeout)
 
-    def _heard(self, event: Event | None, changes: list[Change]) -> None:
+    def _after_event(self, event: Event | None, changes: list[Change]) -> None:
         if self._on_change is not None:
             for change in changes:
                 try:

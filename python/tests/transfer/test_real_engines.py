@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import uuid
 from pathlib import Path
 
@@ -89,10 +88,7 @@ def test_bytes_follow_the_plan_and_a_restart(env, tmp_path, connector, producer_
 def test_the_example_moves_a_cache_between_two_processes(env, connector):
     script = EXAMPLES / "kv_transfer.py"
     with Child(script, "prefill", "--connector", connector, env=env) as prefill:
-        while not (held := re.fullmatch(r"prefill holds (\w{16})", prefill.line())):
-            pass
+        digest = prefill.line_matching(r"^prefill holds \w{16}$").split()[-1]
         with Child(script, "decode", "--connector", connector, env=env) as decode:
-            while not (line := decode.line()).startswith("decode "):
-                pass
-            assert line == f"decode read {held[1]}"
+            assert decode.line_matching("^decode ") == f"decode read {digest}"
             assert decode.process.wait(60) == 0

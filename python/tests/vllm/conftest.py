@@ -29,7 +29,8 @@ STATUS = pytest.StashKey[int]()
 @pytest.hookimpl(trylast=True)
 def pytest_unconfigure(config):
     # NIXL 1.5.1 crashes in its exit handlers where the system has a libnl beside the one in its wheel.
-    if "nixl" in sys.modules and (status := config.stash.get(STATUS, None)) is not None:
+    status = config.stash.get(STATUS, None)
+    if "nixl" in sys.modules and status is not None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)

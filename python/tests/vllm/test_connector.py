@@ -24,7 +24,8 @@ def start(env, client, monkeypatch):
     engines = []
 
     def start(name, kv_role, *, wait=True, **options):
-        engines.append(engine := Engine(name, kv_role, **options))
+        engine = Engine(name, kv_role, **options)
+        engines.append(engine)
         if wait:
             engine.connector._publisher.registration.wait(60)
             for other in engines:
@@ -38,11 +39,12 @@ def start(env, client, monkeypatch):
 
 
 def table(engine):
-    return engine.executor.connector._guard.verdicts.table
+    return engine.executor.connector._guard.checker.table
 
 
 def watched(engine, name):
-    return (summary := table(engine).get(name)) and summary.replicas[0].engine_id
+    summary = table(engine).get(name)
+    return summary and summary.replicas[0].engine_id
 
 
 def test_the_registry_holds_what_the_side_channel_serves(start, client):

@@ -72,7 +72,7 @@ class NixlConnector(StockConnector):  # type: ignore[misc]
             _log.warning("%s has no endpoint, so routers cannot use it: set KVREGISTRY_ENDPOINT", self._settings.name)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any], *args: Any, **kw: Any) -> None:
-        """Is called with every rank's record after warm-up, and again when memory is registered anew."""
+        """vLLM calls this with every rank's record after warm-up, and again when memory is registered anew."""
         renamed, records = {}, []
         for (stage, rank), payload in metadata.items():
             fields = msgspec.msgpack.decode(payload.agent_metadata_bytes) | {"engine_id": self.engine_id}

@@ -22,7 +22,7 @@ class Record:
 
 
 def spec(config: Any, settings: Settings, record: Record, *, pp_partition: str | None, pipeline_pull: bool) -> Spec:
-    """Describes the engine of a VllmConfig. The cache's format is in a record, as the workers settle it."""
+    """Describes the engine of a VllmConfig. The cache's format comes from a record, as the workers choose it."""
     model, parallel = config.model_config, config.parallel_config
     stages = parallel.pipeline_parallel_size
     dtype = config.cache_config.cache_dtype

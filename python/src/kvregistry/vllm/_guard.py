@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ..client import Client
+from ._peer_checker import PeerChecker
 from ._settings import Settings
-from ._verdicts import Verdicts
 
 _log = logging.getLogger("kvregistry")
 
-# The ways into the worker's peer state from the engine's loop. The last two came with sleep mode, in vLLM 0.33.
+# The engine's loop reaches the worker's peers through these. The last two came with sleep mode, in vLLM 0.33.
 _STEPS = ("start_load_kv", "get_transfer_results", "unregister_kv_caches", "restore_kv_caches")
 
 
@@ -32,9 +32,9 @@ class Guard:
         self._worker = worker
         self._bind_device = bind_device
         self._lock = threading.RLock()
-        self._due: dict[str, str] = {}
+        self._pending_drops: dict[str, str] = {}
         self._closed = False
-        self.verdicts = Verdicts(client, settings, self._gone)
+        self.checker = PeerChecker(client, settings, self._gone)
 
         self._stock_handshake, worker._nixl_handshake = worker._nixl_handshake, self._handshake
         self._stock_read, worker._read_blocks_for_req = worker._read_blocks_for_req, self._read
@@ -46,18 +46,20 @@ class Guard:
         """Leaves the worker alone from here on, so that it can shut down."""
         with self._lock:
             self._closed = True
-        self.verdicts.close()
+        self.checker.close()
 
     def _handshake(
         self, host: str, port: int, remote_tp_size: int, expected_engine_id: str, *args: Any, **kwargs: Any
     ) -> Any:
         # vLLM runs this on its handshake thread.
-        if why := self.verdicts.refusal(expected_engine_id):
+        why = self.checker.refusal(expected_engine_id)
+        if why:
             raise PeerRefused(f"kvregistry refuses peer {expected_engine_id}: {why}")
         return self._stock_handshake(host, port, remote_tp_size, expected_engine_id, *args, **kwargs)
 
     def _read(self, req_id: str, meta: Any, *args: Any, **kwargs: Any) -> Any:
-        if why := self.verdicts.ended(meta.remote.engine_id):
+        why = self.checker.ended(meta.remote.engine_id)
+        if why:
             _log.warning("kvregistry refuses peer %s for request %s: %s", meta.remote.engine_id, req_id, why)
             self._worker._failed_recv_reqs.put(req_id)
             return None
@@ -75,12 +77,12 @@ class Guard:
             with worker._handshake_lock:
                 if engine_id not in worker._remote_agents and engine_id not in worker._handshake_futures:
                     return
-            self._due[engine_id] = why
+            self._pending_drops[engine_id] = why
             self._bind_device()
             self._drop_unused()
 
     def _drop_unused(self) -> None:
-        if not self._due or self._closed:
+        if not self._pending_drops or self._closed:
             return
         worker = self._worker
         # A handshake, with whichever peer, is inside NIXL on another thread. None can start while the lock is held.
@@ -88,8 +90,8 @@ class Guard:
             if worker._handshake_futures:
                 return
         reading = {meta.remote.engine_id for meta in worker._recving_metadata.values() if meta.remote is not None}
-        for engine_id in self._due.keys() - reading:
-            why = self._due.pop(engine_id)
+        for engine_id in self._pending_drops.keys() - reading:
+            why = self._pending_drops.pop(engine_id)
             if engine_id not in worker._remote_agents:
                 continue
             try:

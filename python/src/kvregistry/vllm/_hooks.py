@@ -56,7 +56,7 @@ class UnsupportedVllm(RuntimeError):
 
 @contextlib.contextmanager
 def reading(version: str) -> Iterator[None]:
-    """Is for start-up code that reads vLLM's configuration, where an absent field means a vLLM that does not fit."""
+    """Wraps start-up code that reads vLLM's configuration, where an absent field means a vLLM that does not fit."""
     try:
         yield
     except AttributeError as error:

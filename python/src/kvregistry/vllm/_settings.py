@@ -33,7 +33,8 @@ def read(config: Any, environ: Mapping[str, str]) -> Settings:
     """Reads the settings of one DP engine from its VllmConfig. Raises Invalid for the first that is wrong."""
     transfer = config.kv_transfer_config
     extra = transfer.kv_connector_extra_config
-    if (mode := extra.get("transfer_mode", "pull")) != "pull":
+    mode = extra.get("transfer_mode", "pull")
+    if mode != "pull":
         raise Invalid(f"kv_connector_extra_config.transfer_mode is {mode!r}: kvregistry.vllm only has 'pull'")
     given = _given(extra)
 
@@ -46,7 +47,7 @@ def read(config: Any, environ: Mapping[str, str]) -> Settings:
                 f"the engine has no name: set KVREGISTRY_NAME or KVREGISTRY_ENDPOINT, or name or endpoint in {_WHERE}"
             )
         name = re.sub(r"[^A-Za-z0-9.]+", "-", f"{address[0]}-{address[1]}").lstrip("-")
-    # A dense model's DP engine is told that it is alone. Only vLLM's suffix on the engine id shows otherwise.
+    # For a dense model, vLLM gives each DP engine a DP size of 1. Only the suffix on the engine id shows its rank.
     suffix = f"dp{config.parallel_config.data_parallel_index}"
     if transfer.engine_id.endswith(f"_{suffix}"):
         name = f"{name}-{suffix}"

@@ -1,4 +1,4 @@
-"""What the registry says of the engine ids that requests name."""
+"""Decides, from the registry, whether the engine id that a request names may be used."""
 
 import logging
 from collections import OrderedDict
@@ -18,7 +18,7 @@ V = TypeVar("V")
 _log = logging.getLogger("kvregistry")
 
 
-class Verdicts:
+class PeerChecker:
     """Follows the namespace, and calls on_gone(engine_id, why) on the watch's thread when a peer's boot goes down.
 
     Only a definite answer refuses a peer. One that has expired may just be cut off from the registry, so it is
@@ -47,7 +47,8 @@ class Verdicts:
 
     def refusal(self, engine_id: str) -> str | None:
         """Says why not to handshake with a peer. It may wait for the registry, so it is not for the engine's loop."""
-        if why := self.ended(engine_id):
+        why = self.ended(engine_id)
+        if why:
             return why
         if self.table.error is not None:
             return None
@@ -69,26 +70,26 @@ class Verdicts:
         engine = change.engine
         if engine.state == "down":
             if not ended_for_good(engine):
-                self._keep(self._expired, engine.name, engine)
-            self._gone(engine)
+                self._put_bounded(self._expired, engine.name, engine)
+            self._report_gone(engine)
             return
         # The table forgets an expired boot, and so does not report that it was replaced.
         earlier = self._expired.pop(engine.name, None)
         if earlier is not None and earlier.boot_id != engine.boot_id:
-            self._gone(replace(earlier, reason="superseded"))
+            self._report_gone(replace(earlier, reason="superseded"))
         # An id can be live again: a registry that lost its data may have put two boots in the wrong order.
         for replica in engine.replicas:
             self._ended.pop(replica.engine_id, None)
 
-    def _gone(self, engine: Summary) -> None:
+    def _report_gone(self, engine: Summary) -> None:
         why = f"{engine.reason}: boot {engine.boot_id} of {engine.name}"
         for replica in engine.replicas:
             if replica.engine_id:
                 if ended_for_good(engine):
-                    self._keep(self._ended, replica.engine_id, why)
+                    self._put_bounded(self._ended, replica.engine_id, why)
                 self._on_gone(replica.engine_id, why)
 
-    def _keep(self, memory: OrderedDict[str, V], key: str, value: V) -> None:
-        memory[key] = value
-        if len(memory) > self._remember:
-            memory.popitem(last=False)
+    def _put_bounded(self, entries: OrderedDict[str, V], key: str, value: V) -> None:
+        entries[key] = value
+        if len(entries) > self._remember:
+            entries.popitem(last=False)
