@@ -2,7 +2,7 @@
 
 import { token } from "./token.js";
 
-const PATIENCE_MS = 10_000;
+const TIMEOUT_MS = 10_000;
 
 /** An error with one of the registry's codes. Not reaching it is "unavailable". */
 export class Refusal extends Error {
@@ -26,6 +26,6 @@ export async function open(path, options) {
 }
 
 export async function call(method, path, body) {
-  const reply = await open(path, { method, body: body && JSON.stringify(body), signal: AbortSignal.timeout(PATIENCE_MS) });
+  const reply = await open(path, { method, body: body && JSON.stringify(body), signal: AbortSignal.timeout(TIMEOUT_MS) });
   return reply.status === 204 ? null : reply.json();
 }

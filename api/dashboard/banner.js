@@ -1,14 +1,14 @@
-// How far the page can be trusted just now.
+// The state of the connection, and the banner that warns when the page may be out of date.
 
 import { h } from "./dom.js";
 import { askForToken, token } from "./token.js";
-import { sentence, span } from "./words.js";
+import { duration, sentence } from "./format.js";
 
 /** Returns {tone, label}, and a text unless all is well. */
-export function condition(session) {
+export function connectionState(session) {
   const { error, fleet } = session;
   const status = session.status();
-  const held = fleet.synced ? ` This is the fleet as it was ${span(Date.now() - session.heardAt)} ago.` : "";
+  const held = fleet.synced ? ` This is the fleet as it was ${duration(Date.now() - session.lastEventAt)} ago.` : "";
   if (error?.code === "unauthenticated" || error?.code === "forbidden") {
     const text = error.code === "unauthenticated" && !token() ? "This registry needs a token." : sentence(error.message);
     return { tone: "bad", label: "No access", text: text + held, needsToken: true };
@@ -17,7 +17,7 @@ export function condition(session) {
   if (!session.live) return { tone: "", label: "Connecting" };
   if (fleet.settled) return { tone: "good", label: "Live" };
   if (status?.stale_seconds > 0) {
-    const lost = span(Math.ceil(status.stale_seconds) * 1000);
+    const lost = duration(Math.ceil(status.stale_seconds) * 1000);
     return { tone: "warn", label: "Stale", text: `This replica has not reached etcd for ${lost}, and answers from memory. Changes since then are not shown.` };
   }
   const cause = status?.unsettled_reason ? `: ${status.unsettled_reason}` : "";

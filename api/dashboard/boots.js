@@ -1,12 +1,12 @@
-// An engine's boots, newest first, each with its life drawn on one shared time axis.
+// An engine's boots, newest first, each with its lifetime drawn on one shared time axis.
 
 import { h } from "./dom.js";
-import { ago, awaited } from "./parts.js";
-import { shortID, some, span } from "./words.js";
+import { ago, placeholder } from "./components.js";
+import { duration, shortID, shortList } from "./format.js";
 
 export function bootTimeline(view, engine) {
   const reply = view.session.history(engine);
-  if (!reply.value) return awaited(reply);
+  if (!reply.value) return placeholder(reply);
   const now = Date.now();
   const lives = reply.value.boots.map((boot) => ({ boot, from: Date.parse(boot.started_at), to: boot.ended_at ? Date.parse(boot.ended_at) : now }));
   const first = Math.min(...lives.map(({ from }) => from));
@@ -14,7 +14,7 @@ export function bootTimeline(view, engine) {
   return h("ol.boots", lives.map(({ boot, from, to }) =>
     h("li", { key: boot.boot_id, class: boot.reason ?? "running" },
       h("code", { title: boot.boot_id }, shortID(boot.boot_id)),
-      h("span", h("b", boot.reason ?? "running"), ` ${boot.reason ? "after" : "for"} ${span(to - from)}`, boot.hosts.length > 0 && h("span.quiet", ` on ${some(boot.hosts, 1)}`)),
+      h("span", h("b", boot.reason ?? "running"), ` ${boot.reason ? "after" : "for"} ${duration(to - from)}`, boot.hosts.length > 0 && h("span.quiet", ` on ${shortList(boot.hosts, 1)}`)),
       h("span.quiet", ago(boot.ended_at ?? boot.started_at)),
       h("span.life", { "--from": share(from - first), "--length": share(to - from) }))));
 }

@@ -4,8 +4,8 @@
 import { call, enginePath } from "./api.js";
 import { h, render } from "./dom.js";
 import { SIDES, groupKey } from "./groups.js";
-import { ago, notice } from "./parts.js";
-import { modelName, sentence, shortID } from "./words.js";
+import { ago, notice } from "./components.js";
+import { modelName, sentence, shortID } from "./format.js";
 
 const ACTIONS = {
   Drain: {
@@ -32,7 +32,7 @@ export function confirmAction(view, action, engine) {
   dialog.showModal();
 }
 
-/** Keeps an open question's warnings true as the fleet changes. */
+/** Updates an open dialog's warnings as the fleet changes. */
 export function refreshConfirmation(view) {
   if (dialog.open) drawConfirmation(view);
 }

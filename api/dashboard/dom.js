@@ -2,7 +2,7 @@
 // that stay keep their focus and selection. Strings only ever become text.
 
 const SVG = new Set(["svg", "g", "path", "rect", "text", "title"]);
-const UNSEEN = /[\p{Cc}\p{Bidi_Control}]/gu;
+const INVISIBLE = /[\p{Cc}\p{Bidi_Control}]/gu;
 
 /** h("a.quiet", {href, key}, ...children). Children that are false, empty, null or undefined are left out. */
 export function h(selector, ...rest) {
@@ -25,8 +25,8 @@ function flatten(children) {
 }
 
 /** Spells out the characters that would hide or reorder the text around them. */
-function visible(text) {
-  return String(text).replace(UNSEEN, (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`);
+function escapeInvisible(text) {
+  return String(text).replace(INVISIBLE, (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`);
 }
 
 const shown = new WeakMap();
@@ -61,7 +61,7 @@ function patch(node, view) {
   if (before === view) return node;
   shown.set(node, view);
   if (!(view instanceof View)) {
-    node.data = visible(view);
+    node.data = escapeInvisible(view);
     return node;
   }
   patchChildren(node, view.children);
@@ -75,5 +75,5 @@ function set(node, name, value) {
   if (name.startsWith("on") || name === "selected") node[name] = value;
   else if (name.startsWith("--")) node.style.setProperty(name, value);
   else if (value === false || value == null) node.removeAttribute(name);
-  else node.setAttribute(name, value === true ? "" : visible(value));
+  else node.setAttribute(name, value === true ? "" : escapeInvisible(value));
 }

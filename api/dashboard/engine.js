@@ -4,16 +4,16 @@ import { bootTimeline } from "./boots.js";
 import { confirmAction } from "./confirm.js";
 import { h } from "./dom.js";
 import { endedForGood } from "./fleet.js";
-import { isTroubled, takes } from "./groups.js";
+import { needsAttention, servesAs } from "./groups.js";
 import { enginePicker } from "./pair.js";
-import { ago, doubtOf, notice, panelHead, section, stateBadge, unknownEngine } from "./parts.js";
-import { pairLink } from "./place.js";
+import { ago, notice, panelHead, section, stateBadge, unconfirmedNote, unknownEngine } from "./components.js";
+import { pairLink } from "./route.js";
 import { rankGrid } from "./ranks.js";
-import { layout, modelName, sentence, some, why } from "./words.js";
+import { layout, modelName, sentence, shortList, stateReason } from "./format.js";
 
 export function enginePanel(view) {
-  const engine = view.engines.get(view.place.engine);
-  if (!engine) return [panelHead(view, h("h2", view.place.engine)), unknownEngine(view, view.place.engine)];
+  const engine = view.engines.get(view.route.engine);
+  if (!engine) return [panelHead(view, h("h2", view.route.engine)), unknownEngine(view, view.route.engine)];
   return [
     panelHead(view, h("h2", engine.name), stateBadge(engine)),
     h("div", notices(view, engine)),
@@ -26,11 +26,11 @@ export function enginePanel(view) {
 
 function notices(view, engine) {
   const { drain, state } = engine;
-  const doubt = doubtOf(view, engine);
+  const unconfirmed = unconfirmedNote(view, engine);
   return [
-    doubt && notice("warn", sentence(doubt), " This is its last known state."),
-    state === "down" && notice(isTroubled(engine) ? "bad" : "info", endedForGood(engine) ? `This boot is over: ${engine.reason}.` : "Its leases expired. The same boot may return."),
-    (state === "incomplete" || state === "unready") && notice("warn", sentence(why(engine, 12))),
+    unconfirmed && notice("warn", sentence(unconfirmed), " This is its last known state."),
+    state === "down" && notice(needsAttention(engine) ? "bad" : "info", endedForGood(engine) ? `This boot is over: ${engine.reason}.` : "Its leases expired. The same boot may return."),
+    (state === "incomplete" || state === "unready") && notice("warn", sentence(stateReason(engine, 12))),
     drain && notice("info", "Drained ", ago(drain.at), drain.by && ` by ${drain.by}`, drain.sticky && ", across restarts", drain.reason ? `: ${drain.reason}` : "."),
     engine.warnings.includes("engine_id_reused") && notice("warn", "It reuses an earlier boot's engine id, so peers that cache by id will not notice the restart."),
   ];
@@ -38,8 +38,8 @@ function notices(view, engine) {
 
 function partnerPickers(view, engine) {
   return [
-    takes(engine, "prefill") && enginePicker(view, { side: "decode", label: "Pair with a decode…", near: engine, linkTo: (name) => pairLink(view.place, engine.name, name) }),
-    takes(engine, "decode") && enginePicker(view, { side: "prefill", label: "Pair with a prefill…", near: engine, linkTo: (name) => pairLink(view.place, name, engine.name) }),
+    servesAs(engine, "prefill") && enginePicker(view, { side: "decode", label: "Pair with a decode…", near: engine, linkTo: (name) => pairLink(view.route, engine.name, name) }),
+    servesAs(engine, "decode") && enginePicker(view, { side: "prefill", label: "Pair with a prefill…", near: engine, linkTo: (name) => pairLink(view.route, name, engine.name) }),
   ];
 }
 
@@ -59,7 +59,7 @@ function facts(engine) {
     Features: engine.features?.join(", "),
     Endpoint: engine.endpoint,
     Bootstrap: engine.bootstrap && `${engine.bootstrap.host}, port ${engine.bootstrap.port}`,
-    "Engine ids": some([...new Set(engine.replicas.map((replica) => replica.engine_id).filter(Boolean))], 8),
+    "Engine ids": shortList([...new Set(engine.replicas.map((replica) => replica.engine_id).filter(Boolean))], 8),
     Labels: given(engine.labels),
     Boot: [h("code", engine.boot_id)],
     Version: engine.version && [h("code", engine.version)],

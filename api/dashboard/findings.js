@@ -1,8 +1,8 @@
-// What a summary does not say, found with a bounded number of further requests.
+// Restarts and mismatched pairs, which summaries do not show. They are found with a bounded number of further requests.
 
 export const RESTART_WINDOW_MS = 3600_000;
-export const MOST_HISTORIES = 30;
-export const MOST_PLANS = 32;
+export const MAX_HISTORIES = 30;
+export const MAX_PLANS = 32;
 
 /** Returns the newest boots that replaced another, by name, and whether some were not looked at. */
 export function findRestarts(session, engines) {
@@ -13,7 +13,7 @@ export function findRestarts(session, engines) {
     .sort((a, b) => b.at - a.at);
   const found = new Map();
   let pending = false;
-  for (const { engine } of recent.slice(0, MOST_HISTORIES)) {
+  for (const { engine } of recent.slice(0, MAX_HISTORIES)) {
     const boots = session.history(engine).value?.boots;
     pending ||= !boots;
     if (boots?.length > 1 && boots[0].boot_id === engine.boot_id) {
@@ -21,11 +21,11 @@ export function findRestarts(session, engines) {
       found.set(engine.name, { engine, previous: boots[1], times });
     }
   }
-  return { found, pending, partial: recent.length > MOST_HISTORIES };
+  return { found, pending, partial: recent.length > MAX_HISTORIES };
 }
 
-/** Engines that agree in all that pairing depends on, so that one can stand for the rest. */
-function kinds(engines) {
+/** Groups the engines that agree in all that pairing depends on, so that one plan covers a group. */
+function groupByPairingSpec(engines) {
   const shape = (e) => JSON.stringify([e.connector, e.model, e.kv, { ...e.parallel, dp: 0, dp_offset: 0 }, e.features, e.extra]);
   return [...Map.groupBy(engines, shape).values()];
 }
@@ -36,12 +36,13 @@ export function findMismatches(session, groups) {
   let plans = 0;
   let pending = false;
   for (const { ready } of groups) {
-    const consumerKinds = kinds(ready.decode);
-    for (const producers of kinds(ready.prefill)) {
+    const consumerKinds = groupByPairingSpec(ready.decode);
+    for (const producers of groupByPairingSpec(ready.prefill)) {
       for (const consumers of consumerKinds) {
         const consumer = consumers.find((engine) => engine !== producers[0]);
         if (!consumer) continue;
-        if (++plans > MOST_PLANS) return { found, pending, partial: true };
+        plans++;
+        if (plans > MAX_PLANS) return { found, pending, partial: true };
         const plan = session.plan(producers[0], consumer).value;
         pending ||= !plan;
         if (plan?.compatible === false) found.push({ producer: producers[0], consumer, pairs: producers.length * consumers.length, reasons: plan.reasons });

@@ -56,7 +56,7 @@ export class Fleet {
   }
 }
 
-/** Whether lost leases or data could explain this report, null for "absent", in place of the known boot. */
+/** Whether lost leases or data could explain this report, null for "absent", instead of the known boot. */
 function mayBeDataLoss(known, reported) {
   if (!reported) return true;
   if (reported.boot_id !== known.boot_id) return reported.generation < known.generation;

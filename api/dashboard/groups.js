@@ -1,27 +1,27 @@
 // Only engines of one model and revision can pair, so those are the fleet's groups.
 
 import { endedForGood } from "./fleet.js";
-import { byText } from "./words.js";
+import { byText } from "./format.js";
 
 export const SIDES = ["prefill", "decode"];
 const ROLE_ORDER = ["prefill", "both", "decode"];
 
-export const takes = (engine, side) => engine.role === side || engine.role === "both";
+export const servesAs = (engine, side) => engine.role === side || engine.role === "both";
 export const groupKey = (engine) => JSON.stringify([engine.model.name, engine.model.revision ?? ""]);
 
 /** Whether somebody meant the engine to be down. */
-export const isRetired = (engine) => endedForGood(engine) && engine.reason !== "crashed";
-export const isTroubled = (engine) => engine.state !== "ready" && engine.state !== "draining" && !isRetired(engine);
+export const wasShutDown = (engine) => endedForGood(engine) && engine.reason !== "crashed";
+export const needsAttention = (engine) => engine.state !== "ready" && engine.state !== "draining" && !wasShutDown(engine);
 
 /** Returns the groups by model, with those that have no live engine last. */
 export function groupsOf(engines) {
   const groups = [...Map.groupBy(engines, groupKey)].map(([key, members]) => {
     members.sort((a, b) => ROLE_ORDER.indexOf(a.role) - ROLE_ORDER.indexOf(b.role) || byText(a.name, b.name));
-    const ready = Object.fromEntries(SIDES.map((side) => [side, members.filter((e) => e.state === "ready" && takes(e, side))]));
-    const lacks = members.every(isRetired) ? [] : SIDES.filter((side) => ready[side].length === 0);
+    const ready = Object.fromEntries(SIDES.map((side) => [side, members.filter((e) => e.state === "ready" && servesAs(e, side))]));
+    const lacks = members.every(wasShutDown) ? [] : SIDES.filter((side) => ready[side].length === 0);
     return { key, model: members[0].model, engines: members, ready, lacks, gone: members.every((e) => e.state === "down") };
   });
   return groups.sort((a, b) => a.gone - b.gone || byText(a.key, b.key));
 }
 
-export const lackOf = (group) => `no ready ${group.lacks.join(" or ")}`;
+export const missingSidesText = (group) => `no ready ${group.lacks.join(" or ")}`;

@@ -1,4 +1,4 @@
-import { overviewLink, place } from "./place.js";
+import { overviewLink, route } from "./route.js";
 
 const search = document.getElementById("search");
 const panel = document.getElementById("panel");
@@ -13,15 +13,20 @@ function move(step) {
 
 function back() {
   const row = openLink();
-  location.hash = overviewLink(place());
+  location.hash = overviewLink(route());
   row?.focus();
+}
+
+function focusSearch() {
+  search.focus();
+  search.select();
 }
 
 function commandFor({ key, target }) {
   if (target === search) return { ArrowDown: () => move(1), Enter: () => engineLinks()[0]?.click() }[key];
   if (target.matches("select")) return { Escape: back }[key];
   const arrows = target.matches("#fleet tbody a") && { ArrowDown: () => move(1), ArrowUp: () => move(-1) };
-  return { "/": () => (search.focus(), search.select()), j: () => move(1), k: () => move(-1), Escape: back, ...arrows }[key];
+  return { "/": focusSearch, j: () => move(1), k: () => move(-1), Escape: back, ...arrows }[key];
 }
 
 export function bindKeys() {

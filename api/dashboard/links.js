@@ -1,20 +1,20 @@
 // A plan as a drawing: producer workers on the left, consumer workers on the right.
 
 import { h } from "./dom.js";
-import { count, number, rankKey, rankName } from "./words.js";
+import { count, number, rankKey, rankName } from "./format.js";
 
-const MOST_LINKS = 128;
+const MAX_LINKS = 128;
 const WIDTH = 440;
 const BOX = { width: 132, height: 22 };
 const PITCH = 28;
 const TOP = 22;
 
 export function linkDrawing(plan, producer, consumer) {
-  const links = plan.links.slice(0, MOST_LINKS);
+  const links = plan.links.slice(0, MAX_LINKS);
   const left = column(producer, links.map((link) => link.producer));
   const right = column(consumer, links.map((link) => link.consumer));
   const height = PITCH * Math.max(left.size, right.size);
-  const y = (side, rank) => TOP + ((side.get(rankKey(rank)).place + 0.5) * height) / side.size;
+  const y = (side, rank) => TOP + ((side.get(rankKey(rank)).row + 0.5) * height) / side.size;
 
   const curves = links.map((link) => {
     const [from, to] = [y(left, link.producer), y(right, link.consumer)];
@@ -39,7 +39,7 @@ export function linkDrawing(plan, producer, consumer) {
     h("p.quiet",
       Math.max(producer.parallel.dp, consumer.parallel.dp) > 1 && "Any DP rank of one side links to any of the other in this way. ",
       plan.links.some((link) => link.per_request) && "The connector picks one of the replicas for each request. ",
-      links.length < plan.links.length && `The drawing has the first ${MOST_LINKS} of ${plan.truncated ? "over " : ""}${number(plan.links.length)} links.`),
+      links.length < plan.links.length && `The drawing has the first ${MAX_LINKS} of ${plan.truncated ? "over " : ""}${number(plan.links.length)} links.`),
   ];
 }
 
@@ -48,5 +48,5 @@ function column(engine, ranks) {
   const missing = new Set(engine.missing.map((rank) => rankKey({ ...rank, dp: 0 })));
   const sorted = ranks.toSorted((a, b) => a.pp - b.pp || a.tp - b.tp || a.pcp - b.pcp);
   const distinct = new Map(sorted.map((rank) => [rankKey(rank), rank]));
-  return new Map([...distinct].map(([key, rank], place) => [key, { rank, place, name: rankName(engine.parallel, rank, ["pp", "tp", "pcp"]), missing: missing.has(key) }]));
+  return new Map([...distinct].map(([key, rank], row) => [key, { rank, row, name: rankName(engine.parallel, rank, ["pp", "tp", "pcp"]), missing: missing.has(key) }]));
 }

@@ -1,6 +1,6 @@
 // Wires the page together, and draws it from the URL and the session.
 
-import { banner, condition } from "./banner.js";
+import { banner, connectionState } from "./banner.js";
 import { cancelConfirmation, refreshConfirmation } from "./confirm.js";
 import { h, render } from "./dom.js";
 import { enginePanel } from "./engine.js";
@@ -9,10 +9,10 @@ import { groupsOf } from "./groups.js";
 import { bindKeys } from "./keys.js";
 import { overview } from "./overview.js";
 import { pairPanel } from "./pair.js";
-import { link, place } from "./place.js";
+import { link, route } from "./route.js";
 import { Session } from "./session.js";
 import { fleetTable } from "./table.js";
-import { offerThemes } from "./theme.js";
+import { bindThemeButton } from "./theme.js";
 import { askForToken, onTokenChange } from "./token.js";
 
 // Events can come faster than anyone can read.
@@ -24,7 +24,7 @@ let session;
 let timer = null;
 let tokenOffered = false;
 
-const namespaceOf = (here) => here.ns || "default";
+const namespaceOf = (current) => current.ns || "default";
 const subjectOf = ({ engine, producer, consumer }) => (producer && consumer ? `${producer} → ${consumer}` : engine);
 
 function redrawSoon() {
@@ -33,7 +33,7 @@ function redrawSoon() {
 
 function startSession() {
   session?.pause();
-  session = new Session(namespaceOf(place()), redrawSoon);
+  session = new Session(namespaceOf(route()), redrawSoon);
   session.resume();
   cancelConfirmation();
 }
@@ -41,26 +41,26 @@ function startSession() {
 function draw() {
   clearTimeout(timer);
   timer = null;
-  const here = place();
-  if (namespaceOf(here) !== session.namespace) startSession();
-  const subject = subjectOf(here);
-  // Only a few requests run at once, so what matters most asks first.
-  drawHeader(here);
+  const current = route();
+  if (namespaceOf(current) !== session.namespace) startSession();
+  const subject = subjectOf(current);
+  // Only a few requests run at once, so the most important views are drawn, and make their requests, first.
+  drawHeader(current);
   const engines = session.engines();
-  const view = { place: here, session, engines, groups: groupsOf(engines.values()), unfolded, redraw: draw };
-  if (subject) render($("panel"), h("div", { key: subject }, subject === here.engine ? enginePanel(view) : pairPanel(view)));
+  const view = { route: current, session, engines, groups: groupsOf(engines.values()), unfolded, redraw: draw };
+  if (subject) render($("panel"), h("div", { key: subject }, subject === current.engine ? enginePanel(view) : pairPanel(view)));
   view.mismatches = findMismatches(session, view.groups);
   view.restarts = findRestarts(session, [...engines.values()]);
   if (!subject) render($("panel"), h("div", overview(view)));
   render($("fleet"), fleetTable(view));
   refreshConfirmation(view);
   session.replies.sweep();
-  document.body.classList.toggle("filtered", !subject && Boolean(here.q || here.state));
+  document.body.classList.toggle("filtered", !subject && Boolean(current.q || current.state));
   document.title = [subject, session.namespace, "kvregistry"].filter(Boolean).join(" · ");
 }
 
-function drawHeader(here) {
-  const now = condition(session);
+function drawHeader(current) {
+  const now = connectionState(session);
   render($("connection"), h("span.state", { class: now.tone }, now.label));
   render($("banner"), banner(now));
   render($("version"), session.status()?.version);
@@ -69,20 +69,20 @@ function drawHeader(here) {
   const names = session.namespaces();
   const options = [...new Set([...names, session.namespace])].sort();
   render($("namespace"), options.map((name) => h("option", { key: name, selected: name === session.namespace }, name)));
-  if (!here.ns && names.length > 0 && !names.includes(session.namespace)) location.replace(link(here, { ns: names[0] }));
+  if (!current.ns && names.length > 0 && !names.includes(session.namespace)) location.replace(link(current, { ns: names[0] }));
   if (session.error?.code === "unauthenticated" && !tokenOffered) {
     tokenOffered = true;
     askForToken();
   }
 }
 
-let shownSubject = subjectOf(place());
+let shownSubject = subjectOf(route());
 addEventListener("hashchange", () => {
-  const here = place();
-  $("search").value = here.q;
+  const current = route();
+  $("search").value = current.q;
   cancelConfirmation();
   draw();
-  const subject = subjectOf(here);
+  const subject = subjectOf(current);
   if (subject !== shownSubject) $("panel").scrollTop = 0;
   if (subject !== shownSubject && subject) $("panel").focus();
   shownSubject = subject;
@@ -95,9 +95,9 @@ document.addEventListener("visibilitychange", () => {
   draw();
 });
 
-$("search").value = place().q;
+$("search").value = route().q;
 $("search").oninput = ({ target }) => {
-  history.replaceState(null, "", link(place(), { q: target.value }));
+  history.replaceState(null, "", link(route(), { q: target.value }));
   draw();
 };
 $("namespace").onchange = ({ target }) => (location.hash = link({}, { ns: target.value }));
@@ -106,9 +106,11 @@ onTokenChange(() => {
   startSession();
   draw();
 });
-offerThemes($("theme"));
+bindThemeButton($("theme"));
 bindKeys();
 startSession();
 if (document.hidden) session.pause();
 draw();
-setInterval(() => document.hidden || redrawSoon(), 1000);
+setInterval(() => {
+  if (!document.hidden) redrawSoon();
+}, 1000);

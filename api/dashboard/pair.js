@@ -1,11 +1,11 @@
 // The panel of a producer and a consumer: their links, or why they have none.
 
 import { h } from "./dom.js";
-import { groupKey, takes } from "./groups.js";
+import { groupKey, servesAs } from "./groups.js";
 import { linkDrawing } from "./links.js";
-import { awaited, engineAnchor, notice, panelHead, section, stateBadge, unknownEngine } from "./parts.js";
-import { pairLink } from "./place.js";
-import { layout, modelName, why } from "./words.js";
+import { engineAnchor, notice, panelHead, placeholder, section, stateBadge, unknownEngine } from "./components.js";
+import { pairLink } from "./route.js";
+import { layout, modelName, stateReason } from "./format.js";
 
 // The last column says whether two values are meant to be equal.
 const FIELDS = [
@@ -25,23 +25,23 @@ const FIELDS = [
 ];
 
 export function pairPanel(view) {
-  const { place } = view;
-  const producer = view.engines.get(place.producer);
-  const consumer = view.engines.get(place.consumer);
+  const { route } = view;
+  const producer = view.engines.get(route.producer);
+  const consumer = view.engines.get(route.consumer);
   const head = [
-    panelHead(view, h("h2", `${place.producer} → ${place.consumer}`)),
+    panelHead(view, h("h2", `${route.producer} → ${route.consumer}`)),
     h("div.buttons",
-      enginePicker(view, { side: "prefill", label: "Another prefill…", near: consumer, linkTo: (name) => pairLink(place, name, place.consumer) }),
-      enginePicker(view, { side: "decode", label: "Another decode…", near: producer, linkTo: (name) => pairLink(place, place.producer, name) })),
+      enginePicker(view, { side: "prefill", label: "Another prefill…", near: consumer, linkTo: (name) => pairLink(route, name, route.consumer) }),
+      enginePicker(view, { side: "decode", label: "Another decode…", near: producer, linkTo: (name) => pairLink(route, route.producer, name) })),
   ];
-  if (!producer || !consumer) return [head, unknownEngine(view, producer ? place.consumer : place.producer)];
+  if (!producer || !consumer) return [head, unknownEngine(view, producer ? route.consumer : route.producer)];
   const reply = view.session.plan(producer, consumer);
-  return [head, h("div", reply.value ? verdict(view, reply.value, producer, consumer) : awaited(reply)), section("Specs", comparison(view, producer, consumer))];
+  return [head, h("div", reply.value ? planResult(view, reply.value, producer, consumer) : placeholder(reply)), section("Specs", comparison(view, producer, consumer))];
 }
 
-function verdict(view, plan, producer, consumer) {
+function planResult(view, plan, producer, consumer) {
   const unroutable = [...new Set([producer, consumer])].filter((engine) => engine.state !== "ready").map((engine) =>
-    notice("warn", engineAnchor(view, engine), ` is ${engine.state}${why(engine) ? ` (${why(engine, 4)})` : ""}, so nothing is routed to it.`));
+    notice("warn", engineAnchor(view, engine), ` is ${engine.state}${stateReason(engine) ? ` (${stateReason(engine, 4)})` : ""}, so nothing is routed to it.`));
   if (plan.compatible) return [notice("good", h("b", "Their specs can pair.")), unroutable, section("Links", linkDrawing(plan, producer, consumer))];
   const reasons = plan.reasons.map(({ code, detail }) => h("li.bad", h("code", code), h("div", detail)));
   return [notice("bad", h("b", "They cannot pair.")), unroutable, section("Reasons", h("ul.findings", reasons))];
@@ -61,7 +61,7 @@ function comparison(view, ...engines) {
 export function enginePicker(view, { side, label, near, linkTo }) {
   const own = near && groupKey(near);
   const options = view.groups.toSorted((a, b) => (b.key === own) - (a.key === own)).map((group) => {
-    const engines = group.engines.filter((engine) => takes(engine, side) && engine !== near);
+    const engines = group.engines.filter((engine) => servesAs(engine, side) && engine !== near);
     return engines.length > 0 && h("optgroup", { key: group.key, label: modelName(group.model) }, engines.map(({ name }) => h("option", { key: name }, name)));
   });
   const onchange = ({ target }) => {

@@ -1,9 +1,9 @@
-// Views ask for what the stream does not carry each time they are drawn, and get the latest reply.
+// A cache of GET replies, for what the watch does not carry. Views read it each time they are drawn.
 
 import { call } from "./api.js";
 
 // A browser opens six connections to a server. The watch has one, and a drain must find one free.
-const MOST_IN_FLIGHT = 3;
+const MAX_IN_FLIGHT = 3;
 const RETRY_MS = 3000;
 
 export class Replies {
@@ -17,8 +17,8 @@ export class Replies {
 
   /**
    * Returns {value, error}; both are absent at first. A value that was read for
-   * another subject, such as an earlier boot, is never returned. A new stamp, or
-   * age, has it read again, and the old value stands until then.
+   * another subject, such as an earlier boot, is never returned. When the stamp changes or
+   * maxAge passes, it is fetched again, and the old value is returned until then.
    */
   read(path, { subject = "", stamp = "", maxAge = Infinity } = {}) {
     const key = `${path} ${subject}`;
@@ -26,7 +26,7 @@ export class Replies {
     const entry = this.#entries.get(key);
     entry.wanted = true;
     const due = entry.stamp !== stamp || Date.now() - entry.at > (entry.error ? RETRY_MS : maxAge);
-    if (due && !entry.loading && this.#inFlight < MOST_IN_FLIGHT) this.#load(entry, path, stamp);
+    if (due && !entry.loading && this.#inFlight < MAX_IN_FLIGHT) this.#load(entry, path, stamp);
     return entry;
   }
 

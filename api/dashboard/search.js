@@ -1,4 +1,4 @@
-import { modelName } from "./words.js";
+import { modelName } from "./format.js";
 
 const texts = new WeakMap();
 

@@ -1,4 +1,4 @@
-// One namespace, as one token sees it.
+// The watch and the cached replies for one namespace and one token.
 
 import { enginePath, namespacePath } from "./api.js";
 import { Fleet } from "./fleet.js";
@@ -10,7 +10,7 @@ export class Session {
   /** Why the stream is not being read, or null. */
   error = null;
   live = false;
-  heardAt = 0;
+  lastEventAt = 0;
   #stop = () => {};
   #onChange;
 
@@ -25,7 +25,7 @@ export class Session {
     this.#stop = watch(this.namespace, {
       onEvent: (event, data) => {
         this.fleet.apply(event, data);
-        Object.assign(this, { error: null, live: true, heardAt: Date.now() });
+        Object.assign(this, { error: null, live: true, lastEventAt: Date.now() });
         this.#onChange();
       },
       onError: (error) => {

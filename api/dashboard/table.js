@@ -1,11 +1,11 @@
 // The fleet: a count for each state, and a table for each group.
 
 import { h } from "./dom.js";
-import { SIDES, isRetired, isTroubled, lackOf, takes } from "./groups.js";
-import { doubtOf, stateBadge } from "./parts.js";
-import { engineLink, link } from "./place.js";
+import { SIDES, missingSidesText, needsAttention, servesAs, wasShutDown } from "./groups.js";
+import { stateBadge, unconfirmedNote } from "./components.js";
+import { engineLink, link } from "./route.js";
 import { matcher } from "./search.js";
-import { age, layout, number, some, why } from "./words.js";
+import { age, layout, number, shortList, stateReason } from "./format.js";
 
 const STATES = ["ready", "incomplete", "unready", "draining", "down"];
 const COLUMNS = ["engine", "state", "role", "layout", "hosts", "age", "note"];
@@ -14,24 +14,24 @@ const FOLDED_ROWS = 30;
 
 export function fleetTable(view) {
   if (!view.session.fleet.synced) return h("p.empty", "Nothing has been read from the registry yet.");
-  const matches = matcher(view.place);
+  const matches = matcher(view.route);
   const tables = view.groups.flatMap((group) => {
     const engines = group.engines.filter(matches);
     return engines.length > 0 ? groupTable(view, group, engines) : [];
   });
-  return [stateFilters(view), tables.length > 0 ? tables : h("p.empty", emptiness(view))];
+  return [stateFilters(view), tables.length > 0 ? tables : h("p.empty", emptyMessage(view))];
 }
 
-function emptiness({ engines, session, place }) {
-  if (engines.size > 0) return ["No engine matches. ", h("a", { href: link(place, { q: "", state: "" }) }, "Show all")];
+function emptyMessage({ engines, session, route }) {
+  if (engines.size > 0) return ["No engine matches. ", h("a", { href: link(route, { q: "", state: "" }) }, "Show all")];
   if (!session.fleet.settled) return "No engine is known yet. The registry is unsettled, so that proves nothing.";
   return [`Namespace ${session.namespace} has no engines. To see some, run `, h("code", "kvregistry demo --keep"), "."];
 }
 
-function stateFilters({ engines, place }) {
+function stateFilters({ engines, route }) {
   const byState = Map.groupBy(engines.values(), (engine) => engine.state);
   const filter = (state, n) =>
-    h("a", { href: link(place, { state }), class: n > 0 ? state : "none", "aria-current": place.state === state && "true" }, h("b", number(n)), " ", state || "all");
+    h("a", { href: link(route, { state }), class: n > 0 ? state : "none", "aria-current": route.state === state && "true" }, h("b", number(n)), " ", state || "all");
   return h("nav.filters", { "aria-label": "Filter by state" }, filter("", engines.size), STATES.map((state) => filter(state, byState.get(state)?.length ?? 0)));
 }
 
@@ -42,48 +42,48 @@ function groupTable(view, group, engines) {
     view.redraw();
   };
   const side = (name) =>
-    h("span.side", h("b", number(group.ready[name].length)), `/${number(group.engines.filter((e) => takes(e, name) && !isRetired(e)).length)} ${name}`);
+    h("span.side", h("b", number(group.ready[name].length)), `/${number(group.engines.filter((e) => servesAs(e, name) && !wasShutDown(e)).length)} ${name}`);
   return h("section.group", { key: group.key },
     h("div.head",
       h("h2", group.model.name, group.model.revision && [" ", h("code", group.model.revision)]),
-      group.lacks.length > 0 && h("span.lack", lackOf(group)),
+      group.lacks.length > 0 && h("span.lack", missingSidesText(group)),
       h("span.sides", SIDES.map(side), " ready")),
     h("table",
       h("thead", h("tr", COLUMNS.map((column) => h("th", { class: `${column}-cell`, scope: "col" }, column)))),
-      h("tbody", (unfolded ? engines : mostTelling(view, engines)).map((engine) => row(view, engine)))),
+      h("tbody", (unfolded ? engines : mostRelevant(view, engines)).map((engine) => row(view, engine)))),
     engines.length > FOLDED_ROWS && h("button.more", { onclick: toggle }, unfolded ? "Show fewer" : `Show all ${number(engines.length)}`));
 }
 
-const isOpen = ({ place }, engine) => [place.engine, place.producer, place.consumer].includes(engine.name);
+const isOpen = ({ route }, engine) => [route.engine, route.producer, route.consumer].includes(engine.name);
 
-/** Picks by need, but keeps the order, so that a row does not jump when its state changes. */
-function mostTelling(view, engines) {
-  const need = (e) => [isOpen(view, e), isTroubled(e), e.state === "draining" || view.restarts.found.has(e.name), !isRetired(e), true].indexOf(true);
-  const picked = new Set(Object.values(Object.groupBy(engines, need)).flat().slice(0, FOLDED_ROWS));
+/** Picks the rows that matter most, but keeps the order, so that a row does not jump when its state changes. */
+function mostRelevant(view, engines) {
+  const priority = (e) => [isOpen(view, e), needsAttention(e), e.state === "draining" || view.restarts.found.has(e.name), !wasShutDown(e), true].indexOf(true);
+  const picked = new Set(Object.values(Object.groupBy(engines, priority)).flat().slice(0, FOLDED_ROWS));
   return engines.filter((engine) => picked.has(engine));
 }
 
-// A summary never changes, so an engine's row is made again only when something around it has.
+// A summary never changes, so an engine's row is made again only when its note, age or link has.
 const rows = new WeakMap();
 
 function row(view, engine) {
   const restart = view.restarts.found.get(engine.name);
   const restarted = restart && (restart.times > 1 ? `${restart.times} restarts` : "restarted");
-  const note = [doubtOf(view, engine), why(engine), restarted, engine.warnings.length > 0 && "engine id reused"].filter(Boolean).join(" · ");
-  const around = { note, open: isOpen(view, engine), age: engine.state === "down" ? "" : age(engine.started_at) };
-  const stamp = [...Object.values(around), view.place.ns, view.place.q, view.place.state].join("\n");
-  if (rows.get(engine)?.stamp !== stamp) rows.set(engine, { stamp, row: makeRow(view, engine, around) });
+  const note = [unconfirmedNote(view, engine), stateReason(engine), restarted, engine.warnings.length > 0 && "engine id reused"].filter(Boolean).join(" · ");
+  const context = { note, open: isOpen(view, engine), age: engine.state === "down" ? "" : age(engine.started_at) };
+  const stamp = [...Object.values(context), view.route.ns, view.route.q, view.route.state].join("\n");
+  if (rows.get(engine)?.stamp !== stamp) rows.set(engine, { stamp, row: makeRow(view, engine, context) });
   return rows.get(engine).row;
 }
 
 function makeRow(view, engine, { note, open, age }) {
-  const hosts = some(engine.hosts, 1) || (engine.endpoint ?? "").replace(/^.*?\/\//, "");
+  const hosts = shortList(engine.hosts, 1) || (engine.endpoint ?? "").replace(/^.*?\/\//, "");
   return h("tr", { key: engine.name, class: open && "open" },
-    h("th.engine-cell", { scope: "row" }, h("a", { href: engineLink(view.place, engine.name), title: engine.name }, engine.name)),
+    h("th.engine-cell", { scope: "row" }, h("a", { href: engineLink(view.route, engine.name), title: engine.name }, engine.name)),
     h("td.state-cell", stateBadge(engine)),
     h("td.role-cell", engine.role),
     h("td.layout-cell", layout(engine.parallel)),
     h("td.hosts-cell", { title: hosts }, hosts),
     h("td.age-cell", age),
-    h("td.note-cell", { title: note, class: isTroubled(engine) && "troubled" }, note));
+    h("td.note-cell", { title: note, class: needsAttention(engine) && "troubled" }, note));
 }

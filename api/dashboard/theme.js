@@ -3,7 +3,7 @@ import { load, save } from "./storage.js";
 const THEMES = ["", "light", "dark"];
 
 /** The button steps from the system's theme to light and dark. */
-export function offerThemes(button) {
+export function bindThemeButton(button) {
   let theme;
   const use = (chosen) => {
     theme = chosen;

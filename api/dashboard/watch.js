@@ -25,19 +25,19 @@ export function watch(namespace, { onEvent, onError }) {
 async function follow(namespace, stopped, onEvent) {
   const connection = new AbortController();
   let timer;
-  const heard = () => {
+  const resetSilenceTimer = () => {
     clearTimeout(timer);
     timer = setTimeout(() => connection.abort(), SILENCE_MS);
   };
   try {
-    heard();
+    resetSilenceTimer();
     const reply = await open(`${namespacePath(namespace)}/watch`, { signal: AbortSignal.any([stopped, connection.signal]) });
     const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
     const parse = eventParser(onEvent);
     for (;;) {
       const { done, value } = await reader.read();
       if (done || stopped.aborted) throw new Refusal("unavailable", "the registry ended the stream");
-      heard();
+      resetSilenceTimer();
       parse(value);
     }
   } catch (error) {

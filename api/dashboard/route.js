@@ -5,7 +5,7 @@ const NAMES = ["ns", "engine", "producer", "consumer"];
 const NO_PANEL = { engine: "", producer: "", consumer: "" };
 
 /** Names go into the paths of requests, so one that the registry would refuse is dropped. */
-export function place() {
+export function route() {
   const given = new URLSearchParams(location.hash.slice(1));
   const names = NAMES.map((key) => [key, NAME.test(given.get(key) ?? "") ? given.get(key) : ""]);
   return { ...Object.fromEntries(names), q: given.get("q") ?? "", state: given.get("state") ?? "" };

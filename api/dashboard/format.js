@@ -1,4 +1,4 @@
-// The same words as the command line uses.
+// Formats values as the command line does.
 
 const AXES = ["dp", "pp", "tp", "pcp"];
 
@@ -9,7 +9,7 @@ export const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const modelName = (model) => (model.revision ? `${model.name}@${model.revision}` : model.name);
 export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}${text.endsWith(".") ? "" : "."}`;
 
-export function span(ms) {
+export function duration(ms) {
   const s = Math.floor(Math.max(ms, 0) / 1000);
   if (s < 120) return `${s}s`;
   if (s < 3600) return `${Math.floor(s / 60)}m`;
@@ -17,11 +17,11 @@ export function span(ms) {
   return `${Math.floor(s / 86400)}d`;
 }
 
-export const age = (time) => span(Date.now() - Date.parse(time));
+export const age = (time) => duration(Date.now() - Date.parse(time));
 export const utc = (time) => `${new Date(time).toISOString().slice(0, 19).replace("T", " ")} UTC`;
 
 /** Joins the first items, and counts the rest. */
-export function some(items, most, name = String) {
+export function shortList(items, most, name = String) {
   const first = items.slice(0, most).map(name).join(", ");
   return items.length > most ? `${first} and ${number(items.length - most)} more` : first;
 }
@@ -36,8 +36,8 @@ export const rankName = (parallel, rank, axes = AXES) => used(parallel, axes).ma
 export const rankKey = (rank) => AXES.map((axis) => rank[axis]).join();
 
 /** Explains an engine's state in a few words, naming at most so many ranks. */
-export function why(engine, ranks = 2) {
-  if (engine.state === "incomplete") return `missing ${some(engine.missing, ranks, (rank) => rankName(engine.parallel, rank))}`;
+export function stateReason(engine, ranks = 2) {
+  if (engine.state === "incomplete") return `missing ${shortList(engine.missing, ranks, (rank) => rankName(engine.parallel, rank))}`;
   if (engine.state !== "unready") return engine.reason ?? "";
   return engine.reason === "endpoint_taken" ? "a later boot has its endpoint" : "it reports not ready";
 }
