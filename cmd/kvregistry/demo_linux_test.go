@@ -7,9 +7,10 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
+	"syscall"
 	"testing"
 
-	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
 // demoShell has no registry, and variables that would break a server that inherited them.
@@ -54,13 +55,13 @@ func TestDemoKeepsAChangingFleet(t *testing.T) {
 	sh, tmp := demoShell(t)
 	demo := sh.start("", "demo", "--keep").await("prefill-1 restarts")
 	user := &shell{T: t, env: []string{regexp.MustCompile(`KVREGISTRY_SERVER=\S+`).FindString(demo.transcript().stdout)}}
-	registrytest.Eventually(t, "the fleet is up and has restarted an engine", func() bool {
+	testkit.Eventually(t, "the fleet is up and has restarted an engine", func() bool {
 		return len(strings.Fields(user.run(0, "ls", "--state", "all", "-o", "name").stdout)) == 8 &&
 			regexp.MustCompile("superseded|expired").MatchString(user.run(0, "describe", "prefill-1").stdout)
 	})
 	user.run(0, "ls", "--state", "all").prints(`^ds-decode-1 +decode +incomplete`, `^prefill-canary .*@47719a2`)
 	user.run(0, "ls", "--pairs-with", "prefill-canary").printsOnly()
-	demo.signal(os.Interrupt).exited(0)
+	demo.signal(syscall.SIGINT).exited(0)
 	checkDemoLeftNothing(t, tmp)
 }
 
@@ -70,16 +71,14 @@ func TestAKilledDemoTakesItsProcessesWithIt(t *testing.T) {
 	if n := demoProcesses(tmp); n < 3 {
 		t.Fatalf("found only %d processes of a running demo", n)
 	}
-	demo.signal(os.Kill)
-	registrytest.Eventually(t, "the processes are gone", func() bool { return demoProcesses(tmp) == 0 })
+	demo.signal(syscall.SIGKILL)
+	testkit.Eventually(t, "the processes are gone", func() bool { return demoProcesses(tmp) == 0 })
 }
 
 func TestDemoSaysWhyItsRegistryDidNotStart(t *testing.T) {
 	sh, tmp := demoShell(t)
 	taken, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
+	testkit.Check(t, err)
 	defer taken.Close()
 	sh.run(1, "demo", "--listen", fmt.Sprint(taken.Addr())).remarks("did not start", "in use")
 	checkDemoLeftNothing(t, tmp)

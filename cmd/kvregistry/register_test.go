@@ -2,8 +2,6 @@ package main
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -11,6 +9,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
 // rankFile is the YAML of one process of an engine.
@@ -26,10 +25,7 @@ workers:
 
 func TestRegisterHoldsTheLeaseUntilItIsStopped(t *testing.T) {
 	sh := newShell(t)
-	path := filepath.Join(t.TempDir(), "p.yaml")
-	if err := os.WriteFile(path, []byte("\ufeff"+strings.ReplaceAll("name: p\n"+rankFile(1, 0, 10, "192.0.2.1"), "\n", "\r\n")), 0o600); err != nil {
-		t.Fatal(err)
-	}
+	path := testkit.WriteFile(t, t.TempDir(), "p.yaml", "\ufeff"+strings.ReplaceAll("name: p\n"+rankFile(1, 0, 10, "192.0.2.1"), "\n", "\r\n"))
 	first := sh.start("", "register", "-f", path).await("is ready")
 	sh.run(0, "get", "p").prints(`^State: +ready$`, `org/model@0123456`)
 	sh.run(0, "get", "p", "--workers", "-o", "json").prints(`"0xffffffffffffffff"`)
@@ -63,7 +59,7 @@ func TestRegisterTakesAnAgentsIdentityOnlyForItsEngine(t *testing.T) {
 	sh := newShell(t).with("KVREGISTRY_NAME=own", "KVREGISTRY_BOOT_ID="+bootID)
 	sh.start(rankFile(1, 0, 10, "192.0.2.1"), "register", "-f", "-").await("own is registered as boot " + bootID)
 	sh.start("name: other\n"+rankFile(1, 0, 10, "192.0.2.2"), "register", "-f", "-")
-	if other := sh.awaitState("other", engine.Ready); other.BootID == bootID {
+	if other := sh.fleet.Await("other", engine.Ready); other.BootID == bootID {
 		t.Error("another engine took the agent's boot id")
 	}
 }
@@ -79,16 +75,16 @@ func TestOneOfEightProcessesIsKilled(t *testing.T) {
 		}
 		ranks = append(ranks, sh.start(rankFile(8, rank, ttl, "192.0.2.1"), "register", "p", "-f", "-", "--boot-id", bootID))
 	}
-	sh.awaitState("p", engine.Ready)
+	sh.fleet.Await("p", engine.Ready)
 	watch := sh.start("", "watch").await("p  ready")
 
-	ranks[5].signal(os.Kill)
+	ranks[5].signal(syscall.SIGKILL)
 	watch.await("p  incomplete (missing tp=5)")
 	sh.run(0, "ls", "--state", "ready").printsOnly()
 	sh.run(0, "describe", "p").prints(`^  tp=5 +MISSING$`, `^  tp=6 +ready +192.0.2.1 +\d+s of 60s +rpc=5600$`)
 
 	sh.start(rankFile(8, 5, 60, "192.0.2.2"), "register", "p", "-f", "-", "--boot-id", bootID).await("is ready")
-	watch.signal(os.Interrupt).exited(0)
+	watch.signal(syscall.SIGINT).exited(0)
 }
 
 func TestDescribeShowsTwoBootsThatEachHaveHalfTheRanks(t *testing.T) {

@@ -1,23 +1,22 @@
 package main
 
 import (
-	"bytes"
-	"context"
 	"encoding/json"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/google/uuid"
 
-	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
+	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
@@ -26,7 +25,7 @@ type shell struct {
 	*testing.T
 	env      []string
 	registry *registrytest.Server
-	client   *client.Client
+	fleet    *enginetest.Fleet
 }
 
 func newShell(t *testing.T) *shell {
@@ -35,12 +34,7 @@ func newShell(t *testing.T) *shell {
 }
 
 func shellOn(t *testing.T, registry *registrytest.Server) *shell {
-	c, err := client.New(client.Options{Servers: []string{registry.URL}, Namespace: "default"})
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(c.Close)
-	return &shell{T: t, env: []string{"KVREGISTRY_SERVER=" + registry.URL}, registry: registry, client: c}
+	return &shell{T: t, env: []string{"KVREGISTRY_SERVER=" + registry.URL}, registry: registry, fleet: enginetest.NewFleet(t, registry.URL)}
 }
 
 // with returns a shell that has more variables.
@@ -48,15 +42,6 @@ func (sh *shell) with(variables ...string) *shell {
 	other := *sh
 	other.env = slices.Concat(sh.env, variables)
 	return &other
-}
-
-func (sh *shell) command(args ...string) *exec.Cmd {
-	binary := registrytest.Binary(sh)
-	ctx, cancel := context.WithTimeout(context.Background(), 4*registrytest.Patience)
-	sh.Cleanup(cancel)
-	cmd := exec.CommandContext(ctx, binary, args...)
-	cmd.Env, cmd.Dir = sh.env, sh.TempDir()
-	return cmd
 }
 
 // transcript is what a command wrote, and how it exited.
@@ -70,13 +55,7 @@ type transcript struct {
 // run fails the test unless the command exits with code.
 func (sh *shell) run(code int, args ...string) transcript {
 	sh.Helper()
-	var stdout, stderr bytes.Buffer
-	cmd := sh.command(args...)
-	cmd.Stdout, cmd.Stderr = &stdout, &stderr
-	if err := cmd.Run(); cmd.ProcessState == nil {
-		sh.Fatal(err)
-	}
-	return transcript{sh.T, args, stdout.String(), stderr.String(), cmd.ProcessState.ExitCode()}.exited(code)
+	return sh.start("", args...).wait().exited(code)
 }
 
 func (tr transcript) String() string {
@@ -128,61 +107,52 @@ func (tr transcript) decode(v any) {
 
 // job is a command in the background. It is killed when the test ends.
 type job struct {
-	*exec.Cmd
-	sh             *shell
-	stdout, stderr *os.File
+	child *testkit.Child
+	t     *testing.T
+	args  []string
+	dir   string
 }
 
 func (sh *shell) start(stdin string, args ...string) *job {
-	cmd := sh.command(args...)
-	cmd.Stdin = strings.NewReader(stdin)
-	return sh.launch(cmd)
+	return sh.startReading(testkit.WriteFile(sh, sh.TempDir(), "stdin", stdin), args...)
 }
 
-func (sh *shell) launch(cmd *exec.Cmd) *job {
-	j := &job{Cmd: cmd, sh: sh}
+// startReading takes standard input from a file or a terminal, and keeps the two output streams apart.
+func (sh *shell) startReading(stdin string, args ...string) *job {
+	const script = `cd "$1" && exec <"$2" >stdout 2>stderr && shift 2 && exec "$@"`
 	dir := sh.TempDir()
-	for name, file := range map[string]**os.File{"stdout": &j.stdout, "stderr": &j.stderr} {
-		f, err := os.Create(filepath.Join(dir, name))
-		if err != nil {
-			sh.Fatal(err)
-		}
-		sh.Cleanup(func() { f.Close() })
-		*file = f
-	}
-	cmd.Stdout, cmd.Stderr = j.stdout, j.stderr
-	if err := cmd.Start(); err != nil {
-		sh.Fatal(err)
-	}
-	sh.Cleanup(func() { j.signal(os.Kill) })
-	return j
+	command := append([]string{"sh", "-c", script, "sh", dir, stdin, registrytest.Binary(sh)}, args...)
+	return &job{testkit.Run(sh, sh.env, command...), sh.T, args, dir}
 }
 
+// transcript has what the job has written so far, and no exit status.
 func (j *job) transcript() transcript {
-	stdout, _ := os.ReadFile(j.stdout.Name())
-	stderr, _ := os.ReadFile(j.stderr.Name())
-	return transcript{j.sh.T, j.Args[1:], string(stdout), string(stderr), j.ProcessState.ExitCode()}
+	stdout, _ := os.ReadFile(filepath.Join(j.dir, "stdout"))
+	stderr, _ := os.ReadFile(filepath.Join(j.dir, "stderr"))
+	return transcript{j.t, j.args, string(stdout), string(stderr), -1}
 }
 
 // await waits until the job has written text to either stream.
 func (j *job) await(text string) *job {
-	j.sh.Helper()
-	for deadline := time.Now().Add(2 * registrytest.Patience); ; time.Sleep(20 * time.Millisecond) {
+	j.t.Helper()
+	for deadline := time.Now().Add(2 * testkit.Patience); ; time.Sleep(20 * time.Millisecond) {
 		if tr := j.transcript(); strings.Contains(tr.stdout+tr.stderr, text) {
 			return j
 		} else if time.Now().After(deadline) {
-			j.sh.Fatalf("gave up waiting for %q: %v", text, tr)
+			j.t.Fatalf("gave up waiting for %q: %v", text, tr)
 		}
 	}
 }
 
 func (j *job) wait() transcript {
-	_ = j.Wait() // The transcript has the exit status.
-	return j.transcript()
+	code := j.child.Wait()
+	tr := j.transcript()
+	tr.code = code
+	return tr
 }
 
-func (j *job) signal(sig os.Signal) transcript {
-	_ = j.Process.Signal(sig) // It may have exited.
+func (j *job) signal(sig syscall.Signal) transcript {
+	j.child.Signal(sig)
 	return j.wait()
 }
 
@@ -202,18 +172,7 @@ func (sh *shell) publish(name string, role engine.Role, tp int, host string, cha
 	for _, change := range changes {
 		change(&r)
 	}
-	registered, err := sh.client.Publish(sh.Context(), name, &r)
-	if err != nil {
-		sh.Fatal(err)
-	}
+	registered, err := sh.fleet.Publish(sh.Context(), name, &r)
+	testkit.Check(sh, err)
 	return registered.Engine
-}
-
-func (sh *shell) awaitState(name string, state engine.State) (s *engine.Summary) {
-	sh.Helper()
-	registrytest.Eventually(sh, fmt.Sprint(name, " is ", state), func() bool {
-		s, _, _ = sh.client.Get(sh.Context(), name)
-		return s != nil && s.State == state
-	})
-	return s
 }

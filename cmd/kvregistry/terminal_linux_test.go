@@ -8,30 +8,18 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
 // onTerminal starts a command whose standard input is a pseudo-terminal.
 func (sh *shell) onTerminal(args ...string) (j *job, keyboard *os.File) {
 	keyboard, err := os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
-	if err != nil {
-		sh.Fatal(err)
-	}
+	testkit.Check(sh, err)
 	sh.Cleanup(func() { keyboard.Close() })
 	number, err := unix.IoctlGetInt(int(keyboard.Fd()), unix.TIOCGPTN)
-	if err == nil {
-		err = unix.IoctlSetPointerInt(int(keyboard.Fd()), unix.TIOCSPTLCK, 0)
-	}
-	if err != nil {
-		sh.Fatal(err)
-	}
-	terminal, err := os.OpenFile(fmt.Sprint("/dev/pts/", number), os.O_RDWR|unix.O_NOCTTY, 0)
-	if err != nil {
-		sh.Fatal(err)
-	}
-	defer terminal.Close()
-	cmd := sh.command(args...)
-	cmd.Stdin = terminal
-	return sh.launch(cmd), keyboard
+	testkit.Check(sh, err)
+	testkit.Check(sh, unix.IoctlSetPointerInt(int(keyboard.Fd()), unix.TIOCSPTLCK, 0))
+	return sh.startReading(fmt.Sprint("/dev/pts/", number), args...), keyboard
 }
 
 func TestATerminalIsAskedFirst(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
@@ -26,7 +27,7 @@ func BenchmarkCrashToWatcher(b *testing.B) {
 	o := enginetest.NewOptions(b, engine.Prefill, engine.SGLang)
 	measure := func(kill func(*enginetest.Process)) time.Duration {
 		agent := fleet.Agent("p0", o.Flags(), enginetest.Command(o))
-		registrytest.Eventually(b, "the watcher has the engine", func() bool {
+		testkit.Eventually(b, "the watcher has the engine", func() bool {
 			s, _ := table.Get("p0")
 			return s.State == engine.Ready
 		})

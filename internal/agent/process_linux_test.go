@@ -4,11 +4,13 @@ import (
 	"errors"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
@@ -18,13 +20,11 @@ func TestAsPID1TheAgentReapsOrphansAndTakesSignals(t *testing.T) {
 	// A zombie still takes signal 0, so the loop ends only when the orphan is reaped.
 	script := `orphan=$(sleep 0.1 >/dev/null & echo $!); while kill -0 $orphan 2>/dev/null; do sleep 0.05; done
 		echo "reaped under $PPID"; exec sleep 600`
-	log := writeFile(t, "output", "")
-	out, err := os.Create(log)
-	if err != nil {
-		t.Fatal(err)
-	}
+	out, err := os.Create(filepath.Join(t.TempDir(), "output"))
+	testkit.Check(t, err)
 	defer out.Close()
 	args := append(decoder("--name", "d0", "--server", registry.URL, "--drain-delay", "100ms", "--"), shell(script)...)
+	// testkit cannot start a process in a namespace of its own.
 	cmd := exec.Command(registrytest.Binary(t), append([]string{"agent"}, args...)...)
 	cmd.Stdout, cmd.Env = out, []string{"PATH=" + os.Getenv("PATH")}
 	cmd.SysProcAttr = &syscall.SysProcAttr{
@@ -38,13 +38,13 @@ func TestAsPID1TheAgentReapsOrphansAndTakesSignals(t *testing.T) {
 	}
 	defer func() { _ = cmd.Process.Kill() }()
 	fleet.Await("d0", engine.Ready)
-	registrytest.Eventually(t, "the orphan is reaped", func() bool {
-		text, _ := os.ReadFile(log)
-		return strings.Contains(string(text), "reaped under 1\n")
+	testkit.Eventually(t, "the orphan is reaped", func() bool {
+		return strings.Contains(testkit.ReadFile(t, out.Name()), "reaped under 1\n")
 	})
 	_ = cmd.Process.Signal(syscall.SIGTERM)
 	fleet.Await("d0", engine.Down, because("stopped"))
-	if _ = cmd.Wait(); cmd.ProcessState.ExitCode() != 143 {
+	_ = cmd.Wait()
+	if cmd.ProcessState.ExitCode() != 143 {
 		t.Errorf("the agent ended with %v, want 143", cmd.ProcessState)
 	}
 }

@@ -11,8 +11,8 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
-	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
 // eachKind runs a test for both mirrors, and for an engine without one.
@@ -43,9 +43,7 @@ func TestARestartedSidecarKeepsTheBootAndWatchersSeeNothing(t *testing.T) {
 			}
 		}})
 		defer table.Close()
-		if err := table.Wait(t.Context()); err != nil {
-			t.Fatal(err)
-		}
+		testkit.Check(t, table.Wait(t.Context()))
 		for _, sig := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
 			sidecar.Signal(sig)
 			sidecar.Wait()
@@ -54,7 +52,7 @@ func TestARestartedSidecarKeepsTheBootAndWatchersSeeNothing(t *testing.T) {
 		}
 		// This change shows that the last sidecar has the lease, and flushes the watch.
 		e.Unhealthy.Store(true)
-		registrytest.Eventually(t, "the watcher hears", func() bool {
+		testkit.Eventually(t, "the watcher hears", func() bool {
 			mu.Lock()
 			defer mu.Unlock()
 			return len(seen) > 1
@@ -104,7 +102,7 @@ func TestASidecarTellsARestartThatItDidNotSee(t *testing.T) {
 		flags := append(o.Flags(), "--ttl", "300s")
 		newID := func() {}
 		if o.BootstrapPort == 0 { // Nothing else tells this engine's lives apart.
-			file := writeFile(t, "boot", "")
+			file := testkit.WriteFile(t, t.TempDir(), "boot", "")
 			flags = append(flags, "--boot-id-file", file)
 			newID = func() { _ = os.WriteFile(file, []byte(uuid.NewString()+"\n"), 0o600) }
 		}

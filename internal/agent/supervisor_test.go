@@ -3,7 +3,6 @@ package agent_test
 import (
 	"fmt"
 	"net"
-	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
@@ -42,14 +42,6 @@ const idle = `; while :; do sleep 0.05; done`
 
 func because(reason string) func(*engine.Summary) bool {
 	return func(s *engine.Summary) bool { return s.Reason == reason }
-}
-
-func writeFile(t *testing.T, name, text string) string {
-	path := filepath.Join(t.TempDir(), name)
-	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
-		t.Fatal(err)
-	}
-	return path
 }
 
 func TestTheEnginesExitEndsTheBootAndGivesTheCode(t *testing.T) {
@@ -82,7 +74,7 @@ func TestArgumentsReachTheEngineAsTheyAre(t *testing.T) {
 
 func TestACommandThatCannotStartRegistersNothing(t *testing.T) {
 	fleet, _ := newFleet(t)
-	for command, want := range map[string]int{"no-such-engine": 127, writeFile(t, "not-executable", ""): 126} {
+	for command, want := range map[string]int{"no-such-engine": 127, testkit.WriteFile(t, t.TempDir(), "not-executable", ""): 126} {
 		agent := fleet.Agent("d0", decoder(), []string{command})
 		if code := agent.Wait(); code != want || !strings.Contains(agent.Output(), command) {
 			t.Errorf("%s: exit %d, want %d; output %q", command, code, want, agent.Output())
@@ -127,12 +119,10 @@ func TestSIGTERMDrainsBeforeItReachesTheEngine(t *testing.T) {
 func TestAWorkerTokenIsEnoughToDrain(t *testing.T) {
 	t.Parallel()
 	tokens := filepath.Join(t.TempDir(), "tokens")
-	token := enginetest.Run(t, nil, registrytest.Binary(t), "token", "--file", tokens, "--name", "w", "--role", "worker", "--namespace", "default").Await(`(?m)^(\S+)\n`)
+	token := testkit.Run(t, nil, registrytest.Binary(t), "token", "--file", tokens, "--name", "w", "--role", "worker", "--namespace", "default").Await(`(?m)^(\S+)\n`)
 	registry := registrytest.Start(t, registrytest.Options{TokenFile: tokens})
 	c, err := client.New(client.Options{Servers: []string{registry.URL}, Namespace: "default", Token: token})
-	if err != nil {
-		t.Fatal(err)
-	}
+	testkit.Check(t, err)
 	defer c.Close()
 	fleet := enginetest.NewFleet(t, registry.URL)
 	fleet.Client = c
@@ -153,7 +143,7 @@ func TestWhenTheSignalIsPassedOn(t *testing.T) {
 		signal syscall.Signal
 	}{
 		"after-the-delay": {[]string{"--drain-delay", "200ms"}, engine.Ready, syscall.SIGTERM},
-		"never-ready":     {[]string{"--drain-delay", "1h", "--endpoint", "http://" + enginetest.Address(enginetest.FreePort(t))}, engine.Unready, syscall.SIGTERM},
+		"never-ready":     {[]string{"--drain-delay", "1h", "--endpoint", "http://" + testkit.FreeAddress(t)}, engine.Unready, syscall.SIGTERM},
 		"interrupted":     {[]string{"--drain-delay", "1h"}, engine.Ready, syscall.SIGINT},
 	} {
 		agent := fleet.Agent(name, decoder(c.flags...), []string{"sleep", "600"})
@@ -169,9 +159,7 @@ func TestWhenTheSignalIsPassedOn(t *testing.T) {
 func TestARegistryThatHangsHoldsNothingUp(t *testing.T) {
 	t.Parallel()
 	silent, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
+	testkit.Check(t, err)
 	defer silent.Close()
 	fleet := enginetest.NewFleet(t, "http://"+silent.Addr().String())
 	agent := fleet.Agent("d0", decoder("--request-timeout", "1h", "--drain-delay", "100ms"), shell(`trap 'exit 7' TERM; echo started`+idle))
@@ -210,12 +198,12 @@ func TestACrashedEnginesWorkersAreKilled(t *testing.T) {
 	agent := fleet.Agent("d0", o.Flags(), shell(`trap 'exit 1' USR1; "$@" & true`+idle, enginetest.Command(o)...))
 	fleet.Await("d0", engine.Ready)
 	agent.Signal(syscall.SIGUSR1)
-	registrytest.Eventually(t, "the worker's port is closed", func() bool { return enginetest.Served(o.URL()) < 0 })
+	testkit.Eventually(t, "the worker's port is closed", func() bool { return enginetest.Served(o.URL()) < 0 })
 }
 
 func TestTheFileIsPublishedWithFlagsOverIt(t *testing.T) {
 	fleet, _ := newFleet(t)
-	file := writeFile(t, "spec.yaml", `
+	file := testkit.WriteFile(t, t.TempDir(), "spec.yaml", `
 name: from-file
 role: prefill
 model: {name: old, layers: 36}
@@ -228,9 +216,7 @@ workers:
 	fleet.Run("agent", "-f", file, "--model", "new", "--label", "zone=b=c,d", "--", "sleep", "600")
 	fleet.Await("from-file", engine.Ready)
 	got, _, err := fleet.Lookup(t.Context(), client.LookupQuery{Name: "from-file"})
-	if err != nil {
-		t.Fatal(err)
-	}
+	testkit.Check(t, err)
 	s := got.Engine
 	if text := fmt.Sprint(s.Model.Name, " ", s.Model.Layers, s.Labels, got.Workers[0].KVBaseAddrs, got.Workers[1].Ports); text != "new 36 map[rack:r1 zone:b=c,d] [0x7f3a00000000] map[rpc:2]" {
 		t.Errorf("got %s", text)
@@ -281,7 +267,7 @@ func TestNodesShareOneBoot(t *testing.T) {
 	fleet, _ := newFleet(t)
 	for name, how := range map[string][]string{
 		"given":      {"--boot-id", uuid.NewString()},
-		"rendezvous": {"--rendezvous", enginetest.Address(enginetest.FreePort(t))},
+		"rendezvous": {"--rendezvous", testkit.FreeAddress(t)},
 	} {
 		o := enginetest.NewOptions(t, engine.Prefill, engine.SGLang)
 		enginetest.Start(t, o)
@@ -310,33 +296,33 @@ func TestNodesShareOneBoot(t *testing.T) {
 
 func TestMistakesAreNamedBeforeTheEngineStarts(t *testing.T) {
 	t.Parallel()
-	fleet := enginetest.NewFleet(t, "http://"+enginetest.Address(enginetest.FreePort(t)))
+	fleet := enginetest.NewFleet(t, "http://"+testkit.FreeAddress(t))
 	const prefill, run = "--name p0 --role prefill --model m ", " -- echo engine-started"
 	for args, want := range map[string]string{
-		"--role decode --model m" + run:                                 "has no name",
-		"--name p0 --model m" + run:                                     "has no role",
-		"--name p0 --role prefill" + run:                                "model.name",
-		"--name p0":                                                     "a sidecar needs a spec",
-		prefill:                                                         "could not tell that the engine has died",
-		prefill + "echo engine-started":                                 "put -- before",
-		prefill + "--":                                                  "no command after --",
-		prefill + "--tp 0" + run:                                        "--tp is 0",
-		prefill + "--ttl 2500ms" + run:                                  "whole seconds",
-		prefill + "--label a=1 --label a=2" + run:                       "given as both",
-		prefill + "--label zone" + run:                                  "key=value",
-		prefill + "--endpoint http://0.0.0.0:8100" + run:                "wildcard",
-		prefill + "--health-url localhost:8100" + run:                   "http or https URL",
-		prefill + "--mirror nixl" + run:                                 "want sglang or vllm-mooncake",
-		prefill + "--mirror sglang" + run:                               "give --bootstrap",
-		prefill + "--mirror sglang --bootstrap 8998" + run:              "want host:port",
-		prefill + "--mirror sglang --connector nixl" + run:              "is for sglang",
-		prefill + "--mirror vllm-mooncake" + run:                        "give --tp",
-		prefill + "--node-rank 1" + run:                                 "would supersede node 0",
-		prefill + "--boot-id 12345" + run:                               "want a UUID",
-		prefill + "--rendezvous leader" + run:                           "host:port",
-		prefill + "-f " + writeFile(t, "a.yaml", "seq: 3") + run:        "remove boot_id, lease",
-		prefill + "-f " + writeFile(t, "b.yaml", "sizes: {}") + run:     "sizes is not a known field",
-		prefill + "-f " + filepath.Join(t.TempDir(), "gone.yaml") + run: "gone.yaml",
+		"--role decode --model m" + run:                    "has no name",
+		"--name p0 --model m" + run:                        "has no role",
+		"--name p0 --role prefill" + run:                   "model.name",
+		"--name p0":                                        "a sidecar needs a spec",
+		prefill:                                            "could not tell that the engine has died",
+		prefill + "echo engine-started":                    "put -- before",
+		prefill + "--":                                     "no command after --",
+		prefill + "--tp 0" + run:                           "--tp is 0",
+		prefill + "--ttl 2500ms" + run:                     "whole seconds",
+		prefill + "--label a=1 --label a=2" + run:          "given as both",
+		prefill + "--label zone" + run:                     "key=value",
+		prefill + "--endpoint http://0.0.0.0:8100" + run:   "wildcard",
+		prefill + "--health-url localhost:8100" + run:      "http or https URL",
+		prefill + "--mirror nixl" + run:                    "want sglang or vllm-mooncake",
+		prefill + "--mirror sglang" + run:                  "give --bootstrap",
+		prefill + "--mirror sglang --bootstrap 8998" + run: "want host:port",
+		prefill + "--mirror sglang --connector nixl" + run: "is for sglang",
+		prefill + "--mirror vllm-mooncake" + run:           "give --tp",
+		prefill + "--node-rank 1" + run:                    "would supersede node 0",
+		prefill + "--boot-id 12345" + run:                  "want a UUID",
+		prefill + "--rendezvous leader" + run:              "host:port",
+		prefill + "-f " + testkit.WriteFile(t, t.TempDir(), "a.yaml", "seq: 3") + run:    "remove boot_id, lease",
+		prefill + "-f " + testkit.WriteFile(t, t.TempDir(), "b.yaml", "sizes: {}") + run: "sizes is not a known field",
+		prefill + "-f " + filepath.Join(t.TempDir(), "gone.yaml") + run:                  "gone.yaml",
 	} {
 		agent := fleet.Run(strings.Fields("agent " + args)...)
 		if code := agent.Wait(); code != 2 || !strings.Contains(agent.Output(), want) || strings.Contains(agent.Output(), "engine-started") {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
@@ -29,22 +30,17 @@ type rig struct {
 
 func newRig(t *testing.T) *rig {
 	t.Parallel()
-	r := &rig{t: t, registry: registrytest.Start(t, registrytest.Options{}), router: newStandInRouter(t)}
-	r.fleet = enginetest.NewFleet(t, r.registry.URL)
-	var err error
-	if r.logFile, err = os.Create(filepath.Join(t.TempDir(), "log")); err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = r.logFile.Close() })
-	return r
+	logFile, err := os.Create(filepath.Join(t.TempDir(), "log"))
+	testkit.Check(t, err)
+	t.Cleanup(func() { _ = logFile.Close() })
+	registry := registrytest.Start(t, registrytest.Options{})
+	return &rig{t, registry, enginetest.NewFleet(t, registry.URL), newStandInRouter(t), logFile}
 }
 
 func (r *rig) startFeed(owner string, filter client.Filter) (stop func()) {
 	log := slog.New(slog.NewTextHandler(r.logFile, nil))
 	router, err := NewSGLangRouter(GatewayOptions{URL: r.router.URL, Owner: owner, Log: log})
-	if err != nil {
-		r.t.Fatal(err)
-	}
+	testkit.Check(r.t, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() {
@@ -76,19 +72,12 @@ func (r *rig) publish(name string, reg *engine.Registration) *engine.Registratio
 	return reg
 }
 
-func (r *rig) must(err error) {
-	r.t.Helper()
-	if err != nil {
-		r.t.Fatal(err)
-	}
-}
-
 // expect waits for the workers, and then sees them stay through ten more rounds.
 func (r *rig) expect(hosts string) {
 	r.t.Helper()
-	registrytest.Eventually(r.t, "the router has "+hosts, func() bool { return r.router.hosts() == hosts })
+	testkit.Eventually(r.t, "the router has "+hosts, func() bool { return r.router.hosts() == hosts })
 	r.router.locked(func() { r.router.lists = 0 })
-	registrytest.Eventually(r.t, "the feed has looked again", func() (done bool) {
+	testkit.Eventually(r.t, "the feed has looked again", func() (done bool) {
 		r.router.locked(func() { done = r.router.lists >= 10 && len(r.router.jobs) == 0 })
 		return done
 	})
@@ -106,9 +95,8 @@ func (r *rig) expectChanges(want string) {
 
 func (r *rig) awaitLog(text string) {
 	r.t.Helper()
-	registrytest.Eventually(r.t, "the feed logs "+text, func() bool {
-		log, _ := os.ReadFile(r.logFile.Name())
-		return strings.Contains(string(log), text)
+	testkit.Eventually(r.t, "the feed logs "+text, func() bool {
+		return strings.Contains(testkit.ReadFile(r.t, r.logFile.Name()), text)
 	})
 }
 
@@ -126,11 +114,11 @@ func TestTheRouterFollowsRestartsDrainsAndCrashes(t *testing.T) {
 	r.expectChanges("remove a, add a")
 
 	_, err := r.fleet.Drain(t.Context(), "a", engine.DrainRequest{})
-	r.must(err)
+	testkit.Check(t, err)
 	r.expect("b")
 	_, err = r.fleet.Undrain(t.Context(), "a", "")
-	r.must(err)
-	r.must(r.fleet.Release(t.Context(), b.Lease, engine.ReasonCrashed))
+	testkit.Check(t, err)
+	testkit.Check(t, r.fleet.Release(t.Context(), b.Lease, engine.ReasonCrashed))
 	r.expect("a")
 
 	r.router.restart()
@@ -156,8 +144,8 @@ func TestWorkersOfOthersAreLeftAlone(t *testing.T) {
 	r.startFeed("for-b", client.Filter{Model: "b"})
 	r.expect("a1 a2 b1 static")
 	r.awaitLog("has http://a2 from someone else")
-	r.must(r.fleet.Evict(t.Context(), "a2", ""))
-	r.must(r.fleet.Evict(t.Context(), "a1", ""))
+	testkit.Check(t, r.fleet.Evict(t.Context(), "a2", ""))
+	testkit.Check(t, r.fleet.Evict(t.Context(), "a1", ""))
 	r.expect("a2 b1 static")
 }
 
@@ -183,7 +171,7 @@ func TestAnAdditionThatHangsHoldsUpNoRemoval(t *testing.T) {
 	defer release()
 	r.publish("b", boot("b"))
 	r.awaitLog("url=http://b")
-	r.must(r.fleet.Release(t.Context(), a.Lease, engine.ReasonCrashed))
+	testkit.Check(t, r.fleet.Release(t.Context(), a.Lease, engine.ReasonCrashed))
 	r.expect("")
 	release()
 	r.expect("b")
@@ -215,7 +203,7 @@ func TestNoOutageEmptiesTheRouter(t *testing.T) {
 	r.registry = registrytest.Start(t, wiped)
 	r.publish("d", boot("d"))
 	r.expect("a b c d")
-	r.must(r.fleet.Release(t.Context(), r.publish("b", b).Lease, engine.ReasonCrashed))
+	testkit.Check(t, r.fleet.Release(t.Context(), r.publish("b", b).Lease, engine.ReasonCrashed))
 	r.expect("a c d")
 	r.expectChanges("add d, remove b")
 
@@ -227,8 +215,7 @@ func TestNoOutageEmptiesTheRouter(t *testing.T) {
 
 func TestMistakesEndTheCommand(t *testing.T) {
 	r := newRig(t)
-	config := filepath.Join(t.TempDir(), "config.yaml")
-	r.must(os.WriteFile(config, []byte("plugins: []\n"), 0o600))
+	config := testkit.WriteFile(t, t.TempDir(), "config.yaml", "plugins: []\n")
 	for args, want := range map[string]string{
 		"sglang-router":                         "want a kind of router",
 		"envoy " + r.router.URL:                 "want sglang-router, smg, vllm-router or llm-d",

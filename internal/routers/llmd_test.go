@@ -13,18 +13,13 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
 func openLLMD(t *testing.T, name, content string) (Router, string) {
-	path := filepath.Join(t.TempDir(), name)
-	if err := os.WriteFile(path, []byte(content), 0o600); err != nil {
-		t.Fatal(err)
-	}
+	path := testkit.WriteFile(t, t.TempDir(), name, content)
 	f, err := NewLLMD(LLMDOptions{Path: path, Namespace: "team", Owner: "us", Log: slog.New(slog.DiscardHandler)})
-	if err != nil {
-		t.Fatal(err)
-	}
+	testkit.Check(t, err)
 	return f, path
 }
 
@@ -36,9 +31,7 @@ func target(name, url string) Target {
 func entriesOf(t *testing.T, path string) []map[string]any {
 	var doc struct{ Endpoints []map[string]any }
 	text, _ := os.ReadFile(path)
-	if err := yaml.Unmarshal(text, &doc); err != nil {
-		t.Fatal(err)
-	}
+	testkit.Check(t, yaml.Unmarshal(text, &doc))
 	return doc.Endpoints
 }
 
@@ -105,7 +98,7 @@ func TestTheLLMDFeedKeepsItsFileThroughARestartInAnOutage(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "endpoints.yaml")
 	reg := r.publish("a", boot("192.0.2.10"))
 	feed := r.fleet.Run("feed", "llm-d", path)
-	registrytest.Eventually(t, "the file has the engine", func() bool { return len(entriesOf(t, path)) == 1 })
+	testkit.Eventually(t, "the file has the engine", func() bool { return len(entriesOf(t, path)) == 1 })
 	r.registry.Stop()
 	if code := feed.Terminate(); code != 0 {
 		t.Errorf("exit %d", code)
@@ -117,6 +110,6 @@ func TestTheLLMDFeedKeepsItsFileThroughARestartInAnOutage(t *testing.T) {
 	if strings.Contains(feed.Output(), "wrote") || len(entriesOf(t, path)) != 1 {
 		t.Fatalf("the file changed to %v", entriesOf(t, path))
 	}
-	r.must(r.fleet.Release(t.Context(), reg.Lease, engine.ReasonStopped))
-	registrytest.Eventually(t, "the file is empty", func() bool { return len(entriesOf(t, path)) == 0 })
+	testkit.Check(t, r.fleet.Release(t.Context(), reg.Lease, engine.ReasonStopped))
+	testkit.Eventually(t, "the file is empty", func() bool { return len(entriesOf(t, path)) == 0 })
 }

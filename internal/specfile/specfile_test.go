@@ -12,6 +12,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
 const asJSON = `{"name": "7", "role": "prefill", "ready": false,
@@ -55,9 +56,7 @@ func inUTF16(text string) string {
 
 func TestEveryFormOfAFileReadsTheSame(t *testing.T) {
 	want, err := Read("-", strings.NewReader(asJSON))
-	if err != nil {
-		t.Fatal(err)
-	}
+	testkit.Check(t, err)
 	if diff := cmp.Diff([]engine.Address{1<<64 - 1, 1<<53 + 1, 0x7f3a00000000, 100}, want.Workers[0].KVBaseAddrs); diff != "" {
 		t.Error(diff)
 	}
@@ -69,9 +68,7 @@ func TestEveryFormOfAFileReadsTheSame(t *testing.T) {
 			"plain": text, "BOM": "\ufeff" + text, "CRLF": strings.ReplaceAll(text, "\n", "\r\n"), "UTF-16": inUTF16(text),
 		} {
 			path := filepath.Join(t.TempDir(), "engine"+extension)
-			if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
-				t.Fatal(err)
-			}
+			testkit.Check(t, os.WriteFile(path, []byte(text), 0o600))
 			for _, source := range []string{path, "-"} {
 				got, err := Read(source, strings.NewReader(text))
 				if diff := cmp.Diff(want, got); err != nil || diff != "" {

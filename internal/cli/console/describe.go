@@ -27,7 +27,7 @@ func (p *Printer) Description(d *operate.Description) {
 	p.Line("Boots, newest first:")
 	rows := make([][]string, len(d.Boots))
 	for i, b := range d.Boots {
-		rows[i] = []string{shortID(b.BootID), p.ago(b.StartedAt), p.ago(b.EndedAt), outcome(b), joinFirst(b.Hosts, 4)}
+		rows[i] = []string{shortID(b.BootID), ago(b.StartedAt), ago(b.EndedAt), outcome(b), joinFirst(b.Hosts, 4)}
 	}
 	p.table("  ", []column{{"BOOT", whole}, {"STARTED", whole}, {"ENDED", optional}, {"OUTCOME", whole}, {"HOSTS", cut}}, rows)
 	if d.SplitBoot() {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net"
 	"strings"
+	"time"
 
 	"github.com/dustin/go-humanize"
 
@@ -26,7 +27,7 @@ func (p *Printer) Engines(engines []engine.Summary, wide bool) {
 			boot, hosts, connector, endpoint, labels = s.BootID, strings.Join(s.Hosts, ","), string(s.Connector), s.Endpoint, keyValues(s.Labels)
 		}
 		rows[i] = []string{
-			s.Name, string(s.Role), string(s.State), modelName(s.Model), shortDuration(p.Now().Sub(s.StartedAt)), layout(s.Parallel),
+			s.Name, string(s.Role), string(s.State), modelName(s.Model), shortDuration(time.Since(s.StartedAt)), layout(s.Parallel),
 			boot, hosts, connector, endpoint, labels, joinNonEmpty(stateReason(s, 2), strings.Join(s.Warnings, ", ")),
 		}
 	}
@@ -43,7 +44,7 @@ func (p *Printer) Engine(s *engine.Summary) {
 	p.field("Namespace", s.Namespace)
 	p.field("State", state(s, 32))
 	if d := s.Drain; d != nil {
-		p.field("Drain", joinNonEmpty(p.ago(d.At), unlessZero("by %s", d.By), unlessZero("%q", d.Reason), either(d.Sticky, "sticky", "")))
+		p.field("Drain", joinNonEmpty(ago(d.At), unlessZero("by %s", d.By), unlessZero("%q", d.Reason), either(d.Sticky, "sticky", "")))
 	}
 	for _, warning := range s.Warnings {
 		if warning == engine.WarningEngineIDReused {
@@ -66,7 +67,7 @@ func (p *Printer) Engine(s *engine.Summary) {
 	p.field("Labels", keyValues(s.Labels))
 	p.field("Boot", fmt.Sprintf("%s, generation %d", s.BootID, s.Generation))
 	p.field("Version", s.Version)
-	p.field("Started", p.timestamp(s.StartedAt))
+	p.field("Started", timestamp(s.StartedAt))
 }
 
 // Workers writes the workers of a lookup, with their first addresses.
@@ -87,7 +88,7 @@ func (p *Printer) Workers(l *engine.Lookup) {
 
 // Change writes one line of a watch.
 func (p *Printer) Change(s engine.Summary) {
-	p.Line("%s  %s  %s  boot %s%s  %s", p.Now().Format("15:04:05.000"), s.Name, state(&s, 4), shortID(s.BootID),
+	p.Line("%s  %s  %s  boot %s%s  %s", time.Now().Format("15:04:05.000"), s.Name, state(&s, 4), shortID(s.BootID),
 		unlessZero("  version %s", shortID(s.Version)), joinFirst(s.Hosts, 2))
 }
 
@@ -105,7 +106,7 @@ func (p *Printer) ChangeJSON(s engine.Summary) {
 
 // WatchStatus says that a watch has connected, disconnected or become unsettled.
 func (p *Printer) WatchStatus(s client.TableStatus) {
-	switch now := p.Now().Format("15:04:05.000"); {
+	switch now := time.Now().Format("15:04:05.000"); {
 	case !s.Connected:
 		p.Remark("%s  disconnected, retrying: %v", now, s.Err)
 	case !s.Settled:

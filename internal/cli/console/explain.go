@@ -26,8 +26,8 @@ func (p *Printer) Explanation(e *operate.Explanation) {
 		p.paragraph("  - ", reason.Code+": "+reason.Detail)
 	}
 	for _, side := range []*operate.Match{&e.Producer, &e.Consumer} {
-		if obstacle := p.obstacle(side); obstacle != "" {
-			p.paragraph("  - ", obstacle)
+		if text := obstacle(side); text != "" {
+			p.paragraph("  - ", text)
 		}
 	}
 	if (!producer.Role.Produces() || !consumer.Role.Consumes()) && consumer.Role.Produces() && producer.Role.Consumes() {
@@ -53,12 +53,12 @@ func (p *Printer) Explanation(e *operate.Explanation) {
 	}
 }
 
-func (p *Printer) obstacle(m *operate.Match) string {
+func obstacle(m *operate.Match) string {
 	switch s := &m.Engine; {
 	case m.EarlierBoot != nil:
 		b := m.EarlierBoot
 		return fmt.Sprintf("%s is the engine id of an earlier boot of %s: %s, %s %s. Whoever still uses it holds dead addresses, and must look %s up again.",
-			m.Given, s.Name, shortID(b.BootID), cmp.Or(b.Reason, "ended"), p.ago(b.EndedAt), s.Name)
+			m.Given, s.Name, shortID(b.BootID), cmp.Or(b.Reason, "ended"), ago(b.EndedAt), s.Name)
 	case s.State == engine.Down, s.State == engine.Incomplete:
 		return s.Name + " is " + state(s, 32)
 	default:
@@ -75,7 +75,7 @@ func (p *Printer) side(title string, m *operate.Match) {
 		routed = "so routers skip it"
 	}
 	p.field(title, joinNonEmpty(s.Name, state(s, 2), routed, string(s.Connector), layout(s.Parallel),
-		fmt.Sprintf("boot %s started %s", shortID(s.BootID), p.ago(s.StartedAt)), strings.Join(s.Warnings, ", "), found))
+		fmt.Sprintf("boot %s started %s", shortID(s.BootID), ago(s.StartedAt)), strings.Join(s.Warnings, ", "), found))
 }
 
 // links draws producer workers down and consumer workers across.

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/go-json-experiment/json"
 	"github.com/go-json-experiment/json/jsontext"
@@ -26,14 +25,13 @@ type Printer struct {
 	Answers io.Reader
 	// Width is the terminal's, or 0 when nothing is to be cut.
 	Width int
-	Now   func() time.Time
 	// failed is the first error in writing to Out.
 	failed error
 }
 
 // NewPrinter fits its output to the terminal, or to $COLUMNS if that is set.
 func NewPrinter(in io.Reader, out, errOut io.Writer) *Printer {
-	p := &Printer{Out: out, Err: errOut, Now: time.Now}
+	p := &Printer{Out: out, Err: errOut}
 	if f, ok := out.(*os.File); ok {
 		p.Width, _, _ = term.GetSize(int(f.Fd()))
 	}
@@ -93,15 +91,11 @@ func (p *Printer) encode(v any, options ...json.Options) {
 		return
 	}
 	// JSON escapes only the first 32 control characters by itself.
-	var b strings.Builder
-	for _, r := range string(encoded) {
-		if r != '\n' && isUnsafe(r) {
-			fmt.Fprintf(&b, `\u%04x`, r)
-		} else {
-			b.WriteRune(r)
-		}
+	lines := strings.Split(string(encoded), "\n")
+	for i, line := range lines {
+		lines[i] = escapeUnsafe(line, func(r rune) string { return fmt.Sprintf(`\u%04x`, r) })
 	}
-	p.write(b.String())
+	p.write(strings.Join(lines, "\n"))
 }
 
 // paragraph writes text after a prefix, wrapped to the terminal with a hanging indent.

@@ -24,15 +24,15 @@ func shortDuration(d time.Duration) string {
 	}
 }
 
-func (p *Printer) ago(t time.Time) string {
+func ago(t time.Time) string {
 	if t.IsZero() {
 		return ""
 	}
-	return shortDuration(p.Now().Sub(t)) + " ago"
+	return shortDuration(time.Since(t)) + " ago"
 }
 
-func (p *Printer) timestamp(t time.Time) string {
-	return fmt.Sprintf("%s (%s)", t.UTC().Format(time.RFC3339), p.ago(t))
+func timestamp(t time.Time) string {
+	return fmt.Sprintf("%s (%s)", t.UTC().Format(time.RFC3339), ago(t))
 }
 
 // shortID is the start of a boot id or version: enough to tell two apart by eye.
@@ -103,20 +103,16 @@ func usedAxes(p engine.Parallel, format string, values ...int) (parts []string) 
 	return parts
 }
 
-func missingRanks(s *engine.Summary, most int) string {
+// stateReason explains an engine's state in a few words, naming at most the given number of ranks.
+func stateReason(s *engine.Summary, ranks int) string {
+	if s.State != engine.Incomplete {
+		return s.Reason + unlessZero(" by boot %s", shortID(s.SupersededBy))
+	}
 	names := make([]string, len(s.Missing))
 	for i, r := range s.Missing {
 		names[i] = rankName(s.Parallel, r)
 	}
-	return joinFirst(names, most)
-}
-
-// stateReason explains an engine's state in a few words, naming at most the given number of ranks.
-func stateReason(s *engine.Summary, ranks int) string {
-	if s.State == engine.Incomplete {
-		return "missing " + missingRanks(s, ranks)
-	}
-	return s.Reason + unlessZero(" by boot %s", shortID(s.SupersededBy))
+	return "missing " + joinFirst(names, ranks)
 }
 
 func state(s *engine.Summary, ranks int) string {

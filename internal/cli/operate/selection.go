@@ -79,31 +79,21 @@ type Gap struct {
 
 // Gaps returns the sides that are ready now, and would be empty without the leaving engines.
 func Gaps(fleet, leaving []engine.Summary) []Gap {
-	var sides []Side
-	names, gone := map[Side][]string{}, map[string]bool{}
+	var gaps []Gap
+	gone := map[string]bool{}
 	for _, s := range leaving {
 		gone[s.Name] = true
 		for _, side := range readySides(&s) {
-			if names[side] == nil {
-				sides = append(sides, side)
-			}
-			names[side] = append(names[side], s.Name)
-		}
-	}
-	for _, s := range fleet {
-		for _, side := range readySides(&s) {
-			if !gone[s.Name] {
-				delete(names, side)
+			if at := slices.IndexFunc(gaps, func(g Gap) bool { return g.Side == side }); at >= 0 {
+				gaps[at].Leaving = append(gaps[at].Leaving, s.Name)
+			} else {
+				gaps = append(gaps, Gap{side, []string{s.Name}})
 			}
 		}
 	}
-	var gaps []Gap
-	for _, side := range sides {
-		if names[side] != nil {
-			gaps = append(gaps, Gap{side, names[side]})
-		}
-	}
-	return gaps
+	return slices.DeleteFunc(gaps, func(g Gap) bool {
+		return slices.ContainsFunc(fleet, func(s engine.Summary) bool { return !gone[s.Name] && slices.Contains(readySides(&s), g.Side) })
+	})
 }
 
 func readySides(s *engine.Summary) []Side {
