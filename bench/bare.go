@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -28,18 +29,9 @@ func serveBare(args []string) error {
 	}))
 }
 
-func (b *bench) startBare(ctx context.Context, body []byte) (*process, error) {
-	self, err := os.Executable()
-	if err != nil {
-		return nil, err
-	}
-	addresses, err := b.freeAddresses(1)
-	if err != nil {
-		return nil, err
-	}
-	file := filepath.Join(b.scratch, "bare-"+portOf(addresses[0]))
-	if err := os.WriteFile(file, body, 0o600); err != nil {
-		return nil, err
-	}
-	return b.start(ctx, addresses[0], answers(addresses[0], "/"), self, bareCommand, addresses[0], file)
+func (b *bench) startBare(ctx context.Context, body []byte) *process {
+	port := b.freePort()
+	file := filepath.Join(b.scratch, fmt.Sprint("bare-", port.Number))
+	check(os.WriteFile(file, body, 0o600))
+	return b.start(ctx, port, answers(port.Addr, "/"), must(os.Executable()), bareCommand, port.Addr, file)
 }

@@ -20,12 +20,10 @@ const patience = 2 * time.Minute
 // bench is one run: what its measures share, and what they have found.
 type bench struct {
 	options
-	progress       *progress
-	dir            string
-	tokens, secret string
-	// scratch and cleanups belong to the measure that is running.
-	scratch  string
-	cleanups []func()
+	progress *progress
+	// These belong to the measure that is running.
+	scratch, tokens, secret string
+	cleanups                []func()
 
 	began             time.Time
 	load, etcdVersion string
@@ -34,30 +32,8 @@ type bench struct {
 	small, big        *fleet
 }
 
-func newBench(o options) (*bench, error) {
-	dir, err := os.MkdirTemp("", "kvregistry-bench-")
-	if err != nil {
-		return nil, err
-	}
-	b := &bench{options: o, progress: newProgress(), dir: dir, tokens: filepath.Join(dir, "tokens.yaml"), began: time.Now(), load: loadAverage()}
-	if b.secret, err = token.Add(b.tokens, api.Grant{Name: "bench", Role: api.Worker, Namespaces: []string{"default"}}); err != nil {
-		b.close()
-		return nil, err
-	}
-	return b, nil
-}
-
-func (b *bench) close() {
-	b.progress.stop()
-	_ = os.RemoveAll(b.dir)
-}
-
 // run gives a measure the machine to itself: all that it starts ends with it.
 func (b *bench) run(ctx context.Context, m measure) error {
-	b.scratch = filepath.Join(b.dir, m.name)
-	if err := os.Mkdir(b.scratch, 0o700); err != nil {
-		return err
-	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer func() {
 		cancel()
@@ -65,9 +41,14 @@ func (b *bench) run(ctx context.Context, m measure) error {
 			cleanup()
 		}
 		b.cleanups = nil
-		_ = os.RemoveAll(b.scratch)
 	}()
-	return m.run(ctx, b)
+	return attempt(func() {
+		b.scratch = must(os.MkdirTemp("", "kvregistry-bench-"))
+		b.atEnd(func() { _ = os.RemoveAll(b.scratch) })
+		b.tokens = filepath.Join(b.scratch, "tokens.yaml")
+		b.secret = must(token.Add(b.tokens, api.Grant{Name: "bench", Role: api.Worker, Namespaces: []string{"default"}}))
+		m.run(ctx, b)
+	})
 }
 
 func (b *bench) atEnd(cleanup func()) { b.cleanups = append(b.cleanups, cleanup) }

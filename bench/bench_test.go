@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"net/http"
 	"net/http/httptest"
@@ -44,10 +45,7 @@ func TestOnlyRightAnswersCountTowardsARate(t *testing.T) {
 			defer wire.close()
 			field := &contender{callers: []caller{func() error {
 				body, err := wire.ask(request(http.MethodGet, "/", "", nil))
-				if err != nil {
-					return err
-				}
-				return want.check(body, 2)
+				return cmp.Or(err, want.check(body, 2))
 			}}}
 			err := field.turn(t.Context(), 10*time.Millisecond)
 			for outcome, happened := range map[string]bool{"counted": field.answered > 0, "shed": field.shed > 0, "failed": err != nil && !errors.Is(err, errShed)} {
@@ -72,7 +70,8 @@ func TestAMissingMetricIsNotZero(t *testing.T) {
 	if all, one := s.sum("calls", ""), s.sum("calls", `kind="c"`); all != 5 || one != 3 || s.err != nil {
 		t.Errorf("got %v and %v (%v), want 5 and 3", all, one, s.err)
 	}
-	if s.sum("call", ""); s.err == nil {
+	s.sum("call", "")
+	if s.err == nil {
 		t.Error("a metric that is not there was summed")
 	}
 }

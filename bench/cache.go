@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math/rand/v2"
@@ -8,22 +9,14 @@ import (
 )
 
 // largeWorkingSet looks up whole engines on a replica whose cache holds a tenth of them.
-func largeWorkingSet(ctx context.Context, b *bench) error {
-	writer, err := b.startReplica(ctx)
-	if err != nil {
-		return err
-	}
+func largeWorkingSet(ctx context.Context, b *bench) {
+	writer := b.startReplica(ctx)
 	// At full scale the data is larger than the bound, so a replica that kept it would miss the goal.
 	engines := b.scaled(6400, 200)
-	if err := b.populate(ctx, writer, engines); err != nil {
-		return err
-	}
+	b.populate(ctx, writer, engines)
 	writer.kill()
 	data := engines * engineWorkers * workerBytes
-	r, err := b.startRegistry(ctx, writer.etcd, "--cache-bytes", fmt.Sprint(data/10))
-	if err != nil {
-		return err
-	}
+	r := b.startRegistry(ctx, writer.etcd, "--cache-bytes", fmt.Sprint(data/10))
 	requests := make([][]byte, engines)
 	for i := range requests {
 		requests[i] = r.get("/engines/" + boot{engine: i}.name() + "/workers")
@@ -32,10 +25,7 @@ func largeWorkingSet(ctx context.Context, b *bench) error {
 		return r.contender(name, b.callers(r.address, func(c *conn) error {
 			i := pick()
 			body, err := c.ask(requests[i])
-			if err != nil {
-				return err
-			}
-			return boot{engine: i}.check(body, engineWorkers)
+			return cmp.Or(err, boot{engine: i}.check(body, engineWorkers))
 		}))
 	}
 	var next atomic.Int64
@@ -45,23 +35,13 @@ func largeWorkingSet(ctx context.Context, b *bench) error {
 		misses = reader("cache misses", func() int { return int(next.Add(1)) % engines })
 		hits   = reader("cache hits", func() int { return rand.N(engines / 100) })
 	)
-	if err := b.race(ctx, hits, misses, random); err != nil {
-		return err
-	}
-	s, err := r.status()
-	if err != nil {
-		return err
-	}
-	u, err := r.usage()
-	if err != nil {
-		return err
-	}
+	b.race(ctx, hits, misses, random)
+	s, peak := r.status(), r.peakRSS()
 	title := fmt.Sprintf("%s of workers, a cache of %s: ", size(float64(data)), size(float64(s.Cache.MaxBytes)))
 	describe := func(c *contender) string {
 		return fmt.Sprintf("%v, median %s, hits %s", &c.tally, span(median(c.medians)), percent(c.hitRate()))
 	}
-	b.report(row{what: title + "peak RSS", got: size(u.peak), goal: goal{"under 150 MiB + cache", u.peak < float64(replicaBound+s.Cache.MaxBytes)}})
+	b.report(row{what: title + "peak RSS", got: size(peak), goal: goal{"under 150 MiB + cache", peak < float64(replicaBound+s.Cache.MaxBytes)}})
 	b.report(row{what: title + "random lookups, 32 KiB", got: describe(random)})
 	b.report(row{what: title + "misses", got: describe(misses), baseline: "a few engines: " + describe(hits), ratio: misses.rate() / hits.rate()})
-	return nil
 }

@@ -23,24 +23,15 @@ type etcd struct {
 // etcdGetter is a linearizable Get on a connection of its own.
 type etcdGetter func(key string) ([]byte, error)
 
-func (b *bench) startEtcd(ctx context.Context) (*etcd, error) {
-	if _, err := testkit.EtcdBinary(); err != nil { // Built here, under no deadline.
-		return nil, err
-	}
+func (b *bench) startEtcd(ctx context.Context) *etcd {
+	must(testkit.EtcdBinary()) // Built here, under no deadline.
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	cluster, err := testcluster.Start(ctx, testcluster.Options{Members: 1, Direct: true, Flags: []string{"--quota-backend-bytes", fmt.Sprint(int64(8) << 30)}})
-	if err != nil {
-		return nil, err
-	}
+	cluster := must(testcluster.Start(ctx, testcluster.Options{Members: 1, Direct: true, Flags: []string{"--quota-backend-bytes", fmt.Sprint(int64(8) << 30)}}))
 	b.atEnd(cluster.Close)
 	m := cluster.Members[0]
-	status, err := m.Client.Status(ctx, m.Addr)
-	if err != nil {
-		return nil, err
-	}
-	b.etcdVersion = status.Version
-	return &etcd{pid(m.Cmd.Process.Pid), m.Addr, m.Client, cluster.ClientConfig(m)}, nil
+	b.etcdVersion = must(m.Client.Status(ctx, m.Addr)).Version
+	return &etcd{pid(m.Cmd.Process.Pid), m.Addr, m.Client, cluster.ClientConfig(m)}
 }
 
 func (e *etcd) put(ctx context.Context, key string, value []byte) error {
@@ -60,30 +51,24 @@ func (e *etcd) putAll(ctx context.Context, values map[string][]byte) error {
 
 // traffic is by etcd's own count: the requests other than renewals and watches,
 // and the bytes of all gRPC messages, in and out.
-func (e *etcd) traffic() (requests, bytes float64, err error) {
+func (e *etcd) traffic() (requests, bytes float64) {
 	s := scrapeOf(e.address)
 	requests = s.sum("grpc_server_started_total", `grpc_type="unary"`) + s.sum("grpc_server_started_total", `grpc_service="etcdserverpb.KV",grpc_type="server_stream"`)
 	bytes = s.sum("etcd_network_client_grpc_received_bytes_total", "") + s.sum("etcd_network_client_grpc_sent_bytes_total", "")
-	return requests, bytes, s.err
+	check(s.err)
+	return requests, bytes
 }
 
 // dialEtcd opens another connection. Callers use the generated stubs on it,
 // which are the leanest client that etcd has.
-func (b *bench) dialEtcd(e *etcd) (*grpc.ClientConn, error) {
-	client, err := clientv3.New(e.config)
-	if err != nil {
-		return nil, err
-	}
+func (b *bench) dialEtcd(e *etcd) *grpc.ClientConn {
+	client := must(clientv3.New(e.config))
 	b.atEnd(func() { _ = client.Close() })
-	return client.ActiveConnection(), nil
+	return client.ActiveConnection()
 }
 
-func (b *bench) etcdGetter(ctx context.Context, e *etcd) (etcdGetter, error) {
-	connection, err := b.dialEtcd(e)
-	if err != nil {
-		return nil, err
-	}
-	kv := pb.NewKVClient(connection)
+func (b *bench) etcdGetter(ctx context.Context, e *etcd) etcdGetter {
+	kv := pb.NewKVClient(b.dialEtcd(e))
 	return func(key string) ([]byte, error) {
 		got, err := kv.Range(ctx, &pb.RangeRequest{Key: []byte(key)})
 		if err != nil {
@@ -93,18 +78,15 @@ func (b *bench) etcdGetter(ctx context.Context, e *etcd) (etcdGetter, error) {
 			return nil, fmt.Errorf("wrong answer: etcd has no key %s", key)
 		}
 		return got.Kvs[0].Value, nil
-	}, nil
+	}
 }
 
 // etcdContender reads etcd directly, on -connections connections.
-func (b *bench) etcdContender(ctx context.Context, e *etcd, call func(etcdGetter) error) (*contender, error) {
+func (b *bench) etcdContender(ctx context.Context, e *etcd, call func(etcdGetter) error) *contender {
 	c := &contender{name: "etcd gRPC Get", servers: []pid{e.pid}, etcd: e}
 	for range b.connections {
-		get, err := b.etcdGetter(ctx, e)
-		if err != nil {
-			return nil, err
-		}
+		get := b.etcdGetter(ctx, e)
 		c.callers = append(c.callers, func() error { return call(get) })
 	}
-	return c, nil
+	return c
 }

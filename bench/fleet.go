@@ -31,8 +31,8 @@ type fleet struct {
 	leasePerWorker bool
 	length         time.Duration
 	replica        *registry
-	crowd          *crowd
-	keys           *directory
+	processes      *simulatedFleet
+	keys           *lookupSet
 
 	// The figures are in seconds and bytes.
 	ready, startCPU, joins   float64
@@ -46,10 +46,10 @@ type fleet struct {
 	freshRSS, eachConnection float64
 }
 
-func smallFleet(ctx context.Context, b *bench) error {
+func smallFleet(ctx context.Context, b *bench) {
 	f := &fleet{bench: b, name: "fleet", engines: b.scaled(2048, 4), leasePerWorker: true, length: b.hold}
-	if err := f.run(ctx); err != nil {
-		return f.excuse(err)
+	if !f.run(ctx) {
+		return
 	}
 	b.small = f
 	bound := replicaBound + f.cache
@@ -60,13 +60,12 @@ func smallFleet(ctx context.Context, b *bench) error {
 	f.report(row{what: f.title("replica RSS, peak"), got: f.memoryText(f.peak), goal: goal{"under 150 MiB + cache", f.peak < bound}})
 	f.report(row{what: f.title("a new replica serves"), got: span(f.joins), goal: goal{"within 2 s", f.joins <= 2}})
 	f.reportCosts()
-	return nil
 }
 
-func bigFleet(ctx context.Context, b *bench) error {
+func bigFleet(ctx context.Context, b *bench) {
 	f := &fleet{bench: b, name: "big fleet", engines: 10 * b.scaled(2048, 4), length: b.bigHold}
-	if err := f.run(ctx); err != nil {
-		return f.excuse(err)
+	if !f.run(ctx) {
+		return
 	}
 	b.big = f
 	// Run by itself, this measure has nothing to be compared with.
@@ -85,16 +84,6 @@ func bigFleet(ctx context.Context, b *bench) error {
 	against("replica RSS, peak", f.memoryText(f.peak), size(small.peak), f.peak/small.peak, atMost(10))
 	against("a new replica serves", span(f.joins), span(small.joins), f.joins/small.joins, atMost(10))
 	f.reportCosts()
-	return nil
-}
-
-// excuse makes a collapse a missed goal, as a slow machine is enough to cause one.
-func (f *fleet) excuse(err error) error {
-	if !errors.Is(err, errCollapse) {
-		return err
-	}
-	f.report(row{what: f.title("all ready"), got: err.Error(), goal: goal{"ready, and held", false}})
-	return nil
 }
 
 func (f *fleet) workers() float64 { return float64(f.engines * engineWorkers) }
@@ -106,8 +95,8 @@ func (f *fleet) readyText() string {
 }
 
 func (f *fleet) heldText() string {
-	text := fmt.Sprintf("%s, %s false expiries, longest gap between renewals %s", span(f.held.Seconds()), count(f.expired), span(f.crowd.gap().Seconds()))
-	if shed := f.crowd.shed.Load(); shed > 0 {
+	text := fmt.Sprintf("%s, %s false expiries, longest gap between renewals %s", span(f.held.Seconds()), count(f.expired), span(f.processes.gap().Seconds()))
+	if shed := f.processes.shed.Load(); shed > 0 {
 		text += fmt.Sprintf(", %s retries", count(shed))
 	}
 	return text
@@ -126,79 +115,69 @@ func (f *fleet) reportCosts() {
 	}
 }
 
-func (f *fleet) run(ctx context.Context) (err error) {
-	if f.replica, err = f.startReplica(ctx); err != nil {
-		return err
-	}
+// run reports whether the fleet came up. A collapse is only a missed goal, as a
+// slow machine is enough to cause one.
+func (f *fleet) run(ctx context.Context) bool {
+	f.replica = f.startReplica(ctx)
 	// Both fleets are asked for as many workers, so that both answer from the cache.
 	asked := f.scaled(2048, 4)
-	f.keys = newDirectory(f.replica, asked, f.engines/asked)
-	f.crowd = f.newCrowd(ctx, f.replica)
-	for _, phase := range []func(context.Context) error{f.rise, f.idle, f.endure, f.join} {
-		if err := phase(f.crowd.life); err != nil {
-			return cmp.Or(context.Cause(f.crowd.life), err)
-		}
+	f.keys = newLookupSet(f.replica, asked, f.engines/asked)
+	f.processes = f.newSimulatedFleet(ctx, f.replica)
+	ctx = f.processes.ctx
+	err := attempt(func() {
+		f.timeStart(ctx)
+		f.measureRenewals(ctx)
+		f.holdUnderLookups(ctx)
+		f.timeNewReplicas(ctx)
+		f.expired = must(f.processes.expiries())
+		f.profiled(ctx, f.name+" renewals", f.replica, func() {})
+		f.profileTurn(ctx, f.lookups)
+	})
+	err = cmp.Or(context.Cause(ctx), err)
+	if errors.Is(err, errCollapse) {
+		f.report(row{what: f.title("all ready"), got: err.Error(), goal: goal{"ready, and held", false}})
+		return false
 	}
-	if f.expired, err = f.crowd.expiries(); err != nil {
-		return err
-	}
-	if err := f.profiled(ctx, f.name+" renewals", f.replica, func() error { return nil }); err != nil {
-		return err
-	}
-	return cmp.Or(f.profileTurn(ctx, f.lookups), context.Cause(f.crowd.life))
+	check(err)
+	return true
 }
 
-// rise times the start, until the replica calls every engine ready.
-func (f *fleet) rise(ctx context.Context) error {
+// timeStart times the start, until the replica calls every engine ready.
+func (f *fleet) timeStart(ctx context.Context) {
 	templates := shape{leasePerWorker: f.leasePerWorker, ttl: engine.DefaultTTL}.templates(f.secret)
-	return f.profiled(ctx, f.name+" start", f.replica, func() error {
-		spent, err := f.replica.contender("", nil).meter(func() error {
-			began := time.Now()
-			f.crowd.start(f.engines, templates)
-			for retry.Sleep(ctx, 20*time.Millisecond) {
-				waiting, lost := f.crowd.waiting.Load(), f.crowd.lost.Load()
-				f.progress.at("%s leases to go, %s lost, %s retries", count(waiting), count(lost), count(f.crowd.shed.Load()))
-				late := time.Since(began) > longestStart
-				if lost > int64(f.engines*len(templates)) || late && lost+f.crowd.shed.Load() > 0 {
-					return fmt.Errorf("%w: after %s, %s leases to go and %s lost", errCollapse, span(time.Since(began).Seconds()), count(waiting), count(lost))
-				}
-				if late {
-					return fmt.Errorf("not ready after %v, with %d leases to go", longestStart, waiting)
-				}
-				if waiting > 0 {
-					continue
-				}
-				if s, err := f.replica.status(); err != nil || s.Engines[engine.Ready] == f.engines {
-					f.ready = time.Since(began).Seconds()
-					return err
-				}
+	f.profiled(ctx, f.name+" start", f.replica, func() {
+		before, began := cpuSeconds(f.replica.pid, f.replica.etcd.pid), time.Now()
+		f.processes.start(f.engines, templates)
+		for ready := false; !ready; {
+			retry.Sleep(ctx, 20*time.Millisecond)
+			check(ctx.Err())
+			waiting, lost := f.processes.waiting.Load(), f.processes.lost.Load()
+			f.progress.at("%s leases to go, %s lost, %s retries", count(waiting), count(lost), count(f.processes.shed.Load()))
+			late := time.Since(began) > longestStart
+			if lost > int64(f.engines*len(templates)) || late && lost+f.processes.shed.Load() > 0 {
+				failf("%w: after %s, %s leases to go and %s lost", errCollapse, span(time.Since(began).Seconds()), count(waiting), count(lost))
 			}
-			return ctx.Err()
-		})
-		f.startCPU = spent.cpu
-		return err
+			if late {
+				failf("not ready after %v, with %d leases to go", longestStart, waiting)
+			}
+			ready = waiting <= 0 && f.replica.status().Engines[engine.Ready] == f.engines
+		}
+		f.ready = time.Since(began).Seconds()
+		f.startCPU = cpuSeconds(f.replica.pid, f.replica.etcd.pid) - before
 	})
 }
 
-// idle finds the cost of a renewal, in one interval without lookups.
-func (f *fleet) idle(ctx context.Context) error {
+// measureRenewals finds the cost of a renewal, in one interval without lookups.
+func (f *fleet) measureRenewals(ctx context.Context) {
 	f.progress.at("renewals alone")
-	var (
-		inEtcd   counters
-		renewals float64
-	)
-	inReplica, err := (&contender{servers: []pid{f.replica.pid}}).meter(func() (err error) {
-		inEtcd, err = (&contender{servers: []pid{f.replica.etcd.pid}}).meter(func() error {
-			began, before := time.Now(), f.crowd.renewals.Load()
-			retry.Sleep(ctx, renewalInterval)
-			renewals = float64(f.crowd.renewals.Load() - before)
-			f.renewalRate = renewals / time.Since(began).Seconds()
-			return ctx.Err()
-		})
-		return err
-	})
-	f.renewalCPU, f.etcdCPU = inReplica.cpu/renewals, inEtcd.cpu/renewals
-	return err
+	inReplica, inEtcd := cpuSeconds(f.replica.pid), cpuSeconds(f.replica.etcd.pid)
+	began, before := time.Now(), f.processes.renewals.Load()
+	retry.Sleep(ctx, renewalInterval)
+	check(ctx.Err())
+	renewals := float64(f.processes.renewals.Load() - before)
+	f.renewalRate = renewals / time.Since(began).Seconds()
+	f.renewalCPU = (cpuSeconds(f.replica.pid) - inReplica) / renewals
+	f.etcdCPU = (cpuSeconds(f.replica.etcd.pid) - inEtcd) / renewals
 }
 
 // lookUp lets a lookup be refused only where a lease has lapsed, which the table then shows.
@@ -208,89 +187,66 @@ func (f *fleet) lookUp(c *conn, key int) error {
 		return err
 	}
 	if r.status == http.StatusConflict || r.status == http.StatusGone {
-		if f.crowd.hasExpired() {
+		if f.processes.hasExpired() {
 			return errShed
 		}
 	}
 	return cmp.Or(r.failure(), f.keys.current(key).check(r.body, 1))
 }
 
-// endure holds the fleet while lookups take all the CPU that renewals leave.
-func (f *fleet) endure(ctx context.Context) error {
+// holdUnderLookups holds the fleet while lookups take all the CPU that renewals leave.
+func (f *fleet) holdUnderLookups(ctx context.Context) {
 	began := time.Now()
 	f.progress.at("filling the cache")
-	if err := f.forEach(ctx, f.replica.address, len(f.keys.requests), func(c *conn, key int) error {
+	f.forEach(ctx, f.replica.address, len(f.keys.requests), func(c *conn, key int) error {
 		if err := f.lookUp(c, key); !errors.Is(err, errShed) {
 			return err
 		}
 		return nil
-	}); err != nil {
-		return err
-	}
+	})
 	f.lookups = f.replica.contender(f.name+" lookups", f.callers(f.replica.address, func(c *conn) error { return f.lookUp(c, f.keys.anyKey()) }))
 	var sizes []float64
 	for len(sizes) < f.repeats || time.Since(began) < f.length {
-		f.progress.at("held %.0f of %.0f s, %s leases lost", time.Since(began).Seconds(), f.length.Seconds(), count(f.crowd.lost.Load()))
-		if err := f.lookups.turn(ctx, f.round); err != nil {
-			return err
-		}
-		u, err := f.replica.usage()
-		if err != nil {
-			return err
-		}
-		sizes, f.peak = append(sizes, u.rss), u.peak
+		f.progress.at("held %.0f of %.0f s, %s leases lost", time.Since(began).Seconds(), f.length.Seconds(), count(f.processes.lost.Load()))
+		check(f.lookups.turn(ctx, f.round))
+		sizes, f.peak = append(sizes, f.replica.rss()), f.replica.peakRSS()
 	}
 	if f.lookups.answered == 0 {
-		return fmt.Errorf("every lookup was %w", errShed)
+		failf("every lookup was %w", errShed)
 	}
 	f.held, f.steady = time.Since(began), median(sizes[len(sizes)/2:])
-	s, err := f.replica.status()
-	u, usageErr := f.replica.etcd.usage()
-	metrics := scrapeOf(f.replica.etcd.address)
-	f.cache, f.etcdRSS, f.etcdSize = float64(s.Cache.Bytes), u.rss, metrics.sum("etcd_mvcc_db_total_size_in_bytes", "")
-	return errors.Join(err, usageErr, metrics.err)
+	f.cache, f.etcdRSS = float64(f.replica.status().Cache.Bytes), f.replica.etcd.rss()
+	f.etcdSize = must(metric(f.replica.etcd.address, "etcd_mvcc_db_total_size_in_bytes"))
 }
 
-// join times new replicas, from exec to a first lookup, while the fleet renews.
-func (f *fleet) join(ctx context.Context) error {
+// timeNewReplicas times new replicas, from exec to a first lookup, while the fleet renews.
+func (f *fleet) timeNewReplicas(ctx context.Context) {
 	var times []float64
 	for left := min(f.repeats, 3); left > 0; left-- {
 		f.progress.at("starting a new replica")
 		began := time.Now()
-		r, err := f.startRegistry(ctx, f.replica.etcd)
-		if err != nil {
-			return err
-		}
+		r := f.startRegistry(ctx, f.replica.etcd)
 		c := f.connect(r.address)
-		if err := await(ctx, "the new replica answers", func() error { return f.lookUp(c, f.keys.anyKey()) }); err != nil {
-			return err
-		}
+		check(await(ctx, "the new replica answers", func() error { return f.lookUp(c, f.keys.anyKey()) }))
 		times = append(times, time.Since(began).Seconds())
 		if left == 1 {
-			err = f.weigh(ctx, r)
+			f.measureMemory(ctx, r)
 		}
-		if r.kill(); err != nil {
-			return err
-		}
+		r.kill()
 	}
 	f.joins = median(times)
-	return nil
 }
 
-// weigh finds a new replica's memory and, once, what the connections that the
-// crowd does without would add to it.
-func (f *fleet) weigh(ctx context.Context, r *registry) error {
-	before, err := r.usage()
-	if f.freshRSS = before.rss; err != nil || !f.leasePerWorker {
-		return err
+// measureMemory finds a new replica's memory and, once, what each connection adds to it:
+// real processes have one each, where the simulated ones share a pool.
+func (f *fleet) measureMemory(ctx context.Context, r *registry) {
+	f.freshRSS = r.rss()
+	if !f.leasePerWorker {
+		return
 	}
 	connections := f.scaled(4096, 64)
 	for range connections {
-		if _, err := f.connect(r.address).insist(ctx, r.get("/engines/"+boot{}.name()+"?consistency=cached")); err != nil {
-			return err
-		}
+		must(f.connect(r.address).askUntilServed(ctx, r.get("/engines/"+boot{}.name()+"?consistency=cached")))
 	}
-	after, err := r.usage()
-	f.eachConnection = (after.rss - before.rss) / float64(connections)
-	return err
+	f.eachConnection = (r.rss() - f.freshRSS) / float64(connections)
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,9 +20,9 @@ const (
 )
 
 // addConsumer registers a TP1 decoder, which needs every TP rank of a producer.
-func (b *bench) addConsumer(ctx context.Context, r *registry) error {
+func (b *bench) addConsumer(ctx context.Context, r *registry) {
 	t := shape{role: engine.Decode, parallel: engine.Parallel{TP: 1}}.templates(b.secret)[0]
-	return t.register(ctx, b.connect(r.address), boot{engine: consumerNumber})
+	check(t.register(ctx, b.connect(r.address), boot{engine: consumerNumber}))
 }
 
 func (r *registry) handshake(producer boot) []byte {
@@ -31,20 +32,16 @@ func (r *registry) handshake(producer boot) []byte {
 // stopwatch collects the seconds that some calls took, but not those that were shed.
 type stopwatch []float64
 
-func (s *stopwatch) time(call func() error) error {
+func (s *stopwatch) time(call func() error) {
 	began := time.Now()
-	err := call()
-	if err == nil {
+	if err := call(); !errors.Is(err, errShed) {
+		check(err)
 		*s = append(*s, time.Since(began).Seconds())
 	}
-	if errors.Is(err, errShed) {
-		return nil
-	}
-	return err
 }
 
-// greeter times first handshakes with one server.
-type greeter struct {
+// handshakeTimer times first handshakes with one server.
+type handshakeTimer struct {
 	*registry
 	label      string
 	conn       *conn
@@ -52,74 +49,55 @@ type greeter struct {
 }
 
 // coldHandshakes times one client that meets a producer for the first time.
-func coldHandshakes(ctx context.Context, b *bench) error {
-	embedded, replica, err := b.startBoth(ctx)
-	if err != nil {
-		return err
-	}
-	name, perRank, producer, err := b.perRankBaseline(ctx, replica.etcd)
-	if err != nil {
-		return err
-	}
-	greeters := []*greeter{{registry: embedded, label: "embedded etcd"}, {registry: replica, label: "replica"}}
-	for _, g := range greeters {
-		if err := b.addConsumer(ctx, g.registry); err != nil {
-			return err
-		}
-		g.conn = b.connect(g.address)
+func coldHandshakes(ctx context.Context, b *bench) {
+	embedded, replica := b.startRegistry(ctx, nil), b.startReplica(ctx)
+	name, perRank, producer := b.perRankBaseline(ctx, replica.etcd)
+	timers := []*handshakeTimer{{registry: embedded, label: "embedded etcd"}, {registry: replica, label: "replica"}}
+	for _, h := range timers {
+		b.addConsumer(ctx, h.registry)
+		h.conn = b.connect(h.address)
 	}
 	var baseline stopwatch
 	t, samples := producer.templates(b.secret)[0], b.scaled(40*b.repeats, 5)
-	if err := b.profiled(ctx, "handshake replica", replica, func() error {
+	b.profiled(ctx, "handshake replica", replica, func() {
 		for life := range samples {
 			b.progress.at("handshake %d of %d", life+1, samples)
-			for _, g := range greeters {
-				if err := g.meet(ctx, t, boot{life: life}); err != nil {
-					return err
-				}
+			for _, h := range timers {
+				h.timeNewBoot(ctx, t, boot{life: life})
 			}
-			if err := baseline.time(perRank); err != nil {
-				return fmt.Errorf("%s: %w", name, err)
+			if err := attempt(func() { baseline.time(perRank) }); err != nil {
+				failf("%s: %w", name, err)
 			}
 		}
-		return nil
-	}); err != nil {
-		return err
-	}
-	for _, g := range greeters {
-		s, err := g.status()
-		if err != nil {
-			return err
+	})
+	for _, h := range timers {
+		if misses := h.status().Cache.Misses; misses < int64(len(h.cold)) {
+			failf("%d handshakes should have missed the cache, and %d did", len(h.cold), misses)
 		}
-		if s.Cache.Misses < int64(len(g.cold)) {
-			return fmt.Errorf("%d handshakes should have missed the cache, and %d did", len(g.cold), s.Cache.Misses)
-		}
-		for i, times := range []stopwatch{g.cold, g.warm} {
+		for i, times := range []stopwatch{h.cold, h.warm} {
 			ratio := median(baseline) / median(times)
 			b.report(row{
-				what: fmt.Sprintf("Cold handshake, TP%d, %s, LRU %s", producerRanks, g.label, [...]string{"cold", "warm"}[i]),
+				what: fmt.Sprintf("Cold handshake, TP%d, %s, LRU %s", producerRanks, h.label, [...]string{"cold", "warm"}[i]),
 				got:  span(median(times)), baseline: name + ": " + span(median(baseline)), ratio: ratio, goal: atLeast(5)(ratio),
 			})
 		}
 	}
-	return b.countRoundTrips(ctx, replica)
+	b.countRoundTrips(ctx, replica)
 }
 
-// perRankBaseline returns a handshake of a request for each rank, and the producer that has the same to tell.
-func (b *bench) perRankBaseline(ctx context.Context, store *etcd) (name string, handshake func() error, producer shape, err error) {
+// perRankBaseline returns a handshake that makes a request for each rank, and a producer with the same data.
+func (b *bench) perRankBaseline(ctx context.Context, store *etcd) (name string, handshake func() error, producer shape) {
 	producer.parallel.TP = producerRanks
-	sglang, err := b.startSGLang(ctx, producerRanks)
-	if err != nil {
-		return "", nil, producer, err
-	}
-	if producer.portsOnly = sglang != nil; sglang != nil {
-		return fmt.Sprintf("bootstrap server of %s, %d requests", sglang.name, 1+producerRanks), sglangHandshake(sglang.address, producerRanks), producer, nil
+	if sglang := b.startSGLang(ctx, producerRanks); sglang != nil {
+		producer.portsOnly = true
+		return fmt.Sprintf("bootstrap server of %s, %d requests", sglangWheel, 1+producerRanks), sglangHandshake(sglang.address, producerRanks), producer
 	}
 	values := map[string][]byte{}
 	for tp := range producerRanks {
 		values[fmt.Sprint("/direct/", tp)] = encode(producer.worker(engine.Rank{TP: tp}))
 	}
-	get, err := b.etcdGetter(ctx, store)
+	check(store.putAll(ctx, values))
+	get := b.etcdGetter(ctx, store)
 	return fmt.Sprintf("etcd, %d Gets (no SGLang here)", producerRanks), func() error {
 		for key, want := range values {
 			got, err := get(key)
@@ -128,28 +106,20 @@ func (b *bench) perRankBaseline(ctx context.Context, store *etcd) (name string, 
 			}
 		}
 		return nil
-	}, producer, errors.Join(err, store.putAll(ctx, values))
+	}, producer
 }
 
-// meet starts a new boot, which is in no cache, and asks for it twice.
-func (g *greeter) meet(ctx context.Context, t *template, producer boot) error {
-	if err := t.register(ctx, g.conn, producer); err != nil {
-		return err
+// timeNewBoot starts a new boot, which is in no cache, and asks for it twice.
+func (h *handshakeTimer) timeNewBoot(ctx context.Context, t *template, producer boot) {
+	check(t.register(ctx, h.conn, producer))
+	retry.Sleep(ctx, 2*time.Millisecond) // The server is still deleting the last boot.
+	request := h.handshake(producer)
+	for _, watch := range []*stopwatch{&h.cold, &h.warm} {
+		watch.time(func() error {
+			body, err := h.conn.ask(request)
+			return cmp.Or(err, checkHandshake(body, producer, producerRanks))
+		})
 	}
-	retry.Sleep(ctx, 2*time.Millisecond) // The server is still tidying up after the last boot.
-	request := g.handshake(producer)
-	for _, watch := range []*stopwatch{&g.cold, &g.warm} {
-		if err := watch.time(func() error {
-			body, err := g.conn.ask(request)
-			if err != nil {
-				return err
-			}
-			return checkHandshake(body, producer, producerRanks)
-		}); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 func checkHandshake(body []byte, producer boot, peers int) error {
@@ -160,25 +130,14 @@ func checkHandshake(body []byte, producer boot, peers int) error {
 }
 
 // countRoundTrips asks the server what the Go client's first handshake took.
-func (b *bench) countRoundTrips(ctx context.Context, r *registry) error {
-	peers, err := b.peerCache(ctx, r)
-	if err != nil {
-		return err
+func (b *bench) countRoundTrips(ctx context.Context, r *registry) {
+	peers := b.peerCache(ctx, r)
+	before := r.requests()
+	peer := must(peers.Handshake(ctx, client.HandshakeQuery{Producer: boot{}.name(), Consumer: boot{engine: consumerNumber}.name()}))
+	defer peer.Release()
+	if len(peer.Workers) != producerRanks {
+		failf("wrong answer: want %d peers, got %d", producerRanks, len(peer.Workers))
 	}
-	requests, err := r.requestsDuring(func() error {
-		peer, err := peers.Handshake(ctx, client.HandshakeQuery{Producer: boot{}.name(), Consumer: boot{engine: consumerNumber}.name()})
-		if err != nil {
-			return err
-		}
-		defer peer.Release()
-		if len(peer.Workers) != producerRanks {
-			return fmt.Errorf("wrong answer: want %d peers, got %d", producerRanks, len(peer.Workers))
-		}
-		return nil
-	})
-	if err != nil {
-		return err
-	}
+	requests := r.requests() - before
 	b.report(row{what: "Cold handshake, requests by the Go client", got: count(requests), goal: goal{"one round trip", requests == 1}})
-	return nil
 }

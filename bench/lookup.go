@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"net/http"
@@ -15,74 +16,33 @@ type hotKey struct {
 }
 
 // hotLookups races five ways to fetch the same bytes.
-func hotLookups(ctx context.Context, b *bench) error {
-	embedded, replica, err := b.startBoth(ctx)
-	if err != nil {
-		return err
-	}
-	consul, err := b.startConsul(ctx)
-	if err != nil {
-		return err
-	}
-	for _, r := range []*registry{embedded, replica} {
-		if err := b.populate(ctx, r, 1); err != nil {
-			return err
-		}
-	}
+func hotLookups(ctx context.Context, b *bench) {
+	embedded, replica, consul := b.startRegistry(ctx, nil), b.startReplica(ctx), b.startConsul(ctx)
+	b.populate(ctx, embedded, 1)
+	b.populate(ctx, replica, 1)
 	for _, key := range []hotKey{{"4 KiB", "?tp=0", 1, 2}, {"32 KiB", "", engineWorkers, 4}} {
-		if err := key.race(ctx, b, embedded, replica, consul); err != nil {
-			return err
-		}
+		key.race(ctx, b, embedded, replica, consul)
 	}
-	return nil
 }
 
-// startBoth starts the registry in each of its two forms.
-func (b *bench) startBoth(ctx context.Context) (embedded, replica *registry, err error) {
-	if embedded, err = b.startRegistry(ctx, nil); err != nil {
-		return nil, nil, err
-	}
-	replica, err = b.startReplica(ctx)
-	return embedded, replica, err
+// referenceReply asks once, and returns the answer that every later one must equal.
+func (b *bench) referenceReply(ctx context.Context, r *registry, get []byte, of boot, workers int) []byte {
+	body := must(b.connect(r.address).askUntilServed(ctx, get))
+	check(of.check(body, workers))
+	return bytes.Clone(body)
 }
 
-// learn asks once, and returns the answer that every later one must equal.
-func (b *bench) learn(ctx context.Context, r *registry, get []byte, of boot, workers int) ([]byte, error) {
-	body, err := b.connect(r.address).insist(ctx, get)
-	if err != nil {
-		return nil, err
-	}
-	return bytes.Clone(body), of.check(body, workers)
-}
-
-func (k hotKey) race(ctx context.Context, b *bench, embedded, replica *registry, consul *process) error {
+func (k hotKey) race(ctx context.Context, b *bench, embedded, replica *registry, consul *process) {
 	get := embedded.get("/engines/" + boot{}.name() + "/workers" + k.query)
-	body, err := b.learn(ctx, embedded, get, boot{}, k.workers)
-	if err != nil {
-		return err
-	}
+	body := b.referenceReply(ctx, embedded, get, boot{}, k.workers)
 	// The two differ in their start time, which is not always as long.
-	replicaBody, err := b.learn(ctx, replica, get, boot{}, k.workers)
-	if err != nil {
-		return err
-	}
-	plain, err := b.startBare(ctx, body)
-	if err != nil {
-		return err
-	}
-	if err := replica.etcd.put(ctx, "/direct/hot", replicaBody); err != nil {
-		return err
-	}
-	direct, err := b.etcdContender(ctx, replica.etcd, func(get etcdGetter) error {
+	replicaBody := b.referenceReply(ctx, replica, get, boot{}, k.workers)
+	plain := b.startBare(ctx, body)
+	check(replica.etcd.put(ctx, "/direct/hot", replicaBody))
+	direct := b.etcdContender(ctx, replica.etcd, func(get etcdGetter) error {
 		got, err := get("/direct/hot")
-		if err != nil {
-			return err
-		}
-		return same(got, replicaBody)
+		return cmp.Or(err, same(got, replicaBody))
 	})
-	if err != nil {
-		return err
-	}
 	var (
 		bare    = &contender{name: "bare net/http", callers: b.repeaters(plain.address, get, body), servers: []pid{plain.pid}}
 		own     = embedded.contender("lookup "+k.label+" embedded", b.repeaters(embedded.address, get, body))
@@ -91,15 +51,11 @@ func (k hotKey) race(ctx context.Context, b *bench, embedded, replica *registry,
 		kv      *contender
 	)
 	if consul != nil {
-		if _, err := fetch(consul.address, request(http.MethodPut, "/v1/kv/hot", "", body)); err != nil {
-			return err
-		}
+		must(fetch(consul.address, request(http.MethodPut, "/v1/kv/hot", "", body)))
 		kv = &contender{name: consul.name, callers: b.repeaters(consul.address, request(http.MethodGet, "/v1/kv/hot?raw", "", nil), body), servers: []pid{consul.pid}}
 		field = append(field, kv)
 	}
-	if err := b.race(ctx, field...); err != nil {
-		return err
-	}
+	b.race(ctx, field...)
 
 	b.compare("Fresh lookup, "+k.label+", embedded etcd", own, bare, atLeast(0.85))
 	b.compare("Fresh lookup, "+k.label+", replica", through, direct, atLeast(k.overEtcd))
@@ -116,5 +72,4 @@ func (k hotKey) race(ctx context.Context, b *bench, embedded, replica *registry,
 		b.plot(k.label, kv.name, kv, false)
 	}
 	b.plot(k.label, direct.name, direct, false)
-	return nil
 }

@@ -18,7 +18,7 @@ import (
 
 type measure struct {
 	name string
-	run  func(context.Context, *bench) error
+	run  func(context.Context, *bench)
 }
 
 func measures() []measure {
@@ -46,7 +46,7 @@ type options struct {
 
 func main() {
 	if len(os.Args) > 1 && os.Args[1] == bareCommand {
-		fail(serveBare(os.Args[2:]))
+		exitOn(serveBare(os.Args[2:]))
 	}
 	var o options
 	flag.StringVar(&o.binary, "binary", os.Getenv("KVREGISTRY_TEST_BINARY"), "the kvregistry `binary`")
@@ -63,10 +63,10 @@ func main() {
 	flag.StringVar(&o.profiles, "profile", "", "`directory` for the server's CPU and heap profiles")
 	flag.BoolVar(&o.write, "write", false, "put the results in "+pagePath+" and "+chartPath)
 	flag.Parse()
-	fail(run(o))
+	exitOn(run(o))
 }
 
-func fail(err error) {
+func exitOn(err error) {
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(1)
@@ -114,11 +114,8 @@ func run(o options) error {
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	b, err := newBench(o)
-	if err != nil {
-		return err
-	}
-	defer b.close()
+	b := &bench{options: o, progress: newProgress(), began: time.Now(), load: loadAverage()}
+	defer b.progress.stop()
 	// One failure does not throw away the rest of a long run.
 	var failures []error
 	for i, m := range chosen {
@@ -136,5 +133,5 @@ func run(o options) error {
 	if len(failures) > 0 || !o.write {
 		return errors.Join(failures...)
 	}
-	return b.publish()
+	return attempt(b.publish)
 }

@@ -36,3 +36,10 @@ func (s *scrape) sum(metric, label string) (total float64) {
 	}
 	return total
 }
+
+// metric adds up all the series of one metric.
+func metric(address, name string) (float64, error) {
+	s := scrapeOf(address)
+	total := s.sum(name, "")
+	return total, s.err
+}

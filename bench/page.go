@@ -14,38 +14,24 @@ const (
 )
 
 // publish rewrites the generated parts of the page, and its chart.
-func (b *bench) publish() error {
+func (b *bench) publish() {
 	path := filepath.Join(b.root, pagePath)
-	text, err := os.ReadFile(path)
-	if err != nil {
-		return err
-	}
-	page, err := splice(string(text), "results", b.setting()+"\n\n"+b.table())
-	if err != nil {
-		return err
-	}
-	if page, err = splice(page, "sizing", b.sizing()); err != nil {
-		return err
-	}
-	if err := os.WriteFile(path, []byte(page), 0o644); err != nil {
-		return err
-	}
+	page := splice(string(must(os.ReadFile(path))), "results", b.setting()+"\n\n"+b.table())
+	check(os.WriteFile(path, []byte(splice(page, "sizing", b.sizing())), 0o644))
 	path = filepath.Join(b.root, chartPath)
-	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
-		return err
-	}
-	return os.WriteFile(path, chart(b.bars), 0o644)
+	check(os.MkdirAll(filepath.Dir(path), 0o755))
+	check(os.WriteFile(path, chart(b.bars), 0o644))
 }
 
 // splice replaces what stands between a part's two markers.
-func splice(page, part, text string) (string, error) {
+func splice(page, part, text string) string {
 	opening, closing := "<!-- "+part+": written by make bench -->\n", "<!-- end of "+part+" -->\n"
 	before, rest, _ := strings.Cut(page, opening)
 	_, after, found := strings.Cut(rest, closing)
 	if !found {
-		return "", fmt.Errorf("%s needs the line %q, and after it %q", pagePath, opening, closing)
+		failf("%s needs the line %q, and after it %q", pagePath, opening, closing)
 	}
-	return before + opening + "\n" + text + "\n" + closing + after, nil
+	return before + opening + "\n" + text + "\n" + closing + after
 }
 
 func (b *bench) table() string {

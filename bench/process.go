@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
-	"strings"
 
 	"github.com/kvregistry/kvregistry/internal/testkit"
 )
@@ -16,39 +15,27 @@ type process struct {
 	kill          func()
 }
 
-// start runs a server that will listen on address, and returns once ready succeeds.
-func (b *bench) start(ctx context.Context, address string, ready func() error, command ...string) (*process, error) {
-	child := &testkit.Process{Path: command[0], Args: command[1:], LogFile: filepath.Join(b.scratch, portOf(address)+".log")}
-	if err := child.Start(); err != nil {
-		return nil, err
-	}
+// start runs a server that will listen on port, and returns once ready succeeds.
+func (b *bench) start(ctx context.Context, port *testkit.Port, ready func() error, command ...string) *process {
+	child := &testkit.Process{Path: command[0], Args: command[1:], LogFile: filepath.Join(b.scratch, fmt.Sprint(port.Number, ".log"))}
+	check(child.Start())
 	b.atEnd(child.Kill)
 	// An interrupt also ends the requests that wait for this server.
 	context.AfterFunc(ctx, child.Kill)
-	p := &process{pid(child.Cmd.Process.Pid), filepath.Base(command[0]), address, child.Kill}
+	p := &process{pid(child.Cmd.Process.Pid), filepath.Base(command[0]), port.Addr, child.Kill}
 	// Process.Until asks too seldom to time a start.
 	if err := await(ctx, p.name+" serves", func() error {
-		if !child.Running() {
-			return nil
-		}
+		check(child.Crashed())
 		return ready()
 	}); err != nil {
-		return nil, fmt.Errorf("%w; its log ends:\n%s", err, child.LogTail(20))
+		failf("%w; its log ends:\n%s", err, child.LogTail(20))
 	}
-	return p, child.Crashed()
+	return p
 }
 
-// freeAddresses returns loopback addresses that stay free until the measure ends.
-func (b *bench) freeAddresses(n int) (addresses []string, err error) {
-	for range n {
-		port, err := testkit.ReservePort()
-		if err != nil {
-			return nil, err
-		}
-		b.atEnd(port.Close)
-		addresses = append(addresses, port.Addr)
-	}
-	return addresses, nil
+// freePort returns a port that stays free until the measure ends.
+func (b *bench) freePort() *testkit.Port {
+	port := must(testkit.ReservePort())
+	b.atEnd(port.Close)
+	return port
 }
-
-func portOf(address string) string { return address[strings.LastIndexByte(address, ':')+1:] }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/http"
@@ -15,13 +16,12 @@ import (
 // profiled runs work. With -profile it saves the server's CPU profile meanwhile,
 // and its heap afterwards. A profile cannot be cut short, so the first comes in
 // pieces, which `go tool pprof NAME.cpu.*` adds up.
-func (b *bench) profiled(ctx context.Context, name string, r *registry, work func() error) error {
+func (b *bench) profiled(ctx context.Context, name string, r *registry, work func()) {
 	if b.profiles == "" {
-		return work()
+		work()
+		return
 	}
-	if err := os.MkdirAll(b.profiles, 0o755); err != nil {
-		return err
-	}
+	check(os.MkdirAll(b.profiles, 0o755))
 	name = strings.Trim(regexp.MustCompile(`[^a-z0-9]+`).ReplaceAllString(strings.ToLower(name), "-"), "-")
 	piece := func(i int) string { return filepath.Join(b.profiles, fmt.Sprintf("%s.cpu.%03d", name, i)) }
 	for i := 0; os.Remove(piece(i)) == nil; i++ { // An earlier run may have left more.
@@ -42,12 +42,8 @@ func (b *bench) profiled(ctx context.Context, name string, r *registry, work fun
 		}
 		return err
 	})
-	group.Go(func() error {
-		defer done()
-		return work()
-	})
-	if err := group.Wait(); err != nil {
-		return err
-	}
-	return save("heap?gc=1", filepath.Join(b.profiles, name+".heap"))
+	err := attempt(work)
+	done()
+	check(cmp.Or(err, group.Wait()))
+	check(save("heap?gc=1", filepath.Join(b.profiles, name+".heap")))
 }

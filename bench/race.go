@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -33,72 +34,63 @@ type contender struct {
 // tally is what a contender's turns have added up to.
 type tally struct {
 	rates, medians, tails []float64
-	answered, shed        float64
+	answered, shed, cpu   float64
 	spent                 counters
 }
 
-type counters struct{ cpu, etcdRequests, hits, misses float64 }
+type counters struct{ etcdRequests, hits, misses float64 }
 
 // race gives the contenders turns in rotation, so that a change in the machine's
 // speed falls on all alike. A first, short turn opens connections and is dropped.
-func (b *bench) race(ctx context.Context, contenders ...*contender) error {
-	for round := 0; round <= b.repeats; round++ {
+func (b *bench) race(ctx context.Context, contenders ...*contender) {
+	for _, c := range contenders {
+		b.progress.at("warming up %s", c.name)
+		check(c.turn(ctx, b.round/5))
+		c.tally = tally{}
+	}
+	for round := range b.repeats {
 		for _, c := range contenders {
-			b.progress.at("round %d of %d, %s", round, b.repeats, c.name)
-			length := b.round
-			if round == 0 {
-				length /= 5
-			}
-			if err := c.turn(ctx, length); err != nil {
-				return err
-			}
-			if round == 0 {
-				c.tally = tally{}
-			}
+			b.progress.at("round %d of %d, %s", round+1, b.repeats, c.name)
+			check(c.turn(ctx, b.round))
 		}
 	}
 	for _, c := range contenders {
 		if c.answered == 0 {
-			return fmt.Errorf("%s: every request was %w", c.name, errShed)
+			failf("%s: every request was %w", c.name, errShed)
 		}
-		if err := b.profileTurn(ctx, c); err != nil {
-			return err
-		}
+		b.profileTurn(ctx, c)
 	}
-	return nil
 }
 
 // profileTurn gives a registry one more turn, for the profiler, which is not counted.
-func (b *bench) profileTurn(ctx context.Context, c *contender) error {
+func (b *bench) profileTurn(ctx context.Context, c *contender) {
 	if b.profiles == "" || c.registry == nil {
-		return nil
+		return
 	}
 	b.progress.at("profiling %s", c.name)
 	spare := *c
 	spare.tally = tally{}
-	return b.profiled(ctx, c.name, c.registry, func() error { return spare.turn(ctx, 3900*time.Millisecond) })
+	b.profiled(ctx, c.name, c.registry, func() { check(spare.turn(ctx, 3900*time.Millisecond)) })
 }
 
 func (c *contender) turn(ctx context.Context, length time.Duration) error {
-	var (
-		latencies []float64
-		elapsed   time.Duration
-	)
-	spent, err := c.meter(func() (err error) {
-		began := time.Now()
-		latencies, err = c.drive(ctx, length)
-		elapsed = time.Since(began)
-		return err
-	})
+	// Reading the servers' metrics costs them CPU time, so that is done outside.
+	before := c.readMetrics()
+	cpuBefore, began := cpuSeconds(c.servers...), time.Now()
+	latencies, err := c.drive(ctx, length)
 	if err != nil {
 		return fmt.Errorf("%s: %w", c.name, err)
 	}
+	c.rates = append(c.rates, float64(len(latencies))/time.Since(began).Seconds())
+	c.cpu += cpuSeconds(c.servers...) - cpuBefore
+	after := c.readMetrics()
+	c.spent.etcdRequests += after.etcdRequests - before.etcdRequests
+	c.spent.hits += after.hits - before.hits
+	c.spent.misses += after.misses - before.misses
 	c.answered += float64(len(latencies))
-	c.rates = append(c.rates, float64(len(latencies))/elapsed.Seconds())
 	if len(latencies) > 0 {
 		c.medians, c.tails = append(c.medians, median(latencies)), append(c.tails, quantile(latencies, 0.99))
 	}
-	c.spent = c.spent.plus(1, spent)
 	return nil
 }
 
@@ -135,54 +127,20 @@ func (c *contender) drive(parent context.Context, length time.Duration) ([]float
 	return slices.Concat(latencies...), err
 }
 
-// meter returns what the servers spent during work. Reading their metrics costs
-// them CPU time, so that is done outside.
-func (c *contender) meter(work func() error) (counters, error) {
-	var before, after counters
-	for _, step := range []func() error{
-		func() error { return c.readMetrics(&before) }, func() error { return c.readCPU(&before) },
-		work,
-		func() error { return c.readCPU(&after) }, func() error { return c.readMetrics(&after) },
-	} {
-		if err := step(); err != nil {
-			return counters{}, err
-		}
-	}
-	return after.plus(-1, before), nil
-}
-
-func (c *contender) readCPU(into *counters) error {
-	for _, server := range c.servers {
-		u, err := server.usage()
-		if err != nil {
-			return err
-		}
-		into.cpu += u.cpu.Seconds()
-	}
-	return nil
-}
-
-func (c *contender) readMetrics(into *counters) (err error) {
+func (c *contender) readMetrics() (now counters) {
 	if c.registry != nil {
-		s, err := c.registry.status()
-		if err != nil {
-			return err
-		}
-		into.hits, into.misses = float64(s.Cache.Hits), float64(s.Cache.Misses)
+		cache := c.registry.status().Cache
+		now.hits, now.misses = float64(cache.Hits), float64(cache.Misses)
 	}
 	if c.etcd != nil {
-		into.etcdRequests, _, err = c.etcd.traffic()
+		now.etcdRequests, _ = c.etcd.traffic()
 	}
-	return err
-}
-
-func (a counters) plus(sign float64, b counters) counters {
-	return counters{a.cpu + sign*b.cpu, a.etcdRequests + sign*b.etcdRequests, a.hits + sign*b.hits, a.misses + sign*b.misses}
+	return now
 }
 
 func (t *tally) rate() float64 { return median(t.rates) }
 
-func (t *tally) cpuEach() float64 { return t.spent.cpu / t.answered }
+func (t *tally) cpuEach() float64 { return t.cpu / t.answered }
 
 func (t *tally) hitRate() float64 { return t.spent.hits / (t.spent.hits + t.spent.misses) }
 
@@ -207,10 +165,7 @@ func (b *bench) callers(address string, call func(*conn) error) (callers []calle
 func (b *bench) repeaters(address string, request, want []byte) []caller {
 	return b.callers(address, func(c *conn) error {
 		got, err := c.ask(request)
-		if err != nil {
-			return err
-		}
-		return same(got, want)
+		return cmp.Or(err, same(got, want))
 	})
 }
 

@@ -22,36 +22,26 @@ type registry struct {
 }
 
 // startRegistry starts a replica on store, or a server on its own etcd if that is nil.
-func (b *bench) startRegistry(ctx context.Context, store *etcd, flags ...string) (*registry, error) {
-	addresses, err := b.freeAddresses(2)
-	if err != nil {
-		return nil, err
-	}
-	r := &registry{secret: b.secret, pprof: addresses[1], etcd: store}
-	command := []string{b.binary, "serve", "--listen", addresses[0], "--tokens", b.tokens, "--settle", "0s"}
+func (b *bench) startRegistry(ctx context.Context, store *etcd, flags ...string) *registry {
+	port := b.freePort()
+	r := &registry{secret: b.secret, etcd: store}
+	command := []string{b.binary, "serve", "--listen", port.Addr, "--tokens", b.tokens, "--settle", "0s"}
 	if store != nil {
 		command = append(command, "--etcd-endpoints", store.address)
 	} else {
-		dir, err := os.MkdirTemp(b.scratch, "data")
-		if err != nil {
-			return nil, err
-		}
-		command = append(command, "--data-dir", dir)
+		command = append(command, "--data-dir", must(os.MkdirTemp(b.scratch, "data")))
 	}
 	if b.profiles != "" {
+		r.pprof = b.freePort().Addr
 		command = append(command, "--pprof", r.pprof)
 	}
-	r.process, err = b.start(ctx, addresses[0], answers(addresses[0], "/readyz"), slices.Concat(command, flags, strings.Fields(b.serverFlags))...)
-	return r, err
+	r.process = b.start(ctx, port, answers(port.Addr, "/readyz"), slices.Concat(command, flags, strings.Fields(b.serverFlags))...)
+	return r
 }
 
 // startReplica starts a replica on a new etcd.
-func (b *bench) startReplica(ctx context.Context) (*registry, error) {
-	store, err := b.startEtcd(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return b.startRegistry(ctx, store)
+func (b *bench) startReplica(ctx context.Context) *registry {
+	return b.startRegistry(ctx, b.startEtcd(ctx))
 }
 
 func answers(address, path string) func() error {
@@ -67,19 +57,10 @@ func (r *registry) get(path string) []byte {
 }
 
 // status is answered from the replica's memory, so it adds no read of etcd.
-func (r *registry) status() (s engine.Status, err error) {
-	body, err := fetch(r.address, request(http.MethodGet, "/v1/status?consistency=cached", r.secret, nil))
-	if err != nil {
-		return s, err
-	}
-	return s, json.Unmarshal(body, &s)
-}
-
-// counter reads one of the replica's metrics.
-func (r *registry) counter(metric, label string) (float64, error) {
-	s := scrapeOf(r.address)
-	total := s.sum(metric, label)
-	return total, s.err
+func (r *registry) status() (s engine.Status) {
+	body := must(fetch(r.address, request(http.MethodGet, "/v1/status?consistency=cached", r.secret, nil)))
+	check(json.Unmarshal(body, &s))
+	return s
 }
 
 // contender charges calls to the server and to its etcd.
@@ -91,16 +72,5 @@ func (r *registry) contender(name string, callers []caller) *contender {
 	return c
 }
 
-// requestsDuring is the server's own count of the requests that work made.
-func (r *registry) requestsDuring(work func() error) (float64, error) {
-	const metric = "kvregistry_requests_total"
-	before, err := r.counter(metric, "")
-	if err != nil {
-		return 0, err
-	}
-	if err := work(); err != nil {
-		return 0, err
-	}
-	after, err := r.counter(metric, "")
-	return after - before, err
-}
+// requests is the server's own count of the requests that it has answered.
+func (r *registry) requests() float64 { return must(metric(r.address, "kvregistry_requests_total")) }

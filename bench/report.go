@@ -69,7 +69,8 @@ func (b *bench) score() string {
 		if r.goal.text == "" {
 			continue
 		}
-		if goals++; !r.goal.met {
+		goals++
+		if !r.goal.met {
 			missed += "\n    missed: " + r.what
 		}
 	}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math/rand/v2"
@@ -12,16 +13,16 @@ import (
 const restartsPerSecond = 50
 
 // restarter returns what restarts random engines at a steady pace, and counts them.
-func (d *directory) restarter(done *tally, restart func(boot) error) func(context.Context) error {
+func (s *lookupSet) restarter(done *tally, restart func(boot) error) func(context.Context) error {
 	return func(ctx context.Context) error {
 		began, n := time.Now(), 0
 		for ; n == 0 || retry.Sleep(ctx, time.Until(began.Add(time.Duration(n)*time.Second/restartsPerSecond))) && ctx.Err() == nil; n++ {
-			i := rand.N(len(d.engines))
-			next := boot{d.engines[i], int(d.lives[i].Load()) + 1}
+			i := rand.N(len(s.engines))
+			next := boot{s.engines[i], int(s.lives[i].Load()) + 1}
 			if err := restart(next); err != nil {
 				return err
 			}
-			d.lives[i].Store(int64(next.life))
+			s.lives[i].Store(int64(next.life))
 		}
 		done.rates = append(done.rates, float64(n)/time.Since(began).Seconds())
 		return nil
@@ -29,54 +30,38 @@ func (d *directory) restarter(done *tally, restart func(boot) error) func(contex
 }
 
 // lookupsDuringRestarts reads many keys from one replica while new boots arrive through another.
-func lookupsDuringRestarts(ctx context.Context, b *bench) error {
-	writer, err := b.startReplica(ctx)
-	if err != nil {
-		return err
-	}
-	reader, err := b.startRegistry(ctx, writer.etcd)
-	if err != nil {
-		return err
-	}
+func lookupsDuringRestarts(ctx context.Context, b *bench) {
+	writer := b.startReplica(ctx)
+	reader := b.startRegistry(ctx, writer.etcd)
 	engines := b.scaled(256, 8)
-	if err := b.populate(ctx, writer, engines); err != nil {
-		return err
-	}
-	ours, theirs := newDirectory(reader, engines, 1), newDirectory(reader, engines, 1)
+	b.populate(ctx, writer, engines)
+	ours, theirs := newLookupSet(reader, engines, 1), newLookupSet(reader, engines, 1)
 	keys := make([]string, len(theirs.requests))
 	for i := range keys {
 		keys[i] = fmt.Sprintf("/direct/%08x", i)
 	}
 	// This warms the replica, and gives etcd's own keys the same bytes.
 	values := make([][]byte, len(keys))
-	if err := b.forEach(ctx, reader.address, len(keys), func(c *conn, i int) error {
-		body, err := c.insist(ctx, ours.requests[i])
+	b.forEach(ctx, reader.address, len(keys), func(c *conn, i int) error {
+		body, err := c.askUntilServed(ctx, ours.requests[i])
 		if err != nil {
 			return err
 		}
 		values[i] = append(values[i], body...)
 		return writer.etcd.put(ctx, keys[i], body)
-	}); err != nil {
-		return err
-	}
+	})
 
 	var restarts, rewrites tally
 	through := reader.contender("lookups during restarts", b.callers(reader.address, ours.lookUpAny))
 	through.servers = append(through.servers, writer.pid)
 	t, c := shape{}.templates(b.secret)[0], b.connect(writer.address)
 	through.meanwhile = ours.restarter(&restarts, func(next boot) error { return t.register(ctx, c, next) })
-	direct, err := b.etcdContender(ctx, writer.etcd, func(get etcdGetter) error {
+	direct := b.etcdContender(ctx, writer.etcd, func(get etcdGetter) error {
 		key := theirs.anyKey()
 		want := theirs.current(key)
 		body, err := get(keys[key])
-		if err != nil {
-			return err
-		}
-		return want.check(body, 1)
+		return cmp.Or(err, want.check(body, 1))
 	})
-	if err != nil {
-		return err
-	}
 	direct.meanwhile = theirs.restarter(&rewrites, func(next boot) error {
 		puts := map[string][]byte{}
 		for key := next.engine * engineWorkers; len(puts) < engineWorkers; key++ {
@@ -84,14 +69,11 @@ func lookupsDuringRestarts(ctx context.Context, b *bench) error {
 		}
 		return writer.etcd.putAll(ctx, puts)
 	})
-	if err := b.race(ctx, through, direct); err != nil {
-		return err
-	}
+	b.race(ctx, through, direct)
 	b.compare(fmt.Sprintf("Fresh lookups of %s keys, 4 KiB, while engines restart", count(len(keys))), through, direct, nil)
 	b.report(row{
 		what:     "Restarts meanwhile",
 		got:      fmt.Sprintf("%s/s; cache hits %s; no old boot in %s answers", count(restarts.rate()), percent(through.hitRate()), count(through.answered)),
 		baseline: fmt.Sprintf("%s/s", count(rewrites.rate())),
 	})
-	return nil
 }

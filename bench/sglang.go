@@ -14,32 +14,25 @@ const sglangWheel = "sglang-0.5.23"
 
 // startSGLang runs SGLang's own bootstrap server class, with one producer's
 // ranks in it. It returns nil unless the interop tests have left their environment.
-func (b *bench) startSGLang(ctx context.Context, ranks int) (*process, error) {
+func (b *bench) startSGLang(ctx context.Context, ranks int) *process {
 	interop := filepath.Join(b.root, "test", "interop")
 	python := filepath.Join(interop, ".venv", "bin", "python")
 	wheels, _ := filepath.Glob(filepath.Join(interop, ".venv-wheels", sglangWheel, "*.whl"))
 	if _, err := os.Stat(python); err != nil || len(wheels) == 0 {
-		return nil, nil
+		return nil
 	}
-	a, err := b.freeAddresses(1)
-	if err != nil {
-		return nil, err
-	}
-	p, err := b.start(ctx, a[0], answers(a[0], "/health"), python, filepath.Join(interop, "bootstrap_server.py"), wheels[0], portOf(a[0]))
-	if err != nil {
-		return nil, err
-	}
-	p.name = sglangWheel
+	port := b.freePort()
+	p := b.start(ctx, port, answers(port.Addr, "/health"), python, filepath.Join(interop, "bootstrap_server.py"), wheels[0], fmt.Sprint(port.Number))
 	for rank := range ranks {
 		if _, err := fetch(p.address, request(http.MethodPut, "/route", "", encode(map[string]any{
 			"attn_tp_size": ranks, "attn_tp_rank": rank, "attn_cp_size": 1, "attn_cp_rank": 0, "attn_dp_size": 1, "attn_dp_rank": 0,
 			"pp_size": 1, "pp_rank": 0, "system_dp_size": 1, "system_dp_rank": 0,
 			"rank_ip": "192.0.2.1", "rank_port": firstPort + rank, "page_size": 16, "kv_cache_dtype": "bfloat16",
 		}))); err != nil {
-			return nil, fmt.Errorf("registering with %s: %w", p.name, err)
+			failf("registering with %s: %w", sglangWheel, err)
 		}
 	}
-	return p, nil
+	return p
 }
 
 // sglangHandshake does what a decoder does on meeting a producer: it connects

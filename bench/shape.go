@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -88,24 +89,19 @@ type template struct {
 
 // templates returns a template for each lease of an engine.
 func (s shape) templates(secret string) (templates []*template) {
-	r := engine.Registration{BootID: bootID(engineHole + "-" + bootHole), TTLSeconds: engine.MaxTTL, Spec: engine.Spec{
-		Role: engine.Prefill, Endpoint: "http://engine-" + engineHole + ".example:8000",
+	r := engine.Registration{BootID: bootID(engineHole + "-" + bootHole), TTLSeconds: cmp.Or(s.ttl, engine.MaxTTL), Spec: engine.Spec{
+		Role: cmp.Or(s.role, engine.Prefill), Endpoint: "http://engine-" + engineHole + ".example:8000",
 		Model:    engine.Model{Name: "llama-3-70b", Layers: layers, KVHeads: 16},
 		KV:       engine.KV{DType: "bfloat16", BlockSize: 16},
 		Parallel: engine.Parallel{TP: engineWorkers},
 	}}
-	if s.role != "" {
-		r.Role = s.role
-	}
 	if s.parallel.TP != 0 {
 		r.Parallel = s.parallel
 	}
-	if s.ttl != 0 {
-		r.TTLSeconds = s.ttl
-	}
 	layout := r.Parallel.WithDefaults()
 	for i := range layout.Size() {
-		if r.Workers = append(r.Workers, s.worker(layout.RankAt(i))); s.leasePerWorker || i == layout.Size()-1 {
+		r.Workers = append(r.Workers, s.worker(layout.RankAt(i)))
+		if s.leasePerWorker || i == layout.Size()-1 {
 			r.Lease = leaseID(engineHole+"-"+bootHole, len(templates))
 			put := request(http.MethodPut, namespacePath+"/engines/engine-"+engineHole, secret, encode(r))
 			templates = append(templates, &template{put, offsets(put, engineHole), offsets(put, bootHole)})
@@ -164,7 +160,7 @@ func (t *template) fill(buffer []byte, b boot) []byte {
 
 // register waits out an overloaded server, as clients do.
 func (t *template) register(ctx context.Context, c *conn, b boot) error {
-	body, err := c.insist(ctx, t.fill(nil, b))
+	body, err := c.askUntilServed(ctx, t.fill(nil, b))
 	if err != nil {
 		return fmt.Errorf("registering %s: %w", b.name(), err)
 	}
@@ -175,14 +171,14 @@ func (t *template) register(ctx context.Context, c *conn, b boot) error {
 }
 
 // populate registers the first boots of engines 0 to n-1, of the usual shape.
-func (b *bench) populate(ctx context.Context, r *registry, n int) error {
+func (b *bench) populate(ctx context.Context, r *registry, n int) {
 	b.progress.at("registering %d engines", n)
 	t := shape{}.templates(b.secret)[0]
-	return b.forEach(ctx, r.address, n, func(c *conn, i int) error { return t.register(ctx, c, boot{engine: i}) })
+	b.forEach(ctx, r.address, n, func(c *conn, i int) error { return t.register(ctx, c, boot{engine: i}) })
 }
 
 // forEach shares n jobs among some connections.
-func (b *bench) forEach(ctx context.Context, address string, n int, job func(c *conn, i int) error) error {
+func (b *bench) forEach(ctx context.Context, address string, n int, job func(c *conn, i int) error) {
 	var next atomic.Int64
 	group, ctx := errgroup.WithContext(ctx)
 	for range b.connections {
@@ -199,7 +195,7 @@ func (b *bench) forEach(ctx context.Context, address string, n int, job func(c *
 			return err
 		})
 	}
-	return group.Wait()
+	check(group.Wait())
 }
 
 // relabel turns a reply about the engine's first boot into one about this boot.

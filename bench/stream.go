@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"bytes"
 	"errors"
-	"fmt"
 	"net/http"
 	"net/http/httputil"
 	"time"
@@ -16,24 +15,19 @@ import (
 type stream struct{ lines *bufio.Scanner }
 
 // watch returns once the snapshot has come.
-func (b *bench) watch(r *registry) (*stream, error) {
+func (b *bench) watch(r *registry) *stream {
 	c := b.connect(r.address)
-	if err := c.send(r.get("/watch")); err != nil {
-		return nil, err
-	}
+	check(c.send(r.get("/watch")))
 	reply, _, err := c.head()
-	if err != nil {
-		return nil, err
-	}
+	check(err)
 	if reply.status != http.StatusOK {
-		return nil, fmt.Errorf("a watch got status %d", reply.status)
+		failf("a watch got status %d", reply.status)
 	}
 	s := &stream{bufio.NewScanner(httputil.NewChunkedReader(c.reader))}
 	s.lines.Buffer(nil, 64<<20)
-	if _, err := s.next(engine.EventSnapshot); err != nil {
-		return nil, err
-	}
-	return s, c.socket.SetDeadline(time.Time{})
+	must(s.next(engine.EventSnapshot))
+	check(c.socket.SetDeadline(time.Time{}))
+	return s
 }
 
 // next skips to an event of the given name. Its data is good until the next call.

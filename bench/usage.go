@@ -14,38 +14,31 @@ const tick = 10 * time.Millisecond
 
 type pid int
 
-// usage is what a process has taken of the machine. Memory is resident, in bytes.
-type usage struct {
-	cpu       time.Duration
-	rss, peak float64
+// cpuSeconds is the user and system time that the processes have taken.
+func cpuSeconds(processes ...pid) (total float64) {
+	for _, p := range processes {
+		stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", p))
+		if err != nil {
+			failf("a server has exited, or this is not Linux: %w", err)
+		}
+		// The command's name may have spaces. After it, user and system time are 12th and 13th.
+		for _, field := range strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))[11:13] {
+			total += float64(must(strconv.Atoi(field))) * tick.Seconds()
+		}
+	}
+	return total
 }
 
-func (p pid) usage() (u usage, err error) {
-	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", p))
-	if err != nil {
-		return u, fmt.Errorf("a server has exited, or this is not Linux: %w", err)
-	}
-	// The command's name may have spaces. After it, user and system time are 12th and 13th.
-	for _, field := range strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))[11:13] {
-		ticks, err := strconv.Atoi(field)
-		if err != nil {
-			return u, err
-		}
-		u.cpu += time.Duration(ticks) * tick
-	}
-	status := fmt.Sprintf("/proc/%d/status", p)
-	if u.rss, err = kibibytes(status, "VmRSS"); err != nil {
-		return u, err
-	}
-	u.peak, err = kibibytes(status, "VmHWM")
-	return u, err
-}
+func (p pid) rss() float64 { return must(kibibytes(fmt.Sprintf("/proc/%d/status", p), "VmRSS")) }
+
+func (p pid) peakRSS() float64 { return must(kibibytes(fmt.Sprintf("/proc/%d/status", p), "VmHWM")) }
 
 // procField returns the first value of a key in a file of "key: value" lines, or "".
 func procField(path, key string) string {
 	text, _ := os.ReadFile(path)
 	for line := range strings.Lines(string(text)) {
-		if k, value, _ := strings.Cut(line, ":"); strings.TrimSpace(k) == key {
+		k, value, _ := strings.Cut(line, ":")
+		if strings.TrimSpace(k) == key {
 			return strings.TrimSpace(value)
 		}
 	}

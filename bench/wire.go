@@ -3,6 +3,7 @@ package main
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -75,10 +76,7 @@ func (c *conn) close() {
 // ask wants a fresh 200, and returns its body.
 func (c *conn) ask(request []byte) ([]byte, error) {
 	r, err := c.do(request)
-	if err != nil {
-		return nil, err
-	}
-	return r.body, r.failure()
+	return r.body, cmp.Or(err, r.failure())
 }
 
 func (r reply) failure() error {
@@ -92,7 +90,8 @@ func (r reply) failure() error {
 }
 
 func (c *conn) do(request []byte) (r reply, err error) {
-	if err = c.send(request); err == nil {
+	err = c.send(request)
+	if err == nil {
 		r, err = c.receive()
 	}
 	if err != nil {
@@ -106,8 +105,10 @@ func (c *conn) send(request []byte) (err error) {
 	if now.Sub(c.used) > time.Minute {
 		c.close() // Before the server does.
 	}
-	if c.used = now; c.socket == nil {
-		if c.socket, err = net.DialTimeout("tcp", c.address, patience); err != nil {
+	c.used = now
+	if c.socket == nil {
+		c.socket, err = net.DialTimeout("tcp", c.address, patience)
+		if err != nil {
 			return err
 		}
 		c.reader = bufio.NewReaderSize(c.socket, 8<<10)
@@ -129,7 +130,8 @@ func (c *conn) receive() (reply, error) {
 		_, err = io.ReadFull(c.reader, c.body)
 	} else {
 		body := bytes.NewBuffer(c.body[:0])
-		if _, err = body.ReadFrom(httputil.NewChunkedReader(c.reader)); err == nil {
+		_, err = body.ReadFrom(httputil.NewChunkedReader(c.reader))
+		if err == nil {
 			_, err = c.reader.Discard(len("\r\n"))
 		}
 		c.body = body.Bytes()
@@ -149,10 +151,12 @@ func (c *conn) head() (r reply, length int, err error) {
 	}
 	r.status, err = strconv.Atoi(string(line[9:12]))
 	for err == nil {
-		if line, err = c.reader.ReadSlice('\n'); len(line) == len("\r\n") {
+		line, err = c.reader.ReadSlice('\n')
+		if len(line) == len("\r\n") {
 			break
 		}
-		switch name, value, _ := bytes.Cut(line, []byte(":")); string(name) {
+		name, value, _ := bytes.Cut(line, []byte(":"))
+		switch string(name) {
 		case "Content-Length":
 			length, err = strconv.Atoi(string(bytes.TrimSpace(value)))
 		case "Transfer-Encoding":
@@ -164,8 +168,8 @@ func (c *conn) head() (r reply, length int, err error) {
 	return r, length, err
 }
 
-// insist is ask, repeated while the server sheds load.
-func (c *conn) insist(ctx context.Context, request []byte) ([]byte, error) {
+// askUntilServed is ask, repeated while the server sheds load.
+func (c *conn) askUntilServed(ctx context.Context, request []byte) ([]byte, error) {
 	for began := time.Now(); ; {
 		body, err := c.ask(request)
 		if !errors.Is(err, errShed) || time.Since(began) > patience || !retry.Sleep(ctx, 100*time.Millisecond) {

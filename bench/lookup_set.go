@@ -1,0 +1,44 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"math/rand/v2"
+	"sync/atomic"
+)
+
+// lookupSet has a ready-made lookup for each worker of some engines.
+type lookupSet struct {
+	engines  []int
+	requests [][]byte
+	// lives has each engine's last boot that was acknowledged.
+	lives []atomic.Int64
+}
+
+// newLookupSet takes n engines, each stride after the last.
+func newLookupSet(r *registry, n, stride int) *lookupSet {
+	s := &lookupSet{lives: make([]atomic.Int64, n)}
+	for i := range n {
+		s.engines = append(s.engines, i*stride)
+		for tp := range engineWorkers {
+			s.requests = append(s.requests, r.get(fmt.Sprintf("/engines/%s/workers?tp=%d", boot{engine: i * stride}.name(), tp)))
+		}
+	}
+	return s
+}
+
+// current is read before a request is sent: an older boot in the answer breaks
+// the promise that a new boot wins at once.
+func (s *lookupSet) current(key int) boot {
+	i := key / engineWorkers
+	return boot{s.engines[i], int(s.lives[i].Load())}
+}
+
+func (s *lookupSet) anyKey() int { return rand.N(len(s.requests)) }
+
+func (s *lookupSet) lookUpAny(c *conn) error {
+	key := s.anyKey()
+	want := s.current(key)
+	body, err := c.ask(s.requests[key])
+	return cmp.Or(err, want.check(body, 1))
+}
