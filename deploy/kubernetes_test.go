@@ -60,7 +60,7 @@ type probe struct {
 // readManifests returns a file's objects by kind, after replacing pairs of texts in it.
 func readManifests(t *testing.T, path string, replacements ...string) map[string]*manifest {
 	all := map[string]*manifest{}
-	for dec := yaml.NewDecoder(strings.NewReader(localize(t, readFile(t, path), replacements...))); ; {
+	for dec := yaml.NewDecoder(strings.NewReader(localize(t, testkit.ReadFile(t, path), replacements...))); ; {
 		var m manifest
 		if err := dec.Decode(&m); errors.Is(err, io.EOF) {
 			return all
@@ -72,7 +72,7 @@ func readManifests(t *testing.T, path string, replacements ...string) map[string
 }
 
 // runPod stands in for a kubelet. It takes the values of fields and secrets from known.
-func runPod(t *testing.T, m *manifest, url string, env []string, known map[string]string) *enginetest.Process {
+func runPod(t *testing.T, m *manifest, url string, env []string, known map[string]string) *testkit.Child {
 	c, values := m.Spec.Template.Spec.Containers[0], map[string]string{}
 	for _, e := range c.Env {
 		values[e.Name] = cmp.Or(e.Value, known[e.ValueFrom.FieldRef.FieldPath], known[e.ValueFrom.SecretKeyRef.Name])
@@ -92,7 +92,7 @@ func runPod(t *testing.T, m *manifest, url string, env []string, known map[strin
 			return value
 		}))
 	}
-	p := enginetest.Run(t, env, command...)
+	p := testkit.Run(t, env, command...)
 	for _, probe := range []*probe{c.Readiness, c.Liveness} {
 		if probe != nil {
 			awaitOK(t, url+probe.HTTPGet.Path)
@@ -117,7 +117,7 @@ func TestManifestsAgreeWithEachOther(t *testing.T) {
 			t.Errorf("the %s would get KVREGISTRY_PORT", selected.Kind)
 		}
 	}
-	if url := "http://" + service.Metadata.Name + ":" + strconv.Itoa(service.Spec.Ports[0].Port); !strings.Contains(readFile(t, "kubernetes/engine.yaml"), url) {
+	if url := "http://" + service.Metadata.Name + ":" + strconv.Itoa(service.Spec.Ports[0].Port); !strings.Contains(testkit.ReadFile(t, "kubernetes/engine.yaml"), url) {
 		t.Errorf("the engines do not call %s", url)
 	}
 }
@@ -125,9 +125,8 @@ func TestManifestsAgreeWithEachOther(t *testing.T) {
 func TestPodsCommandLinesMakeAWorkingFleet(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
-	free := func() string { return testkit.FreeAddress(t) }
-	store, peers, listen := "http://"+free(), "http://"+free(), free()
-	enginetest.Run(t, nil, "etcd", "--data-dir", filepath.Join(dir, "etcd"), "--listen-client-urls", store, "--advertise-client-urls", store,
+	store, peers, listen := "http://"+testkit.FreeAddress(t), "http://"+testkit.FreeAddress(t), testkit.FreeAddress(t)
+	testkit.Run(t, nil, "etcd", "--data-dir", filepath.Join(dir, "etcd"), "--listen-client-urls", store, "--advertise-client-urls", store,
 		"--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers, "--initial-cluster", "default="+peers)
 	secret := workerToken(t, dir)
 	registry := readManifests(t, "kubernetes/registry.yaml", "--listen=:7600", "--listen="+listen, "/etc/kvregistry", dir,

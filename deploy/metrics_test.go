@@ -5,9 +5,7 @@ package deploy
 import (
 	"encoding/json"
 	"fmt"
-	"io"
 	"net/http"
-	"os"
 	"regexp"
 	"slices"
 	"strings"
@@ -15,6 +13,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
@@ -23,26 +22,6 @@ func TestMain(m *testing.M) { enginetest.Main(m) }
 
 // query is PromQL, with the text that is filled in from its labels.
 type query struct{ owner, expr, caption string }
-
-func readFile(t *testing.T, path string) string {
-	t.Helper()
-	data, err := os.ReadFile(path)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return string(data)
-}
-
-// fetch returns status 0 when nothing answers.
-func fetch(url string) (status int, body string) {
-	res, err := (&http.Client{Timeout: registrytest.Patience}).Get(url)
-	if err != nil {
-		return 0, ""
-	}
-	defer res.Body.Close()
-	data, _ := io.ReadAll(res.Body)
-	return res.StatusCode, string(data)
-}
 
 func alertQueries(t *testing.T) (all []query) {
 	var file struct {
@@ -53,7 +32,7 @@ func alertQueries(t *testing.T) (all []query) {
 			}
 		}
 	}
-	if err := yaml.Unmarshal([]byte(readFile(t, "prometheus/alerts.yaml")), &file); err != nil || len(file.Groups) == 0 {
+	if err := yaml.Unmarshal([]byte(testkit.ReadFile(t, "prometheus/alerts.yaml")), &file); err != nil || len(file.Groups) == 0 {
 		t.Fatalf("alerts.yaml has no rules: %v", err)
 	}
 	for _, group := range file.Groups {
@@ -71,7 +50,7 @@ func panelQueries(t *testing.T) (all []query) {
 			Targets []struct{ Expr, LegendFormat string }
 		}
 	}
-	if err := json.Unmarshal([]byte(readFile(t, "grafana/kvregistry.json")), &file); err != nil || len(file.Panels) == 0 {
+	if err := json.Unmarshal([]byte(testkit.ReadFile(t, "grafana/kvregistry.json")), &file); err != nil || len(file.Panels) == 0 {
 		t.Fatalf("kvregistry.json has no panels: %v", err)
 	}
 	variables := strings.NewReplacer("$job", "kvregistry", "$__rate_interval", "1m")
@@ -88,13 +67,10 @@ func busyRegistry(t *testing.T) string {
 	url := registrytest.Start(t, registrytest.Options{}).URL
 	body := `{"boot_id": "7b0c6a1e-52f4-4c0b-9d53-0f6f3d6f2a11", "lease": "c1d2a7f0-3e55-4a8e-8a0b-5b1f0c9e7d42", "ttl_seconds": 300,
 		"role": "decode", "model": {"name": "m"}, "workerless": true, "endpoint": "` + url + `"}`
-	req, _ := http.NewRequestWithContext(t.Context(), http.MethodPut, url+"/v1/namespaces/default/engines/d0", strings.NewReader(body))
-	res, err := http.DefaultClient.Do(req)
-	if err != nil || res.StatusCode != http.StatusOK {
-		t.Fatalf("registering: %v %v", res, err)
+	if status, reply := testkit.Send(t.Context(), http.MethodPut, url+"/v1/namespaces/default/engines/d0", json.RawMessage(body)); status != http.StatusOK {
+		t.Fatalf("registering: %d %s", status, reply)
 	}
-	res.Body.Close()
-	fetch(url + "/v1/namespaces/default/engines/nobody")
+	testkit.Send(t.Context(), http.MethodGet, url+"/v1/namespaces/default/engines/nobody", nil)
 	return url
 }
 
@@ -109,7 +85,7 @@ var (
 
 func scrape(t *testing.T) exposition {
 	url := busyRegistry(t)
-	_, text := fetch(url + "/metrics")
+	_, text := testkit.Send(t.Context(), http.MethodGet, url+"/metrics", nil)
 	// A series for an error starts with the first such error, so the codes come from the API's document.
 	var doc struct {
 		Components struct {
@@ -120,7 +96,7 @@ func scrape(t *testing.T) exposition {
 			}
 		}
 	}
-	if _, body := fetch(url + "/openapi.json"); json.Unmarshal([]byte(body), &doc) != nil {
+	if _, body := testkit.Send(t.Context(), http.MethodGet, url+"/openapi.json", nil); json.Unmarshal([]byte(body), &doc) != nil {
 		t.Fatal("the server has no OpenAPI document")
 	}
 	e := exposition{}
@@ -193,7 +169,7 @@ func TestMetricsThatAreUsedExist(t *testing.T) {
 	})
 
 	t.Run("the manual lists them all, and no others", func(t *testing.T) {
-		manual := readFile(t, "../docs/monitoring.md")
+		manual := testkit.ReadFile(t, "../docs/monitoring.md")
 		for name := range e {
 			family := regexp.MustCompile(`_(bucket|sum|count)$`).ReplaceAllString(name, "")
 			if strings.HasPrefix(name, "kvregistry_") && !strings.Contains(manual, "`"+family+"`") {

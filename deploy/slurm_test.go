@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
@@ -21,7 +22,7 @@ func TestSlurmJobIsOneBootOnTwoNodesAndAnotherWhenRequeued(t *testing.T) {
 		"SLURM_JOB_NAME=prefill-0", "SLURM_JOB_ID=41", "SLURM_JOB_NUM_NODES=2", "SLURM_JOB_NODELIST=127.0.0.1,127.0.0.2")
 	last := &engine.Summary{}
 	for range 2 {
-		job := enginetest.Run(t, env, "slurm/engine.sbatch", "prefill", "a model", "--tp-size", "16")
+		job := testkit.Run(t, env, "slurm/engine.sbatch", "prefill", "a model", "--tp-size", "16")
 		job.Await(`--model-path a model .* --node-rank 1 .* --tp-size 16\n`)
 		last = fleet.Await("prefill-0", engine.Ready, enginetest.After(last), func(*engine.Summary) bool {
 			status, err := fleet.Status(t.Context())
@@ -35,7 +36,7 @@ func TestSlurmJobIsOneBootOnTwoNodesAndAnotherWhenRequeued(t *testing.T) {
 			t.Errorf("the boot ended as %s", reason)
 		}
 	}
-	if job := enginetest.Run(t, env, "slurm/engine.sbatch"); job.Wait() != 2 || !strings.Contains(job.Output(), "usage:") {
+	if job := testkit.Run(t, env, "slurm/engine.sbatch"); job.Wait() != 2 || !strings.Contains(job.Output(), "usage:") {
 		t.Errorf("without arguments: %s", job.Output())
 	}
 }

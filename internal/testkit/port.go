@@ -8,7 +8,7 @@ import (
 	"testing"
 )
 
-// Port is a loopback address that stays free while its process is down.
+// Port is a loopback address that stays reserved while its process is down.
 type Port struct {
 	Number int
 	Addr   string

@@ -33,11 +33,13 @@ type Process struct {
 	frozen bool
 }
 
-// Start runs the command, unless it is running.
+// Start runs the command, or sends SIGCONT if it has not exited.
 func (p *Process) Start() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.alive() {
+		p.frozen = false
+		_ = p.Cmd.Process.Signal(syscall.SIGCONT)
 		return nil
 	}
 	log, err := os.OpenFile(p.LogFile, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
@@ -110,9 +112,6 @@ func (p *Process) Kill() {
 
 // Freeze sends SIGSTOP.
 func (p *Process) Freeze() { p.Signal(syscall.SIGSTOP) }
-
-// Thaw sends SIGCONT.
-func (p *Process) Thaw() { p.Signal(syscall.SIGCONT) }
 
 // Signal sends s to the process alone.
 func (p *Process) Signal(s syscall.Signal) {

@@ -18,6 +18,7 @@ import (
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/testkit"
+	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 )
@@ -43,10 +44,7 @@ func (c *compose) address(service, port string) string {
 		c.t.Fatalf("%s names no service", key)
 	}
 	if c.ports[key] == "" {
-		reserved, err := testkit.ReservePort()
-		c.must(err)
-		c.t.Cleanup(reserved.Close)
-		c.ports[key] = reserved.Addr
+		c.ports[key] = testkit.FreeAddress(c.t)
 	}
 	return c.ports[key]
 }
@@ -120,10 +118,8 @@ func checkHealth(ctx context.Context, command []string) error {
 func TestComposeFilesCommandLinesMakeAWorkingCluster(t *testing.T) {
 	t.Parallel()
 	c := &compose{rig: &rig{t: t}, dir: t.TempDir(), ports: map[string]string{}}
-	data, err := os.ReadFile("../../docker-compose.yml")
-	c.must(err)
 	var file struct{ Services map[string]composeService }
-	c.must(yaml.Unmarshal(data, &file))
+	c.must(yaml.Unmarshal([]byte(testkit.ReadFile(t, "../../docker-compose.yml")), &file))
 	c.services = file.Services
 
 	path, args := c.commandLine("token")
@@ -141,9 +137,7 @@ func TestComposeFilesCommandLinesMakeAWorkingCluster(t *testing.T) {
 	}
 	_, _, err = c.connect(urls...).List(c.ctx, client.ListQuery{})
 	c.expectCode(err, engine.CodeUnauthenticated)
-	admin, err := client.New(client.Options{Servers: urls, Namespace: "default", Token: string(token)})
-	c.must(err)
-	defer admin.Close()
+	admin := enginetest.Connect(t, client.Options{Servers: urls, Token: string(token)})
 	boot := newBoot(2, longTTL)
 	c.publish(admin, "p", boot)
 	eventually(t, "the status shows three members and two replicas", func() bool {

@@ -32,16 +32,16 @@ func TestNewestBootAndDataWinAfterEtcdLosesItsData(t *testing.T) {
 			r.must(lose(r, snapshot))
 			r.must(r.StartEtcd(r.ctx))
 			back := time.Now()
-			// The old boot tries its luck too, and may hold the name for a heartbeat.
-			zombie, err := f.client.RegisterInBackground("replaced", *old)
+			// The old boot registers again too, and may hold the name for a heartbeat.
+			stale, err := f.client.RegisterInBackground("replaced", *old)
 			r.must(err)
-			defer zombie.Abandon()
+			defer stale.Abandon()
 			for _, replica := range r.Replicas {
 				_, err := r.lookup(r.connect(replica.URL), "dead")
 				r.expectCode(err, engine.CodeNotFound)
 			}
 			t.Logf("both replicas had relisted %v after etcd was back", time.Since(back))
-			eventually(t, "the old boot is refused", func() bool { return engine.CodeOf(zombie.Err()) == engine.CodeSuperseded })
+			eventually(t, "the old boot is refused", func() bool { return engine.CodeOf(stale.Err()) == engine.CodeSuperseded })
 			for name, boot := range map[string]*engine.Registration{"replaced": successor, "moved": moved} {
 				now := r.await(f.client, name, boot)
 				eventually(t, "the router has the newest "+name, func() bool { return f.router.agrees(now) })
@@ -125,7 +125,7 @@ func TestReplicaRelistsWhenEtcdIsCompactedPastItsWatch(t *testing.T) {
 	r.Heal()
 	r.expect(c, "p", boot)
 	latest := r.await(other, "p", boot)
-	eventually(t, "the router catches up", func() bool { return table.agrees(latest) && slices.Contains(table.heard("gone"), engine.Down) })
+	eventually(t, "the router catches up", func() bool { return table.agrees(latest) && slices.Contains(table.states("gone"), engine.Down) })
 }
 
 func TestFullQuotaRefusesOnlyWrites(t *testing.T) {
@@ -159,12 +159,12 @@ func TestFullQuotaRefusesOnlyWrites(t *testing.T) {
 	// The end cannot be recorded, but the engine must leave routing.
 	r.expectCode(c.Release(r.ctx, leaver.Lease, engine.ReasonStopped), engine.CodeStoreFull)
 	r.awaitCode(c, "leaver", engine.CodeDown)
-	time.Sleep((ttl + 1) * time.Second)
+	time.Sleep((ttl + 1) * time.Second) // Without renewals the lease would lapse, on etcd's own clock.
 	r.expect(c, "p", boot)
 
 	r.must(r.FreeQuota(r.ctx))
 	r.await(c, "late", waiting)
-	if heard := table.heard("p"); len(heard) != 1 || live.Err() != nil {
-		t.Errorf("the live engine was seen as %v, and ended with %v", heard, live.Err())
+	if states := table.states("p"); len(states) != 1 || live.Err() != nil {
+		t.Errorf("the live engine was seen as %v, and ended with %v", states, live.Err())
 	}
 }

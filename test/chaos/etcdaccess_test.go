@@ -2,8 +2,6 @@ package chaos
 
 import (
 	"crypto/rand"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -13,6 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 )
@@ -24,9 +23,7 @@ func newTLSRig(t *testing.T, ca *registrytest.Authority, flags ...string) (*rig,
 	t.Helper()
 	cert, key := ca.Issue("etcd")
 	config, err := transport.TLSInfo{TrustedCAFile: ca.File, CertFile: cert, KeyFile: key}.ClientConfig()
-	if err != nil {
-		t.Fatal(err)
-	}
+	testkit.Check(t, err)
 	flags = append(flags, "--cert-file", cert, "--key-file", key)
 	return newRig(t, testcluster.Options{Members: 1, TLS: config, Flags: flags}), []string{"--etcd-ca", ca.File}
 }
@@ -86,18 +83,14 @@ func (r *rig) requirePassword() []string {
 	}
 	done(etcd.RoleGrantPermission(ctx, "registry", "/kvregistry/", clientv3.GetPrefixRangeEnd("/kvregistry/"), clientv3.PermissionType(clientv3.PermReadWrite)))
 	done(etcd.AuthEnable(ctx))
-	file := filepath.Join(r.Dir, "password")
-	r.must(os.WriteFile(file, []byte(etcdPassword+"\n"), 0o600))
+	file := testkit.WriteFile(r.t, r.Dir, "password", etcdPassword+"\n")
 	return []string{"--etcd-user", "registry", "--etcd-password-file", file}
 }
 
 func TestEtcdPasswordOutlivesItsTokens(t *testing.T) {
 	t.Parallel()
 	const ttl = 6
-	key := filepath.Join(t.TempDir(), "jwt-key")
-	if err := os.WriteFile(key, []byte(rand.Text()), 0o600); err != nil {
-		t.Fatal(err)
-	}
+	key := testkit.WriteFile(t, t.TempDir(), "jwt-key", rand.Text())
 	for name, tokens := range map[string][]string{
 		// A simple token lasts while it is used, and a JWT does not.
 		"simple": {"--auth-token", "simple"},
@@ -111,7 +104,7 @@ func TestEtcdPasswordOutlivesItsTokens(t *testing.T) {
 			boot := newBoot(1, ttl)
 			r.register(c, "p", boot)
 			table := r.router(c)
-			time.Sleep((ttl + 2) * time.Second)
+			time.Sleep((ttl + 2) * time.Second) // The lease and the token age on etcd's own clock.
 			r.expectWorking(replica)
 
 			// A restart forgets every token. The second replica starts with nobody to log in to.
@@ -123,8 +116,8 @@ func TestEtcdPasswordOutlivesItsTokens(t *testing.T) {
 			r.expectWorking(replica)
 			r.expectWorking(late)
 			r.expect(c, "p", boot)
-			if heard := table.heard("p"); !slices.Equal(heard, []engine.State{engine.Ready}) {
-				t.Errorf("the router saw the engine as %v", heard)
+			if states := table.states("p"); !slices.Equal(states, []engine.State{engine.Ready}) {
+				t.Errorf("the router saw the engine as %v", states)
 			}
 			if strings.Contains(replica.Log()+late.Log(), etcdPassword) {
 				t.Error("the password is in a log")

@@ -23,12 +23,12 @@ type fleet struct {
 
 func (r *rig) fleet() *fleet {
 	r.t.Helper()
-	// The first replica spares the others their settling time, and leaves.
-	opener, _ := r.replica()
+	// A replica that joins a settled one skips its settling time.
+	seed, _ := r.replica()
 	a, first := r.replica("--settle", settle)
 	b, second := r.replica("--settle", settle)
 	eventually(r.t, "both replicas are settled", func() bool { return r.status(first).Settled && r.status(second).Settled })
-	opener.Kill()
+	seed.Kill()
 	r.Replicas = r.Replicas[1:]
 	f := &fleet{
 		rig: r, client: r.connect(a.URL, b.URL),
@@ -57,8 +57,8 @@ func (f *fleet) expectUnharmed() {
 		if err := f.live[name].Err(); err != nil {
 			f.t.Errorf("%s gave up: %v", name, err)
 		}
-		if heard := f.router.heard(name); !slices.Equal(heard, []engine.State{engine.Ready}) {
-			f.t.Errorf("the router saw %s as %v", name, heard)
+		if states := f.router.states(name); !slices.Equal(states, []engine.State{engine.Ready}) {
+			f.t.Errorf("the router saw %s as %v", name, states)
 		}
 	}
 }
@@ -135,11 +135,13 @@ func TestReplicaWithoutEtcdAnswersFromMemoryAndSaysSo(t *testing.T) {
 			r.publish(other, "new", newBoot(1, longTTL))
 			for _, reader := range []*client.Client{c, c.Cached()} {
 				found, freshness, err := reader.Lookup(r.ctx, client.LookupQuery{Name: "held"})
-				if r.must(err); !holds(found, held) || !freshness.Stale || freshness.Age <= 0 || freshness.Settled {
+				r.must(err)
+				if !holds(found, held) || !freshness.Stale || freshness.Age <= 0 || freshness.Settled {
 					t.Errorf("got boot %s with %+v, want the old boot marked stale", found.Engine.BootID, freshness)
 				}
 				list, freshness, err := reader.List(r.ctx, client.ListQuery{})
-				if r.must(err); len(list.Engines) != 2 || list.Settled || !freshness.Stale {
+				r.must(err)
+				if len(list.Engines) != 2 || list.Settled || !freshness.Stale {
 					t.Errorf("listed %d engines with %+v, want 2 marked stale", len(list.Engines), freshness)
 				}
 				for _, notHeld := range []client.LookupQuery{

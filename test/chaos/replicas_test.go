@@ -4,8 +4,6 @@ import (
 	"context"
 	"net/http"
 	"net/http/httptest"
-	"net/http/httputil"
-	"net/url"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -13,6 +11,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 )
 
@@ -20,17 +19,15 @@ func TestRegistrationWhoseReplyIsLostIsRepeatedHarmlessly(t *testing.T) {
 	r := newRig(t, testcluster.Options{Members: 1})
 	first, direct := r.replica()
 	second, _ := r.replica()
-	target, err := url.Parse(first.URL)
-	r.must(err)
 	var stored atomic.Int64
-	lossy := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, req *http.Request) {
-		httputil.NewSingleHostReverseProxy(target).ServeHTTP(httptest.NewRecorder(), req)
+	lossy := testkit.NewHTTPProxy(t, first.URL)
+	lossy.Set(func(_ http.ResponseWriter, req *http.Request) bool {
+		lossy.Upstream.ServeHTTP(httptest.NewRecorder(), req)
 		if s, _, err := direct.Get(r.ctx, "p"); err == nil {
 			stored.Store(s.Generation)
 		}
 		panic(http.ErrAbortHandler)
-	}))
-	defer lossy.Close()
+	})
 
 	events := 0
 	for event, err := range direct.Watch(r.ctx, client.Filter{}) {
@@ -54,7 +51,8 @@ func TestRegistrationWhoseReplyIsLostIsRepeatedHarmlessly(t *testing.T) {
 	own := 0
 	for _, lease := range leases.Leases {
 		info, err := r.etcd().TimeToLive(r.ctx, lease.ID)
-		if r.must(err); info.GrantedTTL == longTTL {
+		r.must(err)
+		if info.GrantedTTL == longTTL {
 			own++
 		}
 	}
@@ -106,11 +104,11 @@ func TestSupersededBootCannotRenewOnAReplicaThatMissedTheTakeover(t *testing.T) 
 func TestSilentWatchIsNoticedWhenOnlyLeasesLapse(t *testing.T) {
 	r := newRig(t, testcluster.Options{})
 	replica, c, watch := r.replicaWithKnownWatch()
-	doomed := r.register(c, "p", newBoot(1, engine.MinTTL))
+	abandoned := r.register(c, "p", newBoot(1, engine.MinTTL))
 	table := r.router(c)
-	doomed.Abandon()
+	abandoned.Abandon()
 	watch.BlackHole()
-	eventually(t, "the router hears of the lapse", func() bool { return slices.Contains(table.heard("p"), engine.Down) })
+	eventually(t, "the router hears of the lapse", func() bool { return slices.Contains(table.states("p"), engine.Down) })
 	// gRPC's own keep-alive would also end the watch, but ten seconds later.
 	r.awaitLog(replica, "the watch fell silent")
 }
@@ -122,7 +120,7 @@ func TestReplicaThatJoinsASettledRegistrySkipsItsSettlingTime(t *testing.T) {
 	joined, c := r.replica("--settle", "1h")
 	eventually(t, "the newcomer is settled", func() bool { return r.status(c).Settled })
 
-	// The keys that dead replicas leave behind vouch for nothing.
+	// A dead replica's leftover key must not count as a settled registry.
 	settled.Kill()
 	joined.Kill()
 	r.must(joined.Resume(r.ctx))

@@ -30,9 +30,9 @@ type Report struct {
 	Ordered                int
 	FreshReads, StaleReads int
 	Boots                  int
-	// Rebuffed counts registrations and renewals that a replaced boot was refused.
-	Rebuffed int
-	Notices  int
+	// RefusedToReplaced counts the registrations and renewals that were refused to replaced boots.
+	RefusedToReplaced int
+	Notices           int
 	// FalseDeaths counts the times that a table lost, or saw incomplete, an engine that never stopped.
 	FalseDeaths int
 	// Convergence has, for each survey, the time from healing to agreement.
@@ -65,19 +65,19 @@ func (r *Report) count(h history.History) {
 		switch {
 		case op.Fresh():
 			r.FreshReads++
-		case op.Stale && !op.Open():
+		case op.Stale && !op.Indeterminate():
 			r.StaleReads++
 		case op.Kind == history.Register && op.Code == "":
 			boots[op.Engine] = max(boots[op.Engine], op.Boot)
-		case (op.Kind == history.Register || op.Kind == history.Renew) && !op.Open() && op.Code != "" && op.Boot < boots[op.Engine]:
-			r.Rebuffed++
+		case (op.Kind == history.Register || op.Kind == history.Renew) && !op.Indeterminate() && op.Code != "" && op.Boot < boots[op.Engine]:
+			r.RefusedToReplaced++
 		}
 	}
 	for _, n := range boots {
 		r.Boots += n
 	}
-	for _, era := range h.Eras() {
-		for _, op := range era.Ops {
+	for _, segment := range h.Segments() {
+		for _, op := range segment.Ops {
 			if op.Request() && op.Code != engine.CodeUnavailable {
 				r.Ordered++
 			}
@@ -108,7 +108,7 @@ func (r *Report) String() string {
 	line("%8d  of them while etcd kept its data", r.Ordered)
 	line("%8d  fresh reads, and %d marked stale", r.FreshReads, r.StaleReads)
 	line("%8d  boots", r.Boots)
-	line("%8d  registrations and renewals refused to replaced boots", r.Rebuffed)
+	line("%8d  registrations and renewals refused to replaced boots", r.RefusedToReplaced)
 	line("%8d  changes in watchers' tables, of which %d wrongly took a live engine out", r.Notices, r.FalseDeaths)
 	if times := slices.Sorted(slices.Values(r.Convergence)); len(times) > 0 {
 		line("%8d  surveys; agreement after %.1f s at the median, %.1f s at most", len(times), times[len(times)/2].Seconds(), times[len(times)-1].Seconds())
@@ -116,7 +116,8 @@ func (r *Report) String() string {
 	line("%8d  violations", len(r.Violations))
 	shown := map[validate.Breach]int{}
 	for _, v := range r.Violations {
-		if shown[v.Breach]++; shown[v.Breach] <= 3 {
+		shown[v.Breach]++
+		if shown[v.Breach] <= 3 {
 			line("  %v", v)
 		}
 	}

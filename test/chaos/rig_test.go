@@ -18,6 +18,7 @@ import (
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/testkit"
+	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 )
@@ -27,10 +28,11 @@ const (
 	// longTTL outlasts any test, so that nobody has to renew.
 	longTTL = engine.MaxTTL
 	// settle gives workers on a loaded machine several heartbeats to return.
-	settle = "6s"
+	settle  = "6s"
+	rigTime = 4 * time.Minute
 )
 
-var eventually = registrytest.Eventually
+var eventually = testkit.Eventually
 
 func TestMain(m *testing.M) {
 	// These tests mostly wait, so more of them run at once than there are cores.
@@ -59,7 +61,7 @@ func newSerialRig(t *testing.T, opts testcluster.Options) *rig {
 	_, err := testkit.EtcdBinary()
 	r.must(err)
 	var cancel context.CancelFunc
-	r.ctx, cancel = context.WithTimeout(t.Context(), 4*time.Minute)
+	r.ctx, cancel = context.WithTimeout(t.Context(), rigTime)
 	t.Cleanup(cancel)
 	r.Cluster, err = testcluster.Start(r.ctx, opts)
 	r.must(err)
@@ -77,9 +79,7 @@ func newSerialRig(t *testing.T, opts testcluster.Options) *rig {
 
 func (r *rig) must(err error) {
 	r.t.Helper()
-	if err != nil {
-		r.t.Fatal(err)
-	}
+	testkit.Check(r.t, err)
 }
 
 // replica starts one, and returns a client for it alone. Unless flags say otherwise, it settles at once.
@@ -113,11 +113,7 @@ func (r *rig) replicaWithKnownWatch(flags ...string) (*testcluster.Replica, *cli
 }
 
 func (r *rig) connect(urls ...string) *client.Client {
-	r.t.Helper()
-	c, err := client.New(client.Options{Servers: urls, Namespace: "default", Timeout: 2 * registrytest.Patience})
-	r.must(err)
-	r.t.Cleanup(c.Close)
-	return c
+	return enginetest.Connect(r.t, client.Options{Servers: urls, Timeout: 2 * testkit.Patience})
 }
 
 func newBoot(ranks, ttl int) *engine.Registration {
@@ -256,8 +252,8 @@ func (r *rig) router(c *client.Client) *router {
 	return w
 }
 
-// heard returns the states in which the router has seen an engine, in order.
-func (w *router) heard(name string) (states []engine.State) {
+// states returns the states in which the router has seen an engine, in order.
+func (w *router) states(name string) (states []engine.State) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, s := range w.changes {

@@ -1,5 +1,5 @@
 // Package chaos runs a fleet on three replicas and three etcd members, breaks
-// them, and checks what was answered. Its tests also put each fault on its own.
+// them, and checks what was answered. Its tests also try each fault alone.
 package chaos
 
 import (
@@ -66,7 +66,8 @@ func Run(ctx context.Context, config Config) (*Report, error) {
 	starting, cancel := context.WithTimeout(ctx, stepTime)
 	defer cancel()
 	var err error
-	if r.cluster, err = testcluster.Start(starting, testcluster.Options{Flags: faults.EtcdFlags()}); err != nil {
+	r.cluster, err = testcluster.Start(starting, testcluster.Options{Flags: faults.EtcdFlags()})
+	if err != nil {
 		return nil, err
 	}
 	defer r.cluster.Close()
@@ -82,7 +83,8 @@ func Run(ctx context.Context, config Config) (*Report, error) {
 	err = r.loop(ctx)
 	r.traffic.Close()
 	r.report.Duration = r.log.Now()
-	if err = errors.Join(err, r.cluster.Crashed()); ctx.Err() != nil {
+	err = errors.Join(err, r.cluster.Crashed())
+	if ctx.Err() != nil {
 		return nil, err
 	}
 	r.cluster.KillEtcd()
@@ -112,17 +114,17 @@ func (r *run) startReplicas(ctx context.Context) error {
 
 func (r *run) loop(ctx context.Context) error {
 	for r.survey(ctx) && !r.enough() {
-		if err := r.breakThings(ctx); err != nil {
+		if err := r.injectFaults(ctx); err != nil {
 			return err
 		}
 	}
 	return ctx.Err()
 }
 
-func (r *run) breakThings(ctx context.Context) error {
+func (r *run) injectFaults(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, stepTime+roundsPerSurvey*r.MaxHold)
 	defer cancel()
-	if err := r.injector.Remember(ctx); err != nil {
+	if err := r.injector.SaveSnapshot(ctx); err != nil {
 		return err
 	}
 	for range roundsPerSurvey {

@@ -5,7 +5,6 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
-	"io"
 	"net/http"
 	"regexp"
 	"strconv"
@@ -19,6 +18,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 	"github.com/kvregistry/kvregistry/lease"
 )
@@ -32,21 +32,14 @@ func withPayloads(boot *engine.Registration, size int) *engine.Registration {
 	return boot
 }
 
-func (r *rig) get(url string) io.Reader {
-	r.t.Helper()
-	req, err := http.NewRequestWithContext(r.ctx, http.MethodGet, url, nil)
-	r.must(err)
-	resp, err := http.DefaultClient.Do(req)
-	r.must(err)
-	r.t.Cleanup(func() { _ = resp.Body.Close() })
-	return resp.Body
-}
-
 func TestLargestRegistrationsAreReadBackWholeOnADefaultEtcd(t *testing.T) {
 	r := newSerialRig(t, testcluster.Options{Direct: true})
 	_, writer := r.replica()
 	replica, reader := r.replica()
-	watch := bufio.NewScanner(r.get(replica.URL + "/v1/namespaces/default/watch"))
+	resp, err := (&http.Client{Timeout: rigTime}).Get(replica.URL + "/v1/namespaces/default/watch")
+	r.must(err)
+	defer resp.Body.Close()
+	watch := bufio.NewScanner(resp.Body)
 	watch.Buffer(nil, 64<<20)
 	for name, boot := range map[string]*engine.Registration{
 		"descriptor-of-5-mb": withPayloads(newBoot(1, longTTL), 5_000_000),
@@ -60,7 +53,8 @@ func TestLargestRegistrationsAreReadBackWholeOnADefaultEtcd(t *testing.T) {
 			if !watch.Scan() {
 				t.Fatalf("the watch ended: %v", watch.Err())
 			}
-			if line = watch.Text(); len(line) > 64<<10 || strings.Contains(line, `"payload"`) || strings.Contains(line, "kv_base_addrs") {
+			line = watch.Text()
+			if len(line) > 64<<10 || strings.Contains(line, `"payload"`) || strings.Contains(line, "kv_base_addrs") {
 				t.Fatalf("the watch carried workers' data, in %d bytes: %.200s", len(line), line)
 			}
 		}
@@ -177,7 +171,7 @@ func TestSurvivorsAreUnharmedWhenFiveThousandLeasesExpireTogether(t *testing.T) 
 	}
 	table := r.router(c)
 	if engines, _ := table.Engines(); len(engines) != doomed+len(survivors) {
-		t.Fatalf("%d engines are live before the storm", len(engines))
+		t.Fatalf("%d engines are live before the expiries", len(engines))
 	}
 
 	stop()
@@ -191,23 +185,24 @@ func TestSurvivorsAreUnharmedWhenFiveThousandLeasesExpireTogether(t *testing.T) 
 		return nil
 	}))
 	for name, survivor := range survivors {
-		if heard := table.heard(name); len(heard) != 1 || survivor.Err() != nil {
-			t.Errorf("%s was seen as %v, and ended with %v", name, heard, survivor.Err())
+		if states := table.states(name); len(states) != 1 || survivor.Err() != nil {
+			t.Errorf("%s was seen as %v, and ended with %v", name, states, survivor.Err())
 		}
 	}
 	if leases, chunks := r.status(c).Leases, r.keys("bulk/"); leases != len(survivors) || chunks != int64(leases) {
 		t.Errorf("%d leases and %d chunks are left", leases, chunks)
 	}
-	metrics, err := io.ReadAll(r.get(replica.URL + "/metrics"))
+	metrics, err := testkit.Get(r.ctx, replica.URL+"/metrics")
 	r.must(err)
 	for name, most := range map[string]float64{"go_memstats_sys_bytes": 256 << 20, "go_goroutines": 1000} {
-		match := regexp.MustCompile(`(?m)^` + name + ` (\S+)$`).FindSubmatch(metrics)
+		match := regexp.MustCompile(`(?m)^` + name + ` (\S+)$`).FindStringSubmatch(metrics)
 		if match == nil {
 			t.Fatalf("there is no metric %s", name)
 		}
-		value, err := strconv.ParseFloat(string(match[1]), 64)
+		value, err := strconv.ParseFloat(match[1], 64)
 		r.must(err)
-		if t.Logf("%s is %.0f", name, value); value > most {
+		t.Logf("%s is %.0f", name, value)
+		if value > most {
 			t.Errorf("%s is over %.0f", name, most)
 		}
 	}

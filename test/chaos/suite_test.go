@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/test/chaos/faults"
 )
@@ -23,13 +24,11 @@ func TestPromisesHoldUnderEveryKindOfFault(t *testing.T) {
 	if report != nil {
 		t.Log(report)
 	}
-	if err != nil {
-		t.Fatal(err)
-	}
+	testkit.Check(t, err)
 	if len(report.Violations) > 0 {
 		t.Error("a promise was broken")
 	}
-	if report.FreshReads == 0 || report.StaleReads == 0 || report.Rebuffed == 0 || report.Notices == 0 || report.Ordered == 0 {
+	if report.FreshReads == 0 || report.StaleReads == 0 || report.RefusedToReplaced == 0 || report.Notices == 0 || report.Ordered == 0 {
 		t.Error("the run left a promise untested")
 	}
 }

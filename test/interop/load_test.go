@@ -3,6 +3,7 @@
 package interop
 
 import (
+	"context"
 	"fmt"
 	"net/http"
 	"strings"
@@ -10,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 )
 
@@ -24,8 +26,8 @@ type load struct {
 	example      atomic.Value
 }
 
-// under runs the action with a load on the router, and returns the counts.
-func under(router string, action func(*load)) (l *load) {
+// underLoad runs the action with a load on the router, and returns the counts.
+func underLoad(router string, action func(*load)) (l *load) {
 	l = &load{}
 	var (
 		done    atomic.Bool
@@ -50,7 +52,7 @@ func under(router string, action func(*load)) (l *load) {
 
 // complete succeeds only on the answer of a decoder, which has checked its leg.
 func complete(router string) error {
-	status, reply := send(http.MethodPost, router+"/v1/completions", object{"model": enginetest.Model, "prompt": "hello", "max_tokens": 8})
+	status, reply := testkit.Send(context.Background(), http.MethodPost, router+"/v1/completions", object{"model": enginetest.Model, "prompt": "hello", "max_tokens": 8})
 	if status != http.StatusOK || !strings.Contains(reply, `"decode"`) {
 		return fmt.Errorf("%d %.300s", status, reply)
 	}

@@ -3,8 +3,7 @@
 package interop
 
 import (
-	"bytes"
-	"encoding/json"
+	"context"
 	"fmt"
 	"net"
 	"net/http"
@@ -29,23 +28,6 @@ func TestMain(m *testing.M) {
 
 type object = map[string]any
 
-var direct = &http.Client{Timeout: 20 * time.Second, Transport: &http.Transport{MaxIdleConnsPerHost: 8}}
-
-// send returns the status, or 0 and the cause.
-func send(method, url string, body any) (status int, reply string) {
-	encoded, _ := json.Marshal(body)
-	req, _ := http.NewRequest(method, url, bytes.NewReader(encoded))
-	req.Header.Set("Content-Type", "application/json")
-	resp, err := direct.Do(req)
-	if err != nil {
-		return 0, err.Error()
-	}
-	defer resp.Body.Close()
-	var text bytes.Buffer
-	_, _ = text.ReadFrom(resp.Body)
-	return resp.StatusCode, text.String()
-}
-
 func installed(t *testing.T, pattern string) string {
 	t.Helper()
 	found, _ := filepath.Glob(pattern)
@@ -57,10 +39,10 @@ func installed(t *testing.T, pattern string) string {
 }
 
 // awaitListening is patient, as Python's first imports are slow on a loaded machine.
-func awaitListening(t *testing.T, p *enginetest.Process, url string) {
+func awaitListening(t *testing.T, p *testkit.Child, url string) {
 	t.Helper()
 	for deadline := time.Now().Add(3 * time.Minute); p.Running() && time.Now().Before(deadline); time.Sleep(200 * time.Millisecond) {
-		if status, _ := send(http.MethodGet, url, nil); status != 0 {
+		if status, _ := testkit.Send(t.Context(), http.MethodGet, url, nil); status != 0 {
 			return
 		}
 	}
@@ -76,11 +58,11 @@ type bootstrapCase struct {
 	// early says that the sizes are known before the last rank has registered.
 	early    bool
 	ids      bool
-	register func(url string, p engine.Parallel, w engine.Worker) (int, string)
+	register func(ctx context.Context, url string, p engine.Parallel, w engine.Worker) (int, string)
 }
 
-func putRoute(url string, p engine.Parallel, w engine.Worker) (int, string) {
-	return send(http.MethodPut, url+"/route", object{
+func putRoute(ctx context.Context, url string, p engine.Parallel, w engine.Worker) (int, string) {
+	return testkit.Send(ctx, http.MethodPut, url+"/route", object{
 		"role": "Prefill", "rank_ip": w.Host, "rank_port": w.Ports["zmq"], "page_size": 64, "kv_cache_dtype": "bfloat16",
 		"attn_tp_size": p.TP, "attn_tp_rank": w.Rank.TP, "attn_cp_size": p.PCP, "attn_cp_rank": w.Rank.PCP,
 		"attn_dp_size": p.DP, "attn_dp_rank": w.Rank.DP, "pp_size": p.PP, "pp_rank": w.Rank.PP, "system_dp_size": 1, "system_dp_rank": 0,
@@ -107,8 +89,8 @@ func TestMirrorsVLLM(t *testing.T) {
 	c := bootstrapCase{
 		wheel: "vllm-0.33.0", parallel: engine.Parallel{DP: 2, PP: 2, TP: 3}, early: true, ids: true,
 		flags: []string{"--mirror", "vllm-mooncake", "--dp", "2", "--pp", "2", "--tp", "3"},
-		register: func(url string, _ engine.Parallel, w engine.Worker) (int, string) {
-			return send(http.MethodPost, url+"/register", object{
+		register: func(ctx context.Context, url string, _ engine.Parallel, w engine.Worker) (int, string) {
+			return testkit.Send(ctx, http.MethodPost, url+"/register", object{
 				"engine_id": w.EngineID, "dp_rank": w.Rank.DP, "pp_rank": w.Rank.PP, "tp_rank": w.Rank.TP,
 				"addr": "tcp://" + net.JoinHostPort(w.Host, strconv.Itoa(w.Ports["zmq"])),
 			})
@@ -117,7 +99,7 @@ func TestMirrorsVLLM(t *testing.T) {
 	t.Run(c.wheel, c.run)
 }
 
-// run follows the server with a sidecar, through two lives of the engine.
+// run follows the server with a sidecar, through two runs of the engine.
 func (c bootstrapCase) run(t *testing.T) {
 	fleet := enginetest.NewFleet(t, registrytest.Start(t, registrytest.Options{}).URL)
 	port, p := testkit.FreePort(t), c.parallel.WithDefaults()
@@ -126,9 +108,10 @@ func (c bootstrapCase) run(t *testing.T) {
 	sidecar := fleet.Agent("p0", flags, nil)
 	boots := map[string]bool{}
 	for life := range 2 {
-		server := enginetest.Run(t, nil, installed(t, ".venv/bin/python"), "bootstrap_server.py", installed(t, ".venv-wheels/"+c.wheel+"/*.whl"), strconv.Itoa(port))
+		server := testkit.Run(t, nil, installed(t, ".venv/bin/python"), "bootstrap_server.py", installed(t, ".venv-wheels/"+c.wheel+"/*.whl"), strconv.Itoa(port))
 		awaitListening(t, server, url)
-		if stubs := server.Await(`.* runs with stubs for: .*`); life == 0 {
+		stubs := server.Await(`.* runs with stubs for: .*`)
+		if life == 0 {
 			t.Log(stubs)
 		}
 		workers := c.workers(life)
@@ -136,7 +119,7 @@ func (c bootstrapCase) run(t *testing.T) {
 			if i == len(workers)-1 && c.early {
 				fleet.Await("p0", engine.Incomplete, func(s *engine.Summary) bool { return cmp.Equal(s.Missing, []engine.Rank{w.Rank}) })
 			}
-			if status, reply := c.register(url, p, w); status != http.StatusOK {
+			if status, reply := c.register(t.Context(), url, p, w); status != http.StatusOK {
 				t.Fatalf("registering %v: %d %s", w.Rank, status, reply)
 			}
 		}
@@ -157,7 +140,7 @@ func (c bootstrapCase) run(t *testing.T) {
 		fleet.Await("p0", engine.Down, func(s *engine.Summary) bool { return s.Reason == engine.ReasonCrashed })
 	}
 	if len(boots) != 2 {
-		t.Errorf("two lives had the boots %v", boots)
+		t.Errorf("two runs had the boots %v", boots)
 	}
 }
 

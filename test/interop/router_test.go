@@ -45,7 +45,7 @@ func TestRoutersFollowTheFleet(t *testing.T) {
 			d := deploy(t, c)
 			d.expectNoFailure("restart", d.restartInOrder)
 			d.expectNoFailure("drain", d.drain)
-			d.expectNoFailure("registry outage", d.loseTheRegistry)
+			d.expectNoFailure("registry outage", d.stopTheRegistry)
 			d.crash()
 			d.restartTheRouter()
 			d.failWithoutTheFeed()
@@ -56,14 +56,15 @@ func TestRoutersFollowTheFleet(t *testing.T) {
 // deployment is two prefill and two decode stand-ins under agents, and a real router.
 type deployment struct {
 	routerCase
-	t            *testing.T
-	registry     *registrytest.Server
-	fleet        *enginetest.Fleet
-	port         int
-	url          string
-	router, feed *enginetest.Process
-	engines      map[string]enginetest.Options
-	agents       map[string]*enginetest.Process
+	t        *testing.T
+	registry *registrytest.Server
+	fleet    *enginetest.Fleet
+	port     int
+	url      string
+	router   *testkit.Child
+	feed     *enginetest.Process
+	engines  map[string]enginetest.Options
+	agents   map[string]*enginetest.Process
 }
 
 func deploy(t *testing.T, c routerCase) *deployment {
@@ -87,15 +88,15 @@ func deploy(t *testing.T, c routerCase) *deployment {
 	return d
 }
 
-// startRouter turns off the router's own remedies, which would hide a slow feed.
+// startRouter turns off the router's retries and circuit breaker, which would hide a slow feed.
 func (d *deployment) startRouter() {
 	d.router = startRouter(d.t, d.port, slices.Concat(d.command, []string{"--policy", "random", "--disable-retries", "--disable-circuit-breaker"}))
 }
 
-func startRouter(t *testing.T, port int, command []string) *enginetest.Process {
+func startRouter(t *testing.T, port int, command []string) *testkit.Child {
 	// A router that looks for a tokenizer finds only its own port.
 	env := []string{"HF_ENDPOINT=http://" + testkit.Address(port), "HF_HUB_OFFLINE=1", "TOKIO_WORKER_THREADS=2"}
-	p := enginetest.Run(t, env, slices.Concat([]string{installed(t, ".venv/bin/"+command[0])}, command[1:], []string{
+	p := testkit.Run(t, env, slices.Concat([]string{installed(t, ".venv/bin/"+command[0])}, command[1:], []string{
 		"--host", "127.0.0.1", "--port", strconv.Itoa(port),
 		"--prometheus-host", "127.0.0.1", "--prometheus-port", strconv.Itoa(testkit.FreePort(t)),
 	})...)
@@ -119,7 +120,7 @@ func (d *deployment) workers() (names []string) {
 			Healthy bool   `json:"is_healthy"`
 		} `json:"workers"`
 	}
-	_, reply := send(http.MethodGet, d.url+"/workers", nil)
+	_, reply := testkit.Send(d.t.Context(), http.MethodGet, d.url+"/workers", nil)
 	_ = json.Unmarshal([]byte(reply), &list)
 	for _, w := range list.Workers {
 		name, _, _ := strings.Cut(w.URL, "@")
@@ -142,7 +143,7 @@ func (d *deployment) hasWorkers(names ...string) bool {
 
 func (d *deployment) awaitWorkers(names ...string) {
 	d.t.Helper()
-	registrytest.Eventually(d.t, "the router has "+strings.Join(names, ", "), func() bool {
+	testkit.Eventually(d.t, "the router has "+strings.Join(names, ", "), func() bool {
 		time.Sleep(50 * time.Millisecond)
 		return d.hasWorkers(names...)
 	})
@@ -150,20 +151,20 @@ func (d *deployment) awaitWorkers(names ...string) {
 
 func (d *deployment) awaitService() {
 	d.t.Helper()
-	registrytest.Eventually(d.t, "a request succeeds", func() bool { return complete(d.url) == nil })
+	testkit.Eventually(d.t, "a request succeeds", func() bool { return complete(d.url) == nil })
 }
 
 func (d *deployment) awaitTraffic(name string) {
 	d.t.Helper()
 	before := max(enginetest.Served(d.engines[name].URL()), 0)
-	registrytest.Eventually(d.t, name+" gets requests", func() bool {
+	testkit.Eventually(d.t, name+" gets requests", func() bool {
 		time.Sleep(50 * time.Millisecond)
 		return enginetest.Served(d.engines[name].URL()) > before+5
 	})
 }
 
 func (d *deployment) count(what string, action func(*load)) *load {
-	l := under(d.url, action)
+	l := underLoad(d.url, action)
 	d.t.Logf("%s, %s: %d of %d requests failed", d.name, what, l.failed.Load(), l.sent.Load())
 	return l
 }
@@ -194,7 +195,8 @@ func (d *deployment) drain(l *load) {
 	d.awaitWorkers("p0", "d0", "d1")
 	l.more(20) // Those that were already on their way.
 	before := enginetest.Served(url)
-	if l.more(60); before < 0 || enginetest.Served(url) != before {
+	l.more(60)
+	if before < 0 || enginetest.Served(url) != before {
 		d.t.Errorf("the drained engine went from %d to %d requests", before, enginetest.Served(url))
 	}
 	if _, err := d.fleet.Undrain(ctx, "p1", ""); err != nil {
@@ -203,8 +205,8 @@ func (d *deployment) drain(l *load) {
 	d.awaitTraffic("p1")
 }
 
-// loseTheRegistry stops it for three TTLs, and kills the feed halfway.
-func (d *deployment) loseTheRegistry(*load) {
+// stopTheRegistry stops it for three TTLs, and kills the feed halfway.
+func (d *deployment) stopTheRegistry(*load) {
 	all := []string{"p0", "p1", "d0", "d1"}
 	d.awaitWorkers(all...)
 	hold := func(period time.Duration) {
@@ -248,7 +250,7 @@ func (d *deployment) restartTheRouter() {
 	o := enginetest.NewOptions(d.t, engine.Decode, d.connector)
 	o.DP = d.dp
 	enginetest.Start(d.t, o)
-	if status, reply := send(http.MethodPost, d.url+"/workers", object{"url": o.URL(), "worker_type": "decode"}); status/100 != 2 {
+	if status, reply := testkit.Send(d.t.Context(), http.MethodPost, d.url+"/workers", object{"url": o.URL(), "worker_type": "decode"}); status/100 != 2 {
 		d.t.Fatalf("adding a worker by hand: %d %s", status, reply)
 	}
 	d.awaitWorkers("p0", "p1", "d0", "d1", o.URL())

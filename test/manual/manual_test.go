@@ -9,19 +9,11 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
 const root = "../.."
-
-func read(t *testing.T, path string) string {
-	t.Helper()
-	data, err := os.ReadFile(path)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return string(data)
-}
 
 func pages(t *testing.T) []string {
 	t.Helper()
@@ -36,7 +28,7 @@ func pages(t *testing.T) []string {
 // The comment after each command is a piece of what it must print.
 func TestTheReadmesWalkThroughWorksTwice(t *testing.T) {
 	t.Parallel()
-	_, section, _ := strings.Cut(read(t, root+"/README.md"), "## Try it with curl")
+	_, section, _ := strings.Cut(testkit.ReadFile(t, root+"/README.md"), "## Try it with curl")
 	script := regexp.MustCompile("(?s)```sh\n(.*?)```").FindStringSubmatch(section)[1]
 	script = strings.ReplaceAll(script, "http://127.0.0.1:7600", registrytest.Serve(t).URL)
 	commented := regexp.MustCompile(`(?m)^((?:curl|register) .*?) +# (.*)$`)
@@ -61,7 +53,7 @@ func TestTheReadmesWalkThroughWorksTwice(t *testing.T) {
 func TestLinksLeadSomewhere(t *testing.T) {
 	link, heading, punctuation := regexp.MustCompile(`\]\(([^):#]*)(?:#([^)]+))?\)`), regexp.MustCompile(`(?m)^#+ (.*)$`), regexp.MustCompile(`[^a-z0-9_ -]`)
 	for _, page := range pages(t) {
-		for _, match := range link.FindAllStringSubmatch(read(t, page), -1) {
+		for _, match := range link.FindAllStringSubmatch(testkit.ReadFile(t, page), -1) {
 			target := page
 			if match[1] != "" {
 				target = filepath.Join(filepath.Dir(page), match[1])
@@ -69,7 +61,7 @@ func TestLinksLeadSomewhere(t *testing.T) {
 			_, err := os.Stat(target)
 			found := err == nil && match[2] == ""
 			if err == nil && !found {
-				for _, h := range heading.FindAllStringSubmatch(read(t, target), -1) {
+				for _, h := range heading.FindAllStringSubmatch(testkit.ReadFile(t, target), -1) {
 					found = found || strings.ReplaceAll(punctuation.ReplaceAllString(strings.ToLower(h[1]), ""), " ", "-") == match[2]
 				}
 			}
@@ -88,7 +80,7 @@ func TestEveryFlagOfServeIsInTheManual(t *testing.T) {
 	}
 	var manual strings.Builder
 	for _, page := range pages(t) {
-		manual.WriteString(read(t, page))
+		manual.WriteString(testkit.ReadFile(t, page))
 	}
 	for _, flag := range flags {
 		if !regexp.MustCompile(flag[1] + "[ `]").MatchString(manual.String()) {

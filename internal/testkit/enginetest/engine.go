@@ -9,7 +9,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"os"
@@ -22,6 +21,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
 // Model is the model that every stand-in serves.
@@ -44,7 +44,7 @@ type Options struct {
 // URL is the stand-in's endpoint.
 func (o Options) URL() string { return "http://" + Address(o.Port) }
 
-// Engine is one life of a stand-in. Its ranks' ports and ids are new in each.
+// Engine is one run of a stand-in. Its ranks' ports and ids are new in each.
 type Engine struct {
 	Options
 	// Unhealthy makes /health answer 503.
@@ -57,22 +57,20 @@ type Engine struct {
 	serving  sync.WaitGroup
 }
 
-var lives atomic.Int64
+var starts atomic.Int64
 
 // Start runs a stand-in inside the test's process, until Stop or the test's end.
 func Start(t testing.TB, o Options) *Engine {
 	t.Helper()
 	e, err := listen(o)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testkit.Check(t, err)
 	t.Cleanup(e.Stop)
 	return e
 }
 
 func listen(o Options) (*Engine, error) {
 	o.DP = cmp.Or(o.DP, 1)
-	e := &Engine{Options: o, id: uuid.NewString(), rankPort: 1024 + (os.Getpid()+int(lives.Add(1))*o.DP)%60000}
+	e := &Engine{Options: o, id: uuid.NewString(), rankPort: 1024 + (os.Getpid()+int(starts.Add(1))*o.DP)%60000}
 	err := e.serve(o.Port, e.api())
 	if err == nil && o.BootstrapPort != 0 {
 		err = e.serve(o.BootstrapPort, e.bootstrap())
@@ -146,12 +144,12 @@ func (e *Engine) api() http.Handler {
 	return mux
 }
 
-// Served returns how many requests the stand-in at url has taken in this life, or -1 if it is not there.
+// Served returns how many requests the stand-in at url has taken since it started, or -1 if it is not there.
 func Served(url string) int {
-	body, err := fetch(url + "/served")
+	body, err := testkit.Get(context.Background(), url+"/served")
 	n := -1
 	if err == nil {
-		_ = json.Unmarshal(body, &n)
+		_ = json.Unmarshal([]byte(body), &n)
 	}
 	return n
 }
@@ -176,23 +174,24 @@ func (e *Engine) complete(r *http.Request) any {
 	answer := object{"object": "text_completion", "model": Model, "choices": []object{{"index": 0, "text": string(e.Role)}}}
 	if e.Role != engine.Decode {
 		answer["kv_transfer_params"] = object{"remote_engine_id": e.id}
-	} else if err := e.findProducer(l); err != nil {
+	} else if err := e.findProducer(r.Context(), l); err != nil {
 		return fmt.Errorf("the decoder cannot find the request's KV: %w", err)
 	}
 	return answer
 }
 
-func (e *Engine) findProducer(l leg) error {
+func (e *Engine) findProducer(ctx context.Context, l leg) error {
 	switch {
 	case e.Connector == engine.SGLang && l.Room != 0:
-		_, err := fetch("http://" + net.JoinHostPort(l.Host, strconv.Itoa(l.Port)) + "/health")
+		_, err := testkit.Get(ctx, "http://"+net.JoinHostPort(l.Host, strconv.Itoa(l.Port))+"/health")
 		return err
 	case e.Connector == engine.Mooncake && l.Transfer.Bootstrap != "":
 		var byDP map[int]struct {
 			EngineID string `json:"engine_id"`
 		}
-		body, err := fetch(l.Transfer.Bootstrap + "/query")
-		if err = cmp.Or(err, json.Unmarshal(body, &byDP)); err == nil && byDP[0].EngineID != l.Transfer.EngineID {
+		body, err := testkit.Get(ctx, l.Transfer.Bootstrap+"/query")
+		err = cmp.Or(err, json.Unmarshal([]byte(body), &byDP))
+		if err == nil && byDP[0].EngineID != l.Transfer.EngineID {
 			err = fmt.Errorf("the engine id %q is not the producer's", l.Transfer.EngineID)
 		}
 		return err
@@ -220,18 +219,4 @@ func (e *Engine) bootstrap() http.Handler {
 		return byDP
 	})
 	return mux
-}
-
-var direct = &http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{DisableKeepAlives: true}}
-
-func fetch(url string) ([]byte, error) {
-	resp, err := direct.Get(url)
-	if err != nil {
-		return nil, err
-	}
-	defer resp.Body.Close()
-	if resp.StatusCode != http.StatusOK {
-		return nil, fmt.Errorf("GET %s: %s", url, resp.Status)
-	}
-	return io.ReadAll(resp.Body)
 }

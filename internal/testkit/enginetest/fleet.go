@@ -6,6 +6,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
@@ -19,12 +20,17 @@ type Fleet struct {
 // NewFleet uses the default namespace of the registry at url.
 func NewFleet(t testing.TB, url string) *Fleet {
 	t.Helper()
-	c, err := client.New(client.Options{Servers: []string{url}, Namespace: "default"})
-	if err != nil {
-		t.Fatal(err)
-	}
+	return &Fleet{Client: Connect(t, client.Options{Servers: []string{url}}), t: t, env: []string{"KVREGISTRY_SERVER=" + url}}
+}
+
+// Connect returns a client of the default namespace, which is closed when the test ends.
+func Connect(t testing.TB, options client.Options) *client.Client {
+	t.Helper()
+	options.Namespace = "default"
+	c, err := client.New(options)
+	testkit.Check(t, err)
 	t.Cleanup(c.Close)
-	return &Fleet{Client: c, t: t, env: []string{"KVREGISTRY_SERVER=" + url}}
+	return c
 }
 
 // Run starts the kvregistry binary as a client of the registry.
@@ -33,7 +39,7 @@ func (f *Fleet) Run(args ...string) *Process {
 	return Run(f.t, f.env, append([]string{registrytest.Binary(f.t)}, args...)...)
 }
 
-// Agent starts an agent that looks often. Without a command, it is a sidecar.
+// Agent starts an agent with a short health interval. Without a command, it is a sidecar.
 func (f *Fleet) Agent(name string, flags, command []string) *Process {
 	f.t.Helper()
 	if len(command) > 0 {

@@ -72,7 +72,7 @@ func Start(ctx context.Context, opts Options) (*Cluster, error) {
 	}
 	if err == nil {
 		for _, m := range c.Members {
-			m.Args = slices.Concat(m.Args, []string{"--initial-cluster", c.roster()}, opts.Flags)
+			m.Args = slices.Concat(m.Args, []string{"--initial-cluster", c.initialCluster()}, opts.Flags)
 		}
 		err = c.StartEtcd(ctx)
 	}
@@ -98,7 +98,8 @@ func (c *Cluster) addMember(name string) error {
 	}
 	m := &Member{Name: name, Addr: addr, dir: filepath.Join(c.Dir, name), peerURL: "http://" + peer}
 	if !c.opts.Direct {
-		if m.inbound, err = c.proxy(peer); err != nil {
+		m.inbound, err = c.proxy(peer)
+		if err != nil {
 			return err
 		}
 		m.peerURL = "http://" + m.inbound.Addr
@@ -108,7 +109,8 @@ func (c *Cluster) addMember(name string) error {
 		"--listen-client-urls", c.url(addr), "--advertise-client-urls", c.url(addr),
 		"--listen-peer-urls", "http://" + peer, "--initial-advertise-peer-urls", m.peerURL,
 	}}
-	if m.Client, err = clientv3.New(c.ClientConfig(m)); err != nil {
+	m.Client, err = clientv3.New(c.ClientConfig(m))
+	if err != nil {
 		return err
 	}
 	c.Members = append(c.Members, m)
@@ -151,21 +153,12 @@ func (c *Cluster) url(addr string) string {
 	return "http://" + addr
 }
 
-func (c *Cluster) roster() string {
+func (c *Cluster) initialCluster() string {
 	var peers []string
 	for _, m := range c.Members {
 		peers = append(peers, m.Name+"="+m.peerURL)
 	}
 	return strings.Join(peers, ",")
-}
-
-// Endpoints returns the members' own URLs.
-func (c *Cluster) Endpoints() []string {
-	var urls []string
-	for _, m := range c.Members {
-		urls = append(urls, c.url(m.Addr))
-	}
-	return urls
 }
 
 // Close kills every process and removes Dir.

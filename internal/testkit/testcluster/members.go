@@ -18,7 +18,6 @@ func (c *Cluster) StartEtcd(ctx context.Context) error {
 		if err := m.Start(); err != nil {
 			return err
 		}
-		m.Thaw()
 	}
 	for _, m := range c.Members {
 		if err := m.Until(ctx, func(ctx context.Context) error {
@@ -83,7 +82,7 @@ func (c *Cluster) Isolate(m *Member) {
 	}
 }
 
-// Heal mends every link, between members and from replicas.
+// Heal restores every link, between members and from replicas.
 func (c *Cluster) Heal() {
 	for _, m := range c.Members {
 		if m.inbound != nil {

@@ -3,7 +3,6 @@ package testcluster
 import (
 	"context"
 	"fmt"
-	"net/http"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -15,7 +14,7 @@ import (
 type Replica struct {
 	*testkit.Process
 	URL string
-	// Links has the replica's own way to each member, unless the cluster is Direct.
+	// Links has the replica's own proxy to each member, unless the cluster is Direct.
 	Links []*testkit.Proxy
 }
 
@@ -25,13 +24,18 @@ func (c *Cluster) NewReplica(binary string, flags ...string) (*Replica, error) {
 	if err != nil {
 		return nil, err
 	}
-	r, endpoints := &Replica{URL: "http://" + addr}, c.Endpoints()
-	for i := 0; i < len(c.Members) && !c.opts.Direct; i++ {
-		link, err := c.proxy(c.Members[i].Addr)
-		if err != nil {
-			return nil, err
+	r := &Replica{URL: "http://" + addr}
+	var endpoints []string
+	for _, m := range c.Members {
+		endpoint := m.Addr
+		if !c.opts.Direct {
+			link, err := c.proxy(m.Addr)
+			if err != nil {
+				return nil, err
+			}
+			r.Links, endpoint = append(r.Links, link), link.Addr
 		}
-		r.Links, endpoints[i] = append(r.Links, link), c.url(link.Addr)
+		endpoints = append(endpoints, c.url(endpoint))
 	}
 	r.Process = &testkit.Process{
 		Path:    binary,
@@ -65,26 +69,13 @@ func (r *Replica) Resume(ctx context.Context) error {
 	if err := r.Start(); err != nil {
 		return err
 	}
-	r.Thaw()
 	return r.Until(ctx, func(ctx context.Context) error { return r.Probe(ctx, "/readyz") })
 }
 
 // Probe returns an error unless the path answers 200.
 func (r *Replica) Probe(ctx context.Context, path string) error {
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, r.URL+path, nil)
-	if err != nil {
-		return err
-	}
-	req.Close = true
-	resp, err := http.DefaultClient.Do(req)
-	if err != nil {
-		return err
-	}
-	defer resp.Body.Close()
-	if resp.StatusCode != http.StatusOK {
-		return fmt.Errorf("%s answered %s", req.URL, resp.Status)
-	}
-	return nil
+	_, err := testkit.Get(ctx, r.URL+path)
+	return err
 }
 
 // Cut closes the replica's connections to etcd, and refuses new ones, until Heal.

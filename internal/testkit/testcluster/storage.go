@@ -18,7 +18,7 @@ const (
 	// etcdctlVariable names the etcdctl that restores snapshots for an etcd too
 	// old to read what the etcdutl in go.mod writes.
 	etcdctlVariable = "KVREGISTRY_TEST_ETCDCTL"
-	ballast         = "/ballast/"
+	filler          = "/filler/"
 )
 
 // Wipe kills every member and deletes its data. StartEtcd starts an empty cluster.
@@ -67,11 +67,11 @@ func (c *Cluster) restore(m *Member, path string) error {
 	if etcdctl == "" {
 		return snapshot.NewV3(zap.NewNop()).Restore(snapshot.RestoreConfig{
 			SnapshotPath: path, Name: m.Name, OutputDataDir: m.dir,
-			PeerURLs: []string{m.peerURL}, InitialCluster: c.roster(), InitialClusterToken: "etcd-cluster",
+			PeerURLs: []string{m.peerURL}, InitialCluster: c.initialCluster(), InitialClusterToken: "etcd-cluster",
 		})
 	}
 	out, err := exec.Command(etcdctl, "snapshot", "restore", path, "--name", m.Name, "--data-dir", m.dir,
-		"--initial-advertise-peer-urls", m.peerURL, "--initial-cluster", c.roster()).CombinedOutput()
+		"--initial-advertise-peer-urls", m.peerURL, "--initial-cluster", c.initialCluster()).CombinedOutput()
 	if err != nil {
 		return fmt.Errorf("%w\n%s", err, out)
 	}
@@ -98,7 +98,7 @@ func (c *Cluster) FillQuota(ctx context.Context) error {
 	value := strings.Repeat("x", 512<<10)
 	return c.onLeader(ctx, "filling the quota", func(etcd *clientv3.Client) error {
 		for i := 0; ; i++ {
-			if _, err := etcd.Put(ctx, fmt.Sprint(ballast, i), value); errors.Is(err, rpctypes.ErrNoSpace) {
+			if _, err := etcd.Put(ctx, fmt.Sprint(filler, i), value); errors.Is(err, rpctypes.ErrNoSpace) {
 				return nil
 			} else if err != nil {
 				return err
@@ -109,8 +109,8 @@ func (c *Cluster) FillQuota(ctx context.Context) error {
 
 // FreeQuota does what an operator does: delete, compact, defragment and disarm.
 func (c *Cluster) FreeQuota(ctx context.Context) error {
-	if err := c.onLeader(ctx, "deleting the ballast", func(etcd *clientv3.Client) error {
-		_, err := etcd.Delete(ctx, ballast, clientv3.WithPrefix())
+	if err := c.onLeader(ctx, "deleting the filler", func(etcd *clientv3.Client) error {
+		_, err := etcd.Delete(ctx, filler, clientv3.WithPrefix())
 		return err
 	}); err != nil {
 		return err
@@ -150,10 +150,12 @@ func (m *Member) shrink(ctx context.Context) error {
 func (c *Cluster) onLeader(ctx context.Context, doing string, do func(*clientv3.Client) error) (err error) {
 	for range 5 {
 		var leader *Member
-		if leader, err = c.Leader(ctx); err != nil {
+		leader, err = c.Leader(ctx)
+		if err != nil {
 			break
 		}
-		if err = do(leader.Client); err == nil {
+		err = do(leader.Client)
+		if err == nil {
 			return nil
 		}
 	}

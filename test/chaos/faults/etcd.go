@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kvregistry/kvregistry/internal/retry"
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 )
 
@@ -15,19 +16,18 @@ func EtcdFlags() []string { return []string{"--quota-backend-bytes", "33554432"}
 
 func (in *Injector) etcdFaults() []fault {
 	c := in.Cluster
-	isolate := func(m *testcluster.Member) { c.Isolate(m) }
-	kill := func(m *testcluster.Member) { m.Kill() }
-	freeze := func(m *testcluster.Member) { m.Freeze() }
+	type member = *testcluster.Member
 	return []fault{
-		{name: "kill -9 the leader", inject: in.onMember(0, kill)},
+		{name: "kill -9 the leader", inject: in.onMember(0, member.Kill)},
 		{name: "kill -9 every member", inject: onAll(func(context.Context) error { c.KillEtcd(); return nil })},
-		{name: "SIGSTOP the leader", inject: in.onMember(0, freeze)},
+		{name: "SIGSTOP the leader", inject: in.onMember(0, member.Freeze)},
 		{name: "SIGSTOP every member", inject: onAll(func(context.Context) error { c.FreezeEtcd(); return nil })},
-		{name: "partition the leader", inject: in.onMember(0, isolate)},
-		{name: "partition a follower", inject: in.onMember(1, isolate)},
+		{name: "partition the leader", inject: in.onMember(0, c.Isolate)},
+		{name: "partition a follower", inject: in.onMember(1, c.Isolate)},
 		{name: "compact", inject: onAll(func(ctx context.Context) error {
 			// Some history must pass first, for a stalled watch to miss.
-			return errors.Join(sleep(ctx, 300*time.Millisecond), c.Compact(ctx))
+			retry.Sleep(ctx, 300*time.Millisecond)
+			return c.Compact(ctx)
 		})},
 		{name: "fill the quota", inject: onAll(func(ctx context.Context) error { in.full = true; return c.FillQuota(ctx) })},
 		{name: "wipe", losesData: true, inject: onAll(func(ctx context.Context) error {

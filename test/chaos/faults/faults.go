@@ -2,12 +2,14 @@
 package faults
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math/rand/v2"
 	"slices"
 	"time"
 
+	"github.com/kvregistry/kvregistry/internal/retry"
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 	"github.com/kvregistry/kvregistry/test/chaos/history"
 )
@@ -20,7 +22,7 @@ type fault struct {
 	inject func(ctx context.Context) (target string, err error)
 }
 
-// Injector deals faults from two shuffled decks, one of etcd's and one of the
+// Injector takes faults from two shuffled queues, one of etcd's and one of the
 // replicas', so that a short run already has every kind.
 type Injector struct {
 	Cluster *testcluster.Cluster
@@ -33,9 +35,9 @@ type Injector struct {
 	// Only, if given, names the one fault to inject.
 	Only string
 
-	etcdDeck, replicaDeck []fault
-	snapshots             []string
-	full                  bool
+	etcdQueue, replicaQueue []fault
+	snapshots               []string
+	full                    bool
 }
 
 // Kinds returns the name of every fault.
@@ -54,7 +56,7 @@ func Kinds() []string {
 // and heals them. It reports whether etcd lost data.
 func (in *Injector) Round(ctx context.Context) (lostData bool, err error) {
 	// The replica's fault comes first, so that a compaction can pass a stalled watch.
-	pair := []fault{in.deal(&in.replicaDeck, in.replicaFaults), in.deal(&in.etcdDeck, in.etcdFaults)}
+	pair := []fault{in.next(&in.replicaQueue, in.replicaFaults), in.next(&in.etcdQueue, in.etcdFaults)}
 	hold := in.MaxHold/10 + time.Duration(in.Random.Int64N(int64(in.MaxHold*9/10)))
 	var injected []history.Fault
 	for _, f := range pair {
@@ -62,36 +64,36 @@ func (in *Injector) Round(ctx context.Context) (lostData bool, err error) {
 			continue
 		}
 		record := history.Fault{Name: f.name, LosesData: f.losesData, From: in.Log.Now()}
-		if record.Target, err = f.inject(ctx); err != nil {
+		record.Target, err = f.inject(ctx)
+		if err != nil {
 			return false, fmt.Errorf("injecting %q: %w", f.name, err)
 		}
 		injected, lostData = append(injected, record), lostData || f.losesData
 	}
-	if err = sleep(ctx, hold); err == nil {
-		err = in.heal(ctx)
-	}
+	retry.Sleep(ctx, hold)
+	err = in.heal(ctx)
 	for _, record := range injected {
 		in.Log.AddFault(record)
 	}
 	return lostData, err
 }
 
-func (in *Injector) deal(deck *[]fault, all func() []fault) fault {
-	if len(*deck) == 0 {
-		cards := slices.DeleteFunc(all(), func(f fault) bool { return in.Only != "" && f.name != in.Only })
-		if len(cards) == 0 {
+func (in *Injector) next(queue *[]fault, all func() []fault) fault {
+	if len(*queue) == 0 {
+		shuffled := slices.DeleteFunc(all(), func(f fault) bool { return in.Only != "" && f.name != in.Only })
+		if len(shuffled) == 0 {
 			return fault{}
 		}
-		in.Random.Shuffle(len(cards), func(i, j int) { cards[i], cards[j] = cards[j], cards[i] })
-		*deck = cards
+		in.Random.Shuffle(len(shuffled), func(i, j int) { shuffled[i], shuffled[j] = shuffled[j], shuffled[i] })
+		*queue = shuffled
 	}
-	f := (*deck)[0]
-	*deck = (*deck)[1:]
+	f := (*queue)[0]
+	*queue = (*queue)[1:]
 	return f
 }
 
-// Remember takes a snapshot for a later restore. Call it once before the first Round.
-func (in *Injector) Remember(ctx context.Context) error {
+// SaveSnapshot takes a snapshot for a later restore. Call it once before the first Round.
+func (in *Injector) SaveSnapshot(ctx context.Context) error {
 	path, err := in.Cluster.Save(ctx)
 	if err == nil {
 		in.snapshots = append(in.snapshots, path)
@@ -101,7 +103,7 @@ func (in *Injector) Remember(ctx context.Context) error {
 
 func (in *Injector) heal(ctx context.Context) error {
 	c := in.Cluster
-	if err := c.Crashed(); err != nil {
+	if err := cmp.Or(ctx.Err(), c.Crashed()); err != nil {
 		return err
 	}
 	c.Heal()
@@ -110,7 +112,6 @@ func (in *Injector) heal(ctx context.Context) error {
 		if err := r.Start(); err != nil {
 			return err
 		}
-		r.Thaw()
 	}
 	if err := c.StartEtcd(ctx); err != nil {
 		return err
@@ -127,13 +128,4 @@ func (in *Injector) heal(ctx context.Context) error {
 		}
 	}
 	return nil
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(d):
-		return nil
-	}
 }

@@ -56,14 +56,14 @@ type Op struct {
 	Code    engine.Code `json:",omitzero"`
 	Stale   bool        `json:",omitzero"`
 	Settled bool        `json:",omitzero"`
-	Seen    Sighting    `json:",omitzero"`
+	Seen    Observation `json:",omitzero"`
 	// Entries is the size of a watcher's table after a Notice.
 	Entries int `json:",omitzero"`
 }
 
-// Sighting is what an answer, or a refusal, shows of an engine. Parts that it
+// Observation is what an answer, or a refusal, shows of an engine. Parts that it
 // does not show are zero.
-type Sighting struct {
+type Observation struct {
 	Boot       int          `json:",omitzero"`
 	Generation int64        `json:",omitzero"`
 	Version    string       `json:",omitzero"`
@@ -81,20 +81,22 @@ type Stamp struct {
 	Torn bool `json:",omitzero"`
 }
 
-// Ended reports whether the boot is shown as over for good.
-func (s Sighting) Ended() bool { return s.State == engine.Down && s.Reason != engine.ReasonExpired }
+// EndedForGood reports whether the boot is shown as down and unable to return.
+func (o Observation) EndedForGood() bool {
+	return (&engine.Summary{State: o.State, Reason: o.Reason}).EndedForGood()
+}
 
 // Request reports whether the Op went to a replica.
 func (o Op) Request() bool { return o.Kind != Retire && o.Kind != Exit && o.Kind != Notice }
 
-// Open reports whether the answer leaves it open what happened. etcd may store
+// Indeterminate reports whether the answer does not say what happened. etcd may store
 // the very write that fills its quota, and refuse it too.
-func (o Op) Open() bool {
+func (o Op) Indeterminate() bool {
 	return o.Code == engine.CodeUnavailable || o.Code == engine.CodeStoreFull || o.Code == engine.CodeRateLimited
 }
 
 // Fresh reports whether the Op is a read that claims to reflect every acknowledged write.
-func (o Op) Fresh() bool { return o.Kind == Read && !o.Cached && !o.Stale && !o.Open() }
+func (o Op) Fresh() bool { return o.Kind == Read && !o.Cached && !o.Stale && !o.Indeterminate() }
 
 func (o Op) String() string {
 	return fmt.Sprintf("[%.3f s, %.3f s] %s %s boot %d via %s: code %q, saw %+v",
@@ -107,11 +109,11 @@ type Survey struct {
 	// Truth has the data that each engine's latest boot holds.
 	Truth map[string][]Stamp
 	// Replicas has fresh lookups, and Tables the watchers' entries, by observer and engine.
-	Replicas, Tables map[string]map[string]Sighting
-	// Unsettled are the observers that do not vouch for their view.
+	Replicas, Tables map[string]map[string]Observation
+	// Unsettled are the observers whose view is not settled.
 	Unsettled []string
-	// Zombies counts the processes of replaced boots that have not been told.
-	Zombies int
+	// ReplacedStillRunning counts the processes of replaced boots that have not been told.
+	ReplacedStillRunning int
 }
 
 // Fault is one injected fault.

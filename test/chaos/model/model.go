@@ -23,10 +23,10 @@ type state struct {
 	mayEnd bool
 }
 
-// Check reports whether the era is linearizable, or porcupine.Unknown after the timeout.
-func Check(era history.Era, timeout time.Duration) porcupine.CheckResult {
-	start := state{boot: era.Start.Boot, drained: era.Start.Drained}
-	for _, w := range era.Start.Workers {
+// Check reports whether the segment is linearizable, or porcupine.Unknown after the timeout.
+func Check(segment history.Segment, timeout time.Duration) porcupine.CheckResult {
+	start := state{boot: segment.Start.Boot, drained: segment.Start.Drained}
+	for _, w := range segment.Start.Workers {
 		start.epochs[w.Rank] = w.Epoch
 	}
 	return porcupine.CheckOperationsTimeout(porcupine.Model{
@@ -36,18 +36,18 @@ func Check(era history.Era, timeout time.Duration) porcupine.CheckResult {
 			legal := s.step(op.(history.Op))
 			return legal, s
 		},
-	}, operations(era.Ops), timeout)
+	}, operations(segment.Ops), timeout)
 }
 
 func (s *state) step(op history.Op) (legal bool) {
 	switch {
 	case op.Kind == history.Read:
 		return s.shows(op)
-	case op.Kind == history.Release, op.Kind == history.Evict && op.Open():
+	case op.Kind == history.Release, op.Kind == history.Evict && op.Indeterminate():
 		// Releasing a lapsed lease succeeds too, and does nothing.
 		s.mayEnd = s.mayEnd || op.Boot == s.boot
 		return true
-	case op.Open():
+	case op.Indeterminate():
 		s.write(op)
 		return true
 	case op.Code == "":
@@ -91,7 +91,7 @@ func (s *state) shows(op history.Op) bool {
 		return op.Boot != s.boot && (op.Kind != history.Register || op.Boot < s.boot)
 	case op.Boot != 0 && op.Boot != s.boot:
 		return false
-	case seen.Ended():
+	case seen.EndedForGood():
 		s.ended = s.ended || s.mayEnd
 		return s.ended
 	case s.ended:

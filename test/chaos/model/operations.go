@@ -20,17 +20,18 @@ func operations(ops []history.Op) []porcupine.Operation {
 			continue
 		}
 		next := porcupine.Operation{Input: op, Call: int64(op.Call), Return: int64(op.Return)}
-		if op.Open() && op.Kind != history.Release && op.Kind != history.Evict {
+		if op.Indeterminate() && op.Kind != history.Release && op.Kind != history.Evict {
 			next.Return = int64(history.Forever)
 		}
 		if op.Kind == history.Register {
-			switch key := (data{op.Boot, op.Rank, op.Epoch}); {
+			key := data{op.Boot, op.Rank, op.Epoch}
+			switch {
 			case op.Code == engine.CodeSuperseded:
 				// It may have been stored just before the takeover that it reports.
 				stored := op
 				stored.Code = engine.CodeUnavailable
 				out = append(out, porcupine.Operation{Input: stored, Call: next.Call, Return: next.Return})
-			case op.Open():
+			case op.Indeterminate():
 				if i, tried := pending[key]; tried {
 					out[i].Call = min(out[i].Call, next.Call)
 					continue

@@ -23,7 +23,7 @@ func bootNumber(id string) int {
 	return number
 }
 
-// worker returns data whose every part says whose it is.
+// worker returns data in which every field identifies the boot, rank or epoch.
 func worker(name string, s history.Stamp) engine.Worker {
 	signature, copies := fmt.Sprintf("%s/%d/%d/%d;", name, s.Boot, s.Rank, s.Epoch), 20
 	if name == bulkyEngine && s.Rank == 0 {
@@ -47,15 +47,15 @@ func stampOf(name string, w engine.Worker) history.Stamp {
 	return s
 }
 
-func sight(s *engine.Summary) history.Sighting {
-	return history.Sighting{
+func observe(s *engine.Summary) history.Observation {
+	return history.Observation{
 		Boot: bootNumber(s.BootID), Generation: s.Generation, Version: s.Version,
 		State: s.State, Reason: s.Reason, Drained: s.Drain != nil,
 	}
 }
 
-func sightLookup(l *engine.Lookup) history.Sighting {
-	seen := sight(&l.Engine)
+func observeLookup(l *engine.Lookup) history.Observation {
+	seen := observe(&l.Engine)
 	seen.Workers = []history.Stamp{}
 	for _, w := range l.Workers {
 		seen.Workers = append(seen.Workers, stampOf(l.Engine.Name, w))
@@ -63,15 +63,15 @@ func sightLookup(l *engine.Lookup) history.Sighting {
 	return seen
 }
 
-// sightRefusal returns an error's code, and what it gives away of the engine.
-func sightRefusal(err error) (engine.Code, history.Sighting) {
+// observeRefusal returns an error's code, and what it shows of the engine.
+func observeRefusal(err error) (engine.Code, history.Observation) {
 	refusal, ok := errors.AsType[*engine.Error](err)
 	switch {
 	case !ok:
-		return engine.CodeUnavailable, history.Sighting{}
+		return engine.CodeUnavailable, history.Observation{}
 	case refusal.Code == engine.CodeDown:
-		return refusal.Code, history.Sighting{State: engine.Down, Reason: refusal.Reason}
+		return refusal.Code, history.Observation{State: engine.Down, Reason: refusal.Reason}
 	default:
-		return cmp.Or(refusal.Code, "unnamed"), history.Sighting{Boot: bootNumber(refusal.CurrentBootID)}
+		return cmp.Or(refusal.Code, "unnamed"), history.Observation{Boot: bootNumber(refusal.CurrentBootID)}
 	}
 }

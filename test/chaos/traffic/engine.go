@@ -12,6 +12,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
 	"github.com/kvregistry/kvregistry/test/chaos/history"
 )
 
@@ -33,15 +34,15 @@ type process struct {
 	lease string
 }
 
-// live is called with the gate held, so that the first survey finds a first boot.
-func (s *slot) live(steady bool) {
+// run is called with the gate held, so that the first survey finds a first boot.
+func (s *slot) run(steady bool) {
 	s.startBoot()
 	s.gate.RUnlock()
 	actions := []func(){
 		s.killAndRestart, s.killAndRestart, s.takeOver, s.takeOver, s.takeOver, s.stopAndRestart, s.crashAndRestart,
 		s.evictAndRestart, s.registerMemory, s.registerMemory, s.registerMemory, s.replaceProcess, s.drainAwhile,
 	}
-	for !steady && s.sleep(time.Duration(s.random.IntN(800))*time.Millisecond) {
+	for !steady && retry.Sleep(s.ctx, time.Duration(s.random.IntN(800))*time.Millisecond) {
 		s.gate.RLock()
 		actions[s.random.IntN(len(actions))]()
 		s.gate.RUnlock()
@@ -60,9 +61,10 @@ func (s *slot) startProcess(stamp history.Stamp) {
 	p := &process{stamp: stamp, lease: uuid.NewString()}
 	owner := history.Op{Engine: s.name, Boot: stamp.Boot, Rank: stamp.Rank}
 	s.owners.Store(p.lease, owner)
-	c := connect(s.tapURLs(s.random.IntN(len(s.replicas)))...)
+	c := connect(s.recorderURLs(s.random.IntN(len(s.replicas)))...)
 	var err error
-	if p.Registration, err = c.RegisterInBackground(s.name, s.registration(stamp, p.lease)); err != nil {
+	p.Registration, err = c.RegisterInBackground(s.name, s.registration(stamp, p.lease))
+	if err != nil {
 		panic(err) // The registration is the harness's own.
 	}
 	s.ranks[stamp.Rank] = p
@@ -72,9 +74,10 @@ func (s *slot) startProcess(stamp history.Stamp) {
 		case <-p.Done():
 		case <-s.ctx.Done():
 		}
-		if p.Abandon(); !errors.Is(p.Err(), client.ErrClosed) {
+		p.Abandon()
+		if !errors.Is(p.Err(), client.ErrClosed) {
 			owner.Kind = history.Exit
-			owner.Code, owner.Seen = sightRefusal(p.Err())
+			owner.Code, owner.Seen = observeRefusal(p.Err())
 			s.log.Add(owner)
 		}
 		c.Close()
@@ -110,7 +113,7 @@ func (s *slot) killAndRestart() {
 func (s *slot) stopAndRestart() {
 	s.retire()
 	for _, p := range s.ranks {
-		_ = p.Close(s.ctx) // The tap records the outcome, here and below.
+		_ = p.Close(s.ctx) // The recorder records the outcome, here and below.
 	}
 	s.startBoot()
 }
@@ -143,8 +146,8 @@ func (s *slot) takeOver() {
 		}
 	})
 	s.startBoot()
-	ghost := s.registration(old[1].stamp, old[1].lease)
-	ghost.Generation, ghost.Seq = generation, 1<<20
+	superseded := s.registration(old[1].stamp, old[1].lease)
+	superseded.Generation, superseded.Seq = generation, 1<<20
 	for _, r := range s.replicas {
 		racing.Go(func() {
 			s.operate(history.Drain, number, r)
@@ -154,8 +157,8 @@ func (s *slot) takeOver() {
 			s.read(r, s.name, lookup, "")
 			ctx, cancel := context.WithTimeout(s.ctx, time.Second)
 			defer cancel()
-			_, _ = r.tapped.Publish(ctx, s.name, &ghost)
-			_, _ = r.tapped.Renew(s.ctx, ghost.Lease)
+			_, _ = r.recorded.Publish(ctx, s.name, &superseded)
+			_, _ = r.recorded.Renew(s.ctx, superseded.Lease)
 		})
 	}
 	racing.Wait()
@@ -180,7 +183,7 @@ func (s *slot) replaceProcess() {
 func (s *slot) drainAwhile() {
 	number := int(s.boot.Load())
 	s.operate(history.Drain, number, s.anyReplica())
-	s.sleep(200 * time.Millisecond)
+	retry.Sleep(s.ctx, 200*time.Millisecond)
 	s.operate(history.Undrain, number, s.anyReplica())
 }
 
@@ -198,7 +201,7 @@ func (s *slot) operate(kind history.Kind, number int, r replica) (done bool) {
 		_, err = r.direct.Undrain(s.ctx, s.name, id)
 	}
 	if err != nil {
-		op.Code, op.Seen = sightRefusal(err)
+		op.Code, op.Seen = observeRefusal(err)
 	}
 	s.log.Add(op)
 	return err == nil

@@ -48,13 +48,14 @@ func (t *Traffic) read(r replica, name string, kind readKind, pin string) histor
 	} else {
 		found, freshness, err = c.Lookup(t.ctx, client.LookupQuery{Name: name, Conditions: client.Conditions{BootID: pin}})
 	}
-	switch op.Stale, op.Settled = freshness.Stale, freshness.Settled; {
+	op.Stale, op.Settled = freshness.Stale, freshness.Settled
+	switch {
 	case err != nil:
-		op.Code, op.Seen = sightRefusal(err)
+		op.Code, op.Seen = observeRefusal(err)
 	case found != nil:
-		op.Seen = sightLookup(found)
+		op.Seen = observeLookup(found)
 	default:
-		op.Seen = sight(described)
+		op.Seen = observe(described)
 	}
 	t.log.Add(op)
 	return op
@@ -67,7 +68,7 @@ func (t *Traffic) watch(name string, c *client.Client) {
 	table = c.NewTable(client.TableOptions{OnChange: func(s engine.Summary) {
 		<-made
 		entries, status := table.Engines()
-		t.log.Add(history.Op{Kind: history.Notice, Engine: s.Name, Via: name, Seen: sight(&s), Settled: status.Settled, Entries: len(entries)})
+		t.log.Add(history.Op{Kind: history.Notice, Engine: s.Name, Via: name, Seen: observe(&s), Settled: status.Settled, Entries: len(entries)})
 	}})
 	t.tables[name] = table
 }
@@ -83,33 +84,36 @@ func (t *Traffic) Pause(ctx context.Context) (resume func()) {
 // Survey asks every replica and every table about every engine. Call it during a Pause.
 func (t *Traffic) Survey() history.Survey {
 	survey := history.Survey{
-		Truth: map[string][]history.Stamp{}, Zombies: int(t.processes.Load()),
-		Replicas: map[string]map[string]history.Sighting{}, Tables: map[string]map[string]history.Sighting{},
+		Truth: map[string][]history.Stamp{}, ReplacedStillRunning: int(t.processes.Load()),
+		Replicas: map[string]map[string]history.Observation{}, Tables: map[string]map[string]history.Observation{},
 	}
 	for _, s := range t.slots {
 		for _, p := range s.ranks {
-			if survey.Truth[s.name] = append(survey.Truth[s.name], p.stamp); p.Err() == nil {
-				survey.Zombies--
+			survey.Truth[s.name] = append(survey.Truth[s.name], p.stamp)
+			if p.Err() == nil {
+				survey.ReplacedStillRunning--
 			}
 		}
 	}
 	for _, r := range t.replicas {
-		view, settled := map[string]history.Sighting{}, true
+		view, settled := map[string]history.Observation{}, true
 		for _, s := range t.slots {
 			op := t.read(r, s.name, lookup, "")
 			view[s.name], settled = op.Seen, settled && op.Settled
 		}
-		if survey.Replicas[r.name] = view; !settled {
+		survey.Replicas[r.name] = view
+		if !settled {
 			survey.Unsettled = append(survey.Unsettled, r.name)
 		}
 	}
 	for name, table := range t.tables {
-		view := map[string]history.Sighting{}
+		view := map[string]history.Observation{}
 		entries, status := table.Engines()
 		for i := range entries {
-			view[entries[i].Name] = sight(&entries[i])
+			view[entries[i].Name] = observe(&entries[i])
 		}
-		if survey.Tables[name] = view; !status.Settled {
+		survey.Tables[name] = view
+		if !status.Settled {
 			survey.Unsettled = append(survey.Unsettled, name)
 		}
 	}

@@ -46,10 +46,10 @@ type Traffic struct {
 }
 
 type replica struct {
-	name string
-	tap  *tap
-	// direct and tapped talk to this replica alone.
-	direct, tapped *client.Client
+	name     string
+	recorder *recorder
+	// direct and recorded talk to this replica alone.
+	direct, recorded *client.Client
 }
 
 // Start begins the traffic on the replicas at the given URLs.
@@ -60,8 +60,8 @@ func Start(urls []string, seed uint64, log *history.Log) *Traffic {
 	random := func() *rand.Rand { streams++; return rand.New(rand.NewPCG(seed, streams)) }
 	for i, url := range urls {
 		name := fmt.Sprint("replica-", i)
-		tap := newTap(name, url, log, &t.owners)
-		t.replicas = append(t.replicas, replica{name: name, tap: tap, direct: connect(url), tapped: connect(tap.URL)})
+		recorder := newRecorder(name, url, log, &t.owners)
+		t.replicas = append(t.replicas, replica{name: name, recorder: recorder, direct: connect(url), recorded: connect(recorder.URL)})
 	}
 	for i := range steadyEngines + restartingEngines {
 		s := &slot{Traffic: t, index: i, name: fmt.Sprint(SteadyPrefix, i), random: random()}
@@ -70,7 +70,7 @@ func Start(urls []string, seed uint64, log *history.Log) *Traffic {
 		}
 		t.slots = append(t.slots, s)
 		t.gate.RLock()
-		t.running.Go(func() { s.live(i < steadyEngines) })
+		t.running.Go(func() { s.run(i < steadyEngines) })
 	}
 	for _, r := range t.replicas {
 		for range readersPerReplica {
@@ -91,18 +91,18 @@ func connect(urls ...string) *client.Client {
 	return c
 }
 
-// tapURLs lists every replica's tap, from the given one on.
-func (t *Traffic) tapURLs(first int) []string {
+// recorderURLs lists every replica's recorder, from the given one on.
+func (t *Traffic) recorderURLs(first int) []string {
 	var urls []string
 	for _, r := range slices.Concat(t.replicas[first:], t.replicas[:first]) {
-		urls = append(urls, r.tap.URL)
+		urls = append(urls, r.recorder.URL)
 	}
 	return urls
 }
 
 // LoseReplies makes one replica's answers to the engines vanish, or arrive again.
 func (t *Traffic) LoseReplies(replica int, lose bool) {
-	t.replicas[replica].tap.loseReplies.Store(lose)
+	t.replicas[replica].recorder.loseReplies.Store(lose)
 }
 
 // Close stops all traffic.
@@ -114,16 +114,7 @@ func (t *Traffic) Close() {
 	}
 	for _, r := range t.replicas {
 		r.direct.Close()
-		r.tapped.Close()
-		r.tap.close()
-	}
-}
-
-func (t *Traffic) sleep(d time.Duration) bool {
-	select {
-	case <-t.ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
+		r.recorded.Close()
+		r.recorder.close()
 	}
 }

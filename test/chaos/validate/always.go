@@ -14,7 +14,7 @@ type boot struct {
 	number int
 }
 
-// refusals are the codes that correct requests can meet, apart from those that leave the outcome open.
+// refusals are the codes that correct requests can meet, apart from those that leave the outcome unknown.
 var refusals = map[history.Kind][]engine.Code{
 	history.Register: {engine.CodeSuperseded, engine.CodeDown, engine.CodeRankConflict},
 	history.Renew:    {engine.CodeLeaseNotFound},
@@ -31,7 +31,7 @@ func (f *findings) checkReplies(ops []history.Op) {
 	}
 	data := map[version][]history.Stamp{}
 	for _, op := range ops {
-		if op.Request() && op.Code != "" && !op.Open() && !slices.Contains(refusals[op.Kind], op.Code) {
+		if op.Request() && op.Code != "" && !op.Indeterminate() && !slices.Contains(refusals[op.Kind], op.Code) {
 			f.add(UnexpectedRefusal, "%v", op)
 		}
 		if op.Stale && (op.Code == engine.CodeNotFound || op.Settled) {
@@ -57,7 +57,8 @@ func (f *findings) checkReplies(ops []history.Op) {
 func (f *findings) checkClients(ops []history.Op) {
 	retired := map[boot]bool{}
 	for _, op := range ops {
-		switch b := (boot{op.Engine, op.Boot}); {
+		b := boot{op.Engine, op.Boot}
+		switch {
 		case op.Kind == history.Retire:
 			retired[b] = true
 		case op.Kind == history.Exit && !retired[b]:

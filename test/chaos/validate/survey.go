@@ -17,11 +17,11 @@ func Disagreements(s history.Survey) []string {
 	if len(s.Unsettled) > 0 {
 		report("%v are not settled", s.Unsettled)
 	}
-	if s.Zombies > 0 {
-		report("%d processes of replaced boots have not been told", s.Zombies)
+	if s.ReplacedStillRunning > 0 {
+		report("%d processes of replaced boots have not been told", s.ReplacedStillRunning)
 	}
 	for _, name := range slices.Sorted(maps.Keys(s.Truth)) {
-		var agreed history.Sighting
+		var agreed history.Observation
 		for i, replica := range slices.Sorted(maps.Keys(s.Replicas)) {
 			seen := s.Replicas[replica][name]
 			if i == 0 {

@@ -11,7 +11,7 @@ import (
 	"github.com/kvregistry/kvregistry/test/chaos/model"
 )
 
-// searchTime bounds porcupine on one engine in one era.
+// searchTime bounds porcupine on one engine in one segment.
 const searchTime = 30 * time.Second
 
 // Breach is a way to break a promise.
@@ -25,7 +25,7 @@ const (
 	GenerationWrong   Breach = "generations do not order the boots"
 	Mixture           Breach = "a reply mixed boots or versions"
 	OutageAsAnswer    Breach = "an outage passed for an answer"
-	UnexpectedRefusal Breach = "a request got a refusal that it cannot deserve"
+	UnexpectedRefusal Breach = "a request got an unexpected refusal"
 	WorkerExited      Breach = "a live worker's registration gave up"
 	TableEmptied      Breach = "a watcher's table emptied"
 	TableWentBack     Breach = "a watcher went back to an older boot"
@@ -58,16 +58,16 @@ func Check(h history.History) []Violation {
 			f.add(NotConverged, "at %.3f s, %s", survey.At.Seconds(), problem)
 		}
 	}
-	for _, era := range h.Eras() {
-		f.checkOrder(era)
-		f.checkGenerations(era)
-		f.checkTables(era)
-		if result := model.Check(era, searchTime); result != porcupine.Ok {
+	for _, segment := range h.Segments() {
+		f.checkOrder(segment)
+		f.checkGenerations(segment)
+		f.checkTables(segment)
+		if result := model.Check(segment, searchTime); result != porcupine.Ok {
 			breach := NotLinearizable
 			if result == porcupine.Unknown {
 				breach = Undecided
 			}
-			f.add(breach, "%s, from %.3f s", era.Engine, era.From.Seconds())
+			f.add(breach, "%s, from %.3f s", segment.Engine, segment.From.Seconds())
 		}
 	}
 	return f

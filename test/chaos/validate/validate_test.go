@@ -22,8 +22,8 @@ func register(boot, rank, epoch int, code engine.Code) op {
 }
 
 // seen is a boot whose rank 0 is at the given epoch.
-func seen(boot, epoch int) history.Sighting {
-	return history.Sighting{
+func seen(boot, epoch int) history.Observation {
+	return history.Observation{
 		Boot: boot, Generation: int64(100 * boot), Version: string(rune('a' + epoch)), State: engine.Ready,
 		Workers: []history.Stamp{{Boot: boot, Epoch: epoch}, {Boot: boot, Rank: 1, Epoch: 1}},
 	}
@@ -38,7 +38,7 @@ func read(boot, epoch int, edits ...func(*op)) op {
 }
 
 func notice(boot, entries int) op {
-	return op{Kind: history.Notice, Seen: history.Sighting{Boot: boot, State: engine.Ready}, Entries: entries}
+	return op{Kind: history.Notice, Seen: history.Observation{Boot: boot, State: engine.Ready}, Entries: entries}
 }
 
 // takeover is a correct history, in which boot 2 has replaced boot 1 by second 10.
@@ -61,7 +61,7 @@ func breaches(h history.History) []Breach {
 
 func TestPlantedFaultsAreFoundAndLegalHistoriesPass(t *testing.T) {
 	down := func(reason string) op {
-		return op{Kind: history.Read, Code: engine.CodeDown, Seen: history.Sighting{State: engine.Down, Reason: reason}}
+		return op{Kind: history.Read, Code: engine.CodeDown, Seen: history.Observation{State: engine.Down, Reason: reason}}
 	}
 	for name, c := range map[string]struct {
 		then []op
@@ -115,8 +115,8 @@ func agreement(seconds int) history.Survey {
 	entry.Workers = nil
 	return history.Survey{
 		At: time.Duration(seconds) * time.Second, Truth: map[string][]history.Stamp{"p": seen(2, 1).Workers},
-		Replicas: map[string]map[string]history.Sighting{"a": {"p": seen(2, 1)}, "b": {"p": seen(2, 1)}},
-		Tables:   map[string]map[string]history.Sighting{"w": {"p": entry}},
+		Replicas: map[string]map[string]history.Observation{"a": {"p": seen(2, 1)}, "b": {"p": seen(2, 1)}},
+		Tables:   map[string]map[string]history.Observation{"w": {"p": entry}},
 	}
 }
 
@@ -141,7 +141,7 @@ func TestEachDisagreementFailsASurvey(t *testing.T) {
 		"a replica has no engine":  func(s *history.Survey) { delete(s.Replicas["a"], "p") },
 		"a table has no engine":    func(s *history.Survey) { delete(s.Tables["w"], "p") },
 		"a watcher is unsettled":   func(s *history.Survey) { s.Unsettled = []string{"w"} },
-		"an old boot was not told": func(s *history.Survey) { s.Zombies = 1 },
+		"an old boot was not told": func(s *history.Survey) { s.ReplacedStillRunning = 1 },
 	} {
 		survey := agreement(20)
 		plant(&survey)

@@ -33,7 +33,8 @@ func main() {
 		check = checkMutants
 	}
 	err := check(ctx, config)
-	if stop(); err != nil {
+	stop()
+	if err != nil {
 		fmt.Fprintln(os.Stderr, "chaos:", err)
 		os.Exit(1)
 	}
@@ -47,7 +48,8 @@ func checkServer(ctx context.Context, config chaos.Config) error {
 	if report == nil {
 		return err
 	}
-	if fmt.Print(report); len(report.Violations) > 0 {
+	fmt.Print(report)
+	if len(report.Violations) > 0 {
 		err = errors.Join(err, errors.New("a promise was broken"))
 	}
 	if err != nil && config.Evidence != "" {

@@ -15,9 +15,9 @@ import (
 	"github.com/kvregistry/kvregistry/test/chaos/history"
 )
 
-// tap stands between the engines and one replica, and records the requests
+// recorder stands between the engines and one replica, and records the requests
 // that the real client makes by itself: registrations, renewals and releases.
-type tap struct {
+type recorder struct {
 	*httptest.Server
 	via, replica string
 	log          *history.Log
@@ -27,40 +27,41 @@ type tap struct {
 	loseReplies atomic.Bool
 }
 
-func newTap(via, replica string, log *history.Log, owners *sync.Map) *tap {
-	t := &tap{via: via, replica: replica, log: log, owners: owners, transport: &http.Transport{MaxIdleConnsPerHost: 32}}
-	t.Server = httptest.NewServer(t)
-	return t
+func newRecorder(via, replica string, log *history.Log, owners *sync.Map) *recorder {
+	rec := &recorder{via: via, replica: replica, log: log, owners: owners, transport: &http.Transport{MaxIdleConnsPerHost: 32}}
+	rec.Server = httptest.NewServer(rec)
+	return rec
 }
 
-func (t *tap) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+func (rec *recorder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	body, err := io.ReadAll(r.Body)
 	if err != nil {
 		panic(http.ErrAbortHandler)
 	}
-	op := t.describe(r, body)
-	op.Via, op.Call = t.via, t.log.Now()
-	status, reply, err := t.forward(r, body, w.Header())
+	op := rec.describe(r, body)
+	op.Via, op.Call = rec.via, rec.log.Now()
+	status, reply, err := rec.forward(r, body, w.Header())
 	switch {
 	case err != nil:
 		op.Code = engine.CodeUnavailable
 	case status >= http.StatusBadRequest:
 		var refusal engine.Error
 		_ = json.Unmarshal(reply, &refusal) // A reply without a code fails validation.
-		op.Code, op.Seen = sightRefusal(&refusal)
+		op.Code, op.Seen = observeRefusal(&refusal)
 	case op.Kind == history.Register:
 		var registered engine.Registered
 		_ = json.Unmarshal(reply, &registered) // The client fails on it too.
-		op.Seen = sight(&registered.Engine)
+		op.Seen = observe(&registered.Engine)
 	}
-	if t.log.Add(op); err != nil || t.loseReplies.Load() {
+	rec.log.Add(op)
+	if err != nil || rec.loseReplies.Load() {
 		panic(http.ErrAbortHandler)
 	}
 	w.WriteHeader(status)
 	_, _ = w.Write(reply)
 }
 
-func (t *tap) describe(r *http.Request, body []byte) history.Op {
+func (rec *recorder) describe(r *http.Request, body []byte) history.Op {
 	var sent struct {
 		Lease   string
 		Workers []struct {
@@ -70,7 +71,8 @@ func (t *tap) describe(r *http.Request, body []byte) history.Op {
 	kind := history.Register
 	if _, rest, onLease := strings.Cut(r.URL.Path, "/leases/"); onLease {
 		var renews bool
-		if sent.Lease, renews = strings.CutSuffix(rest, "/renew"); renews {
+		sent.Lease, renews = strings.CutSuffix(rest, "/renew")
+		if renews {
 			kind = history.Renew
 		} else {
 			kind = history.Release
@@ -78,22 +80,23 @@ func (t *tap) describe(r *http.Request, body []byte) history.Op {
 	} else if err := json.Unmarshal(body, &sent); err != nil {
 		panic(err)
 	}
-	owner, _ := t.owners.Load(sent.Lease)
+	owner, _ := rec.owners.Load(sent.Lease)
 	op := owner.(history.Op)
-	if op.Kind = kind; kind == history.Register {
+	op.Kind = kind
+	if kind == history.Register {
 		op.Epoch = sent.Workers[0].Epoch
 	}
 	return op
 }
 
 // forward copies the reply's header to the given one.
-func (t *tap) forward(r *http.Request, body []byte, header http.Header) (status int, reply []byte, err error) {
-	req, err := http.NewRequestWithContext(r.Context(), r.Method, t.replica+r.URL.RequestURI(), bytes.NewReader(body))
+func (rec *recorder) forward(r *http.Request, body []byte, header http.Header) (status int, reply []byte, err error) {
+	req, err := http.NewRequestWithContext(r.Context(), r.Method, rec.replica+r.URL.RequestURI(), bytes.NewReader(body))
 	if err != nil {
 		return 0, nil, err
 	}
 	req.Header = r.Header.Clone()
-	resp, err := t.transport.RoundTrip(req)
+	resp, err := rec.transport.RoundTrip(req)
 	if err != nil {
 		return 0, nil, err
 	}
@@ -103,8 +106,8 @@ func (t *tap) forward(r *http.Request, body []byte, header http.Header) (status 
 	return resp.StatusCode, reply, err
 }
 
-func (t *tap) close() {
-	t.CloseClientConnections()
-	t.Close()
-	t.transport.CloseIdleConnections()
+func (rec *recorder) close() {
+	rec.CloseClientConnections()
+	rec.Close()
+	rec.transport.CloseIdleConnections()
 }

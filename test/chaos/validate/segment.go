@@ -12,18 +12,18 @@ import (
 // The checks in this file hold while etcd keeps its data.
 
 // checkOrder compares each request with the registrations that were acknowledged before it began.
-func (f *findings) checkOrder(era history.Era) {
+func (f *findings) checkOrder(segment history.Segment) {
 	var acks []history.Op
-	for _, w := range era.Start.Workers {
-		acks = append(acks, history.Op{Kind: history.Register, Engine: era.Engine, Boot: w.Boot, Rank: w.Rank, Epoch: w.Epoch})
+	for _, w := range segment.Start.Workers {
+		acks = append(acks, history.Op{Kind: history.Register, Engine: segment.Engine, Boot: w.Boot, Rank: w.Rank, Epoch: w.Epoch})
 	}
-	for _, op := range era.Ops {
+	for _, op := range segment.Ops {
 		if op.Kind == history.Register && op.Code == "" {
 			acks = append(acks, op)
 		}
 	}
 	slices.SortFunc(acks, func(a, b history.Op) int { return cmp.Compare(a.Return, b.Return) })
-	byCall := slices.SortedFunc(slices.Values(era.Ops), func(a, b history.Op) int { return cmp.Compare(a.Call, b.Call) })
+	byCall := slices.SortedFunc(slices.Values(segment.Ops), func(a, b history.Op) int { return cmp.Compare(a.Call, b.Call) })
 
 	var (
 		latest history.Op
@@ -55,11 +55,11 @@ func (f *findings) checkOrder(era history.Era) {
 }
 
 // checkGenerations wants one generation a boot, however often it lost its leases.
-func (f *findings) checkGenerations(era history.Era) {
+func (f *findings) checkGenerations(segment history.Segment) {
 	generations := map[int]int64{}
-	for _, op := range era.Ops {
-		// A watcher may have heard of an earlier boot before the era began.
-		if op.Seen.Generation == 0 || op.Seen.Boot < era.Start.Boot {
+	for _, op := range segment.Ops {
+		// A watcher may have heard of an earlier boot before the segment began.
+		if op.Seen.Generation == 0 || op.Seen.Boot < segment.Start.Boot {
 			continue
 		}
 		if known, seen := generations[op.Seen.Boot]; seen && known != op.Seen.Generation {
@@ -70,19 +70,19 @@ func (f *findings) checkGenerations(era history.Era) {
 	var last int64
 	for _, number := range slices.Sorted(maps.Keys(generations)) {
 		if generations[number] <= last {
-			f.add(GenerationWrong, "boot %d of %s has generation %d, and an earlier one %d", number, era.Engine, generations[number], last)
+			f.add(GenerationWrong, "boot %d of %s has generation %d, and an earlier one %d", number, segment.Engine, generations[number], last)
 		}
 		last = generations[number]
 	}
 }
 
-func (f *findings) checkTables(era history.Era) {
+func (f *findings) checkTables(segment history.Segment) {
 	newest := map[string]int{}
-	for _, op := range era.Ops {
+	for _, op := range segment.Ops {
 		if op.Kind != history.Notice || op.Code != "" || op.Seen.State == engine.Down {
 			continue
 		}
-		if had := max(newest[op.Via], era.Start.Boot); op.Seen.Boot < had {
+		if had := max(newest[op.Via], segment.Start.Boot); op.Seen.Boot < had {
 			f.add(TableWentBack, "%v, after boot %d", op, had)
 		}
 		newest[op.Via] = max(newest[op.Via], op.Seen.Boot)
