@@ -13,6 +13,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/fleet"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
 func readEvents(r io.Reader, limit int) (events []Event, err error) {
@@ -88,9 +89,7 @@ func FuzzEventStream(f *testing.F) {
 
 		text := strings.ToValidUTF8(string(stream), "?")
 		data, err := json.Marshal(engine.Summary{Reason: text})
-		if err != nil {
-			t.Fatal(err)
-		}
+		testkit.Check(t, err)
 		got, _ := readEvents(strings.NewReader("event: down\ndata: "+string(data)+"\n\n"), limit)
 		if len(got) != 1 || got[0].Engine.Reason != text {
 			t.Fatalf("%q came back as %+v", text, got)

@@ -83,7 +83,7 @@ func (c *Client) do(ctx context.Context, req request) reply {
 			return reply{err: ctx.Err()}
 		case <-hedge:
 		case r := <-replies:
-			if code := engine.CodeOf(r.err); !r.Stale && code != engine.CodeUnavailable && code != engine.CodeRateLimited {
+			if !r.Stale && !shouldFailOver(r.err) {
 				c.preferred.Store(int32(r.server))
 				return r
 			}
@@ -94,6 +94,12 @@ func (c *Client) do(ctx context.Context, req request) reply {
 		return reply{err: ctx.Err()}
 	}
 	return bestFallback(failed)
+}
+
+// shouldFailOver reports whether another server, or a later try, may answer where this one did not.
+func shouldFailOver(err error) bool {
+	code := engine.CodeOf(err)
+	return code == engine.CodeUnavailable || code == engine.CodeRateLimited
 }
 
 // bestFallback prefers the youngest stale answer, then a rate limit, and

@@ -291,14 +291,13 @@ func (t *Table) disconnected(err error) {
 	now := t.status
 	t.mu.Unlock()
 
-	code := engine.CodeOf(err)
-	if code != engine.CodeOf(was.Err) {
+	if engine.CodeOf(err) != engine.CodeOf(was.Err) {
 		t.client.log.Warn("the watch is broken; keeping the table and retrying", "error", err)
 	}
 	if t.options.OnStatus != nil && was.Connected {
 		t.options.OnStatus(now)
 	}
-	if code != engine.CodeUnavailable && code != engine.CodeRateLimited {
+	if !shouldFailOver(err) {
 		t.markAnswered()
 	}
 }

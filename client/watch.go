@@ -47,7 +47,7 @@ func (c *Client) watch(ctx context.Context, f Filter, first int) iter.Seq2[serve
 			if ctx.Err() != nil {
 				err = ctx.Err()
 			}
-			if code := engine.CodeOf(err); gotEvent || code != engine.CodeUnavailable && code != engine.CodeRateLimited {
+			if gotEvent || !shouldFailOver(err) {
 				yield(servedEvent{server: server}, err)
 				return
 			}

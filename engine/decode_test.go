@@ -8,6 +8,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
 const sample = `{
@@ -39,9 +40,7 @@ func parseEdited(t *testing.T, from, to string) (*engine.Registration, error) {
 
 func TestSpellingsOfOneRegistrationAreEqual(t *testing.T) {
 	want, err := engine.ParseRegistration([]byte(sample), engine.Limits{})
-	if err != nil {
-		t.Fatal(err)
-	}
+	testkit.Check(t, err)
 	if w := want.Workers[0]; w.KVBaseAddrs[0] != 1<<64-1 || string(w.Payload) != "\xfb\xff\xbfn" || want.Parallel.DCP != 1 ||
 		string(want.Extra) != `{"a":18446744073709551615,"b":[1]}` {
 		t.Fatalf("misread: %+v", want)
@@ -67,9 +66,7 @@ func TestSpellingsOfOneRegistrationAreEqual(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			got, err := parseEdited(t, edit[0], edit[1])
-			if err != nil {
-				t.Fatal(err)
-			}
+			testkit.Check(t, err)
 			if diff := cmp.Diff(want, got); diff != "" {
 				t.Error(diff)
 			}
@@ -152,9 +149,7 @@ func FuzzParseRegistration(f *testing.F) {
 			return
 		}
 		sent, err := json.Marshal(first)
-		if err != nil {
-			t.Fatal(err)
-		}
+		testkit.Check(t, err)
 		second, err := engine.ParseRegistration(sent, engine.Limits{})
 		if err != nil {
 			t.Fatalf("%s: %v", sent, err)

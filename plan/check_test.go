@@ -8,13 +8,13 @@ import (
 	"github.com/kvregistry/kvregistry/plan"
 )
 
-// A verdict is a pair and its reasons, each as "code field", joined by commas.
-type verdict struct{ shared, producer, consumer, reasons string }
+// A pairingCase is a pair and its reasons, each as "code field", joined by commas.
+type pairingCase struct{ shared, producer, consumer, reasons string }
 
-func (v verdict) name() string { return v.shared + " | " + v.producer + " | " + v.consumer }
+func (v pairingCase) name() string { return v.shared + " | " + v.producer + " | " + v.consumer }
 
-func verdicts() []verdict {
-	return []verdict{
+func pairingCases() []pairingCase {
+	return []pairingCase{
 		{"", "", "", ""},
 		{"role=both", "", "", ""},
 		{"", "generic", "", ""},
@@ -136,7 +136,7 @@ func verdicts() []verdict {
 }
 
 func TestEveryReasonIsGivenWithItsField(t *testing.T) {
-	for _, v := range verdicts() {
+	for _, v := range pairingCases() {
 		var got []string
 		for _, r := range plan.Check(specs(v.shared, v.producer, v.consumer)) {
 			got = append(got, r.Code+" "+strings.Fields(r.Detail)[0])

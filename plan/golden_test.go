@@ -16,6 +16,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/plan"
 )
 
@@ -25,23 +26,15 @@ func checkGolden[T any](t *testing.T, name string, vectors []T) {
 	t.Helper()
 	var got bytes.Buffer
 	for _, v := range vectors {
-		if err := json.NewEncoder(&got).Encode(v); err != nil {
-			t.Fatal(err)
-		}
+		testkit.Check(t, json.NewEncoder(&got).Encode(v))
 	}
 	path := "../testdata/" + name
 	if *update {
-		if err := os.WriteFile(path, got.Bytes(), 0o644); err != nil {
-			t.Fatal(err)
-		}
+		testkit.Check(t, os.WriteFile(path, got.Bytes(), 0o644))
 	}
-	want, err := os.ReadFile(path)
-	if err != nil {
-		t.Fatal(err)
-	}
-	if !bytes.Equal(want, got.Bytes()) {
+	if want := testkit.ReadFile(t, path); want != got.String() {
 		t.Errorf("%s differs. If that is meant, run go test ./plan -update and change the Python client too (-want +got):\n%s",
-			path, cmp.Diff(string(want), got.String()))
+			path, cmp.Diff(want, got.String()))
 	}
 }
 
@@ -59,12 +52,12 @@ func randomWords(r *rand.Rand) string {
 }
 
 func TestSharedPairingVectorsAreCurrent(t *testing.T) {
-	cases := verdicts()
+	cases := pairingCases()
 	r := rand.New(rand.NewPCG(1, 1))
 	models := []string{"mla", "mla", "heads=2", "heads=8 mla=false", "mla +unequal_dcp", "heads=4 +replicated_heads"}
 	for _, connector := range engine.Connectors() {
 		for added := 0; added < 12; {
-			v := verdict{shared: string(connector) + " " + models[r.IntN(len(models))], producer: randomWords(r), consumer: randomWords(r)}
+			v := pairingCase{shared: string(connector) + " " + models[r.IntN(len(models))], producer: randomWords(r), consumer: randomWords(r)}
 			if p, c := specs(v.shared, v.producer, v.consumer); registrable(p) && registrable(c) {
 				cases = append(cases, v)
 				added++
@@ -159,7 +152,7 @@ func TestSharedTransferVectorsAreCurrent(t *testing.T) {
 	for _, r := range refusals() {
 		p, c := summaries(r.connector+" dp=2", "", "")
 		var opts plan.TransferOptions
-		r.spoil(p, c, &opts)
+		r.modify(p, c, &opts)
 		add(r.name, p, c, opts, "")
 	}
 	checkGolden(t, "transfers.jsonl", vectors)

@@ -103,8 +103,8 @@ func (c cache) workers() map[engine.Rank]map[piece]bool {
 	return all
 }
 
-// audit returns the first promise that the links break.
-func audit(p, c *engine.Spec, links []plan.Link) error {
+// checkDelivery returns the first way in which the links fail to deliver each piece exactly once.
+func checkDelivery(p, c *engine.Spec, links []plan.Link) error {
 	from, to := caches(p, c)
 	producers, consumers := from.workers(), to.workers()
 	lacking, linked := to.workers(), map[engine.Rank]bool{}

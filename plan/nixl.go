@@ -24,20 +24,33 @@ func (nixl) check(p *pair) {
 	case packsLayers(p.producer.KV.Layout) || packsLayers(p.consumer.KV.Layout):
 		p.refuseLayouts("from pp %d, nixl needs each layer apart, as in HND (LBHNC)", p.p.PP)
 	}
-	if p.p.TP > p.c.TP && p.replicates(p.p.TP) {
-		p.refuseTP(ReplicatedHeads, "nixl cannot read from a larger TP size that exceeds model.kv_heads (%d)", p.heads)
-	}
-	switch {
-	case !p.blocksDiffer():
-	case p.consumer.KV.BlockSize%p.producer.KV.BlockSize != 0:
-		p.refuseBlocks("nixl needs the consumer's to be a multiple of the producer's")
-	case p.p.TP > p.c.TP && !p.mla:
-		p.refuseBlocks("nixl needs them equal when the producer has the larger TP size")
-	}
+	p.checkNIXLRemote(Producer)
 	permutes := slices.Contains(p.consumer.Features, featurePermute) &&
 		layoutName(p.producer.KV.Layout) == "LBHNC" && layoutName(p.consumer.KV.Layout) == "LBNHC"
 	if !permutes {
 		p.checkLayouts(p.p.TP != p.c.TP && !p.replicates(p.p.TP))
+	}
+}
+
+// checkNIXLRemote has the checks that a NIXL worker makes on the side that it reads from or writes to.
+func (p *pair) checkNIXLRemote(remote Side) {
+	local, verb := Consumer, "read from"
+	remoteTP, localTP := p.p.TP, p.c.TP
+	remoteBlock, localBlock := p.producer.KV.BlockSize, p.consumer.KV.BlockSize
+	if remote == Consumer {
+		local, verb = Producer, "write to"
+		remoteTP, localTP = localTP, remoteTP
+		remoteBlock, localBlock = localBlock, remoteBlock
+	}
+	if remoteTP > localTP && p.replicates(remoteTP) {
+		p.refuseTP(ReplicatedHeads, "%s cannot %s a larger TP size that exceeds model.kv_heads (%d)", p.name, verb, p.heads)
+	}
+	switch {
+	case !p.blocksDiffer():
+	case localBlock%remoteBlock != 0:
+		p.refuseBlocks("%s needs the %s's to be a multiple of the %s's", p.name, local, remote)
+	case remoteTP > localTP && !p.mla:
+		p.refuseBlocks("%s needs them equal when the %s has the larger TP size", p.name, remote)
 	}
 }
 

@@ -11,16 +11,7 @@ func (nixlPush) check(p *pair) {
 		p.refuseDCP(DCPMismatch, "nixl-push needs 1 on both")
 	}
 	p.checkSingleConsumerStage()
-	if p.c.TP > p.p.TP && p.replicates(p.c.TP) {
-		p.refuseTP(ReplicatedHeads, "nixl-push cannot write to a larger TP size that exceeds model.kv_heads (%d)", p.heads)
-	}
-	switch {
-	case !p.blocksDiffer():
-	case p.producer.KV.BlockSize%p.consumer.KV.BlockSize != 0:
-		p.refuseBlocks("nixl-push needs the producer's to be a multiple of the consumer's")
-	case p.c.TP > p.p.TP && !p.mla:
-		p.refuseBlocks("nixl-push needs them equal when the consumer has the larger TP size")
-	}
+	p.checkNIXLRemote(Consumer)
 	p.checkLayouts(p.p.TP != p.c.TP && !p.replicates(p.c.TP))
 }
 

@@ -41,8 +41,8 @@ func TestWorkersAreLinkedAsDocumented(t *testing.T) {
 		{"sglang shards MLA over TP", "sglang mla tp=2", "+kv_sharding", "", "0>0 1>0 0>1 1>1"},
 	} {
 		got := plan.New(specs(test.shared, test.producer, test.consumer))
-		if sketch(got.Links) != test.want {
-			t.Errorf("%s: got %s %v, want %s", test.name, sketch(got.Links), got.Reasons, test.want)
+		if formatLinks(got.Links) != test.want {
+			t.Errorf("%s: got %s %v, want %s", test.name, formatLinks(got.Links), got.Reasons, test.want)
 		}
 	}
 }

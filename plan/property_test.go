@@ -119,8 +119,8 @@ func TestAcceptedPlansDeliverEachPieceOnceAndBothViewsAgree(t *testing.T) {
 					return
 				}
 				accepted++
-				if err := audit(p, c, got.Links); err != nil {
-					t.Fatalf("%v\n%s", err, sketch(got.Links))
+				if err := checkDelivery(p, c, got.Links); err != nil {
+					t.Fatalf("%v\n%s", err, formatLinks(got.Links))
 				}
 				checkViews(t, p, c, got.Links)
 			})
@@ -142,14 +142,14 @@ func TestTheModelCatchesPlantedFaults(t *testing.T) {
 		"does not register": func(l []plan.Link) []plan.Link { l[0].Producer.PCP = 1; return l },
 		"candidate":         func(l []plan.Link) []plan.Link { l[0].Candidates = []engine.Rank{{TP: 2}}; return l },
 	} {
-		if err := audit(p, c, plant(plan.New(p, c).Links)); err == nil || !strings.Contains(err.Error(), fault) {
+		if err := checkDelivery(p, c, plant(plan.New(p, c).Links)); err == nil || !strings.Contains(err.Error(), fault) {
 			t.Errorf("planted %q, got %v", fault, err)
 		}
 	}
 }
 
-// equalDCPByTheBook follows the documented rule step by step, for MLA.
-func equalDCPByTheBook(tp, pcp, dcp, consumerTP int) (links []plan.Link) {
+// equalDCPReference follows the documented rule step by step, for MLA.
+func equalDCPReference(tp, pcp, dcp, consumerTP int) (links []plan.Link) {
 	linked := map[engine.Rank]bool{}
 	for d := range consumerTP {
 		first := d * tp / consumerTP
@@ -192,7 +192,7 @@ func TestEqualDCPFollowsItsRuleAtEverySmallSize(t *testing.T) {
 					}
 					p, c := specs(fmt.Sprintf("mla dcp=%d", dcp), fmt.Sprintf("tp=%d pcp=%d", tp, pcp), fmt.Sprintf("tp=%d", consumerTP))
 					links := plan.New(p, c).Links
-					if got, want := sketch(links), sketch(equalDCPByTheBook(tp, pcp, dcp, consumerTP)); got != want {
+					if got, want := formatLinks(links), formatLinks(equalDCPReference(tp, pcp, dcp, consumerTP)); got != want {
 						t.Fatalf("%+v to %+v:\ngot  %s\nwant %s", p.Parallel, c.Parallel, got, want)
 					}
 					checkViews(t, p, c, links)

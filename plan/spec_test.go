@@ -66,9 +66,9 @@ func registrable(s *engine.Spec) bool {
 	return r.Normalize(engine.Limits{}) == nil
 }
 
-// sketch writes links as "producer>consumer", or with "~" for a notification.
+// formatLinks writes links as "producer>consumer", or with "~" for a notification.
 // A rank is its TP rank, after "pp:" and before ".pcp" where those are not 0.
-func sketch(links []plan.Link) string {
+func formatLinks(links []plan.Link) string {
 	rank := func(r engine.Rank) string {
 		text := strconv.Itoa(r.TP)
 		if r.PP > 0 {

@@ -14,6 +14,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/plan"
 )
 
@@ -51,9 +52,7 @@ func object(t testing.TB, text string) map[string]any {
 func checkJSON(t *testing.T, what string, got any, want string) {
 	t.Helper()
 	text, err := json.Marshal(got)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testkit.Check(t, err)
 	if diff := cmp.Diff(object(t, want), object(t, string(text))); diff != "" {
 		t.Errorf("%s (-want +got):\n%s", what, diff)
 	}
@@ -90,9 +89,7 @@ func TestEachConnectorGetsTheRequestsThatItExpects(t *testing.T) {
 			p, c := summaries(test.connector, "dp=4 tp=4", "dp=2 tp=2")
 			random, _ := hex.DecodeString("000102030405060708090a0b0c0d0e0f" + "00000006" + "00000003" + "0000000000000007")
 			got, err := plan.NewTransfer(p, c, plan.TransferOptions{CallbackURL: callback, Rand: bytes.NewReader(random)})
-			if err != nil {
-				t.Fatal(err)
-			}
+			testkit.Check(t, err)
 			if got.TransferID != test.id || got.Order != test.order || got.Producer.DP != 2 || got.Consumer.DP != 1 {
 				t.Errorf("got %s, %s, DP ranks %d and %d", got.TransferID, got.Order, got.Producer.DP, got.Consumer.DP)
 			}
@@ -118,9 +115,7 @@ func TestALegAddsTheDPOffsetAndBracketsAnIPv6Host(t *testing.T) {
 	p, c := summaries("mooncake", "dp=2 offset=4", "offset=3")
 	p.Bootstrap.Host = "2001:db8::1"
 	got, err := plan.NewTransfer(p, c, plan.TransferOptions{ProducerDP: new(1)})
-	if err != nil {
-		t.Fatal(err)
-	}
+	testkit.Check(t, err)
 	if got.Producer.DP != 5 || got.Producer.Headers["X-data-parallel-rank"] != "5" {
 		t.Errorf("the producer's leg is %+v, want DP rank 5", got.Producer)
 	}
@@ -144,9 +139,7 @@ func TestARoomFitsEveryIntegerTypeAndNamesTheProducersRank(t *testing.T) {
 		random := io.MultiReader(append(sources, rand.NewChaCha8([32]byte{1}))...)
 		for range 200 {
 			got, err := plan.NewTransfer(p, c, plan.TransferOptions{Rand: random})
-			if err != nil {
-				t.Fatal(err)
-			}
+			testkit.Check(t, err)
 			room := got.Consumer.Body["bootstrap_room"].(int64)
 			if room < 1 || room > 1<<53-1 || int(room%int64(size)) != got.Producer.DP || got.Producer.Body["bootstrap_room"] != room {
 				t.Fatalf("room %d for DP rank %d of %d", room, got.Producer.DP, size)
@@ -164,9 +157,7 @@ func TestOmittedDPRanksArePickedApartAndIDsAreFresh(t *testing.T) {
 	const draws = 500 // Missing one of nine pairs by chance is rarer than 1 in 10^24.
 	for range draws {
 		got, err := plan.NewTransfer(p, c, plan.TransferOptions{})
-		if err != nil {
-			t.Fatal(err)
-		}
+		testkit.Check(t, err)
 		pairs[[2]int{got.Producer.DP, got.Consumer.DP}], ids[got.TransferID] = true, true
 	}
 	if len(pairs) != 9 || len(ids) != draws {
@@ -174,10 +165,10 @@ func TestOmittedDPRanksArePickedApartAndIDsAreFresh(t *testing.T) {
 	}
 }
 
-// A refusal spoils one transfer between two engines with two DP ranks each.
+// A refusal makes one transfer fail, between two engines with two DP ranks each.
 type refusal struct {
 	connector, name string
-	spoil           func(p, c *engine.Summary, opts *plan.TransferOptions)
+	modify          func(p, c *engine.Summary, opts *plan.TransferOptions)
 	code            engine.Code
 	names           string
 }
@@ -212,7 +203,7 @@ func TestATransferThatCannotWorkSaysWhy(t *testing.T) {
 	for _, test := range refusals() {
 		p, c := summaries(test.connector+" dp=2", "", "")
 		var opts plan.TransferOptions
-		test.spoil(p, c, &opts)
+		test.modify(p, c, &opts)
 		_, err := plan.NewTransfer(p, c, opts)
 		e, ok := errors.AsType[*engine.Error](err)
 		if !ok || e.Code != test.code || !strings.Contains(e.Detail, test.names) ||

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/plan"
 )
 
@@ -16,18 +17,14 @@ import (
 func readVectors[T any](t *testing.T, name string, count int) []T {
 	t.Helper()
 	file, err := os.Open("testdata/" + name)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testkit.Check(t, err)
 	defer file.Close()
 	var vectors []T
 	decoder := json.NewDecoder(file)
 	decoder.DisallowUnknownFields()
 	for decoder.More() {
 		var v T
-		if err := decoder.Decode(&v); err != nil {
-			t.Fatal(err)
-		}
+		testkit.Check(t, decoder.Decode(&v))
 		vectors = append(vectors, v)
 	}
 	if len(vectors) != count {

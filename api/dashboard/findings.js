@@ -1,6 +1,6 @@
 // Restarts and mismatched pairs, which summaries do not show. They are found with a bounded number of further requests.
 
-export const RESTART_WINDOW_MS = 3600_000;
+const RESTART_WINDOW_MS = 3600_000;
 export const MAX_HISTORIES = 30;
 export const MAX_PLANS = 32;
 

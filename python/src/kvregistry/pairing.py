@@ -113,14 +113,7 @@ def _nixl(p: Pair) -> None:
             p.refuse_size("pp_mismatch", "pp", "nixl needs 1 on the producer with DCP")
         elif any(layout in _PACKED_LAYERS for layout in p.layouts):
             p.refuse_layouts(f"from pp {p.p.pp}, nixl needs each layer apart, as in HND (LBHNC)")
-    if p.p.tp > p.c.tp and p.replicates(p.p.tp):
-        rule = f"nixl cannot read from a larger TP size that exceeds model.kv_heads ({p.heads})"
-        p.refuse_size("replicated_heads", "tp", rule)
-    if differ(*p.blocks):
-        if p.blocks[1] % p.blocks[0]:
-            p.refuse_blocks("nixl needs the consumer's to be a multiple of the producer's")
-        elif p.p.tp > p.c.tp and not p.mla:
-            p.refuse_blocks("nixl needs them equal when the producer has the larger TP size")
+    _nixl_remote(p, "producer")
     if "permute_local_kv" not in p.consumer.features or p.layouts != ("LBHNC", "LBNHC"):
         p.check_layouts(p.p.tp != p.c.tp and not p.replicates(p.p.tp))
 
@@ -129,15 +122,23 @@ def _nixl_push(p: Pair) -> None:
     if p.p.dcp > 1 or p.c.dcp > 1:
         _refuse_dcp(p, "nixl-push needs 1 on both")
     p.check_single_consumer_stage()
-    if p.c.tp > p.p.tp and p.replicates(p.c.tp):
-        rule = f"nixl-push cannot write to a larger TP size that exceeds model.kv_heads ({p.heads})"
+    _nixl_remote(p, "consumer")
+    p.check_layouts(p.p.tp != p.c.tp and not p.replicates(p.c.tp))
+
+
+def _nixl_remote(p: Pair, remote: str) -> None:
+    """Makes the checks that a NIXL worker makes on the side that it reads from or writes to."""
+    local, verb = ("consumer", "read from") if remote == "producer" else ("producer", "write to")
+    tp = {"producer": p.p.tp, "consumer": p.c.tp}
+    block = {"producer": p.blocks[0], "consumer": p.blocks[1]}
+    if tp[remote] > tp[local] and p.replicates(tp[remote]):
+        rule = f"{p.name} cannot {verb} a larger TP size that exceeds model.kv_heads ({p.heads})"
         p.refuse_size("replicated_heads", "tp", rule)
     if differ(*p.blocks):
-        if p.blocks[0] % p.blocks[1]:
-            p.refuse_blocks("nixl-push needs the producer's to be a multiple of the consumer's")
-        elif p.c.tp > p.p.tp and not p.mla:
-            p.refuse_blocks("nixl-push needs them equal when the consumer has the larger TP size")
-    p.check_layouts(p.p.tp != p.c.tp and not p.replicates(p.c.tp))
+        if block[local] % block[remote]:
+            p.refuse_blocks(f"{p.name} needs the {local}'s to be a multiple of the {remote}'s")
+        elif tp[remote] > tp[local] and not p.mla:
+            p.refuse_blocks(f"{p.name} needs them equal when the {remote} has the larger TP size")
 
 
 def _mooncake_copy(p: Pair) -> bool:

@@ -52,7 +52,7 @@ def main() -> None:
 
 
 def await_watch(peers: kvregistry.PeerCache, producer: str, boot_id: str) -> None:
-    """Lets the watch's news arrive, as it would long before a restarted engine has loaded its model."""
+    """Waits for the watch to report the boot, as it would long before a restarted engine has loaded its model."""
     peers.table.wait(lambda: any(e.name == producer and e.boot_id == boot_id for e in peers.table.ready()), 60)
 
 
