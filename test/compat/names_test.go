@@ -31,9 +31,10 @@ func broken(released, today []string) (problems []string) {
 		return has
 	}
 	was, is := set(released), set(today)
+	lastGone := "" // A route that is gone is named once, and not again for each of its fields.
 	for _, fact := range slices.Sorted(maps.Keys(was)) {
-		if !is[fact] && !strings.Contains(fact, " requires ") {
-			problems = append(problems, "gone: "+fact)
+		if !is[fact] && !strings.Contains(fact, " requires ") && !strings.HasPrefix(fact, lastGone+" ") {
+			problems, lastGone = append(problems, "gone: "+fact), fact
 		}
 	}
 	for _, fact := range slices.Sorted(maps.Keys(is)) {

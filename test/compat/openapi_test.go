@@ -127,7 +127,7 @@ func TestTheRouteCheckAllowsOnlyAdditions(t *testing.T) {
 		edit{`["in"]`, `[]`, ""},
 		edit{`["x"]`, `["x", "y"]`, ""},
 		edit{`["x"]`, `["y"]`, "gone: put /a query q can be x"},
-		edit{`"put"`, `"post"`, "gone: put /a\n"},
+		edit{`"put"`, `"post"`, "gone: put /a"},
 		edit{`"name": "q"`, `"name": "q", "required": true`, "new: put /a requires q"},
 		edit{`["in"]`, `["in", "optional"]`, "new: put /a request json requires optional"},
 		edit{`, "optional": {}`, ``, "gone: put /a request json.optional"},
