@@ -19,9 +19,9 @@ func childAttributes() *syscall.SysProcAttr {
 	return &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true}
 }
 
-// LoopbackOnly, called first in TestMain, runs the tests again in a network
-// namespace that has only loopback, so that third-party programs can neither
-// reach the network nor be reached. It says so if no namespace can be made.
+// LoopbackOnly runs the tests again in a network namespace that has only
+// loopback, so that third-party programs can neither reach the network nor be
+// reached. It says so if no namespace can be made. Call it first in TestMain.
 func LoopbackOnly() {
 	interfaces, err := net.Interfaces()
 	if err != nil {
