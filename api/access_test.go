@@ -11,6 +11,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/internal/token"
 )
@@ -114,14 +115,14 @@ func TestTokensChangeWithoutARestart(t *testing.T) {
 	if err := os.WriteFile(g.file, nil, 0o600); err != nil {
 		t.Fatal(err)
 	}
-	registrytest.Eventually(t, "the emptied file is noticed", func() bool { return strings.Contains(g.nobody.Log(), "keeping the previous tokens") })
+	testkit.Eventually(t, "the emptied file is noticed", func() bool { return strings.Contains(g.nobody.Log(), "keeping the previous tokens") })
 	g.router.get("engines").is(http.StatusOK)
 
 	secret, err := token.Add(g.file, api.Grant{Name: "new", Role: api.Router, Namespaces: []string{"default"}})
 	if err != nil {
 		t.Fatal(err)
 	}
-	registrytest.Eventually(t, "the new token works", func() bool {
+	testkit.Eventually(t, "the new token works", func() bool {
 		return g.nobody.with("Authorization", "bearer "+secret).get("engines").status == http.StatusOK
 	})
 	g.router.get("engines").refused(http.StatusUnauthorized, engine.CodeUnauthenticated)

@@ -6,7 +6,10 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"log"
+	"net"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/labstack/echo/v4"
@@ -25,10 +28,10 @@ type Options struct {
 	// answers to. "*" stands for any characters.
 	Hosts []string
 
-	Limits       engine.Limits
-	RequestBytes int64
-	// WriteRate is the writes a second in one namespace; twice as many may come at once.
-	WriteRate int
+	Limits          engine.Limits
+	MaxRequestBytes int64
+	// MaxWriteRate is the writes a second in one namespace; twice as many may come at once.
+	MaxWriteRate int
 	// ClientTimeout is how long a client may take to send a request, or to take a reply.
 	ClientTimeout time.Duration
 
@@ -38,13 +41,13 @@ type Options struct {
 // WithDefaults returns o with its zero fields filled in.
 func (o Options) WithDefaults() Options {
 	o.Limits = o.Limits.WithDefaults()
-	o.RequestBytes = cmp.Or(o.RequestBytes, 32<<20)
-	o.WriteRate = cmp.Or(o.WriteRate, 10000)
+	o.MaxRequestBytes = cmp.Or(o.MaxRequestBytes, 32<<20)
+	o.MaxWriteRate = cmp.Or(o.MaxWriteRate, 10000)
 	o.ClientTimeout = cmp.Or(o.ClientTimeout, 30*time.Second)
 	return o
 }
 
-// Server is the HTTP face of one replica.
+// Server serves one replica over HTTP.
 type Server struct {
 	opts     Options
 	registry *registry.Registry
@@ -58,13 +61,15 @@ type Server struct {
 	endStreams context.CancelCauseFunc
 }
 
+const shutdownTimeout = 10 * time.Second
+
 var errStopping = errors.New("this replica is shutting down")
 
 // New returns the API of r.
 func New(r *registry.Registry, opts Options) *Server {
 	opts = opts.WithDefaults()
 	s := &Server{
-		opts: opts, registry: r, echo: echo.New(), metrics: newMetrics(r), rates: newWriteRates(opts.WriteRate),
+		opts: opts, registry: r, echo: echo.New(), metrics: newMetrics(r), rates: newWriteRates(opts.MaxWriteRate),
 		refusals: opts.Log.Sample(&zerolog.BurstSampler{Burst: 100, Period: time.Second}),
 	}
 	s.streams, s.endStreams = context.WithCancelCause(context.Background())
@@ -80,9 +85,16 @@ func New(r *registry.Registry, opts Options) *Server {
 	return s
 }
 
-// HTTPServer returns a server for the API, with the deadlines that bound slow
-// clients. Its Shutdown also ends the watches and the waiting lookups.
-func (s *Server) HTTPServer() *http.Server {
+// ServeHTTP lets a program's own server mount the API. That server then sets
+// the deadlines, and ends the watches by closing their connections.
+func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) { s.echo.ServeHTTP(w, r) }
+
+// Serve answers on l, with deadlines that bound slow clients, until ctx ends. It
+// then ends the watches and waiting lookups, and gives other requests time to finish.
+func (s *Server) Serve(ctx context.Context, l net.Listener) error {
+	if tcp, plain := l.(*net.TCPListener); plain {
+		l = joiningListener{tcp}
+	}
 	server := &http.Server{
 		Handler:        s.echo,
 		ReadTimeout:    s.opts.ClientTimeout,
@@ -90,9 +102,31 @@ func (s *Server) HTTPServer() *http.Server {
 		IdleTimeout:    2 * time.Minute,
 		MaxHeaderBytes: 32 << 10,
 		ConnContext:    rememberConn,
+		ErrorLog:       log.New(httpLog{s.opts.Log.Sample(&zerolog.BurstSampler{Burst: 10, Period: time.Second})}, "", 0),
 	}
 	server.RegisterOnShutdown(func() { s.endStreams(errStopping) })
-	return server
+	served := make(chan error, 1)
+	go func() { served <- server.Serve(l) }()
+	var err error
+	select {
+	case err = <-served:
+	case <-ctx.Done():
+	}
+	s.opts.Log.Info().Msg("shutting down")
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownTimeout)
+	defer cancel()
+	if server.Shutdown(ctx) != nil {
+		return errors.Join(err, server.Close())
+	}
+	return err
+}
+
+// httpLog takes net/http's own complaints, such as failed TLS handshakes.
+type httpLog struct{ log zerolog.Logger }
+
+func (h httpLog) Write(line []byte) (int, error) {
+	h.log.Warn().Msg(strings.TrimSpace(string(line)))
+	return len(line), nil
 }
 
 // ready ignores etcd once the replica has loaded. Were it not to, an outage of

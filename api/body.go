@@ -15,7 +15,7 @@ const bodyCopies = 5
 // readBody ignores the content type, as `curl -d` sends a wrong one. It claims
 // memory as bytes arrive, so that announcing a large body holds none.
 func (s *Server) readBody(c *call) ([]byte, error) {
-	r, most := c.Request(), s.opts.RequestBytes
+	r, most := c.Request(), s.opts.MaxRequestBytes
 	tooLarge := func() error {
 		return engine.Errorf(engine.CodeTooLarge, "the body is over the limit of %d bytes (--max-request-bytes): spread the workers over several leases", most)
 	}
@@ -38,7 +38,8 @@ func (s *Server) readBody(c *call) ([]byte, error) {
 			body = slices.Grow(body, more)
 		}
 		n, err := r.Body.Read(body[len(body):cap(body)])
-		switch body = body[:len(body)+n]; {
+		body = body[:len(body)+n]
+		switch {
 		case int64(len(body)) > most:
 			return nil, tooLarge()
 		case errors.Is(err, io.EOF):

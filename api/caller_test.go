@@ -16,6 +16,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
@@ -86,7 +87,7 @@ type answer struct {
 // do may be called from any goroutine.
 func (c caller) do(method, path string, body any) answer {
 	c.t.Helper()
-	ctx, cancel := context.WithTimeout(c.t.Context(), 3*registrytest.Patience)
+	ctx, cancel := context.WithTimeout(c.t.Context(), 3*testkit.Patience)
 	defer cancel()
 	resp, err := c.open(ctx, method, path, body)
 	if err != nil {
@@ -233,7 +234,8 @@ func (c caller) watch(query string) *watched {
 		defer resp.Body.Close()
 		defer close(w.events)
 		lines, name := bufio.NewScanner(resp.Body), ""
-		for lines.Buffer(nil, 64<<20); lines.Scan(); {
+		lines.Buffer(nil, 64<<20)
+		for lines.Scan() {
 			if field, value, _ := strings.Cut(lines.Text(), ": "); field == "event" {
 				name = value
 			} else if field == "data" {
@@ -248,7 +250,7 @@ func (c caller) watch(query string) *watched {
 
 func (w *watched) next(into any, bookmarks bool) string {
 	w.t.Helper()
-	for timeout := time.After(registrytest.Patience); ; {
+	for timeout := time.After(testkit.Patience); ; {
 		select {
 		case event, ok := <-w.events:
 			if !ok {
@@ -287,7 +289,7 @@ func (c caller) quiet(w *watched) {
 // end waits for the stream to end, and returns how.
 func (w *watched) end() error {
 	w.t.Helper()
-	for timeout := time.After(registrytest.Patience); ; {
+	for timeout := time.After(testkit.Patience); ; {
 		select {
 		case _, ok := <-w.events:
 			if !ok {
@@ -333,6 +335,6 @@ func (c caller) later(path string) <-chan answer {
 	c.t.Helper()
 	before, result := c.metric("kvregistry_waiting_lookups"), make(chan answer, 1)
 	go func() { result <- c.get(path) }()
-	registrytest.Eventually(c.t, "the lookup waits", func() bool { return c.metric("kvregistry_waiting_lookups") != before })
+	testkit.Eventually(c.t, "the lookup waits", func() bool { return c.metric("kvregistry_waiting_lookups") != before })
 	return result
 }

@@ -13,10 +13,7 @@ const httpBuffer = 4096
 
 var heldBuffers = sync.Pool{New: func() any { return new([httpBuffer]byte) }}
 
-// JoinWrites returns a listener on whose connections the API sends a plain
-// HTTP reply in one system call.
-func JoinWrites(l *net.TCPListener) net.Listener { return joiningListener{l} }
-
+// joiningListener gives connections on which a plain HTTP reply takes one system call.
 type joiningListener struct{ *net.TCPListener }
 
 func (l joiningListener) Accept() (net.Conn, error) {
@@ -36,7 +33,8 @@ type joiningConn struct {
 
 func (c *joiningConn) Write(p []byte) (int, error) {
 	hold := c.holdNext && len(p) == httpBuffer
-	if c.holdNext = false; hold {
+	c.holdNext = false
+	if hold {
 		c.held = heldBuffers.Get().(*[httpBuffer]byte)
 		return copy(c.held[:], p), nil
 	}

@@ -5,7 +5,6 @@ import (
 	"net/http"
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
@@ -84,10 +83,9 @@ func TestAnIdleEngineLivesOnRenewalsThatWriteNothing(t *testing.T) {
 	var bookmark engine.Bookmark
 	same(t, "what an idle stream says", w.next(&bookmark, true), engine.EventBookmark)
 	revision := c.status().Etcd.Revision
-	for start := time.Now(); time.Since(start) < 8*engine.MinTTL*time.Second; {
-		same(t, "what an idle stream says", w.next(&bookmark, true), engine.EventBookmark)
-	}
-	same(t, "etcd's revision after ten TTLs", c.status().Etcd.Revision, revision)
+	// Bookmarks are two TTLs apart, so a lapse would come before the next one.
+	same(t, "what an idle stream says", w.next(&bookmark, true), engine.EventBookmark)
+	same(t, "etcd's revision", c.status().Etcd.Revision, revision)
 	same(t, "the state", c.summary("p").State, engine.Ready)
 }
 

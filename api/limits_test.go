@@ -12,6 +12,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/registry"
 )
@@ -30,7 +31,7 @@ func (c caller) dial(format string, args ...any) net.Conn {
 		c.t.Fatal(err)
 	}
 	c.t.Cleanup(func() { _ = conn.Close() })
-	_ = conn.SetDeadline(time.Now().Add(registrytest.Patience))
+	_ = conn.SetDeadline(time.Now().Add(testkit.Patience))
 	if _, err := fmt.Fprintf(conn, format, args...); err != nil {
 		c.t.Fatal(err)
 	}
@@ -40,7 +41,7 @@ func (c caller) dial(format string, args ...any) net.Conn {
 const slowPut = "PUT /v1/namespaces/default/engines/slow HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s"
 
 func TestSizeLimits(t *testing.T) {
-	c := newCaller(t, registrytest.Options{API: api.Options{RequestBytes: 4000, Limits: engine.Limits{Workers: 4, PayloadBytes: 100}}})
+	c := newCaller(t, registrytest.Options{API: api.Options{MaxRequestBytes: 4000, Limits: engine.Limits{Workers: 4, PayloadBytes: 100}}})
 	c.put("p", heavy(4000)).refused(http.StatusRequestEntityTooLarge, engine.CodeTooLarge, "--max-request-bytes")
 	unannounced := io.MultiReader(strings.NewReader(strings.Repeat(" ", 4001)))
 	c.do(http.MethodPut, "engines/p", unannounced).refused(http.StatusRequestEntityTooLarge, engine.CodeTooLarge, "4000")
@@ -51,7 +52,7 @@ func TestSizeLimits(t *testing.T) {
 }
 
 func TestNamespaceLimitsSpareRestartsAndOtherTenants(t *testing.T) {
-	c := newCaller(t, registrytest.Options{Registry: registry.Options{Engines: 2, Bytes: 20000, Namespaces: 2, Watches: 1, Waits: 1}})
+	c := newCaller(t, registrytest.Options{Registry: registry.Options{MaxEngines: 2, MaxBytes: 20000, MaxNamespaces: 2, MaxWatches: 1, MaxWaits: 1}})
 	other := c.in("other")
 	c.register("a", heavy(10000))
 	c.put("b", heavy(10000)).refused(http.StatusRequestEntityTooLarge, engine.CodeTooLarge, "--max-bytes")
@@ -74,10 +75,10 @@ func TestNamespaceLimitsSpareRestartsAndOtherTenants(t *testing.T) {
 }
 
 func TestRenewalsPassWhenWritesAreLimited(t *testing.T) {
-	c := newCaller(t, registrytest.Options{API: api.Options{WriteRate: 1}})
+	c := newCaller(t, registrytest.Options{API: api.Options{MaxWriteRate: 1}})
 	boot := newBoot(1, 1)
 	var last answer
-	registrytest.Eventually(t, "a write is refused", func() bool { last = c.put("p", boot); return last.status != http.StatusOK })
+	testkit.Eventually(t, "a write is refused", func() bool { last = c.put("p", boot); return last.status != http.StatusOK })
 	last.refused(http.StatusTooManyRequests, engine.CodeRateLimited, "--max-write-rate")
 	same(t, "Retry-After", last.header.Get("Retry-After"), "1")
 	for range 20 {
@@ -88,7 +89,7 @@ func TestRenewalsPassWhenWritesAreLimited(t *testing.T) {
 }
 
 func TestRequestsInFlightShareOneMemoryBudget(t *testing.T) {
-	c := newCaller(t, registrytest.Options{Registry: registry.Options{InFlightBytes: 3 << 20}})
+	c := newCaller(t, registrytest.Options{Registry: registry.Options{MaxInFlightBytes: 3 << 20}})
 	boot := heavy(200 << 10)
 	c.register("p", boot)
 	c.put("q", heavy(900<<10)).refused(http.StatusRequestEntityTooLarge, engine.CodeTooLarge, "--max-in-flight-bytes")
@@ -96,14 +97,14 @@ func TestRequestsInFlightShareOneMemoryBudget(t *testing.T) {
 	c.dial(slowPut, 500<<10, "")
 	c.register("p", boot)
 	hog := c.dial(slowPut, 500<<10, strings.Repeat(" ", 400<<10))
-	registrytest.Eventually(t, "the memory is held", func() bool {
+	testkit.Eventually(t, "the memory is held", func() bool {
 		held, _ := strconv.ParseFloat(c.metric("kvregistry_in_flight_bytes"), 64)
 		return held > 2<<20
 	})
 	c.put("p", boot).refused(http.StatusTooManyRequests, engine.CodeRateLimited, "--max-in-flight-bytes")
 	c.renew(boot).is(http.StatusOK)
 	_ = hog.Close()
-	registrytest.Eventually(t, "the memory is given back", func() bool { return c.put("p", boot).status == http.StatusOK })
+	testkit.Eventually(t, "the memory is given back", func() bool { return c.put("p", boot).status == http.StatusOK })
 }
 
 func TestSlowSendersAreDroppedButLongWaitsAreNot(t *testing.T) {
@@ -121,10 +122,10 @@ func TestSlowSendersAreDroppedButLongWaitsAreNot(t *testing.T) {
 }
 
 func TestASlowWatcherIsCutOffAndDelaysNobody(t *testing.T) {
-	c := newCaller(t, registrytest.Options{Registry: registry.Options{WatchBufferBytes: 1 << 20}})
+	c := newCaller(t, registrytest.Options{Registry: registry.Options{MaxWatchBacklog: 1 << 20}})
 	stalled := c.dial("GET /v1/namespaces/default/watch HTTP/1.1\r\nHost: localhost\r\n\r\n")
 	w := c.watch("")
-	registrytest.Eventually(t, "both watch", func() bool { return c.status().Watchers == 2 })
+	testkit.Eventually(t, "both watch", func() bool { return c.status().Watchers == 2 })
 	boot := newBoot(1, 1)
 	boot.Labels = map[string]string{}
 	for i := range 60 {
@@ -136,7 +137,7 @@ func TestASlowWatcherIsCutOffAndDelaysNobody(t *testing.T) {
 		boot.Ready = new(i%2 == 0)
 		w.expect(boot, string(c.register("p", boot).State))
 	}
-	_ = stalled.SetDeadline(time.Now().Add(registrytest.Patience))
+	_ = stalled.SetDeadline(time.Now().Add(testkit.Patience))
 	if _, err := io.Copy(io.Discard, stalled); err != nil {
 		t.Errorf("the stalled watcher's connection was left open: %v", err)
 	}

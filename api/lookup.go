@@ -13,8 +13,8 @@ import (
 func (s *Server) lookup(c *call) error {
 	q := &c.query
 	filter := engine.Rank{DP: q.rank("dp", registry.Any), PP: q.rank("pp", registry.Any), TP: q.rank("tp", registry.Any), PCP: q.rank("pcp", registry.Any)}
-	return s.answer(c, func(ctx context.Context, terms registry.Terms) (registry.Reply, error) {
-		return s.registry.Lookup(ctx, c.namespace, c.name, filter, terms)
+	return s.answer(c, func(ctx context.Context, o registry.LookupOptions) (registry.Workers, registry.Freshness, error) {
+		return s.registry.Lookup(ctx, c.namespace, c.name, filter, o)
 	})
 }
 
@@ -29,34 +29,37 @@ func (s *Server) handshake(c *call) error {
 	h.Rank = engine.Rank{PP: q.rank("pp", 0), TP: q.rank("tp", 0), PCP: q.rank("pcp", 0)}
 	producerDP, consumerDP := q.rank("producer_dp", registry.Any), q.rank("consumer_dp", registry.Any)
 	// The asker's own DP rank may be sent, and means nothing.
-	if h.PeerDP = producerDP; peer == plan.Consumer {
+	h.PeerDP = producerDP
+	if peer == plan.Consumer {
 		h.PeerDP = consumerDP
 	}
-	return s.answer(c, func(ctx context.Context, terms registry.Terms) (registry.Reply, error) {
-		return s.registry.Handshake(ctx, c.namespace, h, terms)
+	return s.answer(c, func(ctx context.Context, o registry.LookupOptions) (registry.Workers, registry.Freshness, error) {
+		return s.registry.Handshake(ctx, c.namespace, h, o)
 	})
 }
 
 // answer does what lookups and handshakes share: pins, waits and ETags.
-func (s *Server) answer(c *call, ask func(context.Context, registry.Terms) (registry.Reply, error)) error {
-	ctx, terms := c.ctx, c.query.terms()
+func (s *Server) answer(c *call, ask func(context.Context, registry.LookupOptions) (registry.Workers, registry.Freshness, error)) error {
+	ctx, o := c.ctx, c.query.lookupOptions()
 	if c.query.err != nil {
 		return c.query.err
 	}
-	if terms.Wait > 0 {
+	if o.Wait > 0 {
 		var done func()
 		ctx, done = s.streamContext(c)
 		defer done()
 	}
-	reply, err := ask(ctx, terms)
-	if c.mark(reply.Trust); err != nil {
+	workers, freshness, err := ask(ctx, o)
+	c.setFreshness(freshness)
+	if err != nil {
 		return err
 	}
-	c.Response().Header()["Etag"] = []string{reply.ETag}
-	if held := c.Request().Header["If-None-Match"]; len(held) > 0 && matches(strings.Join(held, ","), reply.ETag) {
+	etag := `"` + workers.Digest + `"`
+	c.Response().Header()["Etag"] = []string{etag}
+	if held := c.Request().Header["If-None-Match"]; len(held) > 0 && matches(strings.Join(held, ","), etag) {
 		return c.NoContent(http.StatusNotModified)
 	}
-	return s.send(c, reply.Body[:]...)
+	return s.send(c, workers.JSON[:]...)
 }
 
 // matches also takes a tag whose quotes a shell has eaten.

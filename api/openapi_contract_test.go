@@ -36,7 +36,8 @@ func loadContract(t *testing.T) *contract {
 		t.Fatal(err)
 	}
 	c := &contract{operations: map[string]contractOperation{}, compiler: jsonschema.NewCompiler(), shown: map[string]bool{}}
-	if c.doc, err = jsonschema.UnmarshalJSON(bytes.NewReader(data)); err != nil {
+	c.doc, err = jsonschema.UnmarshalJSON(bytes.NewReader(data))
+	if err != nil {
 		t.Fatal(err)
 	}
 	c.compiler.AssertFormat()
@@ -160,7 +161,8 @@ func (c *contract) walk(at string, value any) (err error) {
 		}
 		for name, field := range value {
 			property := pointerTo(at+"/properties", name)
-			if c.shown[property] = true; c.object(property) == nil {
+			c.shown[property] = true
+			if c.object(property) == nil {
 				return fmt.Errorf("%s is not documented", property)
 			}
 			err = errors.Join(err, c.walk(property, field))

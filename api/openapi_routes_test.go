@@ -11,18 +11,14 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/kvregistry/kvregistry/internal/etcd"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/registry"
 )
 
 func TestOpenAPIListsEveryRouteWithItsRoleAndParameters(t *testing.T) {
 	t.Parallel()
-	conn, err := etcd.Embed(t.Context(), etcd.EmbedOptions{Dir: t.TempDir()})
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer conn.Close()
-	reg := registry.Open(conn, registry.Options{})
+	reg, err := registry.Open(t.Context(), registry.Options{DataDir: t.TempDir()})
+	testkit.Check(t, err)
 	defer reg.Close()
 	s := New(reg, Options{})
 

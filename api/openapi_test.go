@@ -9,7 +9,6 @@ import (
 	"io"
 	"maps"
 	"net/http"
-	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"strings"
@@ -21,8 +20,9 @@ import (
 
 	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/etcd"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 	"github.com/kvregistry/kvregistry/internal/token"
 	"github.com/kvregistry/kvregistry/plan"
 	"github.com/kvregistry/kvregistry/registry"
@@ -70,7 +70,7 @@ func (w *witness) send(operation, target string, body []byte) *http.Response {
 		w.t.Fatal(err)
 	}
 	maps.Copy(req.Header, w.header)
-	res, err := (&http.Client{Timeout: registrytest.Patience}).Do(req)
+	res, err := (&http.Client{Timeout: testkit.Patience}).Do(req)
 	if err != nil {
 		w.t.Fatal(err)
 	}
@@ -86,7 +86,8 @@ func (w *witness) try(operation, target string, request jsonObject) (*http.Respo
 	res := w.send(operation, target, sent)
 	defer res.Body.Close()
 	body, err := io.ReadAll(res.Body)
-	if err = cmp.Or(err, w.checkReply(operation, res.StatusCode, res.Header, body)); err == nil && request != nil && res.StatusCode == http.StatusOK {
+	err = cmp.Or(err, w.checkReply(operation, res.StatusCode, res.Header, body))
+	if err == nil && request != nil && res.StatusCode == http.StatusOK {
 		err = w.checkRequest(operation, sent)
 	}
 	if err != nil {
@@ -254,12 +255,14 @@ func (w *witness) access() {
 	guarded := registrytest.Start(w.t, registrytest.Options{TokenFile: file}).URL
 	open := registrytest.Start(w.t, registrytest.Options{}).URL
 	for operation, op := range w.operations {
-		if w.url, w.header = guarded, nil; !strings.HasPrefix(op.template, "/v1/") {
+		w.url, w.header = guarded, nil
+		if !strings.HasPrefix(op.template, "/v1/") {
 			w.want(200, operation, "", nil)
 			continue
 		}
 		w.want(401, operation, "p", nil)
-		if w.header = stranger; strings.Contains(op.template, "{namespace}") {
+		w.header = stranger
+		if strings.Contains(op.template, "{namespace}") {
 			w.want(403, operation, "p", nil)
 		}
 		w.header = admin
@@ -276,7 +279,7 @@ func (w *witness) access() {
 
 func (w *witness) limits() {
 	w.url = registrytest.Start(w.t, registrytest.Options{
-		Registry: registry.Options{QuotaBytes: 256 << 10, Engines: 1, Settle: time.Hour},
+		Registry: registry.Options{QuotaBytes: 256 << 10, MaxEngines: 1, Settle: time.Hour},
 	}).URL
 	w.want(200, "register", "p", w.boot("prefill", 1, 1, nil))
 	w.want(200, "get", "p", nil)
@@ -289,21 +292,17 @@ func (w *witness) limits() {
 }
 
 func (w *witness) outage() {
-	conn, err := etcd.Embed(w.t.Context(), etcd.EmbedOptions{Dir: w.t.TempDir()})
-	if err != nil {
-		w.t.Fatal(err)
-	}
-	stopEtcd := sync.OnceFunc(func() { conn.Close() })
-	defer stopEtcd()
-	reg := registry.Open(conn, registry.Options{})
-	defer reg.Close()
-	server := httptest.NewServer(api.New(reg, api.Options{}).HTTPServer().Handler)
-	defer server.Close()
-	<-reg.Loaded()
-	w.url = server.URL
+	cluster, err := testcluster.Start(w.t.Context(), testcluster.Options{Members: 1, Direct: true})
+	testkit.Check(w.t, err)
+	defer cluster.Close()
+	w.url = registrytest.Start(w.t, registrytest.Options{EtcdEndpoints: cluster.URLs()}).URL
+	testkit.Eventually(w.t, "the replica has read etcd", func() bool {
+		_, err := testkit.Get(w.t.Context(), w.url+"/readyz")
+		return err == nil
+	})
 	w.want(200, "register", "p", w.boot("prefill", 1, 1, nil))
-	stopEtcd()
-	registrytest.Eventually(w.t, "replies are stale", func() bool { return w.want(200, "get", "p", nil).Get(engine.HeaderStale) != "" })
+	cluster.KillEtcd()
+	testkit.Eventually(w.t, "replies are stale", func() bool { return w.want(200, "get", "p", nil).Get(engine.HeaderStale) != "" })
 	w.want(503, "get", "nobody", nil)
 	w.want(200, "status", "", nil)
 }

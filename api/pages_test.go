@@ -27,7 +27,8 @@ func TestEveryFileOfTheDashboardIsServedWithItsTypeAndPolicy(t *testing.T) {
 		if res.ContentLength != info.Size() || res.Header.Get("Content-Type") == "" || !strings.Contains(res.Header.Get("Content-Security-Policy"), "frame-ancestors 'none'") {
 			t.Errorf("%s: %s with %v", path, res.Status, res.Header)
 		}
-		if res, err = c.with("If-None-Match", res.Header.Get("ETag")).open(t.Context(), http.MethodGet, path, nil); err != nil || res.StatusCode != http.StatusNotModified {
+		res, err = c.with("If-None-Match", res.Header.Get("ETag")).open(t.Context(), http.MethodGet, path, nil)
+		if err != nil || res.StatusCode != http.StatusNotModified {
 			t.Fatalf("%s again: %v %v", path, res, err)
 		}
 		res.Body.Close()

@@ -12,7 +12,7 @@ func (s *Server) plan(c *call) error {
 	if err != nil {
 		return err
 	}
-	return s.reply(c, plan.New(&pair[0].Summary.Spec, &pair[1].Summary.Spec))
+	return s.reply(c, plan.New(&pair[0].Summary().Spec, &pair[1].Summary().Spec))
 }
 
 func (s *Server) transfer(c *call) error {
@@ -33,7 +33,7 @@ func (s *Server) transfer(c *call) error {
 	if err != nil {
 		return err
 	}
-	transfer, err := plan.NewTransfer(&pair[0].Summary, &pair[1].Summary, plan.TransferOptions{
+	transfer, err := plan.NewTransfer(pair[0].Summary(), pair[1].Summary(), plan.TransferOptions{
 		ProducerDP: req.ProducerDP, ConsumerDP: req.ConsumerDP, CallbackURL: req.CallbackURL,
 	})
 	if err != nil {

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"net"
 	"net/url"
 	"slices"
@@ -27,7 +28,8 @@ func (q *query) parse(raw string, known []string) (err error) {
 	if raw == "" {
 		return nil
 	}
-	if q.values, err = url.ParseQuery(raw); err != nil {
+	q.values, err = url.ParseQuery(raw)
+	if err != nil {
 		return engine.Errorf(engine.CodeInvalid, "the query string is malformed (%.200s): percent-encode its values", err.Error())
 	}
 	for name, values := range q.values {
@@ -98,18 +100,20 @@ func (q *query) consistency() registry.Consistency {
 	return q.choice("consistency", "fresh", "cached") == "cached"
 }
 
-func (q *query) terms() registry.Terms {
-	t := registry.Terms{Consistency: q.consistency(), BootID: q.bootID(), Version: q.text("version")}
-	if value := q.text("wait"); value != "" {
-		var err error
-		if t.Wait, err = time.ParseDuration(value); err != nil {
-			t.Wait, err = time.ParseDuration(value + "s")
-		}
-		if err != nil || t.Wait < 0 || t.Wait > maxWait {
-			q.reject("wait", value, "a time of at most 60s, such as 5s or 500ms")
-		}
+func (q *query) lookupOptions() registry.LookupOptions {
+	return registry.LookupOptions{Consistency: q.consistency(), BootID: q.bootID(), Version: q.text("version"), Wait: q.wait()}
+}
+
+func (q *query) wait() time.Duration {
+	value := cmp.Or(q.text("wait"), "0")
+	wait, err := time.ParseDuration(value)
+	if err != nil {
+		wait, err = time.ParseDuration(value + "s")
 	}
-	return t
+	if err != nil || wait < 0 || wait > maxWait {
+		q.reject("wait", value, "a time of at most 60s, such as 5s or 500ms")
+	}
+	return wait
 }
 
 func (q *query) filter() registry.Filter {
@@ -139,7 +143,8 @@ func (q *query) filter() registry.Filter {
 	if address := q.text("address"); address != "" {
 		host, port, _ := net.SplitHostPort(address)
 		n, err := strconv.ParseUint(port, 10, 16)
-		if f.Address = (engine.HostPort{Host: host, Port: int(n)}); err != nil || host == "" {
+		f.Address = engine.HostPort{Host: host, Port: int(n)}
+		if err != nil || host == "" {
 			q.reject("address", address, "HOST:PORT")
 		}
 	}

@@ -8,57 +8,57 @@ import (
 )
 
 // engines reads the engines that the query's filter selects.
-func (s *Server) engines(c *call) ([]*registry.Boot, registry.Trust, error) {
+func (s *Server) engines(c *call) ([]registry.Engine, registry.Freshness, error) {
 	filter, consistency := c.query.filter(), c.query.consistency()
 	if c.query.err != nil {
-		return nil, registry.Trust{}, c.query.err
+		return nil, registry.Freshness{}, c.query.err
 	}
-	boots, trust, err := s.registry.Engines(c.namespace, filter, consistency)
-	c.mark(trust)
-	return boots, trust, err
+	engines, freshness, err := s.registry.Engines(c.namespace, filter, consistency)
+	c.setFreshness(freshness)
+	return engines, freshness, err
 }
 
 // named reads engines by name.
-func (s *Server) named(c *call, names ...string) ([]*registry.Boot, registry.Trust, error) {
+func (s *Server) named(c *call, names ...string) ([]registry.Engine, registry.Freshness, error) {
 	consistency := c.query.consistency()
 	if c.query.err != nil {
-		return nil, registry.Trust{}, c.query.err
+		return nil, registry.Freshness{}, c.query.err
 	}
-	boots, trust, err := s.registry.Get(c.namespace, consistency, names...)
-	c.mark(trust)
-	return boots, trust, err
+	engines, freshness, err := s.registry.Get(c.namespace, consistency, names...)
+	c.setFreshness(freshness)
+	return engines, freshness, err
 }
 
 func (s *Server) list(c *call) error {
-	boots, trust, err := s.engines(c)
+	engines, freshness, err := s.engines(c)
 	if err != nil {
 		return err
 	}
-	return s.send(c, append(listPieces(boots, trust.Settled), newline)...)
+	return s.send(c, append(listPieces(engines, freshness.Settled), newline)...)
 }
 
 func (s *Server) get(c *call) error {
-	boots, _, err := s.named(c, c.name)
+	engines, _, err := s.named(c, c.name)
 	if err != nil {
 		return err
 	}
-	return s.send(c, boots[0].JSON, newline)
+	return s.send(c, engines[0].JSON(), newline)
 }
 
 func (s *Server) ranks(c *call) error {
-	boots, trust, err := s.named(c, c.name)
+	engines, freshness, err := s.named(c, c.name)
 	if err != nil {
 		return err
 	}
-	return s.reply(c, s.registry.Ranks(c.ctx, boots[0], trust))
+	return s.reply(c, s.registry.Ranks(c.ctx, engines[0], freshness))
 }
 
 func (s *Server) history(c *call) error {
-	boots, _, err := s.named(c, c.name)
+	engines, _, err := s.named(c, c.name)
 	if err != nil {
 		return err
 	}
-	return s.reply(c, s.registry.History(boots[0]))
+	return s.reply(c, s.registry.History(engines[0]))
 }
 
 func (s *Server) namespaces(c *call) error {
@@ -66,8 +66,9 @@ func (s *Server) namespaces(c *call) error {
 	if c.query.err != nil {
 		return c.query.err
 	}
-	all, trust, err := s.registry.Namespaces(consistency)
-	if c.mark(trust); err != nil {
+	all, freshness, err := s.registry.Namespaces(consistency)
+	c.setFreshness(freshness)
+	if err != nil {
 		return err
 	}
 	all = slices.DeleteFunc(all, func(n engine.Namespace) bool { return c.grant != nil && !c.grant.covers(n.Name) })

@@ -9,7 +9,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/etcd"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/registry"
 )
 
@@ -17,15 +17,10 @@ import (
 // handler is called with another client address.
 func TestLoopbackHostsAreRefusedFromAnotherMachine(t *testing.T) {
 	t.Parallel()
-	conn, err := etcd.Embed(t.Context(), etcd.EmbedOptions{Dir: t.TempDir()})
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer conn.Close()
-	r := registry.Open(conn, registry.Options{})
+	r, err := registry.Open(t.Context(), registry.Options{DataDir: t.TempDir()})
+	testkit.Check(t, err)
 	defer r.Close()
-	<-r.Loaded()
-	handler := api.New(r, api.Options{}).HTTPServer().Handler
+	handler := api.New(r, api.Options{})
 	put := func(client string, edit func(*engine.Registration)) answer {
 		boot := newBoot(1, 1)
 		edit(&boot)

@@ -41,14 +41,14 @@ func (s *Server) send(c *call, pieces ...[]byte) error {
 		if err := s.reserve(c, int64(size)); err != nil {
 			return err
 		}
-		s.hurry(c)
+		s.extendWriteDeadline(c)
 	}
 	write(c, http.StatusOK, "application/json", pieces...)
 	return nil
 }
 
-// hurry gives the client its timeout, from now, to take what is written.
-func (s *Server) hurry(c *call) {
+// extendWriteDeadline gives the client its timeout, from now, to take what is written.
+func (s *Server) extendWriteDeadline(c *call) {
 	_ = http.NewResponseController(c.Response().Writer).SetWriteDeadline(time.Now().Add(s.opts.ClientTimeout))
 }
 
@@ -74,24 +74,24 @@ func sizeOf(pieces [][]byte) (n int) {
 	return n
 }
 
-// mark says how far the answer can be trusted, be it a reply or a refusal.
-func (c *call) mark(t registry.Trust) {
-	if t.Stale > 0 {
-		c.Response().Header().Set(engine.HeaderStale, strconv.Itoa(int(math.Ceil(t.Stale.Seconds()))))
+// setFreshness says how far the answer can be trusted, be it a reply or a refusal.
+func (c *call) setFreshness(f registry.Freshness) {
+	if f.Stale > 0 {
+		c.Response().Header().Set(engine.HeaderStale, strconv.Itoa(int(math.Ceil(f.Stale.Seconds()))))
 	}
-	if !t.Settled {
+	if !f.Settled {
 		c.Response().Header().Set(engine.HeaderSettled, "false")
 	}
 }
 
 // listPieces is the JSON of an engine.List.
-func listPieces(boots []*registry.Boot, settled bool) [][]byte {
-	pieces := append(make([][]byte, 0, 2*len(boots)+3), []byte(`{"engines":[`))
-	for i, b := range boots {
+func listPieces(engines []registry.Engine, settled bool) [][]byte {
+	pieces := append(make([][]byte, 0, 2*len(engines)+3), []byte(`{"engines":[`))
+	for i, e := range engines {
 		if i > 0 {
 			pieces = append(pieces, comma)
 		}
-		pieces = append(pieces, b.JSON)
+		pieces = append(pieces, e.JSON())
 	}
 	return append(pieces, []byte(`],"settled":`+strconv.FormatBool(settled)+`}`))
 }

@@ -18,23 +18,26 @@ type targetGroup struct {
 
 // targets lists each endpoint once, under the first name that has it.
 func (s *Server) targets(c *call) error {
-	boots, trust, err := s.engines(c)
+	engines, freshness, err := s.engines(c)
 	if err != nil {
 		return err
 	}
-	if !trust.Settled {
+	if !freshness.Settled {
 		// Prometheus keeps its last list on an error, and would take a short one at its word.
 		return engine.Errorf(engine.CodeUnavailable, "the registry is not settled, so live engines may be missing: keep the last list")
 	}
 	var groups []targetGroup
-	seen := map[engine.HostPort]bool{}
-	for _, b := range boots {
-		e := &b.Summary
+	seen := map[string]bool{}
+	for _, listed := range engines {
+		e := listed.Summary()
 		addr, ok := e.EndpointAddress()
-		if !ok || seen[addr] || e.Reason == engine.ReasonEndpointTaken && e.State == engine.Unready {
+		target := net.JoinHostPort(addr.Host, strconv.Itoa(addr.Port))
+		// Prometheus scrapes an address, whatever the scheme and path of its endpoints.
+		endpoint := engine.CanonicalEndpoint("http://" + target)
+		if !ok || seen[endpoint] || e.EndpointTaken() {
 			continue
 		}
-		seen[addr] = true
+		seen[endpoint] = true
 		const meta = "__meta_kvregistry_"
 		labels := map[string]string{
 			meta + "namespace": e.Namespace, meta + "engine": e.Name, meta + "boot_id": e.BootID, meta + "state": string(e.State),
@@ -46,7 +49,7 @@ func (s *Server) targets(c *call) error {
 		for _, key := range slices.Sorted(maps.Keys(e.Labels)) {
 			labels[meta+"label_"+strings.Map(labelRune, key)] = e.Labels[key]
 		}
-		groups = append(groups, targetGroup{[]string{net.JoinHostPort(addr.Host, strconv.Itoa(addr.Port))}, labels})
+		groups = append(groups, targetGroup{[]string{target}, labels})
 	}
 	return s.reply(c, groups)
 }

@@ -25,11 +25,12 @@ func (s *Server) watch(c *call) error {
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
 	control := http.NewResponseController(c.Response().Writer)
-	watcher, trust, err := s.registry.Watch(c.namespace, filter, consistency, func() {
+	watcher, freshness, err := s.registry.Watch(c.namespace, filter, consistency, func() {
 		end(os.ErrDeadlineExceeded)
 		_ = control.SetWriteDeadline(time.Now()) // This ends a write that is blocked.
 	})
-	if c.mark(trust); err != nil {
+	c.setFreshness(freshness)
+	if err != nil {
 		return err
 	}
 	defer watcher.Close()
@@ -62,7 +63,7 @@ func (s *Server) watch(c *call) error {
 		s.metrics.cutOffs.Inc()
 		s.refusals.Warn().Str("namespace", c.namespace).Str("client", c.Request().RemoteAddr).Msg("cut off a slow watcher")
 	} else {
-		s.hurry(c) // The stream's proper end is still to be written.
+		s.extendWriteDeadline(c) // The stream's proper end is still to be written.
 	}
 	return nil
 }
@@ -72,7 +73,7 @@ func (s *Server) deliver(c *call, events []*registry.Event) error {
 	if len(events) == 0 {
 		return nil
 	}
-	s.hurry(c)
+	s.extendWriteDeadline(c)
 	w := c.Response().Writer
 	for _, event := range events {
 		// A failed write fails all that follow it, and the flush.

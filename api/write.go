@@ -15,9 +15,9 @@ import (
 
 var conflictCodes = []engine.Code{engine.CodeRankConflict, engine.CodeSpecConflict, engine.CodeSuperseded}
 
-// steady is the context of a write, which goes on when its caller hangs up: a
+// detachedContext is the context of a write, which goes on when its caller hangs up: a
 // dying process may not wait to hear that its release was taken.
-func (c *call) steady() context.Context { return context.WithoutCancel(c.ctx) }
+func (c *call) detachedContext() context.Context { return context.WithoutCancel(c.ctx) }
 
 func (s *Server) register(c *call) error {
 	if err := s.rates.take(c.namespace); err != nil {
@@ -34,8 +34,8 @@ func (s *Server) register(c *call) error {
 	if err != nil {
 		return err
 	}
-	// Not steady: a caller that gave up will retry, and a queue of abandoned registrations would delay it.
-	b, ttl, err := s.registry.Register(c.ctx, c.namespace, c.name, reg, c.caller())
+	// Not detached: a caller that gave up will retry, and a queue of abandoned registrations would delay it.
+	e, ttl, err := s.registry.Register(c.ctx, c.namespace, c.name, reg, c.caller())
 	if code := engine.CodeOf(err); slices.Contains(conflictCodes, code) {
 		s.metrics.conflicts.WithLabelValues(string(code)).Inc()
 		s.refusals.Warn().Str("namespace", c.namespace).Str("engine", c.name).Err(err).Msg("a registration was refused")
@@ -43,7 +43,7 @@ func (s *Server) register(c *call) error {
 	if err != nil {
 		return err
 	}
-	write(c, http.StatusOK, "application/json", []byte(`{"engine":`), b.JSON, []byte(`,"ttl_seconds":`+strconv.Itoa(ttl)+"}\n"))
+	write(c, http.StatusOK, "application/json", []byte(`{"engine":`), e.JSON(), []byte(`,"ttl_seconds":`+strconv.Itoa(ttl)+"}\n"))
 	return nil
 }
 
@@ -52,7 +52,7 @@ func (s *Server) renew(c *call) error {
 	if err != nil {
 		return err
 	}
-	renewed, err := s.registry.Renew(c.steady(), c.namespace, lease)
+	renewed, err := s.registry.Renew(c.detachedContext(), c.namespace, lease)
 	if err != nil {
 		return err
 	}
@@ -65,7 +65,7 @@ func (s *Server) release(c *call) error {
 	if err := cmp.Or(err, c.query.err); err != nil {
 		return err
 	}
-	if err := s.registry.Release(c.steady(), c.namespace, lease, reason == engine.ReasonCrashed); err != nil {
+	if err := s.registry.Release(c.detachedContext(), c.namespace, lease, reason == engine.ReasonCrashed); err != nil {
 		return err
 	}
 	return c.NoContent(http.StatusNoContent)
@@ -75,7 +75,7 @@ func (s *Server) drain(c *call) error { return s.setDrain(c, "drain", s.registry
 
 func (s *Server) undrain(c *call) error { return s.setDrain(c, "undrain", s.registry.Undrain) }
 
-func (s *Server) setDrain(c *call, operation string, apply func(context.Context, string, string, engine.DrainRequest, registry.Caller) (*registry.Boot, error)) error {
+func (s *Server) setDrain(c *call, operation string, apply func(context.Context, string, string, engine.DrainRequest, registry.Caller) (registry.Engine, error)) error {
 	var body struct {
 		engine.DrainRequest
 		BootID *string `json:"boot_id"`
@@ -88,19 +88,20 @@ func (s *Server) setDrain(c *call, operation string, apply func(context.Context,
 	}
 	req := body.DrainRequest
 	if body.BootID != nil {
-		if req.BootID = *body.BootID; req.BootID == "" {
+		req.BootID = *body.BootID
+		if req.BootID == "" {
 			return errEmptyBootID()
 		}
 	}
 	if err := req.Normalize(); err != nil {
 		return err
 	}
-	b, err := apply(c.steady(), c.namespace, c.name, req, c.caller())
+	e, err := apply(c.detachedContext(), c.namespace, c.name, req, c.caller())
 	s.audit(c, req.BootID, err).Str("reason", req.Reason).Bool("sticky", req.Sticky).Msg(operation)
 	if err != nil {
 		return err
 	}
-	return s.send(c, b.JSON, newline)
+	return s.send(c, e.JSON(), newline)
 }
 
 func (s *Server) evict(c *call) error {
@@ -111,7 +112,7 @@ func (s *Server) evict(c *call) error {
 	if err := cmp.Or(c.query.err, s.rates.take(c.namespace)); err != nil {
 		return err
 	}
-	err := s.registry.Evict(c.steady(), c.namespace, c.name, bootID)
+	err := s.registry.Evict(c.detachedContext(), c.namespace, c.name, bootID)
 	s.audit(c, bootID, err).Msg("evict")
 	if err != nil {
 		return err

@@ -58,7 +58,8 @@ func (l *Leases) Grant(ctx context.Context, id ID, ttl int) (int, error) {
 		if err == nil {
 			return int(resp.TTL), nil
 		}
-		if err = rpctypes.Error(err); !errors.Is(err, rpctypes.ErrLeaseExist) {
+		err = rpctypes.Error(err)
+		if !errors.Is(err, rpctypes.ErrLeaseExist) {
 			return 0, fmt.Errorf("granting a lease: %w", err)
 		}
 		if granted, err := l.Renew(ctx, id); !errors.Is(err, ErrNotFound) {
@@ -86,7 +87,8 @@ func (l *Leases) Revoke(ctx context.Context, id ID) error {
 	_, err := retry.Hedge(ctx, writeHedge, func(ctx context.Context) (*pb.LeaseRevokeResponse, error) {
 		return l.client.LeaseRevoke(ctx, &pb.LeaseRevokeRequest{ID: int64(id)})
 	})
-	if err = rpctypes.Error(err); err != nil && !errors.Is(err, rpctypes.ErrLeaseNotFound) {
+	err = rpctypes.Error(err)
+	if err != nil && !errors.Is(err, rpctypes.ErrLeaseNotFound) {
 		return fmt.Errorf("revoking a lease: %w", err)
 	}
 	return nil

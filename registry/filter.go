@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
 // Filter selects engines. Zero fields select all.
@@ -39,22 +41,22 @@ func (f *Filter) fitsSpec(s *engine.Spec) bool {
 	return true
 }
 
-func (f *Filter) fits(b *Boot) bool {
+func (f *Filter) fits(b *view.Boot) bool {
 	s := &b.Summary
 	switch {
 	case len(f.States) == 0 && s.State == engine.Down,
 		len(f.States) > 0 && !slices.Contains(f.States, s.State),
 		!f.fitsSpec(&s.Spec),
-		f.EngineID != "" && !hasSorted(b.engineIDs, f.EngineID),
-		f.Host != "" && !b.runsOn(engine.CanonicalHost(f.Host)),
-		f.Address.Host != "" && !b.listensOn(engine.CanonicalHost(f.Address.Host), f.Address.Port):
+		f.EngineID != "" && !view.HasSorted(b.EngineIDs, f.EngineID),
+		f.Host != "" && !runsOn(b, engine.CanonicalHost(f.Host)),
+		f.Address.Host != "" && !listensOn(b, engine.CanonicalHost(f.Address.Host), f.Address.Port):
 		return false
 	}
 	return true
 }
 
 // servers are the addresses in the spec.
-func (b *Boot) servers() (all []engine.HostPort) {
+func servers(b *view.Boot) (all []engine.HostPort) {
 	if addr, ok := b.Summary.EndpointAddress(); ok {
 		all = append(all, addr)
 	}
@@ -64,16 +66,16 @@ func (b *Boot) servers() (all []engine.HostPort) {
 	return all
 }
 
-func (b *Boot) runsOn(host string) bool {
+func runsOn(b *view.Boot, host string) bool {
 	return slices.ContainsFunc(b.Summary.Hosts, func(h string) bool { return engine.CanonicalHost(h) == host }) ||
-		slices.ContainsFunc(b.servers(), func(a engine.HostPort) bool { return engine.CanonicalHost(a.Host) == host })
+		slices.ContainsFunc(servers(b), func(a engine.HostPort) bool { return engine.CanonicalHost(a.Host) == host })
 }
 
-func (b *Boot) listensOn(host string, port int) bool {
+func listensOn(b *view.Boot, host string, port int) bool {
 	has := func(h string, ports map[string]int) bool {
 		return slices.Contains(slices.Collect(maps.Values(ports)), port) && engine.CanonicalHost(h) == host
 	}
-	return slices.ContainsFunc(b.servers(), func(a engine.HostPort) bool { return a.Port == port && engine.CanonicalHost(a.Host) == host }) ||
-		slices.ContainsFunc(b.members, func(m *member) bool { return has(m.Host, m.Ports) }) ||
-		slices.ContainsFunc(b.record.Replicas, func(r engine.Replica) bool { return has(r.Host, r.Ports) })
+	return slices.ContainsFunc(servers(b), func(a engine.HostPort) bool { return a.Port == port && engine.CanonicalHost(a.Host) == host }) ||
+		slices.ContainsFunc(b.Workers, func(w *store.WorkerMeta) bool { return has(w.Host, w.Ports) }) ||
+		slices.ContainsFunc(b.Record.Replicas, func(r engine.Replica) bool { return has(r.Host, r.Ports) })
 }

@@ -24,10 +24,9 @@ func TestNewerOrForeignDataIsRefusedAndLeftAlone(t *testing.T) {
 			r := newRig(t, etcd.EmbedOptions{}).open(registry.Options{})
 			_, err := r.conn.KV.Put(t.Context(), "/kvregistry/view/head", head)
 			r.check(err)
-			starting := registry.Open(r.conn, registry.Options{})
-			defer starting.Close()
-			for _, replica := range []*registry.Registry{r.Registry, starting} {
-				if err := <-replica.Failed(); !strings.Contains(err.Error(), want) {
+			_, starting := registry.OpenOn(t.Context(), r.conn, registry.Options{})
+			for _, err := range []error{<-r.Failed(), starting} {
+				if err == nil || !strings.Contains(err.Error(), want) {
 					t.Errorf("got %v", err)
 				}
 			}
@@ -73,11 +72,11 @@ func (r *rig) readAll() map[string]reading {
 	all := map[string]reading{}
 	for _, b := range boots {
 		one := reading{History: r.History(b)}
-		r.check(json.Unmarshal(b.JSON, &one.Summary))
-		if b.Summary.State != engine.Down {
-			one.Workers = r.workers(b.Summary.Name)
+		r.check(json.Unmarshal(b.JSON(), &one.Summary))
+		if b.Summary().State != engine.Down {
+			one.Workers = r.workers(b.Summary().Name)
 		}
-		all[b.Summary.Name] = one
+		all[b.Summary().Name] = one
 	}
 	return all
 }

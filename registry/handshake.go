@@ -5,6 +5,9 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/plan"
+	"github.com/kvregistry/kvregistry/registry/internal/cache"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
 // Handshake is one worker's question: whom do I talk to?
@@ -22,51 +25,53 @@ type Handshake struct {
 
 // Handshake returns the asker's share of the plan with the peers' data. It
 // refuses as Lookup does, and with CodeIncompatible.
-func (r *Registry) Handshake(ctx context.Context, namespace string, h Handshake, terms Terms) (Reply, error) {
-	return r.resolve(ctx, terms, func(v *view) (target, topic, error) {
-		at, dp := ref{namespace, h.Peer}, h.PeerDP
+func (r *Registry) Handshake(ctx context.Context, namespace string, h Handshake, o LookupOptions) (Workers, Freshness, error) {
+	return r.resolver.resolve(ctx, o, func(s *view.EtcdState) (_ selection, waitOn topic, err error) {
+		at := store.Ref{Namespace: namespace, Name: h.Peer}
 		if h.PeerEngineID != "" {
-			var err error
-			if at.name, err = v.owner(at, h.PeerEngineID); err != nil {
-				return target{}, topicIf(engine.CodeOf(err) == engine.CodeNotFound, topic{ref{namespace: namespace}, h.PeerEngineID}), err
+			at.Name, err = nameOfEngineID(s, at, h.PeerEngineID)
+			if engine.CodeOf(err) == engine.CodeNotFound {
+				waitOn = topic{namespace: namespace, engineID: h.PeerEngineID}
+			}
+			if err != nil {
+				return selection{}, waitOn, err
 			}
 		}
-		peer := v.boot(at)
-		if waitable, err := terms.check(at, peer); err != nil {
-			return target{}, topicIf(waitable, topic{ref: at}), err
+		peer, waitOn, err := o.find(s, at)
+		if err != nil {
+			return selection{}, waitOn, err
 		}
 		// Only the asker's spec matters, so one that has lost its lease may still ask.
-		self := ref{namespace, h.Asker}
-		asker := v.boot(self)
+		self := store.Ref{Namespace: namespace, Name: h.Asker}
+		asker := s.Boot(self)
 		if asker == nil {
-			return target{}, topic{ref: self}, unknown(self)
+			return selection{}, topic{namespace: namespace, name: h.Asker}, unknown(self)
 		}
-		dp, err := h.peerDP(peer, dp)
+		key := cache.Key{Group: peer.CacheGroup, Rank: h.Rank, Side: h.Side}
+		key.Rank.DP, err = h.peerDP(peer)
 		if err != nil {
-			return target{}, topic{}, err
+			return selection{}, topic{}, err
 		}
-		rank := h.Rank
-		rank.DP = dp
-		return target{boot: peer, asker: asker, key: cacheKey{shelf: peer.shelf, rank: rank, side: h.Side, asker: asker.shape}}, topic{ref: at}, nil
+		return selection{boot: peer, asker: asker, key: key}, waitOn, nil
 	})
 }
 
-// owner returns the name whose current boot has an engine id. at.name, if
-// given, is the only name considered.
-func (v *view) owner(at ref, id string) (string, error) {
-	var live, ended, former *Boot
-	if s := v.spaces[at.namespace]; s != nil {
-		for _, e := range s.engineIDs[id] {
-			switch b := e.boot; {
-			case at.name != "" && e.name != at.name:
-			case !hasSorted(b.engineIDs, id) && !hasSorted(b.record.Boot.EngineIDs, id):
+// nameOfEngineID returns the name whose current boot has an engine id. at.Name,
+// if given, is the only name considered.
+func nameOfEngineID(s *view.EtcdState, at store.Ref, id string) (string, error) {
+	var live, ended, former *view.Boot
+	if n := s.Namespaces[at.Namespace]; n != nil {
+		for _, e := range n.WithEngineID(id) {
+			switch b := e.Boot; {
+			case at.Name != "" && e.Name != at.Name:
+			case !view.HasSorted(b.EngineIDs, id) && !view.HasSorted(b.Record.Boot.EngineIDs, id):
 				former = b
 			case b.Summary.State == engine.Down:
 				if ended == nil || b.Summary.Generation > ended.Summary.Generation {
 					ended = b
 				}
 			case live != nil:
-				return "", engine.Errorf(engine.CodeInvalid, "peer_engine_id is %q, which both %s and %s use: give the peer's name as well, and give each engine its own id", id, live.Summary.Name, e.name)
+				return "", engine.Errorf(engine.CodeInvalid, "peer_engine_id is %q, which both %s and %s use: give the peer's name as well, and give each engine its own id", id, live.Summary.Name, e.Name)
 			default:
 				live = b
 			}
@@ -78,80 +83,60 @@ func (v *view) owner(at ref, id string) (string, error) {
 	case ended != nil:
 		return ended.Summary.Name, nil
 	case former != nil:
-		for _, past := range former.record.Past {
-			if hasSorted(past.EngineIDs, id) {
+		for _, past := range former.Record.Past {
+			if view.HasSorted(past.EngineIDs, id) {
 				return "", superseded(former, past.BootID)
 			}
 		}
 	}
-	return "", notHeld{engine.Errorf(engine.CodeNotFound, "no engine in namespace %s has the engine id %q: check that the peer has registered, and under which name", at.namespace, id)}
+	return "", uncertain{engine.Errorf(engine.CodeNotFound, "no engine in namespace %s has the engine id %q: check that the peer has registered, and under which name", at.Namespace, id)}
 }
 
 // peerDP picks the peer's DP rank. It never falls back on the asker's own.
-func (h *Handshake) peerDP(peer *Boot, dp int) (int, error) {
-	field, size := "producer_dp", peer.Summary.Parallel.DP
+func (h *Handshake) peerDP(peer *view.Boot) (int, error) {
+	field, name, size := "producer_dp", peer.Summary.Name, peer.Summary.Parallel.DP
 	if h.Side == plan.Producer {
 		field = "consumer_dp"
 	}
-	if dp >= size {
-		return 0, engine.Errorf(engine.CodeInvalid, "%s is %d: want 0 to %d, as %s has %d DP ranks", field, dp, size-1, peer.Summary.Name, size)
+	if h.PeerDP >= size {
+		return 0, engine.Errorf(engine.CodeInvalid, "%s is %d: want 0 to %d, as %s has %d DP ranks", field, h.PeerDP, size-1, name, size)
 	}
 	if size == 1 {
 		return 0, nil
 	}
-	if first, last := peer.dpRanksOf(h.PeerEngineID); first == last && first != Any {
-		if dp != Any && dp != first {
-			return 0, engine.Errorf(engine.CodeInvalid, "%s is %d, but peer_engine_id %q is DP rank %d of %s: leave one out", field, dp, h.PeerEngineID, first, peer.Summary.Name)
-		}
-		return first, nil
+	switch dp, named := peer.DPRankOf(h.PeerEngineID); {
+	case named && h.PeerDP != Any && h.PeerDP != dp:
+		return 0, engine.Errorf(engine.CodeInvalid, "%s is %d, but peer_engine_id %q is DP rank %d of %s: leave one out", field, h.PeerDP, h.PeerEngineID, dp, name)
+	case named:
+		return dp, nil
+	case h.PeerDP == Any:
+		return 0, engine.Errorf(engine.CodeInvalid, "%s is required, as %s has %d DP ranks: give the one that serves this request", field, name, size)
+	default:
+		return h.PeerDP, nil
 	}
-	if dp == Any {
-		return 0, engine.Errorf(engine.CodeInvalid, "%s is required, as %s has %d DP ranks: give the one that serves this request", field, peer.Summary.Name, size)
-	}
-	return dp, nil
 }
 
-// dpRanksOf returns the lowest and the highest DP rank that has an engine id, or Any twice.
-func (b *Boot) dpRanksOf(id string) (first, last int) {
-	if span, ok := b.dpSpans()[id]; ok {
-		return span[0], span[1]
-	}
-	return Any, Any
-}
-
-func spansOf(members []*member) map[string][2]int {
-	spans := map[string][2]int{}
-	for _, m := range members {
-		span, seen := spans[m.EngineID]
-		if span[1] = m.Rank.DP; !seen {
-			span[0] = m.Rank.DP
-		}
-		spans[m.EngineID] = span
-	}
-	delete(spans, "")
-	return spans
-}
-
-func (t target) share() ([]*member, []plan.Peer, error) {
-	producer, consumer := &t.boot.Summary.Spec, &t.asker.Summary.Spec
-	if t.key.side == plan.Producer {
+// peers returns the workers that a handshake's asker talks to, and its duty to each.
+func (s selection) peers() ([]*store.WorkerMeta, []plan.Peer, error) {
+	producer, consumer := &s.boot.Summary.Spec, &s.asker.Summary.Spec
+	if s.key.Side == plan.Producer {
 		producer, consumer = consumer, producer
 	}
-	rank := t.key.rank
-	dp := rank.DP
+	rank := s.key.Rank
 	rank.DP = 0
-	peers, err := plan.Share(producer, consumer, t.key.side, rank)
+	peers, err := plan.Share(producer, consumer, s.key.Side, rank)
 	if err != nil {
 		return nil, nil, err
 	}
-	members := make([]*member, len(peers))
+	workers := make([]*store.WorkerMeta, len(peers))
 	for i, peer := range peers {
-		peer.Rank.DP = dp
-		if members[i] = t.boot.member(peer.Rank); members[i] == nil {
-			refused := engine.Errorf(engine.CodeIncomplete, "the plan needs rank %v of %s, which has not registered", peer.Rank, t.boot.Summary.Name)
+		peer.Rank.DP = s.key.Rank.DP
+		workers[i] = s.boot.Worker(peer.Rank)
+		if workers[i] == nil {
+			refused := engine.Errorf(engine.CodeIncomplete, "the plan needs rank %v of %s, which has not registered", peer.Rank, s.boot.Summary.Name)
 			refused.Missing = []engine.Rank{peer.Rank}
 			return nil, nil, refused
 		}
 	}
-	return members, peers, nil
+	return workers, peers, nil
 }

@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
 const (
@@ -15,16 +17,16 @@ const (
 	retiredSize  = 8
 )
 
-// succeed returns the record of a new boot that takes over from b.
-func (b *Boot) succeed(next engine.Boot, spec engine.Spec, retention time.Duration) *record {
-	old, now := b.record, timestamp()
-	last := b.account()
+// successorRecord returns the record of a new boot that takes over from b.
+func successorRecord(b *view.Boot, next engine.Boot, spec engine.Spec, retention time.Duration) *store.Record {
+	old, now := b.Record, timestamp()
+	last := historyEntry(b)
 	if last.Reason == "" {
 		last.EndedAt, last.Reason = now, engine.ReasonSuperseded
 	}
 	last.SupersededBy = next.BootID
-	id := digestOf([]byte(last.BootID))
-	rec := &record{
+	id := store.DigestOf([]byte(last.BootID))
+	rec := &store.Record{
 		Boot: next, Spec: spec,
 		Past:    recent(slices.Concat([]engine.Boot{last}, old.Past), now.Add(-retention)),
 		Retired: slices.Concat(id[:retiredSize], old.Retired[:min(len(old.Retired), (retiredBoots-1)*retiredSize)]),
@@ -35,13 +37,13 @@ func (b *Boot) succeed(next engine.Boot, spec engine.Spec, retention time.Durati
 	return rec
 }
 
-// account is the boot as an entry of its history.
-func (b *Boot) account() engine.Boot {
-	a := b.record.Boot
-	a.Hosts = distinct(slices.Concat(a.Hosts, b.hosts))
-	a.EngineIDs = distinct(slices.Concat(a.EngineIDs, b.engineIDs))
+// historyEntry describes b as its history does.
+func historyEntry(b *view.Boot) engine.Boot {
+	a := b.Record.Boot
+	a.Hosts = view.Distinct(slices.Concat(a.Hosts, b.Hosts))
+	a.EngineIDs = view.Distinct(slices.Concat(a.EngineIDs, b.EngineIDs))
 	if b.Summary.State == engine.Down {
-		a.EndedAt, a.Reason = b.downAt, b.Summary.Reason
+		a.EndedAt, a.Reason = b.DownAt, b.Summary.Reason
 	}
 	return a
 }
@@ -60,8 +62,9 @@ func recent(past []engine.Boot, since time.Time) []engine.Boot {
 	return past
 }
 
-func (rec *record) retired(bootID string) bool {
-	id := digestOf([]byte(bootID))
+// isRetired reports whether a boot is one of the last retiredBoots that the name has had.
+func isRetired(rec *store.Record, bootID string) bool {
+	id := store.DigestOf([]byte(bootID))
 	for known := range slices.Chunk(rec.Retired, retiredSize) {
 		if slices.Equal(known, id[:retiredSize]) {
 			return true
@@ -70,25 +73,16 @@ func (rec *record) retired(bootID string) bool {
 	return false
 }
 
-func (rec *record) hadEngineID(id string) bool {
-	return slices.ContainsFunc(rec.Past, func(b engine.Boot) bool { return hasSorted(b.EngineIDs, id) })
-}
-
-func hasSorted(list []string, s string) bool {
-	_, found := slices.BinarySearch(list, s)
-	return found
-}
-
 // remember keeps in the record what must outlive the leases.
-func (rec *record) remember(r roster) {
-	rec.Version, rec.Replicas, rec.Boot.Hosts, rec.Boot.EngineIDs = r.version, r.replicas, r.hosts, r.engineIDs
+func remember(rec *store.Record, r view.RankSet) {
+	rec.Version, rec.Replicas, rec.Boot.Hosts, rec.Boot.EngineIDs = r.Version, r.Replicas, r.Hosts, r.EngineIDs
 }
 
-// ended returns a copy of b's record in which the boot is over for good.
-func (b *Boot) ended(reason string) *record {
-	rec := *b.record
-	if len(b.replicas) > len(rec.Replicas) {
-		rec.remember(b.roster)
+// endedRecord returns a copy of b's record in which the boot is over for good.
+func endedRecord(b *view.Boot, reason string) *store.Record {
+	rec := *b.Record
+	if len(b.Replicas) > len(rec.Replicas) {
+		remember(&rec, b.RankSet)
 	}
 	rec.Boot.Reason, rec.Boot.EndedAt = reason, timestamp()
 	if rec.Drain != nil && !rec.Drain.Sticky {

@@ -2,25 +2,21 @@ package registry
 
 import (
 	"context"
-	"crypto/sha256"
 	"errors"
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/plan"
+	"github.com/kvregistry/kvregistry/registry/internal/cache"
+	"github.com/kvregistry/kvregistry/registry/internal/follow"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
 // Any stands for all the ranks on one axis, or for none given.
 const Any = -1
 
-// What stands around a reply's summary and workers. The end is part of the
-// cached page, as after a large write it would cost a system call of its own.
-const pageStart, pageEnd = `,"workers":[`, "]}\n"
-
-var replyStart = []byte(`{"engine":`)
-
-// Terms are the conditions of a lookup.
-type Terms struct {
+// LookupOptions are the conditions of a lookup or a handshake.
+type LookupOptions struct {
 	Consistency Consistency
 	// BootID and Version, if given, pin the engine that is looked up.
 	BootID, Version string
@@ -28,129 +24,135 @@ type Terms struct {
 	Wait time.Duration
 }
 
-// Reply is one boot at one version. Its bytes are shared.
-type Reply struct {
-	Trust
-	// Body is the JSON, in pieces that are written one after the other.
-	Body [3][]byte
-	ETag string
+// Workers is an encoded engine.Lookup: one boot at one version.
+type Workers struct {
+	// JSON comes in pieces, to be written one after the other. They are shared.
+	JSON [3][]byte
+	// Digest changes whenever the JSON does.
+	Digest string
 }
-
-// target is what a lookup has found in the view.
-type target struct {
-	boot *Boot
-	// asker is set for a handshake.
-	asker *Boot
-	key   cacheKey
-}
-
-// finder runs under the view's read lock. With a refusal that time may lift,
-// it returns the topic to wait on.
-type finder func(*view) (target, topic, error)
 
 // Lookup returns an engine's workers, filtered on each axis that is not Any.
 // Its refusals are CodeNotFound, CodeSuperseded, CodeDown, CodeIncomplete and
-// CodeVersionChanged. The reply's Trust is set with a refusal too.
-func (r *Registry) Lookup(ctx context.Context, namespace, name string, filter engine.Rank, terms Terms) (Reply, error) {
-	at := ref{namespace, name}
-	return r.resolve(ctx, terms, func(v *view) (target, topic, error) {
-		b := v.boot(at)
-		if waitable, err := terms.check(at, b); err != nil {
-			return target{}, topicIf(waitable, topic{ref: at}), err
+// CodeVersionChanged.
+func (r *Registry) Lookup(ctx context.Context, namespace, name string, filter engine.Rank, o LookupOptions) (Workers, Freshness, error) {
+	return r.resolver.resolve(ctx, o, func(s *view.EtcdState) (selection, topic, error) {
+		b, waitOn, err := o.find(s, store.Ref{Namespace: namespace, Name: name})
+		if err != nil {
+			return selection{}, waitOn, err
 		}
-		return target{boot: b, key: cacheKey{shelf: b.shelf, rank: filter}}, topic{ref: at}, nil
+		return selection{boot: b, key: cache.Key{Group: b.CacheGroup, Rank: filter}}, waitOn, nil
 	})
 }
 
-func topicIf(waitable bool, t topic) topic {
-	if waitable {
-		return t
+// find returns the named engine if its workers can be looked up. The topic is
+// zero with a refusal that waiting cannot lift.
+func (o *LookupOptions) find(state *view.EtcdState, at store.Ref) (*view.Boot, topic, error) {
+	b, waitOn := state.Boot(at), topic{namespace: at.Namespace, name: at.Name}
+	if b == nil {
+		return nil, waitOn, unknown(at)
 	}
-	return topic{}
-}
-
-func (t *Terms) check(at ref, b *Boot) (waitable bool, err error) {
-	if err := pinned(at, b, t.BootID); err != nil {
-		return b == nil, err
+	if err := checkPin(at, b, o.BootID); err != nil {
+		return nil, topic{}, err
 	}
 	switch s := &b.Summary; {
+	case s.EndedForGood() && o.BootID != "":
+		return nil, topic{}, down(b)
 	case s.State == engine.Down:
-		// A boot that has ended for good cannot come back to a caller who pinned it.
-		return t.BootID == "" || s.Reason == engine.ReasonExpired, down(b)
+		return nil, waitOn, down(b)
 	case s.State == engine.Incomplete:
-		return true, notHeld{incomplete(b)}
+		return nil, waitOn, uncertain{incomplete(b)}
 	case s.Workerless:
-		return false, engine.Errorf(engine.CodeNotFound, "%s is workerless: it can be routed to, but publishes no workers", s.Name)
-	case t.Version != "" && t.Version != s.Version:
-		return false, notHeld{engine.Errorf(engine.CodeVersionChanged, "version is %q, but %s is now at %q: its memory was registered again, so drop it and look it up anew", t.Version, s.Name, s.Version)}
+		return nil, topic{}, engine.Errorf(engine.CodeNotFound, "%s is workerless: it can be routed to, but publishes no workers", s.Name)
+	case o.Version != "" && o.Version != s.Version:
+		return nil, topic{}, uncertain{engine.Errorf(engine.CodeVersionChanged, "version is %q, but %s is now at %q: its memory was registered again, so drop it and look it up anew", o.Version, s.Name, s.Version)}
 	}
-	return false, nil
+	return b, waitOn, nil
 }
 
-// resolve finds a target, waiting if it may, and gets its page.
-func (r *Registry) resolve(ctx context.Context, terms Terms, find finder) (Reply, error) {
+// finder runs under the view's read lock. It returns the topic to wait on
+// unless its refusal is one that time cannot lift.
+type finder func(*view.EtcdState) (selection, topic, error)
+
+// resolver answers lookups and handshakes: from the view, then the cache, then etcd.
+type resolver struct {
+	// life ends the reads of etcd, which outlive the requests that start them.
+	life    context.Context
+	reader  *reader
+	store   *store.Store
+	cache   *cache.Cache
+	waiters *waiters
+	memory  *memoryBudget
+}
+
+func (r *resolver) onChange(c *view.Change) {
+	for _, group := range c.Outdated {
+		r.cache.Drop(group)
+	}
+	r.waiters.onChange(c)
+}
+
+// resolve finds a selection, waiting if it may, and gets its workers.
+func (r *resolver) resolve(ctx context.Context, o LookupOptions, find finder) (Workers, Freshness, error) {
 	var (
 		deadline time.Time
 		// vanished is a boot whose data has left etcd: its end is about to reach the view.
-		vanished *Boot
+		vanished *view.Boot
 	)
-	if terms.Wait > 0 {
-		deadline = time.Now().Add(terms.Wait)
+	if o.Wait > 0 {
+		deadline = time.Now().Add(o.Wait)
 	}
-	for consistency := terms.Consistency; ; {
+	for consistency := o.Consistency; ; {
 		var (
-			t    target
-			gone chan struct{}
-			wait *gathering
+			found    selection
+			etcdLost <-chan struct{}
+			waiting  *waitGroup
 		)
-		trust, err := r.read(consistency, func(v *view) (err error) {
-			var on topic
-			if t, on, err = find(v); err == nil && t.boot == vanished {
+		freshness, err := r.reader.read(consistency, func(s *view.EtcdState) (err error) {
+			var waitOn topic
+			found, waitOn, err = find(s)
+			etcdLost = s.Health.Lost
+			if err == nil && found.boot == vanished {
 				err = engine.Errorf(engine.CodeUnavailable, "the workers of %s have just left etcd: try again", vanished.Summary.Name)
 			}
-			if gone = v.health.gone; err != nil && on != (topic{}) && time.Now().Before(deadline) {
-				var full error
-				if wait, full = v.waits.join(on, r.opts.Waits); full != nil {
-					return full
-				}
+			if err != nil && waitOn != (topic{}) && time.Now().Before(deadline) {
+				waiting, err = r.waiters.join(waitOn)
 			}
 			return err
 		})
-		if wait != nil {
-			if err := r.await(ctx, wait, deadline); err != nil {
-				return Reply{Trust: trust}, err
+		switch {
+		case waiting != nil:
+			if err := r.await(ctx, waiting, deadline); err != nil {
+				return Workers{}, freshness, err
 			}
-			if trust.Stale == 0 {
+			if freshness.Stale == 0 {
 				consistency = Cached // The view has only moved on since it was fresh.
 			}
 			continue
-		}
-		if err != nil {
+		case isUncertain(err) && o.Consistency == Cached && (o.BootID != "" || o.Version != ""):
 			// A replica that merely lags must not call a newer pin superseded.
-			if _, unsure := errors.AsType[notHeld](err); unsure && terms.Consistency == Cached && (terms.BootID != "" || terms.Version != "") {
-				terms.Consistency, consistency = Fresh, Fresh
-				continue
-			}
-			return Reply{Trust: trust}, err
-		}
-		p, err := r.page(ctx, t, trust, gone)
-		if errors.Is(err, errBulkGone) {
-			if vanished == nil && time.Until(deadline) < roundTimeout {
-				deadline = time.Now().Add(roundTimeout)
-			}
-			vanished = t.boot
+			o.Consistency, consistency = Fresh, Fresh
 			continue
+		case err != nil:
+			return Workers{}, freshness, err
 		}
-		if err != nil {
-			return Reply{Trust: trust}, refusal(err)
+		encoded, err := r.workersOf(ctx, found, freshness, etcdLost)
+		if err == nil {
+			return found.reply(encoded), freshness, nil
 		}
-		return Reply{Trust: trust, Body: [3][]byte{replyStart, t.boot.JSON, p.json}, ETag: `"` + t.boot.tag + p.tag + `"`}, nil
+		if !errors.Is(err, store.ErrDataGone) {
+			return Workers{}, freshness, store.Refusal(err)
+		}
+		if vanished == nil && time.Until(deadline) < follow.RoundTimeout {
+			deadline = time.Now().Add(follow.RoundTimeout)
+		}
+		vanished = found.boot
 	}
 }
 
 // await returns when the topic changes or the deadline passes.
-func (r *Registry) await(ctx context.Context, g *gathering, deadline time.Time) error {
-	defer r.view.waits.leave(g)
+func (r *resolver) await(ctx context.Context, g *waitGroup, deadline time.Time) error {
+	defer r.waiters.leave(g)
 	select {
 	case <-g.changed:
 	case <-time.After(time.Until(deadline)):
@@ -158,97 +160,4 @@ func (r *Registry) await(ctx context.Context, g *gathering, deadline time.Time) 
 		return engine.Errorf(engine.CodeUnavailable, "the wait was cut short (%v): ask again, or ask another replica", context.Cause(ctx))
 	}
 	return nil
-}
-
-// page returns the target's workers from the cache, or else from etcd.
-func (r *Registry) page(ctx context.Context, t target, trust Trust, gone chan struct{}) (*page, error) {
-	p, f, first := r.cache.get(t.key, trust.Stale == 0)
-	if p != nil {
-		return p, nil
-	}
-	if trust.Stale > 0 {
-		// A refusal that needs no data is still the better answer.
-		_, _, err := t.choose()
-		if err == nil {
-			err = trust.doubt(notHeld{errBulkGone})
-		}
-		return nil, err
-	}
-	if first {
-		// The read outlives its first caller, since others may be waiting for it.
-		go func() {
-			f.page, f.err = r.load(t)
-			r.cache.finish(t.key, f)
-		}()
-	}
-	select {
-	case <-f.done:
-		return f.page, f.err
-	case <-gone:
-		return nil, errors.New(whyAway)
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
-}
-
-// choose returns the target's members, and for a handshake their duties.
-func (t target) choose() ([]*member, []plan.Peer, error) {
-	if t.asker != nil {
-		return t.share()
-	}
-	filter, p := t.key.rank, t.boot.Summary.Parallel
-	for _, axis := range [...]struct {
-		name       string
-		rank, size int
-	}{{"dp", filter.DP, p.DP}, {"pp", filter.PP, p.PP}, {"tp", filter.TP, p.TP}, {"pcp", filter.PCP, p.PCP}} {
-		if axis.rank >= axis.size {
-			return nil, nil, engine.Errorf(engine.CodeInvalid, "%s is %d: want 0 to %d, as parallel.%s of %s is %d", axis.name, axis.rank, axis.size-1, axis.name, t.boot.Summary.Name, axis.size)
-		}
-	}
-	fits := func(want, have int) bool { return want == Any || want == have }
-	var members []*member
-	for _, m := range t.boot.members {
-		if fits(filter.DP, m.Rank.DP) && fits(filter.PP, m.Rank.PP) && fits(filter.TP, m.Rank.TP) && fits(filter.PCP, m.Rank.PCP) {
-			members = append(members, m)
-		}
-	}
-	return members, nil, nil
-}
-
-// load splices stored workers into a page, without decoding them.
-func (r *Registry) load(t target) (*page, error) {
-	members, peers, err := t.choose()
-	if err != nil {
-		return nil, err
-	}
-	size, sum := len(pageStart+pageEnd), sha256.New()
-	duties := make([][]byte, len(peers))
-	for i, m := range members {
-		sum.Write(m.Digest[:])
-		if size += m.Size + len(","); peers != nil {
-			duties[i] = marshal(peers[i].Duty)
-			sum.Write(duties[i])
-			size += len(duties[i])
-		}
-	}
-	claim := int64(size + min(size, 2*readBytes))
-	if err := r.Reserve(0, claim); err != nil {
-		return nil, err
-	}
-	defer r.Unreserve(claim)
-	out := append(make([]byte, 0, size), pageStart...)
-	err = r.store.readWorkers(r.life, members, func(i int, worker []byte) {
-		if i > 0 {
-			out = append(out, ',')
-		}
-		if out = append(out, worker...); peers != nil {
-			out[len(out)-1] = ','
-			out = append(out, duties[i][1:]...)
-		}
-	})
-	if err != nil {
-		return nil, err
-	}
-	out = append(out, pageEnd...)
-	return &page{json: out, tag: digest(sum.Sum(nil)).short()}, nil
 }

@@ -1,43 +1,20 @@
 package registry
 
 import (
-	"time"
-
 	"github.com/prometheus/client_golang/prometheus"
 )
 
 // metrics has no label that a caller can choose, so the series are bounded.
-type metrics struct {
-	registry            *Registry
-	takeovers, expiries prometheus.Counter
-	etcd                *prometheus.HistogramVec
-}
-
-func newMetrics(r *Registry) *metrics {
-	return &metrics{
-		registry:  r,
-		takeovers: prometheus.NewCounter(prometheus.CounterOpts{Name: "kvregistry_takeovers_total", Help: "Boots that replaced an earlier one. Every replica counts each."}),
-		expiries:  prometheus.NewCounter(prometheus.CounterOpts{Name: "kvregistry_lease_expiries_total", Help: "Leases that lapsed. Every replica counts each."}),
-		etcd: prometheus.NewHistogramVec(prometheus.HistogramOpts{
-			Name: "kvregistry_etcd_request_duration_seconds", Help: "Time of calls to etcd.", Buckets: prometheus.ExponentialBuckets(0.00025, 3, 10),
-		}, []string{"operation"}),
-	}
-}
+type metrics struct{ registry *Registry }
 
 // Collector returns the replica's Prometheus metrics.
-func (r *Registry) Collector() prometheus.Collector { return r.metrics }
-
-func (m *metrics) timeEtcd(operation string, began time.Time) {
-	m.etcd.WithLabelValues(operation).Observe(time.Since(began).Seconds())
-}
+func (r *Registry) Collector() prometheus.Collector { return metrics{r} }
 
 // Describe sends nothing, which tells Prometheus that the series come and go.
-func (*metrics) Describe(chan<- *prometheus.Desc) {}
+func (metrics) Describe(chan<- *prometheus.Desc) {}
 
-func (m *metrics) Collect(out chan<- prometheus.Metric) {
-	m.takeovers.Collect(out)
-	m.expiries.Collect(out)
-	m.etcd.Collect(out)
+func (m metrics) Collect(out chan<- prometheus.Metric) {
+	m.registry.store.Durations.Collect(out)
 	s := m.registry.ownStatus()
 	emit := func(kind prometheus.ValueType, name, help string, value float64, labels prometheus.Labels) {
 		out <- prometheus.MustNewConstMetric(prometheus.NewDesc("kvregistry_"+name, help, nil, labels), kind, value)
@@ -55,13 +32,17 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	gauge("leases", "Live leases.", float64(s.Leases))
 	gauge("replicas", "Replicas that this one sees, itself included.", float64(s.Replicas))
 	gauge("watchers", "Open watches.", float64(s.Watchers))
-	gauge("waiting_lookups", "Lookups that wait for an engine.", float64(m.registry.view.waits.size()))
-	gauge("in_flight_bytes", "Memory that requests have reserved.", float64(m.registry.inFlight.Load()))
+	gauge("waiting_lookups", "Lookups that wait for an engine.", float64(m.registry.resolver.waiters.size()))
+	gauge("in_flight_bytes", "Memory that requests have reserved.", float64(m.registry.memory.used.Load()))
 	gauge("settled", "0 while live engines may look absent, incomplete or expired.", settled)
 	gauge("stale_seconds", "Time without etcd, or 0.", s.StaleSeconds)
 	gauge("cache_entries", "Lookups in the cache.", float64(s.Cache.Entries))
 	gauge("cache_bytes", "Size of the cache.", float64(s.Cache.Bytes))
 	gauge("cache_max_bytes", "Limit of the cache's size.", float64(s.Cache.MaxBytes))
-	emit(prometheus.CounterValue, "cache_hits_total", "Lookups served from the cache.", float64(s.Cache.Hits), nil)
-	emit(prometheus.CounterValue, "cache_misses_total", "Lookups that needed etcd.", float64(s.Cache.Misses), nil)
+	counter := func(name, help string, value int64) { emit(prometheus.CounterValue, name, help, float64(value), nil) }
+	takeovers, expiries := m.registry.view.Counts()
+	counter("takeovers_total", "Boots that replaced an earlier one. Every replica counts each.", takeovers)
+	counter("lease_expiries_total", "Leases that lapsed. Every replica counts each.", expiries)
+	counter("cache_hits_total", "Lookups served from the cache.", s.Cache.Hits)
+	counter("cache_misses_total", "Lookups that needed etcd.", s.Cache.Misses)
 }

@@ -4,23 +4,25 @@ import (
 	"context"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
 // Drain takes an engine out of routing, and leaves it resolvable. Its refusals
 // are CodeNotFound, CodeSuperseded and CodeForbidden.
-func (r *Registry) Drain(ctx context.Context, namespace, name string, req engine.DrainRequest, by Caller) (*Boot, error) {
-	return r.setDrain(ctx, ref{namespace, name}, req, by, func(old *drain) (*drain, error) {
+func (r *Registry) Drain(ctx context.Context, namespace, name string, req engine.DrainRequest, by Caller) (Engine, error) {
+	return r.setDrain(ctx, store.Ref{Namespace: namespace, Name: name}, req, by, func(old *store.Drain) (*store.Drain, error) {
 		// An engine that shuts down must not replace an operator's drain with a weaker one.
 		if old != nil && (!by.Admin && !old.Own || old.Sticky && !req.Sticky || old.Sticky == req.Sticky && old.Reason == req.Reason && old.Own != by.Admin) {
 			return old, nil
 		}
-		return &drain{Drain: engine.Drain{Reason: req.Reason, Sticky: req.Sticky, By: by.Name, At: timestamp()}, Own: !by.Admin}, nil
+		return &store.Drain{Drain: engine.Drain{Reason: req.Reason, Sticky: req.Sticky, By: by.Name, At: timestamp()}, Own: !by.Admin}, nil
 	})
 }
 
 // Undrain lifts a drain. Its refusals are those of Drain.
-func (r *Registry) Undrain(ctx context.Context, namespace, name string, req engine.DrainRequest, by Caller) (*Boot, error) {
-	return r.setDrain(ctx, ref{namespace, name}, req, by, func(old *drain) (*drain, error) {
+func (r *Registry) Undrain(ctx context.Context, namespace, name string, req engine.DrainRequest, by Caller) (Engine, error) {
+	return r.setDrain(ctx, store.Ref{Namespace: namespace, Name: name}, req, by, func(old *store.Drain) (*store.Drain, error) {
 		if old != nil && !old.Own && !by.Admin {
 			return nil, engine.Errorf(engine.CodeForbidden, "an operator drained %s, so only an admin token can undrain it", name)
 		}
@@ -28,33 +30,34 @@ func (r *Registry) Undrain(ctx context.Context, namespace, name string, req engi
 	})
 }
 
-func (r *Registry) setDrain(ctx context.Context, at ref, req engine.DrainRequest, by Caller, next func(*drain) (*drain, error)) (*Boot, error) {
+func (r *Registry) setDrain(ctx context.Context, at store.Ref, req engine.DrainRequest, by Caller, next func(*store.Drain) (*store.Drain, error)) (Engine, error) {
 	if !by.Admin && (req.BootID == "" || req.Sticky) {
-		return nil, engine.Errorf(engine.CodeForbidden, "a worker token drains only its own boot, by boot_id and not sticky: use an admin token")
+		return Engine{}, engine.Errorf(engine.CodeForbidden, "a worker token drains only its own boot, by boot_id and not sticky: use an admin token")
 	}
-	b, err := r.write(ctx, at, func(_ *view, e *entry) (*change, error) {
-		if err := pinned(at, e.boot, req.BootID); err != nil {
+	b, err := r.committer.write(ctx, at, func(_ *view.EtcdState, e *view.Entry) (*store.Change, error) {
+		if err := checkPin(at, e.Boot, req.BootID); err != nil {
 			return nil, err
 		}
-		if !by.Admin && !e.registeredBy(by.Name) {
-			return nil, engine.Errorf(engine.CodeForbidden, "token %s holds no lease of %s: use the token that registered it, or an admin token", by.Name, at.name)
+		if !by.Admin && !registeredBy(e, by.Name) {
+			return nil, engine.Errorf(engine.CodeForbidden, "token %s holds no lease of %s: use the token that registered it, or an admin token", by.Name, at.Name)
 		}
-		rec := *e.record
-		var err error
-		if rec.Drain, err = next(rec.Drain); err != nil || rec.Drain == e.record.Drain {
+		rec := *e.Boot.Record
+		drain, err := next(rec.Drain)
+		if err != nil || drain == rec.Drain {
 			return nil, err
 		}
-		return &change{record: &rec}, nil
+		rec.Drain = drain
+		return &store.Change{Record: &rec}, nil
 	})
 	if err == nil && b == nil {
 		err = unknown(at)
 	}
-	return b, err
+	return Engine{b}, err
 }
 
-func (e *entry) registeredBy(token string) bool {
-	for h := range e.current {
-		if h.By == token {
+func registeredBy(e *view.Entry, token string) bool {
+	for l := range e.CurrentLeases {
+		if l.By == token {
 			return true
 		}
 	}
@@ -64,12 +67,12 @@ func (e *entry) registeredBy(token string) bool {
 // Evict ends a boot for good: the given one, or else the current one. Its
 // refusals are CodeNotFound and CodeSuperseded.
 func (r *Registry) Evict(ctx context.Context, namespace, name, bootID string) error {
-	at := ref{namespace, name}
-	_, err := r.write(ctx, at, func(_ *view, e *entry) (*change, error) {
-		if err := pinned(at, e.boot, bootID); err != nil || e.record.Boot.Reason != "" {
+	at := store.Ref{Namespace: namespace, Name: name}
+	_, err := r.committer.write(ctx, at, func(_ *view.EtcdState, e *view.Entry) (*store.Change, error) {
+		if err := checkPin(at, e.Boot, bootID); err != nil || e.Boot.Summary.EndedForGood() {
 			return nil, err
 		}
-		return &change{record: e.boot.ended(engine.ReasonEvicted)}, nil
+		return &store.Change{Record: endedRecord(e.Boot, engine.ReasonEvicted)}, nil
 	})
 	return err
 }

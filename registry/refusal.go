@@ -5,26 +5,28 @@ import (
 	"strings"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
-func unknown(at ref) error {
-	return notHeld{engine.Errorf(engine.CodeNotFound, "namespace %s has no engine %s: check both names, or wait for it to register", at.namespace, at.name)}
+func unknown(at store.Ref) error {
+	return uncertain{engine.Errorf(engine.CodeNotFound, "namespace %s has no engine %s: check both names, or wait for it to register", at.Namespace, at.Name)}
 }
 
 // superseded refuses a boot other than b.
-func superseded(b *Boot, bootID string) error {
+func superseded(b *view.Boot, bootID string) error {
 	s := &b.Summary
 	err := engine.Errorf(engine.CodeSuperseded, "boot %s is not the current boot of %s, which is %s (generation %d, on %s): a replaced boot never returns, so use the current one or start a new one",
 		bootID, s.Name, s.BootID, s.Generation, listed(s.Hosts))
 	err.CurrentBootID = s.BootID
-	if !b.record.retired(bootID) {
-		return notHeld{err}
+	if !isRetired(b.Record, bootID) {
+		return uncertain{err}
 	}
 	return err
 }
 
-// pinned refuses unless bootID is empty or b's.
-func pinned(at ref, b *Boot, bootID string) error {
+// checkPin refuses unless bootID is empty or b's.
+func checkPin(at store.Ref, b *view.Boot, bootID string) error {
 	if b == nil {
 		return unknown(at)
 	}
@@ -34,10 +36,10 @@ func pinned(at ref, b *Boot, bootID string) error {
 	return nil
 }
 
-func down(b *Boot) error {
+func down(b *view.Boot) error {
 	s := &b.Summary
 	way := "it cannot return; the engine must start again with a new boot_id"
-	if s.Reason == engine.ReasonExpired {
+	if !s.EndedForGood() {
 		way = "its leases lapsed, and it returns if it registers again"
 	}
 	err := engine.Errorf(engine.CodeDown, "boot %s of %s is down (%s): %s", s.BootID, s.Name, s.Reason, way)
@@ -45,7 +47,7 @@ func down(b *Boot) error {
 	return err
 }
 
-func incomplete(b *Boot) error {
+func incomplete(b *view.Boot) error {
 	s := &b.Summary
 	err := engine.Errorf(engine.CodeIncomplete, "%s lacks %d of its ranks: %s. Check those processes, or wait for them with wait=", s.Name, len(s.Missing), listed(s.Missing))
 	err.Missing = s.Missing

@@ -7,14 +7,13 @@ import (
 	"slices"
 	"time"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/lease"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
-
-// errRestage means that the workers' data must be written (again) before the commit.
-var errRestage = errors.New("the lease lapsed while its data was being written")
 
 // Caller is who makes a write.
 type Caller struct {
@@ -24,219 +23,216 @@ type Caller struct {
 	Admin bool
 }
 
-// Register declares all that a lease holds, given a normalized registration.
-// It returns the engine, and the lease's TTL in seconds. Its refusals are
-// CodeSuperseded, CodeDown, CodeSpecConflict, CodeRankConflict, CodeInvalid,
+// Register declares all that a lease holds. reg must have been through its
+// Normalize. It returns the engine, and the lease's TTL in seconds. Its refusals
+// are CodeSuperseded, CodeDown, CodeSpecConflict, CodeRankConflict, CodeInvalid,
 // and those of the limits and of etcd.
-func (r *Registry) Register(ctx context.Context, namespace, name string, reg *engine.Registration, by Caller) (*Boot, int, error) {
-	if ahead := time.Until(time.UnixMilli(reg.Generation)); ahead > time.Hour {
-		return nil, 0, engine.Errorf(engine.CodeInvalid, "generation is %d, over an hour ahead of this server's clock: send the one that the registry gave, or none", reg.Generation)
+func (r *Registry) Register(ctx context.Context, namespace, name string, reg *engine.Registration, by Caller) (Engine, int, error) {
+	if err := cmp.Or(engine.CheckName("the namespace", namespace), engine.CheckName("the engine's name", name), checkRegistration(reg)); err != nil {
+		return Engine{}, 0, err
 	}
-	done, err := r.admit(ctx)
+	done, err := r.committer.admit(ctx)
 	if err != nil {
-		return nil, 0, err
+		return Engine{}, 0, err
 	}
 	defer done()
-	a := newApplication(r, ref{namespace, name}, reg, by)
-	for range 3 {
-		var b *Boot
-		if b, err = a.submit(ctx); err == nil {
-			return b, a.holding.TTL, nil
+	p := newPendingRegistration(r.committer, &r.opts, store.Ref{Namespace: namespace, Name: name}, reg, by)
+	for attempt := 1; ; attempt++ {
+		b, err := p.submit(ctx)
+		if err == nil {
+			return Engine{b}, p.lease.TTL, nil
 		}
-		if !errors.Is(err, errRestage) && !errors.Is(err, errLapsed) && !errors.Is(err, lease.ErrNotFound) {
-			break
+		lapsed := errors.Is(err, store.ErrRestage) || errors.Is(err, rpctypes.ErrLeaseNotFound) || errors.Is(err, lease.ErrNotFound)
+		if !lapsed || attempt == 3 {
+			return Engine{}, 0, store.Refusal(err)
 		}
 	}
-	return nil, 0, refusal(err)
 }
 
-// application is one registration on its way to etcd.
-type application struct {
-	*Registry
-	at      ref
-	reg     *engine.Registration
-	holding *holding
+func checkRegistration(reg *engine.Registration) error {
+	if reg.Parallel.Size() == 0 || reg.TTLSeconds == 0 {
+		return engine.Errorf(engine.CodeInvalid, "the registration has no defaults filled in: call its Normalize first")
+	}
+	if time.Until(time.UnixMilli(reg.Generation)) > time.Hour {
+		return engine.Errorf(engine.CodeInvalid, "generation is %d, over an hour ahead of this server's clock: send the one that the registry gave, or none", reg.Generation)
+	}
+	return nil
+}
+
+// pendingRegistration is one registration on its way to etcd.
+type pendingRegistration struct {
+	*committer
+	opts  *Options
+	reg   *engine.Registration
+	lease *store.LeaseRecord
 	// encoded has each worker as lookups return it.
 	encoded [][]byte
+	// data is nil until encoded has been staged.
+	data    *store.WorkerData
 	renewed time.Time
-	// inline is data small enough to go with the commit; staged is data written ahead.
-	inline []clientv3.Op
-	staged bool
 }
 
-func newApplication(r *Registry, at ref, reg *engine.Registration, by Caller) *application {
-	a := &application{Registry: r, at: at, reg: reg, holding: &holding{
-		Namespace: at.namespace, Name: at.name, BootID: reg.BootID,
+func newPendingRegistration(c *committer, opts *Options, at store.Ref, reg *engine.Registration, by Caller) *pendingRegistration {
+	p := &pendingRegistration{committer: c, opts: opts, reg: reg, lease: &store.LeaseRecord{
+		Namespace: at.Namespace, Name: at.Name, BootID: reg.BootID,
 		Seq: reg.Seq, Ready: reg.Ready == nil || *reg.Ready, By: by.Name,
 	}}
 	slices.SortFunc(reg.Workers, func(x, y engine.Worker) int { return reg.Parallel.Index(x.Rank) - reg.Parallel.Index(y.Rank) })
 	for i := range reg.Workers {
 		w := &reg.Workers[i]
-		data := marshal(w)
-		a.encoded = append(a.encoded, data)
-		a.holding.Members = append(a.holding.Members, member{
-			Rank: w.Rank, Host: w.Host, Ports: w.Ports, EngineID: w.EngineID, Digest: digestOf(data), Size: len(data),
+		data := store.Marshal(w)
+		p.encoded = append(p.encoded, data)
+		p.lease.Workers = append(p.lease.Workers, store.WorkerMeta{
+			Rank: w.Rank, Host: w.Host, Ports: w.Ports, EngineID: w.EngineID, Digest: store.DigestOf(data), Size: len(data),
 		})
 	}
-	a.holding.link(lease.Derive(at.namespace, reg.Lease), 0)
-	return a
+	p.lease.Link(lease.Derive(at.Namespace, reg.Lease), 0)
+	return p
 }
 
-func (a *application) submit(ctx context.Context) (*Boot, error) {
-	// Look first, so that a refused registration leaves no lease and no data.
-	old, err := a.preview()
-	if err != nil {
-		if err := a.sync(ctx); err != nil {
-			return nil, err
-		}
-		if old, err = a.preview(); err != nil {
-			return nil, err
-		}
-	}
-	if err := a.grant(ctx, old); err != nil {
-		return nil, err
-	}
-	if a.inline, a.staged = nil, false; !a.outdated(old) && !a.sameWorkers(old) {
-		if err := a.stage(ctx); err != nil {
-			return nil, err
-		}
-	}
-	b, err := a.commit(ctx, a.at, a.decide)
+// submit checks, gets the lease, writes the workers' data and commits.
+func (p *pendingRegistration) submit(ctx context.Context) (*view.Boot, error) {
+	old, err := p.precheck(ctx)
 	if err != nil {
 		return nil, err
 	}
-	// Another boot may have taken over between the commit and the view.
+	if err := p.grant(ctx, old); err != nil {
+		return nil, err
+	}
+	p.data = nil
+	if !p.outdated(old) && !p.sameWorkers(old) {
+		p.data, err = p.store.Stage(ctx, p.lease, p.encoded, p.keepAlive)
+		if err != nil {
+			return nil, err
+		}
+	}
+	b, err := p.commit(ctx, p.lease.Ref(), p.decide)
+	if err != nil {
+		return nil, err
+	}
+	// The name may have been forgotten or taken over between the commit and the view.
 	if b == nil {
-		return nil, errRestage
+		return nil, store.ErrRestage
 	}
-	if b.Summary.BootID != a.reg.BootID {
-		return nil, superseded(b, a.reg.BootID)
+	if b.Summary.BootID != p.reg.BootID {
+		return nil, superseded(b, p.reg.BootID)
 	}
-	if err := a.keepAlive(ctx); err != nil {
+	if err := p.keepAlive(ctx); err != nil {
 		return nil, err
 	}
-	a.vouchFor(a.holding.id, a.renewed, a.holding.TTL)
+	p.view.NoteRenewal(p.lease.ID, p.renewed, p.lease.TTL)
 	return b, nil
 }
 
-// preview returns the refusal that the view suggests, or what the lease holds.
-func (a *application) preview() (old *holding, err error) {
-	v := a.view
-	v.mu.RLock()
-	defer v.mu.RUnlock()
-	return a.check(v, v.entryOrBlank(a.at))
+// precheck keeps a refused registration from leaving a lease or data behind.
+// It returns what the lease holds now.
+func (p *pendingRegistration) precheck(ctx context.Context) (old *store.LeaseRecord, err error) {
+	look := func(s *view.EtcdState) { old, err = p.check(s, s.Entry(p.lease.Ref())) }
+	p.view.Read(look)
+	if err != nil {
+		if err := p.barrier.Sync(ctx); err != nil {
+			return nil, err
+		}
+		p.view.Read(look)
+	}
+	return old, err
 }
 
 // grant never brings back a lease that the view still shows. A takeover may
 // have revoked it, and a lagging replica would then renew the old boot.
-func (a *application) grant(ctx context.Context, old *holding) (err error) {
-	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
+func (p *pendingRegistration) grant(ctx context.Context, old *store.LeaseRecord) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, store.StepTimeout)
 	defer cancel()
-	a.renewed = time.Now()
-	defer a.metrics.timeEtcd("grant", a.renewed)
+	p.renewed = time.Now()
+	defer p.store.Time("grant", p.renewed)
 	if old == nil {
-		a.holding.TTL, err = a.leases.Grant(ctx, a.holding.id, a.reg.TTLSeconds)
+		p.lease.TTL, err = p.store.Leases.Grant(ctx, p.lease.ID, p.reg.TTLSeconds)
 		return err
 	}
-	if a.holding.TTL, err = a.leases.Renew(ctx, old.id); !errors.Is(err, lease.ErrNotFound) {
+	p.lease.TTL, err = p.store.Leases.Renew(ctx, old.ID)
+	if !errors.Is(err, lease.ErrNotFound) {
 		return err
 	}
-	return cmp.Or(a.view.await(ctx, func() bool {
-		now, _ := a.view.held(old.id)
+	return cmp.Or(p.view.Await(ctx, func(s *view.EtcdState) bool {
+		now, _ := s.Lease(old.ID)
 		return now != old
 	}), err)
 }
 
 // keepAlive renews the lease during a slow write, as its owner cannot yet.
-func (a *application) keepAlive(ctx context.Context) error {
-	if time.Since(a.renewed) < time.Duration(a.holding.TTL)*time.Second/5 {
+func (p *pendingRegistration) keepAlive(ctx context.Context) error {
+	if time.Since(p.renewed) < time.Duration(p.lease.TTL)*time.Second/5 {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
+	ctx, cancel := context.WithTimeout(ctx, store.StepTimeout)
 	defer cancel()
-	a.renewed = time.Now()
-	_, err := a.leases.Renew(ctx, a.holding.id)
+	p.renewed = time.Now()
+	_, err := p.store.Leases.Renew(ctx, p.lease.ID)
 	return err
 }
 
-func (a *application) outdated(old *holding) bool { return old != nil && old.Seq > a.reg.Seq }
-
-func (a *application) sameWorkers(old *holding) bool {
-	if old == nil {
-		return len(a.encoded) == 0
-	}
-	return slices.EqualFunc(old.Members, a.holding.Members, func(x, y member) bool { return x.Digest == y.Digest })
+// outdated reports whether the lease already holds a later registration.
+func (p *pendingRegistration) outdated(old *store.LeaseRecord) bool {
+	return old != nil && old.Seq > p.reg.Seq
 }
 
-func (a *application) decide(v *view, e *entry) (*change, error) {
-	old, err := a.check(v, e)
-	if err != nil || a.outdated(old) {
+func (p *pendingRegistration) sameWorkers(old *store.LeaseRecord) bool {
+	if old == nil {
+		return len(p.encoded) == 0
+	}
+	return slices.EqualFunc(old.Workers, p.lease.Workers, func(x, y store.WorkerMeta) bool { return x.Digest == y.Digest })
+}
+
+func (p *pendingRegistration) decide(s *view.EtcdState, e *view.Entry) (*store.Change, error) {
+	old, err := p.check(s, e)
+	if err != nil || p.outdated(old) {
 		return nil, err
 	}
-	h, keys := a.holding, a.store.keys
-	var revision int64
+	next := *p.lease
+	change := &store.Change{Record: p.nextRecord(e), Lease: &next}
 	if old != nil {
-		revision = old.revision
+		next.Revision = old.Revision
 	}
-	c := &change{record: a.nextRecord(e), guards: []clientv3.Cmp{clientv3.Compare(clientv3.ModRevision(keys.holding(h.id)), "=", revision)}}
-	batch := h.Batch
 	switch {
-	case a.sameWorkers(old):
-		if old != nil {
-			h.Batch = old.Batch
+	case !p.sameWorkers(old):
+		if p.data == nil && len(p.encoded) > 0 {
+			return nil, store.ErrRestage
 		}
-	case a.inline == nil && !a.staged && len(a.encoded) > 0:
-		return nil, errRestage
-	default:
-		// A lease's first small registration has nothing to replace.
-		if c.ops = slices.Clip(a.inline); old != nil || a.staged {
-			c.ops = append(c.ops, keys.dropOtherBatches(h)...)
-		}
-		if a.staged {
-			c.needs = keys.chunk(h, 0, 0)
-		}
+		change.Data = cmp.Or(p.data, new(store.WorkerData))
+	case old != nil:
+		next.Batch = old.Batch
 	}
-	c.ops = append(c.ops, clientv3.OpPut(keys.holding(h.id), pack(h), clientv3.WithLease(clientv3.LeaseID(h.id))))
-	h.Batch = batch
-	return c, nil
+	return change, nil
 }
 
 // nextRecord returns the name's record after this registration, or nil if it stays.
-func (a *application) nextRecord(e *entry) *record {
-	others := func(yield func(*holding) bool) {
-		for h := range e.current {
-			if h.id != a.holding.id && !h.lapsed && h.BootID == a.reg.BootID && !yield(h) {
-				return
-			}
+func (p *pendingRegistration) nextRecord(e *view.Entry) *store.Record {
+	if e.Boot == nil || e.Boot.Summary.BootID != p.reg.BootID {
+		first := p.newBoot(e)
+		rec := &store.Record{Boot: first, Spec: p.reg.Spec}
+		if e.Boot != nil {
+			rec = successorRecord(e.Boot, first, p.reg.Spec, p.opts.Retention)
 		}
-		yield(a.holding)
-	}
-	after := muster(&a.reg.Spec, others)
-	if e.record == nil || e.record.Boot.BootID != a.reg.BootID {
-		first := a.firstEntry(e)
-		rec := &record{Boot: first, Spec: a.reg.Spec}
-		if e.boot != nil {
-			rec = e.boot.succeed(first, a.reg.Spec, a.opts.Retention)
-		}
-		rec.remember(after)
+		remember(rec, view.BuildRankSet(&p.reg.Spec, slices.Values([]*store.LeaseRecord{p.lease})))
 		return rec
 	}
-	rec := *e.record
-	rec.Boot.Generation, rec.Boot.EndedAt = max(rec.Boot.Generation, a.reg.Generation), time.Time{}
+	was := e.Boot.Record
+	rec := *was
+	rec.Boot.Generation, rec.Boot.EndedAt = max(rec.Boot.Generation, p.reg.Generation), time.Time{}
 	// Only a complete set is remembered, so that n processes write the record twice, not n times.
-	if len(after.missing) == 0 {
-		rec.remember(after)
+	if after := view.BuildRankSet(&p.reg.Spec, slices.Values(append(e.OtherLeases(p.lease.ID), p.lease))); len(after.Missing) == 0 {
+		remember(&rec, after)
 	}
-	if was := e.record; rec.Version == was.Version && rec.Boot.Generation == was.Boot.Generation && was.Boot.EndedAt.IsZero() {
+	if rec.Version == was.Version && rec.Boot.Generation == was.Boot.Generation && was.Boot.EndedAt.IsZero() {
 		return nil
 	}
 	return &rec
 }
 
-// firstEntry gives a boot that is new to the store its generation and start time.
-func (a *application) firstEntry(e *entry) engine.Boot {
+// newBoot gives a boot that is new to the store its generation and start time.
+func (p *pendingRegistration) newBoot(e *view.Entry) engine.Boot {
 	now := timestamp()
-	b := engine.Boot{BootID: a.reg.BootID, Generation: a.reg.Generation, StartedAt: now}
+	b := engine.Boot{BootID: p.reg.BootID, Generation: p.reg.Generation, StartedAt: now}
 	if b.Generation != 0 {
 		// It returns after etcd lost its data, and its generation is when it started.
 		if then := time.UnixMilli(b.Generation).UTC(); then.Before(now) && then.After(now.AddDate(-10, 0, 0)) {
@@ -245,13 +241,13 @@ func (a *application) firstEntry(e *entry) engine.Boot {
 		return b
 	}
 	b.Generation = now.UnixMilli()
-	if e.record != nil {
-		b.Generation = max(b.Generation, e.record.Boot.Generation+1)
+	if e.Boot != nil {
+		b.Generation = max(b.Generation, e.Boot.Summary.Generation+1)
 	}
 	// It outranks the endpoint's last owner, within the same millisecond too.
-	if e.space != nil {
-		if c := e.space.endpoints[endpointOf(&a.reg.Spec)]; c != nil {
-			b.Generation = max(b.Generation, c.latest.record.Boot.Generation+1)
+	if e.Space != nil {
+		if owner := e.Space.EndpointOwner(&p.reg.Spec); owner != nil {
+			b.Generation = max(b.Generation, owner.Boot.Summary.Generation+1)
 		}
 	}
 	return b

@@ -1,4 +1,5 @@
-// Package registry keeps boots in etcd and serves them from memory.
+// Package registry keeps engines' boots in etcd and serves them from memory.
+// Package api puts it on HTTP, and has an example that embeds both in a program.
 //
 // One watch feeds a view of every engine, without addresses or payloads. A
 // write is decided on that view and committed by a compare-and-swap; a lookup
@@ -7,143 +8,123 @@
 package registry
 
 import (
-	"cmp"
 	"context"
-	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	"github.com/rs/zerolog"
-	"golang.org/x/sync/semaphore"
+	"github.com/google/uuid"
 
-	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/etcd"
 	"github.com/kvregistry/kvregistry/lease"
+	"github.com/kvregistry/kvregistry/registry/internal/cache"
+	"github.com/kvregistry/kvregistry/registry/internal/follow"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
-// Options configure a replica. A zero field means its default, except Settle.
-type Options struct {
-	DataDir    string
-	QuotaBytes int64
-	// Prefix is where the registry's keys are in etcd.
-	Prefix string
-	// Settle is how long after a start or a fault the registry says that live
-	// engines may be missing.
-	Settle time.Duration
-	// Retention is how long an ended boot is remembered.
-	Retention time.Duration
+// loadTimeout is how long Open waits for an external etcd.
+const loadTimeout = 2 * time.Second
 
-	CacheEntries int
-	CacheBytes   int64
-	// InFlightBytes bounds the memory of all requests together.
-	InFlightBytes int64
-	Namespaces    int
-	// These four are per namespace.
-	Engines int
-	Bytes   int64
-	Watches int
-	Waits   int
-	// WatchBufferBytes is how far a watcher may fall behind before it is cut off.
-	WatchBufferBytes int64
-
-	Log zerolog.Logger
-}
-
-// WithDefaults returns o with its zero fields filled in.
-func (o Options) WithDefaults() Options {
-	o.Prefix = cmp.Or(o.Prefix, "/kvregistry")
-	o.Retention = cmp.Or(o.Retention, 24*time.Hour)
-	o.CacheEntries = cmp.Or(o.CacheEntries, 65536)
-	o.CacheBytes = cmp.Or(o.CacheBytes, 256<<20)
-	o.InFlightBytes = cmp.Or(o.InFlightBytes, 1<<30)
-	o.Namespaces = cmp.Or(o.Namespaces, 1024)
-	o.Engines = cmp.Or(o.Engines, 32768)
-	o.Bytes = cmp.Or(o.Bytes, 1536<<20)
-	o.Watches = cmp.Or(o.Watches, 20000)
-	o.Waits = cmp.Or(o.Waits, 20000)
-	o.WatchBufferBytes = cmp.Or(o.WatchBufferBytes, 16<<20)
-	return o
-}
-
-// Registry is one replica.
+// Registry is one replica of the registry. It is safe for concurrent use.
 type Registry struct {
 	opts    Options
-	store   *store
-	leases  *lease.Leases
-	view    *view
-	cache   *cache
-	barrier *barrier
-	metrics *metrics
-	// inFlight is the memory that requests have reserved.
-	inFlight atomic.Int64
-	// writers keeps a storm of registrations from filling etcd's queues, where
-	// renewals and fresh reads would wait behind it.
-	writers *semaphore.Weighted
-	names   nameLocks
 	started time.Time
 
-	life    context.Context
-	stop    context.CancelFunc
-	running sync.WaitGroup
-	failed  chan error
+	store     *store.Store
+	view      *view.View
+	barrier   *follow.Barrier
+	reader    *reader
+	resolver  *resolver
+	committer *committer
+	watchers  *watchers
+	memory    *memoryBudget
+
+	failed chan error
+	close  func()
 }
 
-// Open starts a replica, which follows etcd until Close. It answers
-// CodeUnavailable until it has loaded; see Loaded and Failed.
-func Open(conn *etcd.Conn, opts Options) *Registry {
-	opts = opts.WithDefaults()
+// Open starts a replica, which follows etcd until Close; ctx bounds only the
+// start. If an external etcd is away, Open succeeds after two seconds, and the
+// replica answers CodeUnavailable until Loaded is closed.
+func Open(ctx context.Context, opts Options) (*Registry, error) {
+	conn, err := opts.connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return open(ctx, conn, opts.WithDefaults())
+}
+
+func open(ctx context.Context, conn *etcd.Conn, opts Options) (*Registry, error) {
+	r := start(conn, opts)
+	var timeout <-chan time.Time
+	if !conn.Embedded {
+		timeout = time.After(loadTimeout)
+	}
+	var err error
+	select {
+	case <-r.Loaded():
+		return r, nil
+	case <-timeout:
+		return r, nil
+	case err = <-r.failed:
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	r.Close()
+	return nil, err
+}
+
+// start connects the parts, and runs their loops.
+func start(conn *etcd.Conn, opts Options) *Registry {
+	life, stop := context.WithCancel(context.Background())
 	r := &Registry{
-		opts:    opts,
-		leases:  lease.New(conn.Lease),
-		cache:   newCache(opts.CacheEntries, opts.CacheBytes),
-		writers: semaphore.NewWeighted(128),
-		started: time.Now(),
-		failed:  make(chan error, 1),
+		opts: opts, started: time.Now(), failed: make(chan error, 1),
+		store: store.New(conn, opts.Prefix), memory: &memoryBudget{limit: opts.MaxInFlightBytes},
 	}
-	r.metrics = newMetrics(r)
-	r.store = &store{Conn: conn, keys: keyspace(strings.TrimRight(opts.Prefix, "/")), metrics: r.metrics}
-	r.view = newView(opts, r.store.keys, r.cache, r.metrics)
-	r.barrier = newBarrier()
-	r.life, r.stop = context.WithCancel(context.Background())
-	for _, loop := range []func(context.Context){r.follow, r.runBarrier, r.probe, r.keepBeacon, r.keepTime, r.tidy} {
-		r.running.Go(func() { loop(r.life) })
+	self := lease.Derive("", uuid.NewString())
+	var presence *presence
+	r.view = view.New(view.Options{Keys: r.store.Keys, Self: self, Settle: opts.Settle, Log: opts.Log, OnChange: func(c *view.Change) {
+		r.resolver.onChange(c)
+		presence.onChange(c)
+		r.watchers.enqueue(life, c)
+	}})
+	follower := &follow.Follower{Store: r.store, View: r.view, Log: opts.Log}
+	presence = newPresence(r.store, r.view, self)
+	r.barrier = follow.NewBarrier(follower.CatchUp)
+	r.reader = &reader{view: r.view, barrier: r.barrier, soleWriter: conn.Embedded}
+	r.resolver = &resolver{
+		life: life, reader: r.reader, store: r.store, memory: r.memory,
+		cache: cache.New(opts.CacheEntries, opts.CacheBytes), waiters: newWaiters(opts.MaxWaits),
 	}
+	r.committer = newCommitter(r.store, r.view, r.barrier)
+	r.watchers = newWatchers(r.view.Snapshot, opts.MaxWatches, opts.MaxWatchBacklog)
+	prober := follow.Prober{Follower: follower, Barrier: r.barrier}
+	reaper := &reaper{committer: r.committer, view: r.view, self: self, opts: &r.opts}
+
+	var running sync.WaitGroup
+	for _, loop := range []func(context.Context){r.view.Run, r.barrier.Run, prober.Run, presence.run, reaper.run, r.watchers.run} {
+		running.Go(func() { loop(life) })
+	}
+	running.Go(func() {
+		if err := follower.Run(life); err != nil {
+			r.failed <- err
+		}
+	})
+	r.close = sync.OnceFunc(func() {
+		stop()
+		running.Wait()
+		r.store.Leases.Close()
+		conn.Close()
+	})
 	return r
 }
 
 // Loaded is closed once the replica has read etcd for the first time.
-func (r *Registry) Loaded() <-chan struct{} { return r.view.loaded }
+func (r *Registry) Loaded() <-chan struct{} { return r.view.Loaded() }
 
 // Failed delivers the error that makes the replica useless for good: data in a
 // format that is newer than it knows.
 func (r *Registry) Failed() <-chan error { return r.failed }
 
-// Close stops the replica. It revokes no worker's lease.
-func (r *Registry) Close() {
-	r.stop()
-	r.running.Wait()
-	r.leases.Close()
-}
-
-// Reserve claims more memory, until Unreserve, for a request that holds some.
-// It returns CodeRateLimited if others hold too much, or CodeTooLarge if the
-// request can never fit.
-func (r *Registry) Reserve(held, more int64) error {
-	limit := r.opts.InFlightBytes
-	if held+more > limit {
-		return engine.Errorf(engine.CodeTooLarge, "this request needs over %d bytes of memory, the limit for all requests (--max-in-flight-bytes): send or ask for fewer ranks at once", limit)
-	}
-	for {
-		used := r.inFlight.Load()
-		if used+more > limit {
-			return engine.Errorf(engine.CodeRateLimited, "requests in flight hold the limit of %d bytes (--max-in-flight-bytes): try again", limit)
-		}
-		if r.inFlight.CompareAndSwap(used, used+more) {
-			return nil
-		}
-	}
-}
-
-// Unreserve gives back what Reserve claimed.
-func (r *Registry) Unreserve(bytes int64) { r.inFlight.Add(-bytes) }
+// Close stops the replica, and its embedded etcd. It revokes no worker's lease.
+func (r *Registry) Close() { r.close() }

@@ -41,13 +41,10 @@ func newRig(t *testing.T, opts etcd.EmbedOptions) *rig {
 
 func (r *rig) open(opts registry.Options) *rig {
 	r.t.Helper()
-	r.Registry = registry.Open(r.conn, opts)
+	var err error
+	r.Registry, err = registry.OpenOn(r.t.Context(), r.conn, opts)
+	r.check(err)
 	r.t.Cleanup(r.Close)
-	select {
-	case <-r.Loaded():
-	case err := <-r.Failed():
-		r.t.Fatal(err)
-	}
 	return r
 }
 
@@ -74,21 +71,21 @@ func (r *rig) try(name string, reg *engine.Registration) error {
 
 func (r *rig) workers(name string) []engine.Worker {
 	r.t.Helper()
-	reply, err := r.Lookup(r.t.Context(), "default", name, everyRank, registry.Terms{})
+	reply, _, err := r.Lookup(r.t.Context(), "default", name, everyRank, registry.LookupOptions{})
 	r.check(err)
 	var found engine.Lookup
-	r.check(json.Unmarshal(slices.Concat(reply.Body[:]...), &found))
+	r.check(json.Unmarshal(slices.Concat(reply.JSON[:]...), &found))
 	return found.Workers
 }
 
-func (r *rig) get(name string) *registry.Boot {
+func (r *rig) get(name string) registry.Engine {
 	r.t.Helper()
 	boots, _, err := r.Get("default", registry.Fresh, name)
 	r.check(err)
 	return boots[0]
 }
 
-// footprint is all that the registry has in etcd, apart from its own beacon's key.
+// footprint is all that the registry has in etcd, apart from its own presence key.
 func (r *rig) footprint() (keys, bytes, leases int) {
 	r.t.Helper()
 	all, err := r.conn.KV.Get(r.t.Context(), "/", clientv3.WithPrefix())

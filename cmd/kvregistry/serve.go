@@ -10,7 +10,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kvregistry/kvregistry/internal/cli/logging"
-	"github.com/kvregistry/kvregistry/internal/etcd"
 	"github.com/kvregistry/kvregistry/internal/server"
 )
 
@@ -29,7 +28,8 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
   kvregistry serve --etcd-endpoints etcd-0:2379,etcd-1:2379,etcd-2:2379`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if c.Log, err = logging.New(os.Stderr, log); err != nil {
+			c.Log, err = logging.New(os.Stderr, log)
+			if err != nil {
 				return usageError(cmd, err)
 			}
 			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
@@ -39,7 +39,7 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
 			return server.Run(ctx, c, nil)
 		},
 	}
-	c.Registry, c.API, c.Registry.QuotaBytes = c.Registry.WithDefaults(), c.API.WithDefaults(), etcd.DefaultQuota
+	c.Registry, c.API = c.Registry.WithDefaults(), c.API.WithDefaults()
 	c.Registry.Settle = 15 * time.Second
 	f := cmd.Flags()
 	f.SortFlags = false
@@ -68,19 +68,19 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
 	f.Var(count(&c.Registry.CacheEntries), "cache-entries", "lookups to keep in memory")
 	f.Var(size(&c.Registry.CacheBytes), "cache-bytes", "memory for those lookups")
 
-	f.Var(size(&c.API.RequestBytes), "max-request-bytes", "largest request")
+	f.Var(size(&c.API.MaxRequestBytes), "max-request-bytes", "largest request")
 	f.Var(size(&c.API.Limits.PayloadBytes), "max-payload-bytes", "largest payload of a worker")
 	f.Var(count(&c.API.Limits.Workers), "max-workers", "workers in an engine")
 	f.Var(count(&c.API.Limits.Addresses), "max-addresses", "KV base addresses of a worker")
 	f.Var(count(&c.API.Limits.Depth), "max-json-depth", "nesting of a request")
-	f.Var(count(&c.Registry.Namespaces), "max-namespaces", "namespaces")
-	f.Var(count(&c.Registry.Engines), "max-engines", "live engines in a namespace")
-	f.Var(size(&c.Registry.Bytes), "max-bytes", "worker data in a namespace")
-	f.Var(count(&c.Registry.Watches), "max-watches", "watches in a namespace, on this replica")
-	f.Var(count(&c.Registry.Waits), "max-waits", "waiting lookups in a namespace, on this replica")
-	f.Var(count(&c.API.WriteRate), "max-write-rate", "writes a second in a namespace, on this replica; renewals are free")
-	f.Var(size(&c.Registry.InFlightBytes), "max-in-flight-bytes", "memory of all requests in flight")
-	f.Var(size(&c.Registry.WatchBufferBytes), "max-watch-backlog", "how far a watcher may fall behind")
+	f.Var(count(&c.Registry.MaxNamespaces), "max-namespaces", "namespaces")
+	f.Var(count(&c.Registry.MaxEngines), "max-engines", "live engines in a namespace")
+	f.Var(size(&c.Registry.MaxBytes), "max-bytes", "worker data in a namespace")
+	f.Var(count(&c.Registry.MaxWatches), "max-watches", "watches in a namespace, on this replica")
+	f.Var(count(&c.Registry.MaxWaits), "max-waits", "waiting lookups in a namespace, on this replica")
+	f.Var(count(&c.API.MaxWriteRate), "max-write-rate", "writes a second in a namespace, on this replica; renewals are free")
+	f.Var(size(&c.Registry.MaxInFlightBytes), "max-in-flight-bytes", "memory of all requests in flight")
+	f.Var(size(&c.Registry.MaxWatchBacklog), "max-watch-backlog", "how far a watcher may fall behind")
 	f.Var(period(&c.API.ClientTimeout, time.Millisecond), "client-timeout", "time for a client to send a request or take a reply")
 
 	f.StringVar(&log.Level, "log-level", "info", "`level`: debug (every request), info, warn or error")

@@ -1,7 +1,6 @@
 package server
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -13,7 +12,6 @@ import (
 	"go.etcd.io/etcd/client/pkg/v3/transport"
 
 	"github.com/kvregistry/kvregistry/api"
-	"github.com/kvregistry/kvregistry/internal/etcd"
 	"github.com/kvregistry/kvregistry/registry"
 )
 
@@ -70,34 +68,35 @@ func (c *Config) hosts() []string {
 	return hosts
 }
 
-func (c *Config) openStore(ctx context.Context) (*etcd.Conn, error) {
-	if len(c.EtcdEndpoints) == 0 {
-		return etcd.Embed(ctx, etcd.EmbedOptions{Dir: c.Registry.DataDir, QuotaBytes: c.Registry.QuotaBytes, Log: c.Log})
-	}
-	opts := etcd.DialOptions{Username: c.EtcdUser, Password: c.EtcdPassword, Log: c.Log}
+// etcd reads the flags of an external etcd. Without them, the result has no endpoints.
+func (c *Config) etcd() (e registry.Etcd, err error) {
+	e.Username, e.Password = c.EtcdUser, c.EtcdPassword
 	secure := c.EtcdCA != "" || c.EtcdCert != ""
-	for _, endpoint := range c.EtcdEndpoints {
-		if endpoint = strings.TrimSpace(endpoint); endpoint == "" {
-			continue
-		}
+	for _, given := range c.EtcdEndpoints {
+		endpoint := strings.TrimSpace(given)
 		if secure && strings.HasPrefix(endpoint, "http://") {
-			return nil, fmt.Errorf("--etcd-endpoints has %s, which would ignore the TLS flags: use https://", endpoint)
+			return e, fmt.Errorf("--etcd-endpoints has %s, which would ignore the TLS flags: use https://", endpoint)
 		}
-		opts.Endpoints = append(opts.Endpoints, strings.TrimSuffix(endpoint, "/"))
+		if endpoint != "" {
+			e.Endpoints = append(e.Endpoints, strings.TrimSuffix(endpoint, "/"))
+		}
+	}
+	if len(e.Endpoints) == 0 && len(c.EtcdEndpoints) > 0 {
+		return e, errors.New("--etcd-endpoints is blank: give addresses, or leave it out for the embedded etcd")
 	}
 	if c.EtcdPasswordFile != "" {
 		password, err := os.ReadFile(c.EtcdPasswordFile)
 		if err != nil {
-			return nil, fmt.Errorf("--etcd-password-file: %w", err)
+			return e, fmt.Errorf("--etcd-password-file: %w", err)
 		}
-		opts.Password = strings.TrimRight(string(password), "\r\n")
+		e.Password = strings.TrimRight(string(password), "\r\n")
 	}
 	if secure {
 		// This reads the certificate again for each connection.
-		var err error
-		if opts.TLS, err = (transport.TLSInfo{TrustedCAFile: c.EtcdCA, CertFile: c.EtcdCert, KeyFile: c.EtcdKey}).ClientConfig(); err != nil {
-			return nil, fmt.Errorf("reading etcd's TLS files: %w", err)
+		e.TLS, err = transport.TLSInfo{TrustedCAFile: c.EtcdCA, CertFile: c.EtcdCert, KeyFile: c.EtcdKey}.ClientConfig()
+		if err != nil {
+			return e, fmt.Errorf("reading etcd's TLS files: %w", err)
 		}
 	}
-	return etcd.Dial(ctx, opts)
+	return e, nil
 }

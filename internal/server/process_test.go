@@ -13,6 +13,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
@@ -62,7 +63,7 @@ func TestStoppingEndsStreamsCleanlyAndRevokesNoLease(t *testing.T) {
 	watch, wait := make(chan string), make(chan string)
 	go func() { watch <- ask(http.MethodGet, p.URL+namespace+"/watch", "", "") }()
 	go func() { wait <- ask(http.MethodGet, p.URL+namespace+"/engines/q/workers?wait=60s", "", "") }()
-	registrytest.Eventually(t, "both requests are open", func() bool {
+	testkit.Eventually(t, "both requests are open", func() bool {
 		metrics := ask(http.MethodGet, p.URL+"/metrics", "", "")
 		return strings.Contains(metrics, "kvregistry_watchers 1") && strings.Contains(metrics, "kvregistry_waiting_lookups 1")
 	})
@@ -122,12 +123,13 @@ func TestBadFlagsAreRefusedWithTheWayOut(t *testing.T) {
 		"--pprof 0.0.0.0:0":    "loopback",
 		"--etcd-ca a.pem":      "--etcd-endpoints",
 	} {
-		ctx, cancel := context.WithTimeout(t.Context(), registrytest.Patience)
+		ctx, cancel := context.WithTimeout(t.Context(), testkit.Patience)
 		cmd := exec.CommandContext(ctx, registrytest.Binary(t), strings.Fields("serve --listen 127.0.0.1:0 "+args)...)
 		cmd.Dir = t.TempDir()
 		out, err := cmd.CombinedOutput()
 		cancel()
-		if expect(t, string(out), want); err == nil {
+		expect(t, string(out), want)
+		if err == nil {
 			t.Errorf("%s was accepted", args)
 		}
 	}

@@ -35,7 +35,8 @@ func (r *reloader[T]) get() T { return *r.value.Load() }
 func (r *reloader[T]) load() (changed bool, err error) {
 	files := make([][]byte, len(r.paths))
 	for i, path := range r.paths {
-		if files[i], err = os.ReadFile(path); err != nil {
+		files[i], err = os.ReadFile(path)
+		if err != nil {
 			return false, fmt.Errorf("reading the %s: %w", r.what, err)
 		}
 	}
@@ -64,7 +65,8 @@ func (r *reloader[T]) run(ctx context.Context) {
 		}
 		switch changed, err := r.load(); {
 		case err == nil:
-			if complaint = ""; changed {
+			complaint = ""
+			if changed {
 				r.log.Info().Msg("reloaded the " + r.what)
 			}
 		case err.Error() != complaint:

@@ -6,24 +6,12 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	stdlog "log"
 	"net"
-	"net/http"
-	"strings"
 	"sync"
-	"time"
-
-	"github.com/rs/zerolog"
 
 	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/internal/token"
 	"github.com/kvregistry/kvregistry/registry"
-)
-
-const (
-	// loadPatience is how long a replica waits for etcd before it listens anyway, unready.
-	loadPatience = 2 * time.Second
-	shutdownTime = 10 * time.Second
 )
 
 // Run serves until ctx ends, then finishes the requests in flight. It calls
@@ -59,53 +47,32 @@ func Run(ctx context.Context, config Config, listening func(url string)) error {
 		}
 	}
 
-	conn, err := config.openStore(ctx)
+	config.Registry.Etcd, err = config.etcd()
+	if err != nil {
+		return err
+	}
+	reg, err := registry.Open(ctx, config.Registry)
 	if err != nil {
 		if ctx.Err() != nil {
 			return nil
 		}
 		return err
 	}
-	defer conn.Close()
-	reg := registry.Open(conn, config.Registry)
 	defer reg.Close()
-	var impatient <-chan time.Time
-	if !conn.Embedded {
-		impatient = time.After(loadPatience)
-	}
-	select {
-	case <-reg.Loaded():
-	case <-impatient:
-	case err := <-reg.Failed():
-		return err
-	case <-ctx.Done():
-		return nil
-	}
-
-	server := api.New(reg, config.API).HTTPServer()
-	server.ErrorLog = stdlog.New(httpLog{log.Sample(&zerolog.BurstSampler{Burst: 10, Period: time.Second})}, "", 0)
-	served := make(chan error, 1)
-	background.Go(func() { served <- server.Serve(listener) })
 	url := scheme + "://" + listener.Addr().String()
-	if log.Info().Str("url", url).Bool("embedded_etcd", conn.Embedded).Bool("tokens", config.TokenFile != "").Msg("listening"); listening != nil {
+	log.Info().Str("url", url).Bool("embedded_etcd", len(config.EtcdEndpoints) == 0).Bool("tokens", config.TokenFile != "").Msg("listening")
+	if listening != nil {
 		listening(url)
 	}
+	served := make(chan error, 1)
+	go func() { served <- api.New(reg, config.API).Serve(ctx, listener) }()
 	select {
-	case err = <-served:
-	case err = <-reg.Failed():
-	case <-ctx.Done():
+	case err := <-served:
+		return err
+	case err := <-reg.Failed():
+		cancel()
+		return errors.Join(err, <-served)
 	}
-	log.Info().Msg("shutting down")
-	return errors.Join(err, shutDown(server))
-}
-
-func shutDown(server *http.Server) error {
-	ctx, cancel := context.WithTimeout(context.Background(), shutdownTime)
-	defer cancel()
-	if server.Shutdown(ctx) != nil {
-		return server.Close()
-	}
-	return nil
 }
 
 func (c *Config) listen(ctx context.Context, background *sync.WaitGroup) (l net.Listener, scheme string, err error) {
@@ -126,15 +93,7 @@ func (c *Config) listen(ctx context.Context, background *sync.WaitGroup) (l net.
 		return nil, "", fmt.Errorf("%w: give another --listen", err)
 	}
 	if secure == nil {
-		return api.JoinWrites(tcp), "http", nil
+		return tcp, "http", nil
 	}
 	return tls.NewListener(tcp, secure), "https", nil
-}
-
-// httpLog takes net/http's own complaints, such as failed TLS handshakes.
-type httpLog struct{ log zerolog.Logger }
-
-func (h httpLog) Write(line []byte) (int, error) {
-	h.log.Warn().Msg(strings.TrimSpace(string(line)))
-	return len(line), nil
 }

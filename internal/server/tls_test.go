@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
@@ -34,12 +35,12 @@ func TestCertificatesAreReloaded(t *testing.T) {
 	s := registrytest.Start(t, registrytest.Options{TLSCert: cert, TLSKey: key})
 	nextCert, nextKey := ca.Issue("second")
 	check(t, os.Rename(nextCert, cert))
-	registrytest.Eventually(t, "the half-renewed pair is noticed", func() bool { return strings.Contains(s.Log(), "keeping the previous certificates") })
+	testkit.Eventually(t, "the half-renewed pair is noticed", func() bool { return strings.Contains(s.Log(), "keeping the previous certificates") })
 	if name := greet(t, s.URL, ca, nil); name != "first" {
 		t.Errorf("with half a new pair the server is %q", name)
 	}
 	check(t, os.Rename(nextKey, key))
-	registrytest.Eventually(t, "the new certificate is served", func() bool { return greet(t, s.URL, ca, nil) == "second" })
+	testkit.Eventually(t, "the new certificate is served", func() bool { return greet(t, s.URL, ca, nil) == "second" })
 }
 
 func TestMutualTLSAdmitsOnlyTheAuthoritysClients(t *testing.T) {
@@ -53,7 +54,7 @@ func TestMutualTLSAdmitsOnlyTheAuthoritysClients(t *testing.T) {
 		}
 	}
 	check(t, os.Rename(strangers.File, clients.File))
-	registrytest.Eventually(t, "the other authority is trusted", func() bool { return greet(t, s.URL, ca, strangers) != "" })
+	testkit.Eventually(t, "the other authority is trusted", func() bool { return greet(t, s.URL, ca, strangers) != "" })
 	if greet(t, s.URL, ca, clients) != "" {
 		t.Error("the replaced authority is still trusted")
 	}

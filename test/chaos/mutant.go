@@ -8,7 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/test/chaos/validate"
 )
 
@@ -27,25 +27,25 @@ func Mutants() []Mutant {
 	return []Mutant{{
 		Name:   "no-fence",
 		Expect: []validate.Breach{validate.OldBootServed, validate.NotLinearizable},
-		file:   "registry/commit.go",
+		file:   "registry/internal/store/commit.go",
 		from:   `clientv3.Compare(clientv3.ModRevision(keys.fence(at)), "=", fence),`,
 	}, {
 		Name:   "no-freshness-read",
 		Expect: []validate.Breach{validate.OldBootServed, validate.NotLinearizable},
-		file:   "registry/health.go",
-		from:   `return !r.syncPromptly()`,
+		file:   "registry/reader.go",
+		from:   `return !r.barrier.SyncPromptly()`,
 		to:     `return false`,
 	}, {
 		Name:   "no-refusal-of-old-boots",
 		Expect: []validate.Breach{validate.OldBootReturned, validate.NotLinearizable},
 		file:   "registry/admission.go",
-		from:   `return nil, superseded(b, reg.BootID)`,
+		from:   `return superseded(b, reg.BootID)`,
 	}}
 }
 
 // edit returns the path of the source file, and its text without the safeguard.
 func (m Mutant) edit() (path, text string, err error) {
-	root, err := testcluster.Root()
+	root, err := testkit.Root()
 	if err != nil {
 		return "", "", err
 	}
@@ -76,5 +76,5 @@ func (m Mutant) Build() (string, error) {
 	if err = errors.Join(err, os.WriteFile(edited, []byte(text), 0o644), os.WriteFile(overlay, mapping, 0o644)); err != nil {
 		return "", err
 	}
-	return testcluster.Build(filepath.Join("mutants", m.Name), "./cmd/kvregistry", "-overlay", overlay)
+	return testkit.Build(filepath.Join("mutants", m.Name), "./cmd/kvregistry", "-overlay", overlay)
 }

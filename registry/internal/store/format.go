@@ -1,4 +1,4 @@
-package registry
+package store
 
 import (
 	"bytes"
@@ -6,7 +6,6 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
-	"sync/atomic"
 
 	"github.com/go-json-experiment/json"
 
@@ -14,12 +13,12 @@ import (
 	"github.com/kvregistry/kvregistry/lease"
 )
 
-// format is the version of what is stored in etcd. Raise it when an older
+// Format is the version of what is stored in etcd. Raise it when an older
 // server would misread the new data, or lose part of it by rewriting a value.
-const format = 1
+const Format = 1
 
 // Values above this size are stored compressed, which lets the record and the
-// holding of a 4,096-rank engine share one etcd request.
+// lease record of a 4,096-rank engine share one etcd request.
 const compressAbove = 64 << 10
 
 // head is rewritten, unchanged, by every commit. Its revision is therefore
@@ -30,8 +29,8 @@ type head struct {
 	Epoch string `json:"epoch"`
 }
 
-// record is all that is known of a name, apart from what its leases hold.
-type record struct {
+// Record is all that is known of a name, apart from what its leases hold.
+type Record struct {
 	// Boot is the current boot. Its Reason is set only when the end is final;
 	// EndedAt alone says when it was seen to expire.
 	Boot engine.Boot `json:"boot"`
@@ -40,21 +39,23 @@ type record struct {
 	// the last complete set of workers. They outlive the leases.
 	Version  string           `json:"version"`
 	Replicas []engine.Replica `json:"replicas,omitempty"`
-	Drain    *drain           `json:"drain,omitzero"`
+	Drain    *Drain           `json:"drain,omitzero"`
 	// Past is the history, newest first.
 	Past []engine.Boot `json:"past,omitempty"`
-	// Retired fences more boots than Past remembers, by short digests, newest first.
+	// Retired has short digests of earlier boot ids, newest first. It lets the
+	// registry refuse more old boots than Past has room for.
 	Retired []byte `json:"retired,omitempty"`
 }
 
-type drain struct {
+// Drain is a stored drain.
+type Drain struct {
 	engine.Drain
 	// Own marks a drain that the engine asked for, and so may lift.
 	Own bool `json:"own,omitzero"`
 }
 
-// holding is what one lease holds. Its key is attached to the lease.
-type holding struct {
+// LeaseRecord is what one lease holds. Its key is attached to the lease.
+type LeaseRecord struct {
 	Namespace string `json:"namespace"`
 	Name      string `json:"name"`
 	BootID    string `json:"boot_id"`
@@ -64,60 +65,62 @@ type holding struct {
 	// By is the name of the token that registered.
 	By string `json:"by,omitzero"`
 	// Batch names the keys that hold the workers' data.
-	Batch   string   `json:"batch,omitzero"`
-	Members []member `json:"workers,omitempty"`
+	Batch   string       `json:"batch,omitzero"`
+	Workers []WorkerMeta `json:"workers,omitempty"`
 
-	id       lease.ID
-	revision int64
-	// lapsed means gone from etcd, but in the view until the grace has passed.
-	lapsed bool
-	// safeUntil is the end of the TTL that this replica last obtained, in
-	// nanoseconds since it started.
-	safeUntil atomic.Int64
+	ID lease.ID `json:"-"`
+	// Revision is when the key was last written, or 0 if it is not in etcd.
+	Revision int64 `json:"-"`
 }
 
-// member is a worker without its memory.
-type member struct {
+// WorkerMeta is a worker without its addresses and payload.
+type WorkerMeta struct {
 	Rank     engine.Rank    `json:"rank"`
 	Host     string         `json:"host"`
 	Ports    map[string]int `json:"ports"`
 	EngineID string         `json:"engine_id,omitzero"`
 	// Digest and Size describe the whole worker, encoded as lookups return it.
-	Digest digest `json:"digest"`
+	Digest Digest `json:"digest"`
 	Size   int    `json:"size"`
 
-	holding *holding
-	index   int
+	// The worker is Lease.Workers[Index].
+	Lease *LeaseRecord `json:"-"`
+	Index int          `json:"-"`
 }
 
-func (h *holding) ref() ref { return ref{h.Namespace, h.Name} }
+// Ref names the lease's engine.
+func (l *LeaseRecord) Ref() Ref { return Ref{l.Namespace, l.Name} }
 
-// link fills in what is not stored.
-func (h *holding) link(id lease.ID, revision int64) {
-	h.id, h.revision = id, revision
-	for i := range h.Members {
-		h.Members[i].holding, h.Members[i].index = h, i
+// Link fills in the fields that are not stored.
+func (l *LeaseRecord) Link(id lease.ID, revision int64) {
+	l.ID, l.Revision = id, revision
+	for i := range l.Workers {
+		l.Workers[i].Lease, l.Workers[i].Index = l, i
 	}
 }
 
-func (h *holding) bytes() (n int64) {
-	for i := range h.Members {
-		n += int64(h.Members[i].Size)
+// Bytes is the size of the lease's worker data.
+func (l *LeaseRecord) Bytes() (n int64) {
+	for i := range l.Workers {
+		n += int64(l.Workers[i].Size)
 	}
 	return n
 }
 
-type digest [16]byte
+// Digest is the first half of a SHA-256.
+type Digest [16]byte
 
-func digestOf(data []byte) digest {
+// DigestOf returns the digest of data.
+func DigestOf(data []byte) Digest {
 	sum := sha256.Sum256(data)
-	return digest(sum[:16])
+	return Digest(sum[:16])
 }
 
-func (d digest) short() string { return hex.EncodeToString(d[:8]) }
+// Short is the digest as it appears in versions.
+func (d Digest) Short() string { return hex.EncodeToString(d[:8]) }
 
-// marshal gives equal values equal bytes, as digests need.
-func marshal(v any) []byte {
+// Marshal gives equal values equal bytes, as digests need.
+func Marshal(v any) []byte {
 	data, err := json.Marshal(v, json.Deterministic(true))
 	if err != nil {
 		// Everything here was decoded from JSON or validated as UTF-8.
@@ -127,7 +130,7 @@ func marshal(v any) []byte {
 }
 
 func pack(v any) string {
-	data := marshal(v)
+	data := Marshal(v)
 	if len(data) <= compressAbove {
 		return string(data)
 	}
@@ -138,7 +141,8 @@ func pack(v any) string {
 	return packed.String()
 }
 
-func unpack(value []byte, v any) error {
+// Unpack reads a watched value, compressed or not.
+func Unpack(value []byte, v any) error {
 	if bytes.HasPrefix(value, []byte("{")) {
 		return json.Unmarshal(value, v)
 	}
@@ -149,18 +153,19 @@ func unpack(value []byte, v any) error {
 	return json.UnmarshalRead(r, v)
 }
 
-// formatError is fatal to a replica.
-type formatError struct{ message string }
+// FormatError means that this server must not touch the stored data.
+type FormatError string
 
-func (e *formatError) Error() string { return e.message }
+func (e FormatError) Error() string { return string(e) }
 
-func checkHead(key string, value []byte) error {
+// CheckHead returns a FormatError unless this server knows the format in the head's value.
+func (k Keys) CheckHead(value []byte) error {
 	var h head
-	if err := unpack(value, &h); err != nil || h.Format < 1 {
-		return &formatError{fmt.Sprintf("the etcd key %s was not written by kvregistry: give another --etcd-prefix", key)}
+	if err := Unpack(value, &h); err != nil || h.Format < 1 {
+		return FormatError(fmt.Sprintf("the etcd key %s was not written by kvregistry: give another --etcd-prefix", k.Head()))
 	}
-	if h.Format > format {
-		return &formatError{fmt.Sprintf("the stored data has format %d, and this kvregistry reads only up to format %d: run a newer kvregistry. Nothing was changed", h.Format, format)}
+	if h.Format > Format {
+		return FormatError(fmt.Sprintf("the stored data has format %d, and this kvregistry reads only up to format %d: run a newer kvregistry. Nothing was changed", h.Format, Format))
 	}
 	return nil
 }

@@ -2,12 +2,13 @@ package registry_test
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/etcd"
-	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/registry"
 )
 
@@ -70,7 +71,7 @@ func TestReplacedAndRefusedDataLeavesEtcd(t *testing.T) {
 		t.Errorf("etcd holds %d bytes and %d leases", bytes, leases)
 	}
 	r.check(r.Release(t.Context(), "default", reg.Lease, false))
-	registrytest.Eventually(t, "the name is forgotten", func() bool { keys, _, _ := r.footprint(); return keys == empty })
+	testkit.Eventually(t, "the name is forgotten", func() bool { keys, _, _ := r.footprint(); return keys == empty })
 }
 
 func TestAStickyDrainOutlivesRetention(t *testing.T) {
@@ -81,13 +82,13 @@ func TestAStickyDrainOutlivesRetention(t *testing.T) {
 		r.check(err)
 		r.check(r.Evict(t.Context(), "default", name, ""))
 	}
-	registrytest.Eventually(t, "the other name is forgotten", func() bool {
+	testkit.Eventually(t, "the other name is forgotten", func() bool {
 		_, _, err := r.Get("default", registry.Fresh, "free")
 		return engine.CodeOf(err) == engine.CodeNotFound
 	})
 	r.check(r.try("held", boot(2, 0)))
-	if b := r.get("held"); b.Summary.State != engine.Draining || len(r.History(b).Boots) != 1 {
-		t.Errorf("got %s with the history %v", b.JSON, r.History(b))
+	if b := r.get("held"); b.Summary().State != engine.Draining || len(r.History(b).Boots) != 1 {
+		t.Errorf("got %s with the history %v", b.JSON(), r.History(b))
 	}
 }
 
@@ -102,7 +103,8 @@ func TestTheEmbeddedEtcdRecoversFromAFullQuotaByItself(t *testing.T) {
 		if engine.CodeOf(err) == engine.CodeStoreFull {
 			break
 		}
-		if hogs = append(hogs, hog); err != nil || len(hogs) > 100 {
+		hogs = append(hogs, hog)
+		if err != nil || len(hogs) > 100 {
 			t.Fatalf("after %d registrations: %v", len(hogs), err)
 		}
 	}
@@ -114,9 +116,20 @@ func TestTheEmbeddedEtcdRecoversFromAFullQuotaByItself(t *testing.T) {
 			r.check(err)
 		}
 	}
-	registrytest.Eventually(t, "registrations are taken again", func() bool { return r.try("late", boot(3, 0)) == nil })
-	registrytest.Eventually(t, "the space is given back", func() bool {
+	testkit.Eventually(t, "registrations are taken again", func() bool { return r.try("late", boot(3, 0)) == nil })
+	testkit.Eventually(t, "the space is given back", func() bool {
 		s := r.Status(t.Context(), registry.Fresh).Etcd
 		return s.CompactedRevision > 0 && s.SizeBytes < 7<<20 && len(s.Alarms) == 0
 	})
+}
+
+func TestAProgramsMistakesAreRefusedByName(t *testing.T) {
+	r := newRig(t, etcd.EmbedOptions{}).open(registry.Options{})
+	_, noStore := registry.Open(t.Context(), registry.Options{})
+	_, _, raw := r.Register(t.Context(), "default", "p", boot(1, 0), registry.Caller{})
+	for want, err := range map[string]error{"data directory": noStore, "Normalize": raw, "name": r.try("a/b", boot(1, 0))} {
+		if err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want a word on %s", err, want)
+		}
+	}
 }

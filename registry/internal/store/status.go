@@ -1,0 +1,49 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"sort"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
+)
+
+// Describe fills in what etcd says about itself, as far as it answers.
+func (s *Store) Describe(ctx context.Context, out *engine.EtcdStatus) error {
+	ctx, cancel := context.WithTimeout(ctx, 2*SlowHedge)
+	defer cancel()
+	status, err := retry.Hedge(ctx, QuickHedge, func(ctx context.Context) (*pb.StatusResponse, error) {
+		return s.Maintenance.Status(ctx, &pb.StatusRequest{})
+	})
+	if err != nil {
+		return err
+	}
+	out.Version, out.Revision = status.Version, status.Header.Revision
+	out.SizeBytes, out.InUseBytes, out.QuotaBytes, out.Alarms = status.DbSize, status.DbSizeInUse, status.DbSizeQuota, status.Errors
+	members, err := retry.Hedge(ctx, QuickHedge, func(ctx context.Context) (*pb.MemberListResponse, error) {
+		return s.Cluster.MemberList(ctx, &pb.MemberListRequest{})
+	})
+	if err != nil {
+		return err
+	}
+	out.Members = len(members.Members)
+	// etcd does not say where it was compacted, but it refuses to read below that.
+	oldest := 1 + sort.Search(int(out.Revision), func(i int) bool {
+		read := clientv3.OpGet(s.Keys.Head(), clientv3.WithRev(int64(i+1)), clientv3.WithCountOnly(), clientv3.WithSerializable())
+		_, readErr := s.Do(ctx, "list", QuickHedge, read)
+		compacted := errors.Is(readErr, rpctypes.ErrCompacted)
+		if readErr != nil && !compacted && !errors.Is(readErr, rpctypes.ErrFutureRev) {
+			err = readErr
+		}
+		return !compacted
+	})
+	if err == nil && oldest > 1 {
+		out.CompactedRevision = int64(oldest)
+	}
+	return err
+}

@@ -1,0 +1,114 @@
+// Package store is the registry's data in etcd: its keys, its values, and the
+// transactions that write them. It keeps nothing in memory.
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/google/uuid"
+	"github.com/prometheus/client_golang/prometheus"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/etcd"
+	"github.com/kvregistry/kvregistry/internal/retry"
+	"github.com/kvregistry/kvregistry/lease"
+)
+
+const (
+	// QuickHedge and SlowHedge are how long a small and a large call run before a second try starts.
+	QuickHedge = 200 * time.Millisecond
+	SlowHedge  = time.Second
+	// StepTimeout is how long etcd may take over one step of a write or a lookup.
+	StepTimeout = 5 * time.Second
+
+	// What one transaction may carry, inside etcd's default 128 operations and 1.5 MiB.
+	txnOps   = 120
+	txnBytes = 1400 << 10
+)
+
+// Store makes the registry's calls to etcd.
+type Store struct {
+	*etcd.Conn
+	Keys   Keys
+	Leases *lease.Leases
+	// Durations has the time of each call, by operation.
+	Durations *prometheus.HistogramVec
+}
+
+// New returns the store under a prefix. Its Leases must be closed.
+func New(conn *etcd.Conn, prefix string) *Store {
+	return &Store{
+		Conn: conn, Keys: Keys(strings.TrimRight(prefix, "/")), Leases: lease.New(conn.Lease),
+		Durations: prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "kvregistry_etcd_request_duration_seconds", Help: "Time of calls to etcd.", Buckets: prometheus.ExponentialBuckets(0.00025, 3, 10),
+		}, []string{"operation"}),
+	}
+}
+
+// Time records a call that has just ended.
+func (s *Store) Time(operation string, began time.Time) {
+	s.Durations.WithLabelValues(operation).Observe(time.Since(began).Seconds())
+}
+
+// Do runs an operation that is safe to repeat, hedged after the given delay.
+func (s *Store) Do(ctx context.Context, name string, delay time.Duration, op clientv3.Op) (clientv3.OpResponse, error) {
+	defer s.Time(name, time.Now())
+	if s.Embedded {
+		return s.KV.Do(ctx, op)
+	}
+	return retry.Hedge(ctx, delay, func(ctx context.Context) (clientv3.OpResponse, error) { return s.KV.Do(ctx, op) })
+}
+
+// ClaimPrefix checks the stored format, or writes it to an empty etcd.
+func (s *Store) ClaimPrefix(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	key := s.Keys.Head()
+	// Read first: a full etcd refuses any transaction that could write.
+	resp, err := s.Do(ctx, "list", QuickHedge, clientv3.OpGet(key))
+	if err != nil {
+		return fmt.Errorf("reaching etcd: %w", err)
+	}
+	if kvs := resp.Get().Kvs; len(kvs) > 0 {
+		return s.Keys.CheckHead(kvs[0].Value)
+	}
+	absent := []clientv3.Cmp{clientv3.Compare(clientv3.CreateRevision(key), "=", 0)}
+	put := []clientv3.Op{clientv3.OpPut(key, pack(head{Format: Format, Epoch: uuid.NewString()}))}
+	if _, err := s.Do(ctx, "commit", SlowHedge, clientv3.OpTxn(absent, put, nil)); err != nil {
+		return fmt.Errorf("writing %s: %w", key, err)
+	}
+	return nil
+}
+
+// PresenceSettled is the value of a presence key that says "the registry is settled".
+const PresenceSettled = "settled"
+
+// PutPresence writes the key by which other replicas see this one.
+func (s *Store) PutPresence(ctx context.Context, id lease.ID, value string) error {
+	_, err := s.Do(ctx, "commit", SlowHedge, clientv3.OpPut(s.Keys.presence(id), value, clientv3.WithLease(clientv3.LeaseID(id))))
+	return err
+}
+
+// Revoke ends a lease, and deletes its keys.
+func (s *Store) Revoke(ctx context.Context, id lease.ID) error {
+	defer s.Time("revoke", time.Now())
+	return s.Leases.Revoke(ctx, id)
+}
+
+// Refusal turns a failure of etcd into an answer for the caller.
+func Refusal(err error) error {
+	switch {
+	case err == nil || engine.CodeOf(err) != "":
+		return err
+	case errors.Is(err, rpctypes.ErrNoSpace):
+		return engine.Errorf(engine.CodeStoreFull, "etcd's quota is full, so nothing can be stored; reads and renewals go on. Compact and defragment etcd, then clear its NOSPACE alarm")
+	default:
+		return engine.Errorf(engine.CodeUnavailable, "etcd did not complete the request (%v): try again, here or on another replica", err)
+	}
+}

@@ -1,0 +1,156 @@
+package view
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/cache"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+)
+
+// Boot is an engine at one moment. It is shared, and never changes.
+type Boot struct {
+	Summary engine.Summary
+	Record  *store.Record
+	RankSet
+	// KnownEngineIDs are the engine ids of this boot and of the name's history, sorted.
+	KnownEngineIDs []string
+	// CacheGroup holds the cached lookups. It is nil when there can be none.
+	CacheGroup *cache.Group
+	// DownAt is set if the boot is down.
+	DownAt time.Time
+
+	// The rest is worked out on first use, which keeps it from running under the view's lock.
+	encodeOnce, specOnce, spansOnce sync.Once
+	json                            []byte
+	digest                          string
+	specDigest                      store.Digest
+	dpSpans                         map[string][2]int
+}
+
+// newBoot works out an engine's state from its record and its live leases.
+func newBoot(at store.Ref, record *store.Record, ranks RankSet, endpointTaken bool) *Boot {
+	b := &Boot{Record: record, RankSet: ranks, Summary: engine.Summary{
+		Namespace: at.Namespace, Name: at.Name,
+		BootID: record.Boot.BootID, Generation: record.Boot.Generation, StartedAt: record.Boot.StartedAt,
+		Spec: record.Spec, Version: ranks.Version, Replicas: ranks.Replicas, Hosts: ranks.Hosts,
+	}}
+	s := &b.Summary
+	if record.Drain != nil {
+		s.Drain = &record.Drain.Drain
+	}
+	switch {
+	case ranks.Leases == 0:
+		s.State, s.Reason = engine.Down, cmp.Or(record.Boot.Reason, engine.ReasonExpired)
+		s.Version, s.Replicas, s.Hosts, b.EngineIDs = record.Version, record.Replicas, record.Boot.Hosts, record.Boot.EngineIDs
+	case len(ranks.Missing) > 0:
+		s.State, s.Missing = engine.Incomplete, ranks.Missing
+	case record.Drain != nil:
+		s.State, s.Reason = engine.Draining, record.Drain.Reason
+	case endpointTaken:
+		s.State, s.Reason = engine.Unready, engine.ReasonEndpointTaken
+	case ranks.unready:
+		s.State = engine.Unready
+	default:
+		s.State = engine.Ready
+	}
+	ids := slices.Concat(b.EngineIDs, record.Boot.EngineIDs)
+	for _, past := range record.Past {
+		ids = append(ids, past.EngineIDs...)
+		if slices.ContainsFunc(past.EngineIDs, func(id string) bool { return HasSorted(b.EngineIDs, id) }) {
+			s.Warnings = []string{engine.WarningEngineIDReused}
+		}
+	}
+	b.KnownEngineIDs = Distinct(ids)
+	return b
+}
+
+// inherit keeps what still holds of the engine's previous state.
+func (b *Boot) inherit(old *Boot, now time.Time) {
+	same := old != nil && old.Summary.BootID == b.Summary.BootID
+	switch down := b.Summary.State == engine.Down; {
+	case b.Summary.State == engine.Incomplete:
+	case !down && same && old.CacheGroup != nil && old.Version == b.Version:
+		b.CacheGroup = old.CacheGroup
+	case !down:
+		b.CacheGroup = new(cache.Group)
+	case !b.Record.Boot.EndedAt.IsZero():
+		b.DownAt = b.Record.Boot.EndedAt
+	case same && old.Summary.State == engine.Down:
+		b.DownAt = old.DownAt
+	default:
+		b.DownAt = now.UTC().Truncate(time.Millisecond)
+	}
+}
+
+// supersededBy returns the boot as its down event describes it.
+func (b *Boot) supersededBy(successor string) *Boot {
+	s := b.Summary
+	if s.State == engine.Incomplete && len(b.Record.Replicas) >= len(s.Replicas) {
+		s.Version, s.Replicas, s.Hosts = b.Record.Version, b.Record.Replicas, b.Record.Boot.Hosts
+	}
+	s.State, s.Reason, s.SupersededBy, s.Missing = engine.Down, engine.ReasonSuperseded, successor, nil
+	return &Boot{Summary: s}
+}
+
+// Ref names the engine.
+func (b *Boot) Ref() store.Ref {
+	return store.Ref{Namespace: b.Summary.Namespace, Name: b.Summary.Name}
+}
+
+// JSON returns the encoded summary.
+func (b *Boot) JSON() []byte {
+	b.encodeOnce.Do(func() {
+		b.json = store.Marshal(&b.Summary)
+		b.digest = store.DigestOf(b.json).Short()
+	})
+	return b.json
+}
+
+// Digest changes whenever the summary does.
+func (b *Boot) Digest() string {
+	b.JSON()
+	return b.digest
+}
+
+// SpecDigest is equal for engines that get the same plan with any peer.
+func (b *Boot) SpecDigest() store.Digest {
+	b.specOnce.Do(func() {
+		spec := b.Summary.Spec
+		spec.Endpoint, spec.Labels, spec.Bootstrap = "", nil, nil
+		b.specDigest = store.DigestOf(store.Marshal(&spec))
+	})
+	return b.specDigest
+}
+
+// DPRankOf returns the DP rank that has an engine id, or false unless exactly one has.
+func (b *Boot) DPRankOf(id string) (dp int, ok bool) {
+	b.spansOnce.Do(func() {
+		b.dpSpans = map[string][2]int{}
+		for _, w := range b.Workers {
+			span, seen := b.dpSpans[w.EngineID]
+			if !seen {
+				span[0] = w.Rank.DP
+			}
+			span[1] = w.Rank.DP
+			b.dpSpans[w.EngineID] = span
+		}
+	})
+	span, found := b.dpSpans[id]
+	return span[0], found && id != "" && span[0] == span[1]
+}
+
+// Worker returns the worker of a rank, or nil.
+func (b *Boot) Worker(rank engine.Rank) *store.WorkerMeta {
+	p := b.Summary.Parallel
+	i, found := slices.BinarySearchFunc(b.Workers, p.Index(rank), func(w *store.WorkerMeta, index int) int {
+		return p.Index(w.Rank) - index
+	})
+	if !found {
+		return nil
+	}
+	return b.Workers[i]
+}

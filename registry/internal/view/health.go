@@ -1,0 +1,91 @@
+package view
+
+import (
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+)
+
+// Why a replica is unsettled.
+const (
+	reasonStarted       = "the registry has just started"
+	reasonUnreachable   = "etcd is unreachable"
+	reasonBack          = "etcd has just come back"
+	reasonLeasesDropped = "etcd dropped leases that were being renewed"
+)
+
+// Health says whether the replica reaches etcd, and whether it is settled. After
+// a start or a fault it is unsettled: live engines may not have registered again yet.
+type Health struct {
+	Unreachable bool
+	LastContact time.Time
+	// Lost is closed when etcd becomes unreachable.
+	Lost chan struct{}
+	// UnsettledReason is empty when settled.
+	UnsettledReason string
+	settlesAt       time.Time
+}
+
+// Settled reports whether an engine that is absent or expired really is.
+func (h Health) Settled() bool { return h.UnsettledReason == "" }
+
+// NoteContact records the outcome of a read of etcd that began at the given time.
+func (v *View) NoteContact(began time.Time, err error) {
+	v.update(nil, func(now time.Time) {
+		if err == nil {
+			v.markReachable(began)
+		} else if !v.health.Unreachable {
+			v.health.Unreachable = true
+			close(v.health.Lost)
+			v.markUnsettled(reasonUnreachable, now)
+			v.pending.log(func(log *zerolog.Logger) { log.Error().Err(err).Msg("etcd is unreachable; answering from memory") })
+		}
+	})
+}
+
+func (v *View) markReachable(at time.Time) {
+	v.health.LastContact = at
+	if v.health.Unreachable {
+		v.health.Unreachable, v.health.Lost = false, make(chan struct{})
+		v.markUnsettled(reasonBack, time.Now())
+		v.pending.log(func(log *zerolog.Logger) { log.Info().Msg("etcd is reachable") })
+	}
+}
+
+// markUnsettled starts, or starts again, the time that workers get to return.
+func (v *View) markUnsettled(reason string, now time.Time) {
+	if v.health.Settled() {
+		v.pending.steps = append(v.pending.steps, step{settled: false})
+		v.pending.log(func(log *zerolog.Logger) { log.Warn().Str("why", reason).Msg("unsettled") })
+	}
+	v.health.UnsettledReason, v.health.settlesAt = reason, now.Add(v.opts.Settle)
+}
+
+func (v *View) settleIfDue(now time.Time) {
+	if h := &v.health; !h.Settled() && !h.Unreachable && v.state.Revision > 0 && !now.Before(h.settlesAt) {
+		h.UnsettledReason = ""
+		v.pending.steps = append(v.pending.steps, step{settled: true})
+		v.pending.log(func(log *zerolog.Logger) { log.Info().Msg("settled") })
+	}
+}
+
+// notePresence handles a write to a replica's presence key. Its lease is as short
+// as any worker's, so when etcd drops live leases it goes among the first.
+//
+// A replica that joins a settled registry need not wait to settle. An old key
+// would prove nothing, as its writer may be dead, so a settled replica answers
+// each new key by writing its own again.
+func (v *View) notePresence(w write, now time.Time) {
+	own := w.Lease == v.opts.Self
+	switch {
+	case own && w.deleted:
+		v.markUnsettled(reasonLeasesDropped, now)
+	case own || w.deleted:
+	case string(w.kv.Value) != store.PresenceSettled:
+		v.pending.NewReplica = v.pending.NewReplica || v.health.Settled()
+	case v.health.UnsettledReason == reasonStarted:
+		v.health.settlesAt = time.Time{}
+	}
+}

@@ -1,0 +1,183 @@
+package view
+
+import (
+	"cmp"
+	"slices"
+	"sync/atomic"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/lease"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+)
+
+// Namespace is one namespace's entries, with their totals and indexes.
+type Namespace struct {
+	States          map[engine.State]int
+	Workers, Leases int
+	// Bytes is the size of the worker data.
+	Bytes int64
+
+	entries map[string]*Entry
+	// endpoints has the entries that give each endpoint. The latest boot is last, and owns it.
+	endpoints map[endpoint][]*Entry
+	// engineIDs maps an id to the entries that have it, or had it in a remembered boot.
+	engineIDs map[string][]*Entry
+}
+
+// Entry is one name.
+type Entry struct {
+	store.Ref
+	// Space is nil if the namespace holds nothing.
+	Space *Namespace
+	// Fence is the revision of the name's last commit.
+	Fence int64
+	// Boot is nil without a record.
+	Boot *Boot
+
+	record *store.Record
+	leases map[lease.ID]*leaseState // of any boot
+	dirty  bool
+}
+
+type leaseState struct {
+	*store.LeaseRecord
+	// lapsed means gone from etcd, but in the view until expiryGrace has passed.
+	lapsed bool
+	// safeUntil is the end of the TTL that this replica last obtained, in
+	// nanoseconds since the view started.
+	safeUntil atomic.Int64
+}
+
+// endpoint has the DP offset, since the DP engines of one server share its URL.
+type endpoint struct {
+	url      string
+	dpOffset int
+}
+
+func endpointOf(s *engine.Spec) endpoint {
+	return endpoint{engine.CanonicalEndpoint(s.Endpoint), s.Parallel.DPOffset}
+}
+
+func newNamespace() *Namespace {
+	return &Namespace{
+		States: map[engine.State]int{}, entries: map[string]*Entry{},
+		endpoints: map[endpoint][]*Entry{}, engineIDs: map[string][]*Entry{},
+	}
+}
+
+// Live counts the engines that are not down.
+func (n *Namespace) Live() (live int) {
+	for _, count := range n.States {
+		live += count
+	}
+	return live - n.States[engine.Down]
+}
+
+// WithEngineID returns the entries that have an engine id, or had it in a remembered boot.
+func (n *Namespace) WithEngineID(id string) []*Entry { return n.engineIDs[id] }
+
+// EndpointOwner returns the entry that owns a spec's endpoint, or nil.
+func (n *Namespace) EndpointOwner(spec *engine.Spec) *Entry {
+	claims := n.endpoints[endpointOf(spec)]
+	if len(claims) == 0 {
+		return nil
+	}
+	return claims[len(claims)-1]
+}
+
+// setRecord returns the entries that may have gained or lost an endpoint by it.
+func (n *Namespace) setRecord(e *Entry, record *store.Record) (affected []*Entry) {
+	if old := e.record; old != nil && old.Spec.Endpoint != "" {
+		removeFrom(n.endpoints, endpointOf(&old.Spec), e)
+		affected = append(affected, n.EndpointOwner(&old.Spec))
+	}
+	e.record = record
+	if record != nil && record.Spec.Endpoint != "" {
+		affected = append(affected, n.EndpointOwner(&record.Spec))
+		key := endpointOf(&record.Spec)
+		place, _ := slices.BinarySearchFunc(n.endpoints[key], e, func(a, b *Entry) int {
+			return cmp.Or(cmp.Compare(a.record.Boot.Generation, b.record.Boot.Generation), cmp.Compare(a.Name, b.Name))
+		})
+		n.endpoints[key] = slices.Insert(n.endpoints[key], place, e)
+	}
+	return slices.DeleteFunc(affected, func(other *Entry) bool { return other == nil })
+}
+
+func removeFrom[K comparable](index map[K][]*Entry, key K, e *Entry) {
+	index[key] = slices.DeleteFunc(index[key], func(other *Entry) bool { return other == e })
+	if len(index[key]) == 0 {
+		delete(index, key)
+	}
+}
+
+// rebuild brings a dirty entry's boot up to date, and drops an empty entry.
+func (n *Namespace) rebuild(e *Entry) {
+	var oldIDs, ids []string
+	if e.Boot != nil {
+		oldIDs = e.Boot.KnownEngineIDs
+		n.count(e.Boot, -1)
+	}
+	e.Boot, e.dirty = nil, false
+	if e.record != nil {
+		owner := n.EndpointOwner(&e.record.Spec)
+		e.Boot = newBoot(e.Ref, e.record, BuildRankSet(&e.record.Spec, e.CurrentLeases), owner != nil && owner != e)
+		ids = e.Boot.KnownEngineIDs
+		n.count(e.Boot, +1)
+	}
+	for _, id := range oldIDs {
+		if !HasSorted(ids, id) {
+			removeFrom(n.engineIDs, id, e)
+		}
+	}
+	for _, id := range ids {
+		if !HasSorted(oldIDs, id) {
+			n.engineIDs[id] = append(n.engineIDs[id], e)
+		}
+	}
+	if e.record == nil && e.Fence == 0 && len(e.leases) == 0 {
+		delete(n.entries, e.Name)
+	}
+}
+
+func (n *Namespace) count(b *Boot, sign int) {
+	n.States[b.Summary.State] += sign
+	n.Workers += sign * len(b.Workers)
+	n.Leases += sign * b.Leases
+}
+
+func (e *Entry) isCurrent(l *leaseState) bool {
+	return e.record != nil && e.record.Boot.Reason == "" && e.record.Boot.BootID == l.BootID
+}
+
+// CurrentLeases yields the leases of the current boot, unless that has ended.
+// It includes those that lapsed less than expiryGrace ago.
+func (e *Entry) CurrentLeases(yield func(*store.LeaseRecord) bool) {
+	for _, l := range e.leases {
+		if e.isCurrent(l) && !yield(l.LeaseRecord) {
+			return
+		}
+	}
+}
+
+// OtherLeases returns the current boot's leases that are still in etcd, apart from one.
+func (e *Entry) OtherLeases(except lease.ID) (others []*store.LeaseRecord) {
+	for id, l := range e.leases {
+		if id != except && !l.lapsed && e.isCurrent(l) {
+			others = append(others, l.LeaseRecord)
+		}
+	}
+	return others
+}
+
+// EndedLeases returns the leases that are still in etcd though their boot has ended.
+func (e *Entry) EndedLeases() (ended []lease.ID) {
+	if e.Boot != nil && len(e.leases) <= e.Boot.Leases {
+		return nil
+	}
+	for id, l := range e.leases {
+		if !l.lapsed && !e.isCurrent(l) {
+			ended = append(ended, id)
+		}
+	}
+	return ended
+}

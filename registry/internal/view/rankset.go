@@ -1,0 +1,81 @@
+package view
+
+import (
+	"crypto/sha256"
+	"iter"
+	"slices"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+)
+
+// RankSet is what the leases of one boot add up to.
+type RankSet struct {
+	Workers  []*store.WorkerMeta // in rank order
+	Missing  []engine.Rank
+	Replicas []engine.Replica
+	// Hosts and EngineIDs are distinct and sorted.
+	Hosts, EngineIDs []string
+	Version          string
+	Leases           int
+	unready          bool
+}
+
+// BuildRankSet adds up the leases of one boot.
+func BuildRankSet(spec *engine.Spec, leases iter.Seq[*store.LeaseRecord]) RankSet {
+	var r RankSet
+	slots := make([]*store.WorkerMeta, spec.Parallel.Size())
+	for l := range leases {
+		r.Leases++
+		r.unready = r.unready || !l.Ready
+		for i := range l.Workers {
+			w := &l.Workers[i]
+			if !spec.Parallel.Contains(w.Rank) {
+				continue
+			}
+			// A rank has two leases only during the older one's expiryGrace.
+			if slot := &slots[spec.Parallel.Index(w.Rank)]; *slot == nil || (*slot).Lease.Revision < l.Revision {
+				*slot = w
+			}
+		}
+	}
+	sum := sha256.New()
+	r.Workers = slots[:0]
+	for i, w := range slots {
+		if w == nil {
+			if rank := spec.Parallel.RankAt(i); spec.Needs(rank) {
+				r.Missing = append(r.Missing, rank)
+			}
+			continue
+		}
+		r.Workers = append(r.Workers, w)
+		sum.Write(w.Digest[:])
+		if n := len(r.Replicas); n == 0 || r.Replicas[n-1].DP != w.Rank.DP {
+			r.Replicas = append(r.Replicas, engine.Replica{DP: w.Rank.DP, EngineID: w.EngineID, Host: w.Host, Ports: w.Ports})
+		}
+		r.Hosts, r.EngineIDs = appendNew(r.Hosts, w.Host), appendNew(r.EngineIDs, w.EngineID)
+	}
+	r.Hosts, r.EngineIDs = Distinct(r.Hosts), Distinct(r.EngineIDs)
+	r.Version = store.Digest(sum.Sum(nil)).Short()
+	return r
+}
+
+// appendNew skips the runs of equal values that neighbouring ranks have.
+func appendNew(list []string, s string) []string {
+	if s == "" || len(list) > 0 && list[len(list)-1] == s {
+		return list
+	}
+	return append(list, s)
+}
+
+// Distinct sorts a list in place, and drops repeats.
+func Distinct(list []string) []string {
+	slices.Sort(list)
+	return slices.Compact(list)
+}
+
+// HasSorted reports whether a sorted list has s.
+func HasSorted(list []string, s string) bool {
+	_, found := slices.BinarySearch(list, s)
+	return found
+}

@@ -1,0 +1,193 @@
+package view
+
+import (
+	"context"
+	"iter"
+
+	"github.com/rs/zerolog"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/kvregistry/kvregistry/lease"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+)
+
+// Position says how far one listing of etcd, and the watch after it, have come.
+type Position struct {
+	// Revision is 0 until etcd has been listed.
+	Revision int64
+	// Head is the value of the head key.
+	Head string
+	// KeyCount is the number of watched keys.
+	KeyCount int64
+	// Following is done once the state may differ from etcd, which is then
+	// listed again. Abandon ends it.
+	Following context.Context
+	Abandon   context.CancelCauseFunc
+}
+
+// EtcdState holds the watched keys, arranged for reading. Once it is installed,
+// the view's lock guards it.
+type EtcdState struct {
+	Position
+	// Health is the view's own, which outlives a listing.
+	Health     *Health
+	Namespaces map[string]*Namespace
+	// Replicas are the leases of the replicas' presence keys.
+	Replicas map[lease.ID]struct{}
+
+	keys         store.Keys
+	headRevision int64
+	leases       map[lease.ID]*leaseState
+	// dirty lists the entries whose Boot is out of date.
+	dirty []*Entry
+}
+
+// NewEtcdState returns an empty state, to be filled by Load.
+func NewEtcdState(ctx context.Context, keys store.Keys) *EtcdState {
+	s := &EtcdState{Namespaces: map[string]*Namespace{}, Replicas: map[lease.ID]struct{}{}, keys: keys, leases: map[lease.ID]*leaseState{}}
+	s.Following, s.Abandon = context.WithCancelCause(ctx)
+	return s
+}
+
+// Load adds one key of a listing, before Install.
+func (s *EtcdState) Load(kv *mvccpb.KeyValue, log *zerolog.Logger) {
+	s.store(decode(s.keys, &mvccpb.Event{Kv: kv}, log))
+}
+
+// write is one event with its value decoded. A damaged value decodes to nil, as a deleted one does.
+type write struct {
+	store.Key
+	kv          *mvccpb.KeyValue
+	deleted     bool
+	record      *store.Record
+	leaseRecord *store.LeaseRecord
+}
+
+func decode(keys store.Keys, event *mvccpb.Event, log *zerolog.Logger) write {
+	w := write{Key: keys.Parse(event.Kv.Key), kv: event.Kv, deleted: event.Type == mvccpb.Event_DELETE}
+	var err error
+	switch {
+	case w.deleted:
+	case w.Kind == store.KindRecord:
+		w.record = new(store.Record)
+		err = store.Unpack(w.kv.Value, w.record)
+	case w.Kind == store.KindLease:
+		w.leaseRecord = new(store.LeaseRecord)
+		err = store.Unpack(w.kv.Value, w.leaseRecord)
+		w.leaseRecord.Link(w.Lease, w.kv.ModRevision)
+	}
+	if err != nil {
+		log.Error().Err(err).Bytes("key", w.kv.Key).Msg("ignoring a damaged value")
+		w.record, w.leaseRecord = nil, nil
+	}
+	return w
+}
+
+func (s *EtcdState) store(w write) {
+	switch {
+	case w.Kind == store.KindHead:
+		s.Head, s.headRevision = string(w.kv.Value), w.kv.ModRevision
+	case w.Kind == store.KindRecord:
+		s.setRecord(w.Ref, w.record)
+	case w.Kind == store.KindLease:
+		s.setLease(w.Lease, w.leaseRecord)
+	case w.Kind == store.KindFence && w.deleted:
+		s.touch(w.Ref).Fence = 0
+	case w.Kind == store.KindFence:
+		s.touch(w.Ref).Fence = w.kv.ModRevision
+	case w.Kind == store.KindPresence && w.deleted:
+		delete(s.Replicas, w.Lease)
+	case w.Kind == store.KindPresence:
+		s.Replicas[w.Lease] = struct{}{}
+	}
+}
+
+// Entry returns what is stored under a name, which is a blank entry if nothing is.
+func (s *EtcdState) Entry(at store.Ref) *Entry {
+	n := s.Namespaces[at.Namespace]
+	if n != nil && n.entries[at.Name] != nil {
+		return n.entries[at.Name]
+	}
+	return &Entry{Ref: at, Space: n}
+}
+
+// Boot returns a name's engine, or nil.
+func (s *EtcdState) Boot(at store.Ref) *Boot { return s.Entry(at).Boot }
+
+// Boots yields a namespace's engines in no order.
+func (s *EtcdState) Boots(namespace string) iter.Seq[*Boot] {
+	return func(yield func(*Boot) bool) {
+		if n := s.Namespaces[namespace]; n != nil {
+			for _, e := range n.entries {
+				if e.Boot != nil && !yield(e.Boot) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// Lease returns a lease's record if it is still in etcd, and whether it belongs
+// to a current boot that has not ended.
+func (s *EtcdState) Lease(id lease.ID) (record *store.LeaseRecord, current bool) {
+	l := s.leases[id]
+	if l == nil || l.lapsed {
+		return nil, false
+	}
+	return l.LeaseRecord, s.Entry(l.Ref()).isCurrent(l)
+}
+
+// touch returns the name's entry, made if need be, and marks it dirty.
+func (s *EtcdState) touch(at store.Ref) *Entry {
+	n := s.Namespaces[at.Namespace]
+	if n == nil {
+		n = newNamespace()
+		s.Namespaces[at.Namespace] = n
+	}
+	e := n.entries[at.Name]
+	if e == nil {
+		e = &Entry{Ref: at, Space: n, leases: map[lease.ID]*leaseState{}}
+		n.entries[at.Name] = e
+	}
+	if !e.dirty {
+		e.dirty = true
+		s.dirty = append(s.dirty, e)
+	}
+	return e
+}
+
+// setRecord stores a name's record, or with nil removes it.
+func (s *EtcdState) setRecord(at store.Ref, record *store.Record) {
+	e := s.touch(at)
+	for _, other := range e.Space.setRecord(e, record) {
+		s.touch(other.Ref)
+	}
+}
+
+// setLease stores what a lease holds, or with nil removes it.
+func (s *EtcdState) setLease(id lease.ID, record *store.LeaseRecord) {
+	if old := s.leases[id]; old != nil {
+		e := s.touch(old.Ref())
+		delete(e.leases, id)
+		delete(s.leases, id)
+		e.Space.Bytes -= old.Bytes()
+	}
+	if record != nil {
+		e, l := s.touch(record.Ref()), &leaseState{LeaseRecord: record}
+		e.leases[id], s.leases[id] = l, l
+		e.Space.Bytes += record.Bytes()
+	}
+}
+
+// rebuildDirty brings the dirty entries' boots up to date, and drops empty entries.
+func (s *EtcdState) rebuildDirty(rebuilt func(at store.Ref, old, next *Boot)) {
+	for _, e := range s.dirty {
+		old := e.Boot
+		e.Space.rebuild(e)
+		if len(e.Space.entries) == 0 {
+			delete(s.Namespaces, e.Namespace)
+		}
+		rebuilt(e.Ref, old, e.Boot)
+	}
+	s.dirty = nil
+}

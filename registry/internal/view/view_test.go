@@ -1,0 +1,222 @@
+package view_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
+)
+
+const settle = 15 * time.Second
+
+// rig is a view on a fake clock, fed events that stand in for etcd's.
+type rig struct {
+	*view.View
+	t        *testing.T
+	revision int64
+	// told has what the changes said, until want takes it.
+	told chan string
+}
+
+// run gives the test a view that has loaded and settled.
+func run(t *testing.T, test func(*rig)) {
+	synctest.Test(t, func(t *testing.T) {
+		r := &rig{t: t, revision: 1, told: make(chan string, 100)}
+		r.View = view.New(view.Options{Keys: "/k", Self: 0xa, Settle: settle, OnChange: r.record})
+		go r.Run(t.Context())
+		r.install()
+		r.wait(settle)
+		r.want("relisted, settled")
+		test(r)
+	})
+}
+
+// record reads the view, and so would deadlock if it were called under the lock.
+func (r *rig) record(c *view.Change) {
+	if r.Snapshot("ns").Seq != c.Seq {
+		r.t.Error("the view moved on before its change was taken")
+	}
+	for word, said := range map[string]bool{"relisted": c.Relisted, "new replica": c.NewReplica, "outdated": len(c.Outdated) > 0} {
+		if said {
+			r.told <- word
+		}
+	}
+	for _, e := range c.Events {
+		switch {
+		case e.Boot != nil:
+			s := e.Boot.Summary
+			r.told <- strings.TrimSpace(fmt.Sprint(s.BootID, " ", s.State, " ", s.Reason))
+		case e.Settled:
+			r.told <- "settled"
+		default:
+			r.told <- "unsettled"
+		}
+	}
+}
+
+func (r *rig) want(want string) {
+	r.t.Helper()
+	var got []string
+	for len(r.told) > 0 {
+		got = append(got, <-r.told)
+	}
+	if strings.Join(got, ", ") != want {
+		r.t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func (r *rig) wait(d time.Duration) {
+	time.Sleep(d)
+	synctest.Wait()
+}
+
+func (r *rig) install() {
+	s := view.NewEtcdState(r.t.Context(), "/k")
+	s.Revision, s.Head = r.revision, "head"
+	r.Install(s)
+}
+
+func put(key, value string) *mvccpb.Event {
+	return &mvccpb.Event{Kv: &mvccpb.KeyValue{Key: []byte("/k/view/" + key), Value: []byte(value)}}
+}
+
+func deleted(key string) *mvccpb.Event {
+	e := put(key, "")
+	e.Type = mvccpb.Event_DELETE
+	return e
+}
+
+func (r *rig) apply(events ...*mvccpb.Event) {
+	r.revision++
+	for _, e := range events {
+		e.Kv.ModRevision = r.revision
+	}
+	r.Apply(events)
+}
+
+// register commits a workerless boot, whose id is also its lease's.
+func (r *rig) register(name, boot, endpoint string) {
+	record := store.Record{
+		Boot: engine.Boot{BootID: boot, Generation: r.revision},
+		Spec: engine.Spec{Endpoint: endpoint, Workerless: true, Parallel: engine.Parallel{}.WithDefaults()},
+	}
+	lease := store.LeaseRecord{Namespace: "ns", Name: name, BootID: boot, Ready: true}
+	r.apply(put("head", "head"), put("engine/ns/"+name, string(store.Marshal(record))), put("lease/"+boot, string(store.Marshal(lease))))
+}
+
+func TestATakeoverEndsTheOldBootFirst(t *testing.T) {
+	run(t, func(r *rig) {
+		r.register("p", "1", "")
+		r.register("p", "2", "")
+		r.want("1 ready, outdated, 1 down superseded, 2 ready")
+		r.Read(func(s *view.EtcdState) {
+			_, current := s.Lease(1)
+			if ended := s.Entry(store.Ref{Namespace: "ns", Name: "p"}).EndedLeases(); current || fmt.Sprint(ended) != "[1]" {
+				t.Errorf("the old lease is current: %v; the ended ones are %v", current, ended)
+			}
+		})
+		r.apply(deleted("lease/1"))
+		r.wait(time.Second)
+		r.want("")
+		if takeovers, expiries := r.Counts(); takeovers != 1 || expiries != 0 {
+			t.Errorf("%d takeovers and %d expiries", takeovers, expiries)
+		}
+	})
+}
+
+func TestALapseIsAnnouncedAfterItsGrace(t *testing.T) {
+	run(t, func(r *rig) {
+		r.register("p", "1", "")
+		r.NoteRenewal(1, time.Now(), 10)
+		r.wait(10 * time.Second)
+		r.apply(deleted("lease/1"))
+		r.wait(150 * time.Millisecond)
+		r.want("1 ready")
+		r.wait(100 * time.Millisecond)
+		r.want("outdated, 1 down expired")
+	})
+}
+
+func TestALeaseThatEndsEarlyUnsettlesBeforeItsEngineGoes(t *testing.T) {
+	run(t, func(r *rig) {
+		r.register("p", "1", "")
+		r.NoteRenewal(1, time.Now(), 10)
+		r.apply(deleted("lease/1"))
+		r.wait(settle - time.Second)
+		r.want("1 ready, unsettled, outdated, 1 down expired")
+		r.wait(time.Second)
+		r.want("settled")
+	})
+}
+
+func TestItSettlesOnlyOnceEtcdHasBeenBackForTheWholeTime(t *testing.T) {
+	run(t, func(r *rig) {
+		_, before := r.Status()
+		r.NoteContact(time.Now(), errors.New("no answer"))
+		<-before.Lost
+		r.wait(time.Hour)
+		r.NoteContact(time.Now(), nil)
+		r.wait(settle - time.Second)
+		r.want("unsettled")
+		r.wait(time.Second)
+		r.want("settled")
+	})
+}
+
+func TestPresenceKeys(t *testing.T) {
+	run(t, func(r *rig) {
+		r.apply(put("replica/a", ""))
+		r.apply(put("replica/b", ""))
+		r.apply(deleted("replica/b"))
+		r.want("new replica")
+		// After a fault of its own, a replica does not take another's word.
+		r.apply(deleted("replica/a"))
+		r.apply(put("replica/c", store.PresenceSettled))
+		r.wait(time.Second)
+		r.want("unsettled")
+	})
+}
+
+func TestTheLatestBootOwnsAnEndpointHoweverItIsSpelled(t *testing.T) {
+	run(t, func(r *rig) {
+		r.register("a", "1", "http://node:80")
+		r.register("b", "2", "http://Node/")
+		r.want("1 ready, 2 ready, 1 unready endpoint_taken")
+		r.register("b", "3", "http://elsewhere")
+		r.want("outdated, 2 down superseded, 3 ready, 1 ready")
+	})
+}
+
+func TestADamagedValueCountsAsAbsent(t *testing.T) {
+	run(t, func(r *rig) {
+		r.register("p", "1", "")
+		r.register("q", "2", "")
+		r.apply(put("head", "head"), put("engine/ns/p", "{damaged"))
+		if boots := r.Snapshot("ns").Boots; len(boots) != 1 || boots[0].Summary.Name != "q" {
+			t.Errorf("got %v", boots)
+		}
+	})
+}
+
+func TestARevisionOfAnotherListingIsNeverReached(t *testing.T) {
+	run(t, func(r *rig) {
+		from, _ := r.Status()
+		r.apply(put("head", "another epoch"))
+		if cause := context.Cause(from.Following); !errors.Is(cause, view.ErrHeadChanged) {
+			t.Errorf("the listing goes on: %v", cause)
+		}
+		go r.install()
+		if reached, err := r.Reach(r.t.Context(), from, r.revision); reached || err != nil {
+			t.Errorf("got %v, %v", reached, err)
+		}
+	})
+}

@@ -1,0 +1,81 @@
+package registry
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/kvregistry/kvregistry/internal/etcd"
+)
+
+// Options configure a replica. A zero field means its default, except Settle.
+// Each limit has the name of its flag of `kvregistry serve`, which refusals quote.
+type Options struct {
+	// DataDir holds the embedded etcd, which is used when Etcd has no endpoints.
+	DataDir string
+	// QuotaBytes is the embedded etcd's size limit.
+	QuotaBytes int64
+	Etcd       Etcd
+	// Prefix is where the registry's keys are in etcd.
+	Prefix string
+
+	// Settle is how long after a start or a fault the registry says that live
+	// engines may be missing. `kvregistry serve` uses 15 seconds.
+	Settle time.Duration
+	// Retention is how long an ended boot is remembered.
+	Retention time.Duration
+
+	CacheEntries int
+	CacheBytes   int64
+	// MaxInFlightBytes bounds the memory of all requests together.
+	MaxInFlightBytes int64
+	MaxNamespaces    int
+	// These four are per namespace.
+	MaxEngines int
+	MaxBytes   int64
+	MaxWatches int
+	MaxWaits   int
+	// MaxWatchBacklog is how many bytes a watcher may fall behind before it is cut off.
+	MaxWatchBacklog int64
+
+	Log zerolog.Logger
+}
+
+// Etcd says how to reach an external etcd, which any number of replicas may share.
+type Etcd struct {
+	Endpoints          []string
+	TLS                *tls.Config
+	Username, Password string
+}
+
+// WithDefaults returns o with its zero fields filled in.
+func (o Options) WithDefaults() Options {
+	o.QuotaBytes = cmp.Or(o.QuotaBytes, etcd.DefaultQuota)
+	o.Prefix = cmp.Or(o.Prefix, "/kvregistry")
+	o.Retention = cmp.Or(o.Retention, 24*time.Hour)
+	o.CacheEntries = cmp.Or(o.CacheEntries, 65536)
+	o.CacheBytes = cmp.Or(o.CacheBytes, 256<<20)
+	o.MaxInFlightBytes = cmp.Or(o.MaxInFlightBytes, 1<<30)
+	o.MaxNamespaces = cmp.Or(o.MaxNamespaces, 1024)
+	o.MaxEngines = cmp.Or(o.MaxEngines, 32768)
+	o.MaxBytes = cmp.Or(o.MaxBytes, 1536<<20)
+	o.MaxWatches = cmp.Or(o.MaxWatches, 20000)
+	o.MaxWaits = cmp.Or(o.MaxWaits, 20000)
+	o.MaxWatchBacklog = cmp.Or(o.MaxWatchBacklog, 16<<20)
+	return o
+}
+
+func (o *Options) connect(ctx context.Context) (*etcd.Conn, error) {
+	switch e := o.Etcd; {
+	case len(e.Endpoints) > 0:
+		return etcd.Dial(ctx, etcd.DialOptions{Endpoints: e.Endpoints, TLS: e.TLS, Username: e.Username, Password: e.Password, Log: o.Log})
+	case o.DataDir == "":
+		return nil, errors.New("the registry has no store: give a data directory, or etcd's endpoints")
+	default:
+		return etcd.Embed(ctx, etcd.EmbedOptions{Dir: o.DataDir, QuotaBytes: o.QuotaBytes, Log: o.Log})
+	}
+}

@@ -1,0 +1,131 @@
+package registry
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/etcd"
+	"github.com/kvregistry/kvregistry/internal/testkit"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
+)
+
+// OpenOn opens a replica on an etcd that the test also reaches, and closes itself.
+func OpenOn(ctx context.Context, conn *etcd.Conn, opts Options) (*Registry, error) {
+	borrowed := *conn
+	borrowed.Close = func() {}
+	return open(ctx, &borrowed, opts.WithDefaults())
+}
+
+func TestWaitersWakeOnlyForTheirOwnTopic(t *testing.T) {
+	w := newWaiters(3)
+	var groups []*waitGroup
+	for _, on := range []topic{{"ns", "p", ""}, {"ns", "", "id"}, {"ns", "q", ""}, {"other", "p", ""}} {
+		g, err := w.join(on)
+		testkit.Check(t, err)
+		groups = append(groups, g)
+	}
+	if _, err := w.join(topic{"ns", "p", ""}); engine.CodeOf(err) != engine.CodeRateLimited {
+		t.Errorf("one over the limit got %v", err)
+	}
+	b := bootIn("ns", "p", engine.Ready)
+	b.KnownEngineIDs = []string{"id"}
+	w.onChange(&view.Change{Touched: []*view.Boot{b}})
+	<-groups[0].changed
+	<-groups[1].changed
+	if len(w.groups) != 2 {
+		t.Errorf("%d topics still wait", len(w.groups))
+	}
+	w.onChange(&view.Change{Relisted: true})
+	for _, g := range groups {
+		<-g.changed
+		w.leave(g)
+	}
+	if w.size() != 0 || len(w.counts) != 0 {
+		t.Errorf("left behind: %v", w.counts)
+	}
+}
+
+func TestANameLockHoldsUpOnlyItsNameAndLeavesNothing(t *testing.T) {
+	var n nameLocks
+	unlockP, err := n.lock(t.Context(), store.Ref{Name: "p"})
+	testkit.Check(t, err)
+	unlockQ, err := n.lock(t.Context(), store.Ref{Name: "q"})
+	testkit.Check(t, err)
+	ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+	defer cancel()
+	if _, err := n.lock(ctx, store.Ref{Name: "p"}); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("a second writer got %v", err)
+	}
+	unlockP()
+	unlockQ()
+	if len(n.locks) != 0 {
+		t.Errorf("left behind: %v", n.locks)
+	}
+}
+
+func TestTheMemoryBudgetTellsNotNowFromNever(t *testing.T) {
+	m := memoryBudget{limit: 100}
+	testkit.Check(t, m.reserve(0, 60))
+	notNow, never := m.reserve(0, 50), m.reserve(60, 50)
+	if engine.CodeOf(notNow) != engine.CodeRateLimited || engine.CodeOf(never) != engine.CodeTooLarge || m.reserve(0, 40) != nil {
+		t.Errorf("got %v and %v", notNow, never)
+	}
+}
+
+func TestWhatTheReaperDoesWithADownEngine(t *testing.T) {
+	r := reaper{opts: &Options{Retention: time.Hour, MaxEngines: 10}}
+	for name, c := range map[string]struct {
+		downFor                  time.Duration
+		down                     int
+		sticky, dated, unsettled bool
+		want                     string
+	}{
+		"just expired":        {want: "date"},
+		"already dated":       {downFor: 30 * time.Minute, dated: true},
+		"past retention":      {downFor: 2 * time.Hour, want: "forget"},
+		"sticky drain":        {downFor: 2 * time.Hour, dated: true, sticky: true},
+		"unsettled":           {downFor: 2 * time.Hour, unsettled: true},
+		"too many down names": {downFor: 30 * time.Minute, down: 11, want: "forget"},
+	} {
+		b := bootIn("ns", "p", engine.Down)
+		b.DownAt, b.Record = time.Now().Add(-c.downFor), &store.Record{Drain: &store.Drain{Drain: engine.Drain{Sticky: c.sticky}}}
+		if c.dated {
+			b.Record.Boot.EndedAt = b.DownAt
+		}
+		state := &view.EtcdState{Health: &view.Health{}}
+		if c.unsettled {
+			state.Health.UnsettledReason = "a test"
+		}
+		var got string
+		switch change, _ := r.reapChange(state, &view.Entry{Boot: b, Space: &view.Namespace{States: map[engine.State]int{engine.Down: c.down}}}); {
+		case change == nil:
+		case change.Forget:
+			got = "forget"
+		case change.Record.Boot.EndedAt.Equal(b.DownAt):
+			got = "date"
+		}
+		if got != c.want {
+			t.Errorf("%s: got %q, want %q", name, got, c.want)
+		}
+	}
+}
+
+func TestAReplicaThatJoinsASettledRegistryIsToldSo(t *testing.T) {
+	t.Parallel()
+	conn, err := etcd.Embed(t.Context(), etcd.EmbedOptions{Dir: t.TempDir()})
+	testkit.Check(t, err)
+	defer conn.Close()
+	for replicas, settle := range []time.Duration{0, time.Hour} {
+		r, err := OpenOn(t.Context(), conn, Options{Settle: settle})
+		testkit.Check(t, err)
+		defer r.Close()
+		testkit.Eventually(t, "the replica is present and settled", func() bool {
+			s := r.Status(t.Context(), Cached)
+			return s.Settled && s.Replicas == replicas+1
+		})
+	}
+}

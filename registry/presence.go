@@ -1,0 +1,85 @@
+package registry
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/lease"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
+)
+
+const presenceInterval = 400 * time.Millisecond
+
+// presence keeps the key by which replicas see each other. The view's
+// notePresence says what they learn from it.
+type presence struct {
+	store *store.Store
+	view  *view.View
+	self  lease.ID
+	// newReplica asks this replica to confirm that the registry is settled.
+	newReplica chan struct{}
+}
+
+func newPresence(s *store.Store, v *view.View, self lease.ID) *presence {
+	return &presence{store: s, view: v, self: self, newReplica: make(chan struct{}, 1)}
+}
+
+func (p *presence) onChange(c *view.Change) {
+	if c.NewReplica {
+		signal(p.newReplica)
+	}
+}
+
+func (p *presence) run(ctx context.Context) {
+	select {
+	case <-p.view.Loaded():
+	case <-ctx.Done():
+		return
+	}
+	for confirmSettled := false; ; {
+		_ = p.refresh(ctx, confirmSettled) // The prober reports an outage, and a lost key shows in the view.
+		select {
+		case <-ctx.Done():
+			return
+		case <-p.newReplica:
+			confirmSettled = true
+		case <-time.After(presenceInterval):
+			confirmSettled = false
+		}
+	}
+}
+
+// refresh renews the key's lease, and writes the key if it is missing or has something to say.
+func (p *presence) refresh(ctx context.Context, confirmSettled bool) error {
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	var present bool
+	p.view.Read(func(s *view.EtcdState) {
+		_, present = s.Replicas[p.self]
+		confirmSettled = confirmSettled && s.Health.Settled()
+	})
+	_, err := p.store.Leases.Renew(ctx, p.self)
+	if errors.Is(err, lease.ErrNotFound) {
+		_, err = p.store.Leases.Grant(ctx, p.self, engine.MinTTL)
+		present, confirmSettled = false, false
+	}
+	switch {
+	case err == nil && confirmSettled:
+		return p.store.PutPresence(ctx, p.self, store.PresenceSettled)
+	case err == nil && !present:
+		return p.store.PutPresence(ctx, p.self, "")
+	default:
+		return err
+	}
+}
+
+// signal wakes the reader of a channel with a buffer of one, and never waits.
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,165 @@
+package registry
+
+import (
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
+)
+
+const (
+	// recentlyDown is how long a snapshot still lists a down engine.
+	recentlyDown = 10 * time.Minute
+	// Each step of an engine that is filling up lists all its missing ranks, so
+	// n steps would take n² bytes. While more than manyMissing are missing, a
+	// step waits for stepDelay, and the next one replaces it.
+	manyMissing = 16
+	stepDelay   = 100 * time.Millisecond
+)
+
+// Event is one message of a watch. It is shared by all watchers.
+type Event struct {
+	// Name is engine.EventSnapshot, EventEngine, EventDown or EventBookmark.
+	Name string
+	// Data is JSON, except in a snapshot.
+	Data []byte
+	// Engines are a snapshot's, by name.
+	Engines []Engine
+	// Settled is a snapshot's or a bookmark's.
+	Settled bool
+	// At is when the replica learned it.
+	At time.Time
+
+	boot *view.Boot
+	// all is a snapshot before Take has filtered and sorted it.
+	all []*view.Boot
+	// delayed events wait for stepDelay.
+	delayed bool
+}
+
+func newEvent(e view.Event, at time.Time) *Event {
+	if e.Boot == nil {
+		return &Event{Name: engine.EventBookmark, Data: []byte(`{"settled":` + strconv.FormatBool(e.Settled) + `}`), Settled: e.Settled, At: at}
+	}
+	s := &e.Boot.Summary
+	event := &Event{Name: engine.EventEngine, Data: e.Boot.JSON(), At: at, boot: e.Boot, delayed: !e.NewState && len(s.Missing) > manyMissing}
+	if s.State == engine.Down {
+		event.Name = engine.EventDown
+	}
+	return event
+}
+
+// replaces reports whether both events only count the ranks of one incomplete boot.
+func (e *Event) replaces(queued *Event) bool {
+	if e.boot == nil || queued.boot == nil {
+		return false
+	}
+	a, b := &e.boot.Summary, &queued.boot.Summary
+	return a.State == engine.Incomplete && b.State == engine.Incomplete && a.BootID == b.BootID && a.Name == b.Name
+}
+
+// Watcher is one stream of events, which starts with a snapshot.
+type Watcher struct {
+	watchers  *watchers
+	namespace string
+	filter    Filter
+	ready     chan struct{}
+	onCutOff  func()
+
+	mu sync.Mutex
+	// seq is the last change that the latest snapshot includes.
+	seq uint64
+	// settled is what the stream has last said.
+	settled bool
+	queue   []*Event
+	backlog int64
+	cutOff  bool
+}
+
+// Watch starts a watcher, which must be closed. It uses only the filter's Role,
+// Model and Labels. If the watcher falls too far behind it gets no more events,
+// and cutOff, which must not block, is called.
+func (r *Registry) Watch(namespace string, f Filter, c Consistency, cutOff func()) (*Watcher, Freshness, error) {
+	freshness, err := r.reader.read(c, func(*view.EtcdState) error { return nil })
+	if err != nil {
+		return nil, freshness, err
+	}
+	w, err := r.watchers.add(namespace, f, cutOff)
+	return w, freshness, err
+}
+
+// Ready receives when Take has something to return.
+func (w *Watcher) Ready() <-chan struct{} { return w.ready }
+
+// Take returns the queued events.
+func (w *Watcher) Take() []*Event {
+	w.mu.Lock()
+	events := w.queue
+	w.queue, w.backlog = nil, 0
+	w.mu.Unlock()
+	if len(events) > 0 && events[0].Name == engine.EventSnapshot {
+		snapshot := events[0]
+		snapshot.Engines = selectByName(snapshot.all, func(b *view.Boot) bool {
+			return w.filter.fitsSpec(&b.Summary.Spec) && (b.Summary.State != engine.Down || snapshot.At.Sub(b.DownAt) <= recentlyDown)
+		})
+	}
+	return events
+}
+
+// Bookmark queues a bookmark, which repeats whether the registry is settled.
+func (w *Watcher) Bookmark() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.push(newEvent(view.Event{Settled: w.settled}, time.Now()))
+}
+
+// Close ends the watcher.
+func (w *Watcher) Close() { w.watchers.remove(w) }
+
+// restart replaces the queue with a snapshot. It needs the lock.
+func (w *Watcher) restart(s view.Snapshot) {
+	if s.Seq < w.seq {
+		return
+	}
+	w.seq, w.queue, w.backlog = s.Seq, nil, 0
+	w.push(&Event{Name: engine.EventSnapshot, Settled: s.Settled, At: time.Now(), all: s.Boots})
+}
+
+// deliver queues the events of one change, unless the snapshot includes it.
+func (w *Watcher) deliver(seq uint64, events []*Event) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, event := range events {
+		if seq > w.seq && (event.boot == nil || w.filter.fitsSpec(&event.boot.Summary.Spec)) {
+			w.push(event)
+		}
+	}
+}
+
+// push never waits for the watcher. It needs the lock.
+func (w *Watcher) push(event *Event) {
+	if w.cutOff {
+		return
+	}
+	if event.boot == nil {
+		w.settled = event.Settled
+	}
+	idle := len(w.queue) == 0
+	if last := len(w.queue) - 1; !idle && event.replaces(w.queue[last]) {
+		w.backlog -= int64(len(w.queue[last].Data))
+		w.queue = w.queue[:last]
+	}
+	if w.backlog > w.watchers.backlog {
+		w.queue, w.cutOff = nil, true
+		w.onCutOff()
+		return
+	}
+	w.queue, w.backlog = append(w.queue, event), w.backlog+int64(len(event.Data))
+	if !event.delayed {
+		signal(w.ready)
+	} else if idle {
+		time.AfterFunc(stepDelay, func() { signal(w.ready) })
+	}
+}
