@@ -295,7 +295,7 @@ func (w *witness) outage() {
 	cluster, err := testcluster.Start(w.t.Context(), testcluster.Options{Members: 1, Direct: true})
 	testkit.Check(w.t, err)
 	defer cluster.Close()
-	w.url = registrytest.Start(w.t, registrytest.Options{EtcdEndpoints: cluster.URLs()}).URL
+	w.url = registrytest.Start(w.t, registrytest.Options{EtcdEndpoints: []string{cluster.Members[0].Addr}}).URL
 	testkit.Eventually(w.t, "the replica has read etcd", func() bool {
 		_, err := testkit.Get(w.t.Context(), w.url+"/readyz")
 		return err == nil

@@ -14,6 +14,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
 type measure struct {
@@ -48,6 +50,7 @@ func main() {
 	if len(os.Args) > 1 && os.Args[1] == bareCommand {
 		exitOn(serveBare(os.Args[2:]))
 	}
+	testkit.LoopbackOnly() // One baseline is SGLang's own server.
 	var o options
 	flag.StringVar(&o.binary, "binary", os.Getenv("KVREGISTRY_TEST_BINARY"), "the kvregistry `binary`")
 	flag.StringVar(&o.root, "root", ".", "the repository's `directory`")

@@ -19,7 +19,6 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/server"
 	"github.com/kvregistry/kvregistry/internal/testkit"
-	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
 // TestMain starts the registry that the examples use, and that tests share
@@ -100,7 +99,7 @@ func equal[T any](t testing.TB, what string, got, want T) {
 
 // waitContext has a deadline that only a failing test reaches.
 func waitContext(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), 2*registrytest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 2*testkit.Patience)
 	t.Cleanup(cancel)
 	return ctx
 }
@@ -135,7 +134,7 @@ func register(t testing.TB, c *client.Client, name string, r engine.Registration
 
 func awaitState(t testing.TB, c *client.Client, name string, state engine.State) (s *engine.Summary) {
 	t.Helper()
-	registrytest.Eventually(t, fmt.Sprint(name, " is ", state), func() bool {
+	testkit.Eventually(t, fmt.Sprint(name, " is ", state), func() bool {
 		s, _, _ = c.Get(t.Context(), name)
 		return s != nil && s.State == state
 	})
@@ -162,7 +161,7 @@ func (j *callLog[T]) all() []T {
 
 func (j *callLog[T]) await(t testing.TB, n int) []T {
 	t.Helper()
-	registrytest.Eventually(t, fmt.Sprint("there are ", n, " callbacks"), func() bool { return len(j.all()) >= n })
+	testkit.Eventually(t, fmt.Sprint("there are ", n, " callbacks"), func() bool { return len(j.all()) >= n })
 	return j.all()
 }
 

@@ -24,7 +24,7 @@ func newCache(t testing.TB, c *client.Client, o client.PeerCacheOptions) (*clien
 	}
 	peers := c.NewPeerCache(o)
 	t.Cleanup(peers.Close)
-	registrytest.Eventually(t, "the cache watches", func() bool { return peers.Stats().Watch.Connected })
+	testkit.Eventually(t, "the cache watches", func() bool { return peers.Stats().Watch.Connected })
 	return peers, drops
 }
 
@@ -44,7 +44,7 @@ func awaitDone(t testing.TB, peer *client.Peer) {
 	t.Helper()
 	select {
 	case <-peer.Done():
-	case <-time.After(registrytest.Patience):
+	case <-time.After(testkit.Patience):
 		t.Fatalf("%s is still cached", peer.Engine.Name)
 	}
 }
@@ -163,7 +163,7 @@ func TestAPeerThatTheWatchNeverSawIsStillDropped(t *testing.T) {
 		return strings.HasSuffix(req.URL.Path, "/watch") && testkit.Hang(w, req)
 	})
 	proxy.CloseClientConnections()
-	registrytest.Eventually(t, "the watch breaks", func() bool { return proxy.Count("/watch") > 1 })
+	testkit.Eventually(t, "the watch breaks", func() bool { return proxy.Count("/watch") > 1 })
 	publish(t, direct, "p", newBoot(engine.Prefill, 1, 0xa0))
 	lookUp(t, peers, "p")
 	testkit.Check(t, direct.Evict(t.Context(), "p", ""))
@@ -355,7 +355,7 @@ func TestMissesShareOneFetchThatOutlivesItsFirstCaller(t *testing.T) {
 	for range 16 {
 		ask(t.Context())
 	}
-	registrytest.Eventually(t, "all have missed", func() bool { return peers.Stats().Misses == 17 })
+	testkit.Eventually(t, "all have missed", func() bool { return peers.Stats().Misses == 17 })
 	giveUp()
 	equal(t, "the first caller", errors.Is(results.await(t, 1)[0], context.Canceled), true)
 	deliver()

@@ -32,7 +32,7 @@ func share(r engine.Registration, from, to int) engine.Registration {
 
 func awaitEnd(t testing.TB, reg *client.Registration) error {
 	t.Helper()
-	registrytest.Eventually(t, "the registration ends", func() bool { return reg.Err() != nil })
+	testkit.Eventually(t, "the registration ends", func() bool { return reg.Err() != nil })
 	<-reg.Done()
 	return reg.Err()
 }
@@ -180,7 +180,7 @@ func TestARankConflictIsRetriedUntilTheRankIsFree(t *testing.T) {
 	holder := register(t, c, "p", share(boot, 1, 2))
 	rival := must(c.RegisterInBackground("p", share(boot, 1, 2)))(t)
 	defer rival.Abandon()
-	registrytest.Eventually(t, "the rival is refused", func() bool { return engine.CodeOf(rival.Status().Err) == engine.CodeRankConflict })
+	testkit.Eventually(t, "the rival is refused", func() bool { return engine.CodeOf(rival.Status().Err) == engine.CodeRankConflict })
 	testkit.Check(t, holder.Close(t.Context()))
 	testkit.Check(t, rival.Wait(waitContext(t)))
 	equal(t, "state", read(c.Get(t.Context(), "p"))(t).State, engine.Ready)

@@ -30,7 +30,7 @@ func TestATableConvergesAfterADisconnection(t *testing.T) {
 	}
 	table, changes := watchTable(t, connect(t, proxy.URL))
 	proxy.Cut()
-	registrytest.Eventually(t, "the table notices", func() bool { return !table.Status().Connected })
+	testkit.Eventually(t, "the table notices", func() bool { return !table.Status().Connected })
 	kept, status := table.Engines()
 	equal(t, "while away", []any{len(kept), status.Synced, status.Settled, engine.CodeOf(status.Err)}, []any{4, true, false, engine.CodeUnavailable})
 
@@ -76,7 +76,7 @@ func TestAHangingServerDoesNotDelayAnUnsettledTable(t *testing.T) {
 	hanging := testkit.NewHTTPProxy(t, registry.URL)
 	hanging.Set(testkit.Hang)
 	_, changes := watchTable(t, connect(t, registry.URL, hanging.URL))
-	registrytest.Eventually(t, "the other server is tried", func() bool { return hanging.Count("/engines") > 0 })
+	testkit.Eventually(t, "the other server is tried", func() bool { return hanging.Count("/engines") > 0 })
 	// At one attempt on the other server for each event, these would outlast the test's patience.
 	direct := connect(t, registry.URL)
 	for i := range 50 {
@@ -172,7 +172,7 @@ func TestServingOutlastsTheRegistry(t *testing.T) {
 			}
 
 			changes.await(t, 3)
-			registrytest.Eventually(t, "the table settles", func() bool { return table.Status().Settled })
+			testkit.Eventually(t, "the table settles", func() bool { return table.Status().Settled })
 			after, _ := table.Get("p")
 			equal(t, "the boot", []any{after.BootID, after.Generation, after.Version}, []any{before.BootID, before.Generation, before.Version})
 			// After a wipe the boot has a new start time, which is a change.
@@ -181,7 +181,7 @@ func TestServingOutlastsTheRegistry(t *testing.T) {
 					t.Errorf("the router was told %q", change)
 				}
 			}
-			registrytest.Eventually(t, "the dead engine goes", func() bool { _, ok := table.Get("dies"); return !ok })
+			testkit.Eventually(t, "the dead engine goes", func() bool { _, ok := table.Get("dies"); return !ok })
 			equal(t, "drops", len(drops.all()), 0)
 			testkit.Check(t, errors.Join(processes[0].Err(), processes[1].Err()))
 		})

@@ -19,9 +19,9 @@ func childAttributes() *syscall.SysProcAttr {
 	return &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true}
 }
 
-// LoopbackOnly runs the tests again in a network namespace that has only
+// LoopbackOnly runs this program again in a network namespace that has only
 // loopback, so that third-party programs can neither reach the network nor be
-// reached. It says so if no namespace can be made. Call it first in TestMain.
+// reached. It exits if no namespace can be made. Call it first in main or TestMain.
 func LoopbackOnly() {
 	interfaces, err := net.Interfaces()
 	if err != nil {
@@ -49,7 +49,7 @@ func LoopbackOnly() {
 			os.Exit(cmd.ProcessState.ExitCode())
 		}
 	}
-	fmt.Println(noNamespace)
+	log.Fatal(noNamespace)
 }
 
 // raiseLoopback is `ip link set lo up`, as a new namespace has it down.

@@ -3,7 +3,7 @@
 package testkit
 
 import (
-	"fmt"
+	"log"
 	"syscall"
 )
 
@@ -11,4 +11,4 @@ import (
 func childAttributes() *syscall.SysProcAttr { return &syscall.SysProcAttr{Setpgid: true} }
 
 // LoopbackOnly needs Linux's network namespaces.
-func LoopbackOnly() { fmt.Println(noNamespace) }
+func LoopbackOnly() { log.Fatal(noNamespace) }

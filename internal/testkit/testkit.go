@@ -13,7 +13,7 @@ import (
 // for a loaded machine, and asserts no speed.
 const Patience = 30 * time.Second
 
-const noNamespace = "no network namespace can be made here, so third-party programs can reach the network"
+const noNamespace = "third-party programs need a loopback-only network namespace, and none can be made here: run as root, or allow user namespaces"
 
 // Eventually fails the test unless the condition comes to hold.
 func Eventually(t testing.TB, what string, condition func() bool) {

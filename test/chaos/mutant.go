@@ -73,7 +73,7 @@ func (m Mutant) Build() (string, error) {
 	defer os.RemoveAll(dir)
 	edited, overlay := filepath.Join(dir, "edited.go"), filepath.Join(dir, "overlay.json")
 	mapping, err := json.Marshal(map[string]map[string]string{"Replace": {path: edited}})
-	if err = errors.Join(err, os.WriteFile(edited, []byte(text), 0o644), os.WriteFile(overlay, mapping, 0o644)); err != nil {
+	if err := errors.Join(err, os.WriteFile(edited, []byte(text), 0o644), os.WriteFile(overlay, mapping, 0o644)); err != nil {
 		return "", err
 	}
 	return testkit.Build(filepath.Join("mutants", m.Name), "./cmd/kvregistry", "-overlay", overlay)

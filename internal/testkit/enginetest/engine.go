@@ -42,7 +42,7 @@ type Options struct {
 }
 
 // URL is the stand-in's endpoint.
-func (o Options) URL() string { return "http://" + Address(o.Port) }
+func (o Options) URL() string { return "http://" + testkit.Address(o.Port) }
 
 // Engine is one run of a stand-in. Its ranks' ports and ids are new in each.
 type Engine struct {
@@ -82,7 +82,7 @@ func listen(o Options) (*Engine, error) {
 }
 
 func (e *Engine) serve(port int, h http.Handler) error {
-	l, err := net.Listen("tcp", Address(port))
+	l, err := net.Listen("tcp", testkit.Address(port))
 	if err == nil {
 		s := &http.Server{Handler: h}
 		e.servers = append(e.servers, s)
@@ -214,7 +214,7 @@ func (e *Engine) bootstrap() http.Handler {
 	reply(mux, "GET /query", func(*http.Request) any {
 		byDP := map[int]object{}
 		for dp := range e.DP {
-			byDP[dp] = object{"engine_id": e.id, "worker_addr": object{"0": object{"0": "tcp://" + Address(e.RankPort(dp))}}}
+			byDP[dp] = object{"engine_id": e.id, "worker_addr": object{"0": object{"0": "tcp://" + testkit.Address(e.RankPort(dp))}}}
 		}
 		return byDP
 	})

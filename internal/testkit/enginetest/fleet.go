@@ -57,7 +57,7 @@ func (f *Fleet) Await(name string, state engine.State, conditions ...func(*engin
 			f.t.Logf("%s was last seen as %+v", name, s)
 		}
 	}()
-	registrytest.Eventually(f.t, name+" is "+string(state), func() bool {
+	testkit.Eventually(f.t, name+" is "+string(state), func() bool {
 		s, _, _ = f.Get(f.t.Context(), name)
 		met = s != nil && s.State == state && !slices.ContainsFunc(conditions, func(holds func(*engine.Summary) bool) bool { return !holds(s) })
 		return met
@@ -77,18 +77,18 @@ func (o Options) Flags() []string {
 	case o.BootstrapPort == 0:
 		return append(flags, "--workerless")
 	case o.Connector == engine.Mooncake:
-		return append(flags, "--mirror", "vllm-mooncake", "--tp", "1", "--bootstrap", Address(o.BootstrapPort))
+		return append(flags, "--mirror", "vllm-mooncake", "--tp", "1", "--bootstrap", testkit.Address(o.BootstrapPort))
 	default:
-		return append(flags, "--mirror", "sglang", "--bootstrap", Address(o.BootstrapPort))
+		return append(flags, "--mirror", "sglang", "--bootstrap", testkit.Address(o.BootstrapPort))
 	}
 }
 
 // NewOptions picks free ports. A prefill engine gets a bootstrap server if its connector has one.
 func NewOptions(t testing.TB, role engine.Role, connector engine.Connector) Options {
 	t.Helper()
-	o := Options{Role: role, Connector: connector, Port: FreePort(t)}
+	o := Options{Role: role, Connector: connector, Port: testkit.FreePort(t)}
 	if role == engine.Prefill && connector != engine.NIXL {
-		o.BootstrapPort = FreePort(t)
+		o.BootstrapPort = testkit.FreePort(t)
 	}
 	return o
 }

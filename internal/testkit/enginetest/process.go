@@ -61,9 +61,3 @@ func (p *Process) KillEngine() {
 	pid, _ := strconv.Atoi(p.Await(`engine pid (\d+)\n`))
 	testkit.Check(p.t, syscall.Kill(pid, syscall.SIGKILL))
 }
-
-// FreePort is testkit.FreePort.
-func FreePort(t testing.TB) int { return testkit.FreePort(t) }
-
-// Address is testkit.Address.
-func Address(port int) string { return testkit.Address(port) }

@@ -12,11 +12,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/kvregistry/kvregistry/internal/server"
-	"github.com/kvregistry/kvregistry/internal/testkit"
 )
-
-// Patience is testkit.Patience.
-const Patience = testkit.Patience
 
 // Options are the server's own. The zero value is an embedded etcd in a
 // temporary directory, on a free port, and settled from the start.
@@ -79,12 +75,6 @@ func (s *Server) Restart() {
 
 // Log returns all that the server has logged, at debug level.
 func (s *Server) Log() string { return s.log.String() }
-
-// Eventually is testkit.Eventually.
-func Eventually(t testing.TB, what string, condition func() bool) {
-	t.Helper()
-	testkit.Eventually(t, what, condition)
-}
 
 type logBuffer struct {
 	mu  sync.Mutex

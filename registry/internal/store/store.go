@@ -21,9 +21,10 @@ import (
 )
 
 const (
-	// QuickHedge and SlowHedge are how long a small and a large call run before a second try starts.
+	// QuickHedge is how long a small call runs before a second try starts.
 	QuickHedge = 200 * time.Millisecond
-	SlowHedge  = time.Second
+	// SlowHedge is the same for a large one.
+	SlowHedge = time.Second
 	// StepTimeout is how long etcd may take over one step of a write or a lookup.
 	StepTimeout = 5 * time.Second
 

@@ -87,36 +87,3 @@ def test_banner_says_stale_while_etcd_is_frozen(page, tmp_path):
         shows(page, "#panel .facts tbody", "unknown")
         etcd.process.send_signal(signal.SIGCONT)
         expect(page.locator("#banner")).to_be_empty()
-
-
-READY = {"name": "p0", "boot_id": "b", "generation": 2, "state": "ready"}
-EVICTED = READY | {"state": "down", "reason": "evicted"}
-REPLAY = """async ([ours, theirs]) => {
-    const fleet = new (await import("./dashboard/fleet.js")).Fleet();
-    const believed = () => fleet.engines.get("p0") ?? null;
-    fleet.apply("snapshot", {engines: [ours], settled: true});
-    fleet.apply("snapshot", {engines: theirs ? [theirs] : [], settled: false});
-    const unsettled = believed();
-    fleet.apply("an event of a later version", {});
-    fleet.apply("bookmark", {settled: true});
-    return [unsettled, believed()];
-}"""
-
-
-@pytest.mark.parametrize("believed", [False, True])
-def test_what_an_unsettled_registry_is_believed_on(page, namespace, believed):
-    doubted = [
-        (READY, None),
-        (READY, READY | {"state": "down", "reason": "expired"}),
-        (READY, READY | {"state": "incomplete"}),
-        (READY, READY | {"boot_id": "a", "generation": 1}),
-        (EVICTED, READY),
-    ]
-    taken = [
-        (READY, EVICTED),
-        (READY, READY | {"state": "draining"}),
-        (READY, READY | {"boot_id": "c", "generation": 3, "state": "incomplete"}),
-    ]
-    visit(page, namespace)
-    for ours, theirs in taken if believed else doubted:
-        assert page.evaluate(REPLAY, [ours, theirs]) == [theirs if believed else ours, theirs]

@@ -9,6 +9,7 @@ REPLAY = """async (steps) => {
     const fleet = new (await import("./dashboard/fleet.js")).Fleet();
     return steps.map(({event, settled, engines}) => {
         fleet.apply(event, event === "engine" || event === "down" ? engines[0] : {engines, settled});
+        fleet.apply("an event of a later version", {});
         return [...fleet.engines.values()].filter((engine) => engine.state !== "down");
     });
 }"""
