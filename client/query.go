@@ -14,10 +14,12 @@ type Filter struct {
 	Role   engine.Role
 	Model  string
 	Labels map[string]string
+	// Revision is the model's.
+	Revision string
 }
 
 func (f Filter) values() url.Values {
-	v := nonEmpty("role", string(f.Role), "model", f.Model)
+	v := nonEmpty("role", string(f.Role), "model", f.Model, "revision", f.Revision)
 	for key, value := range f.Labels {
 		v.Add("label", key+"="+value)
 	}

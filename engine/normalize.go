@@ -13,6 +13,7 @@ const (
 	maxLabels     = 64
 	maxFeatures   = 64
 	maxExtraBytes = 16 << 10
+	maxReason     = 512
 	maxCount      = 1 << 20
 )
 
@@ -58,6 +59,7 @@ func (s *Spec) checkModel() error {
 		checkRange("kv.block_size", s.KV.BlockSize, 0, maxCount),
 		checkIdentifier("kv.layout", s.KV.Layout, 64),
 		checkIdentifier("kv.hash", s.KV.Hash, 256),
+		checkIdentifier("kv.fabric", s.KV.Fabric, 256),
 	)
 }
 

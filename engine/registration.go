@@ -181,7 +181,7 @@ func (d *DrainRequest) Normalize() (err error) {
 		}
 	}
 	d.Reason = strings.TrimSpace(d.Reason)
-	return checkLength("reason", d.Reason, 512)
+	return checkLength("reason", d.Reason, maxReason)
 }
 
 func checkRange[N int | int64](field string, n, least, most N) error {

@@ -76,6 +76,8 @@ type KV struct {
 	BlockSize int    `json:"block_size,omitzero"`
 	Layout    string `json:"layout,omitzero"`
 	Hash      string `json:"hash,omitzero"`
+	// Fabric names the transfer network, such as an RDMA or NVLink domain.
+	Fabric string `json:"fabric,omitzero"`
 }
 
 // HostPort is a server's address. An IPv6 host has no brackets.

@@ -51,6 +51,8 @@ type Summary struct {
 	Warnings     []string  `json:"warnings"`
 	StartedAt    time.Time `json:"started_at"`
 	Drain        *Drain    `json:"drain,omitzero"`
+	// Cordon is set, in any state, while one of the engine's hosts is cordoned.
+	Cordon *Cordon `json:"cordon,omitzero"`
 	Spec
 	Replicas []Replica `json:"replicas"`
 	// Hosts are the distinct hosts of the workers, sorted.

@@ -15,7 +15,7 @@ const (
 	ConnectorMismatch = "connector_mismatch"
 	// ModelMismatch covers the name, revision, layers, KV heads and MLA.
 	ModelMismatch = "model_mismatch"
-	// KVMismatch covers the dtype, hash, block size and layout.
+	// KVMismatch covers the dtype, hash, fabric, block size and layout.
 	KVMismatch      = "kv_mismatch"
 	TPNotDivisible  = "tp_not_divisible"
 	ReplicatedHeads = "replicated_heads"
@@ -94,7 +94,9 @@ type pair struct {
 	mla  bool
 	// heads is 1 for MLA. It and layers are 0 when neither side gives them.
 	heads, layers int
-	reasons       []engine.Mismatch
+	// allowUnknownLayers leaves out the refusal that only asks for a layer count.
+	allowUnknownLayers bool
+	reasons            []engine.Mismatch
 }
 
 func newPair(producer, consumer *engine.Spec) *pair {
@@ -208,6 +210,9 @@ func (p *pair) checkModel() {
 	if differ(a.KV.Hash, b.KV.Hash) {
 		p.refuseField(KVMismatch, "kv.hash", a.KV.Hash, b.KV.Hash, mustBeEqual)
 	}
+	if differ(a.KV.Fabric, b.KV.Fabric) {
+		p.refuseField(KVMismatch, "kv.fabric", a.KV.Fabric, b.KV.Fabric, mustBeEqual)
+	}
 }
 
 func (p *pair) checkSizes() {
@@ -221,7 +226,7 @@ func (p *pair) checkSizes() {
 		p.refusePCP(ConsumerPCP, "a consumer must have 1")
 	}
 	switch {
-	case p.layers == 0 && p.p.PP != p.c.PP && min(p.p.PP, p.c.PP) > 1:
+	case p.layers == 0 && !p.allowUnknownLayers && p.p.PP != p.c.PP && min(p.p.PP, p.c.PP) > 1:
 		p.refusePP(PPMismatch, "give model.layers, which decides the stages that overlap")
 	case p.layers > 0 && max(p.p.PP, p.c.PP) > max(p.layers, layerCount(p.consumer)):
 		p.refusePP(PPMismatch, "neither may exceed model.layers (%d)", p.layers)

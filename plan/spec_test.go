@@ -23,7 +23,7 @@ func spec(words string) *engine.Spec {
 	}
 	texts := map[string]*string{
 		"role": (*string)(&s.Role), "name": &s.Model.Name, "revision": &s.Model.Revision,
-		"dtype": &s.KV.DType, "layout": &s.KV.Layout, "hash": &s.KV.Hash,
+		"dtype": &s.KV.DType, "layout": &s.KV.Layout, "hash": &s.KV.Hash, "fabric": &s.KV.Fabric,
 	}
 	for word := range strings.FieldsSeq(words) {
 		key, value, assigns := strings.Cut(word, "=")

@@ -28,6 +28,10 @@ type Target struct {
 	Labels        map[string]string
 	// Boots has one entry, or one per engine that shares the endpoint, by DP offset.
 	Boots Boots
+	// Spec is that of the first engine. It is nil for a worker known only from the router.
+	Spec *engine.Spec
+	// Pool is the label that keeps pools apart in the router. It is empty unless the feed labels pools.
+	Pool string
 }
 
 // Boot is one life of a named engine.
@@ -132,7 +136,7 @@ func allReady(group []engine.Summary, needed dpSpan) bool {
 
 func targetOf(group []engine.Summary) Target {
 	first := group[0]
-	t := Target{URL: strings.TrimRight(first.Endpoint, "/"), Role: first.Role, Connector: first.Connector, Labels: first.Labels}
+	t := Target{URL: strings.TrimRight(first.Endpoint, "/"), Role: first.Role, Connector: first.Connector, Labels: first.Labels, Spec: &first.Spec}
 	if first.Bootstrap != nil {
 		t.BootstrapPort = first.Bootstrap.Port
 	}

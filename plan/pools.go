@@ -1,0 +1,170 @@
+package plan
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+// NoPartner is the reason code of an engine whose model has no ready engine of the other role.
+const NoPartner = "no_partner"
+
+// Pools divides the ready engines. Each is in one pool, or is unpaired.
+type Pools struct {
+	// Pools are in the order of model, revision and id.
+	Pools []Pool `json:"pools"`
+	// Unpaired engines are in the order of their names.
+	Unpaired []Unpaired `json:"unpaired"`
+}
+
+// Pool is a set of ready engines in which no prefill is known to fail with any decode.
+type Pool struct {
+	// ID is a digest of one of the prefill specs. It stays the same while the
+	// pool has the same prefill specs, however many engines have each.
+	ID        string           `json:"id"`
+	Model     string           `json:"model"`
+	Revision  string           `json:"revision,omitzero"`
+	Connector engine.Connector `json:"connector"`
+	// Prefill and Decode are sorted names. An engine whose role is both is in each.
+	Prefill []string `json:"prefill"`
+	Decode  []string `json:"decode"`
+	// Warnings are Check's reasons against pairs in the pool. None is a known failure.
+	Warnings []engine.Mismatch `json:"warnings"`
+}
+
+// Size is the number of engines in the pool.
+func (p *Pool) Size() int {
+	size := len(p.Prefill)
+	for _, name := range p.Decode {
+		if _, both := slices.BinarySearch(p.Prefill, name); !both {
+			size++
+		}
+	}
+	return size
+}
+
+// Unpaired is a ready engine that no pool can take.
+type Unpaired struct {
+	Name     string      `json:"name"`
+	Role     engine.Role `json:"role"`
+	Model    string      `json:"model"`
+	Revision string      `json:"revision,omitzero"`
+	// Against names an engine of the same model that it fails with, and Reasons
+	// say why. Without one, the reason is NoPartner.
+	Against string            `json:"against,omitzero"`
+	Reasons []engine.Mismatch `json:"reasons"`
+}
+
+// NewPools divides the ready engines into pools, and ignores the others.
+//
+// Pairing is not transitive, so pools are a choice. The spec that most engines
+// have starts a pool with its commonest partner, and every other spec joins the
+// first pool in which it fails with no member. The result does not depend on the
+// engines' order, and the rules are applied to distinct specs, not to engines.
+func NewPools(engines []*engine.Summary) Pools {
+	result := Pools{Pools: []Pool{}, Unpaired: []Unpaired{}}
+	for _, groups := range groupByModel(engines) {
+		free := slices.Clone(groups)
+		for _, seed := range groups {
+			if members := growPool(seed, free); members != nil {
+				result.Pools = append(result.Pools, poolOf(members))
+				free = slices.DeleteFunc(free, func(g *specGroup) bool { return slices.Contains(members, g) })
+			}
+		}
+		for _, g := range free {
+			result.Unpaired = append(result.Unpaired, explain(g, groups)...)
+		}
+	}
+	slices.SortFunc(result.Pools, func(a, b Pool) int {
+		return cmp.Or(strings.Compare(a.Model, b.Model), strings.Compare(a.Revision, b.Revision), strings.Compare(a.ID, b.ID))
+	})
+	slices.SortFunc(result.Unpaired, func(a, b Unpaired) int { return strings.Compare(a.Name, b.Name) })
+	return result
+}
+
+// growPool returns the pool that seed starts among the free groups, or nil if it has no partner there.
+func growPool(seed *specGroup, free []*specGroup) []*specGroup {
+	if !slices.Contains(free, seed) {
+		return nil
+	}
+	partner := slices.IndexFunc(free, func(g *specGroup) bool { return seed.meets(g) && g.fits(seed, g) && seed.fits(seed) })
+	if partner < 0 {
+		return nil
+	}
+	members := slices.Compact([]*specGroup{seed, free[partner]})
+	for _, g := range free {
+		if !slices.Contains(members, g) && g.fits(members...) && g.fits(g) {
+			members = append(members, g)
+		}
+	}
+	return members
+}
+
+func poolOf(members []*specGroup) Pool {
+	slices.SortFunc(members, func(a, b *specGroup) int { return strings.Compare(a.key, b.key) })
+	spec := members[0].spec
+	pool := Pool{Model: spec.Model.Name, Revision: spec.Model.Revision, Connector: cmp.Or(spec.Connector, engine.Generic), Warnings: []engine.Mismatch{}}
+	for _, g := range members {
+		if g.spec.Role.Consumes() {
+			pool.Decode = append(pool.Decode, g.names...)
+		}
+		if !g.spec.Role.Produces() {
+			continue
+		}
+		pool.Prefill = append(pool.Prefill, g.names...)
+		sum := sha256.Sum256([]byte(g.key))
+		pool.ID = cmp.Or(pool.ID, hex.EncodeToString(sum[:6]))
+		for _, consumer := range members {
+			if consumer.spec.Role.Consumes() {
+				pool.warn(Check(g.spec, consumer.spec))
+			}
+		}
+	}
+	slices.Sort(pool.Prefill)
+	slices.Sort(pool.Decode)
+	return pool
+}
+
+func (p *Pool) warn(reasons []engine.Mismatch) {
+	for _, r := range reasons {
+		if !slices.Contains(p.Warnings, r) {
+			p.Warnings = append(p.Warnings, r)
+		}
+	}
+}
+
+// explain says why a group is in no pool, by the commonest spec that it fails
+// with. One of its own revision is preferred, as that is the partner it was meant to have.
+func explain(g *specGroup, groups []*specGroup) []Unpaired {
+	u := Unpaired{Role: g.spec.Role, Model: g.spec.Model.Name, Revision: g.spec.Model.Revision}
+	for _, other := range groups {
+		sameRevision := other.spec.Model.Revision == u.Revision
+		if u.Against != "" && !sameRevision {
+			continue
+		}
+		if reasons := g.failuresWith(other); len(reasons) > 0 {
+			u.Against, u.Reasons = other.names[0], reasons
+			if sameRevision {
+				break
+			}
+		}
+	}
+	if u.Against == "" {
+		lacking := engine.Prefill
+		if u.Role == engine.Prefill {
+			lacking = engine.Decode
+		}
+		u.Reasons = []engine.Mismatch{{Code: NoPartner, Detail: fmt.Sprintf("model %s has no ready %s engine", show(u.Model), lacking)}}
+	}
+	unpaired := make([]Unpaired, len(g.names))
+	for i, name := range g.names {
+		u.Name = name
+		unpaired[i] = u
+	}
+	return unpaired
+}
