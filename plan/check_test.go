@@ -27,7 +27,7 @@ func pairingCases() []pairingCase {
 		{"", "layers=4 heads=8 mla dtype=fp8 hash=1", "", ""},
 		{"", "fabric=a", "", ""},
 		{"fabric=a", "", "", ""},
-		{"", "fabric=a", "fabric=b", "kv_mismatch"},
+		{"", "fabric=a", "fabric=b", "kv_mismatch kv.fabric"},
 		{"", "layers=4 heads=8 mla dtype=fp8 hash=1", "layers=5 heads=4 mla=false dtype=bf16 hash=2",
 			"model_mismatch model.layers,model_mismatch model.kv_heads,model_mismatch model.mla,kv_mismatch kv.dtype,kv_mismatch kv.hash"},
 		{"", "pp=2 split=1,2", "layers=4", "model_mismatch model.layers"},
