@@ -18,10 +18,11 @@ import (
 
 func feedCommand() *cobra.Command {
 	var (
-		options routers.Options
-		gateway routers.GatewayOptions
-		role    string
-		labels  []string
+		options                        routers.Options
+		gateway                        routers.GatewayOptions
+		probe                          = routers.ProbeOptions{Interval: time.Second}
+		role, onExpiry, metricsAddress string
+		labels                         []string
 	)
 	cmd := &cobra.Command{
 		Use:   "feed sglang-router|smg|vllm-router URL | llm-d FILE",
@@ -29,7 +30,8 @@ func feedCommand() *cobra.Command {
 		Long: `The feed adds each ready engine to the router, and removes it when it drains or ends. It
 replaces a worker whose engine has restarted, refills a router that has restarted, and
 leaves alone the workers that it did not add. While the registry is away or unsettled,
-and when the feed exits, the router keeps what it has.
+and when the feed exits, the router keeps what it has. A worker whose leases have lapsed
+stays for as long as it answers the feed's probes.
 
 Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enable-igw.`,
 		Example: `  kvregistry feed sglang-router http://127.0.0.1:30000
@@ -45,11 +47,15 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 	flags := cmd.Flags()
 	flags.StringVar(&role, "role", "", "only engines of this `role`")
 	flags.StringVar(&options.Filter.Model, "model", "", "only engines of the model with this `name`")
+	flags.StringVar(&options.Filter.Revision, "revision", "", "only engines of this model `revision`")
 	flags.StringArrayVar(&labels, "label", nil, "only engines with the label `key=value`; may be repeated")
 	flags.StringVar(&gateway.Owner, "owner", "", "the `name` that marks this feed's workers; feeds that share a router need their own (default: the namespace)")
 	flags.DurationVar(&options.Interval, "interval", time.Second, "how often the router is checked when nothing changes")
 	flags.StringVar(&gateway.APIKey, "api-key", "", "the `key` to the router's /workers routes")
-	flags.StringVar(&gateway.WorkerAPIKey, "worker-api-key", "", "the `key` that the router must show the engines")
+	flags.StringVar(&gateway.WorkerAPIKey, "worker-api-key", "", "the `key` that the router, and the feed's probes, must show the engines")
+	flags.StringVar(&onExpiry, "on-expiry", "probe", "the `action` on a worker whose leases have lapsed: probe keeps it while it answers, and remove never dials an engine")
+	flags.StringVar(&probe.Path, "health-path", "", "the `path` that probes ask for (default: /health, or SGLang's /ready where it exists)")
+	flags.StringVar(&metricsAddress, "metrics-listen", "", "the `host:port` at which to serve /metrics and /healthz (default: none)")
 	scopeVariables(cmd)
 	conn, openLog := addConnectionFlags(cmd), addLogFlags(cmd)
 
@@ -59,6 +65,15 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 		}
 		if options.Interval <= 0 {
 			return usageError(cmd, fmt.Errorf("--interval is %v: want more than 0", options.Interval))
+		}
+		if onExpiry != "probe" && onExpiry != "remove" {
+			return usageError(cmd, fmt.Errorf("--on-expiry is %q: want probe or remove", onExpiry))
+		}
+		if err := routers.CheckHealthPath(probe.Path); err != nil {
+			return usageError(cmd, err)
+		}
+		if onExpiry == "probe" {
+			probe.APIKey, options.Probe = gateway.WorkerAPIKey, &probe
 		}
 		options.Filter.Labels, err = operate.ParseLabels(labels)
 		if err == nil && role != "" {
@@ -79,6 +94,12 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 		if err != nil {
 			return usageError(cmd, err)
 		}
+		options.Metrics = routers.NewMetrics()
+		stopMetrics, err := serveFeedMetrics(metricsAddress, options.Metrics, options.Log)
+		if err != nil {
+			return usageError(cmd, err)
+		}
+		defer stopMetrics()
 		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, syscall.SIGINT)
 		defer stop()
 		return routers.Run(ctx, c, router, options)

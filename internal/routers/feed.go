@@ -37,7 +37,12 @@ type Options struct {
 	// Interval is how often the router is checked when nothing changes, and so
 	// how soon a restarted one is refilled.
 	Interval time.Duration
-	Log      *slog.Logger
+	// Probe keeps a worker whose leases have lapsed for as long as it answers. With nil,
+	// such a worker is removed, and no engine is ever dialed.
+	Probe *ProbeOptions
+	// Metrics may be nil.
+	Metrics *Metrics
+	Log     *slog.Logger
 }
 
 const (
@@ -52,6 +57,7 @@ type feed struct {
 	router  Router
 	groups  grouping
 	adopted adoptedTargets
+	keeper  *keeper
 	// everSettled means that the table has been settled at least once, so adopted is no longer needed.
 	everSettled bool
 	reported    map[string]bool
@@ -61,8 +67,6 @@ type feed struct {
 // if the registry refuses the filter or the token before the first snapshot.
 func Run(ctx context.Context, c *client.Client, router Router, o Options) error {
 	defer router.Close()
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
 	changed := make(chan struct{}, 1)
 	wake := func() {
 		select {
@@ -70,21 +74,36 @@ func Run(ctx context.Context, c *client.Client, router Router, o Options) error 
 		default:
 		}
 	}
-	f := &feed{Options: o, client: c, router: router}
+	if o.Metrics == nil {
+		o.Metrics = NewMetrics()
+	}
+	o.Metrics.countFailedCalls(router)
+	f := &feed{Options: o, client: c, router: router, keeper: newKeeper(c, o.Probe, o.Log, wake)}
+	defer f.keeper.wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 	f.table = c.NewTable(client.TableOptions{
-		Filter:   o.Filter,
-		OnChange: func(engine.Summary) { wake() },
-		OnStatus: func(client.TableStatus) { wake() },
+		Filter: o.Filter,
+		OnChange: func(s engine.Summary) {
+			f.keeper.observe(s)
+			wake()
+		},
+		OnStatus: func(s client.TableStatus) {
+			o.Metrics.setRegistry(s)
+			wake()
+		},
 	})
 	defer f.table.Close()
 	for {
 		if err := refusal(f.table.Status()); err != nil {
 			return err
 		}
+		o.Metrics.startStep()
 		progress := f.step(ctx)
 		if ctx.Err() == nil {
 			f.report(progress.Problems)
 		}
+		o.Metrics.endStep(len(f.reported))
 		pause := o.Interval
 		if progress.Busy {
 			pause = min(pause, busyInterval)
@@ -107,15 +126,17 @@ func refusal(s client.TableStatus) error {
 }
 
 func (f *feed) step(ctx context.Context) Progress {
+	objections := f.keeper.takeObjections()
 	live, status := f.table.Engines()
 	f.everSettled = f.everSettled || status.Settled
 	var problems []error
-	if !f.everSettled && f.adopted == nil {
+	if f.adopted == nil {
 		left, err := f.router.Recall(ctx)
 		if err != nil {
 			return Progress{Problems: []error{err}}
 		}
 		f.adopted = adopt(left)
+		f.keeper.remember(left)
 	}
 	for _, s := range live {
 		if s.Endpoint == "" && s.State == engine.Ready {
@@ -129,10 +150,13 @@ func (f *feed) step(ctx context.Context) Progress {
 		}
 		maps.Copy(wanted, f.adopted)
 	}
+	problems = append(problems, f.keeper.amend(ctx, wanted, append(objections, live...), status.Settled)...)
 	var targets []Target
 	for _, key := range slices.Sorted(maps.Keys(wanted)) {
 		targets = append(targets, wanted[key])
 	}
+	f.keeper.remember(targets)
+	f.Metrics.setWorkers(workerCounts{fed: len(targets), held: 0, kept: f.keeper.kept()})
 	progress := f.router.Sync(ctx, targets)
 	progress.Problems = append(progress.Problems, problems...)
 	return progress

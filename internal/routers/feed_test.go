@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -19,13 +20,26 @@ import (
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
-// rig is a real registry, and a stand-in router. Nothing dials the engines' endpoints.
+// rig is a real registry, and a stand-in router. Without probe, nothing dials the engines' endpoints.
 type rig struct {
 	t        *testing.T
 	registry *registrytest.Server
-	fleet    *enginetest.Fleet
+	fleet    unprobedFleet
 	router   *standInRouter
 	logFile  *os.File
+	// probe and metrics are for the feeds that start after they are set.
+	probe   *ProbeOptions
+	metrics *Metrics
+}
+
+// unprobedFleet runs feeds that dial no engine, as many endpoints here are made up and not on loopback.
+type unprobedFleet struct{ *enginetest.Fleet }
+
+func (f unprobedFleet) Run(args ...string) *enginetest.Process {
+	if args[0] == "feed" {
+		args = slices.Insert(args, 1, "--on-expiry", "remove")
+	}
+	return f.Fleet.Run(args...)
 }
 
 func newRig(t *testing.T) *rig {
@@ -34,7 +48,7 @@ func newRig(t *testing.T) *rig {
 	testkit.Check(t, err)
 	t.Cleanup(func() { _ = logFile.Close() })
 	registry := registrytest.Start(t, registrytest.Options{})
-	return &rig{t, registry, enginetest.NewFleet(t, registry.URL), newStandInRouter(t), logFile}
+	return &rig{t: t, registry: registry, fleet: unprobedFleet{enginetest.NewFleet(t, registry.URL)}, router: newStandInRouter(t), logFile: logFile}
 }
 
 func (r *rig) startFeed(owner string, filter client.Filter) (stop func()) {
@@ -42,9 +56,10 @@ func (r *rig) startFeed(owner string, filter client.Filter) (stop func()) {
 	router, err := NewSGLangRouter(GatewayOptions{URL: r.router.URL, Owner: owner, Log: log})
 	testkit.Check(r.t, err)
 	ctx, cancel := context.WithCancel(context.Background())
+	options := Options{Filter: filter, Interval: 10 * time.Millisecond, Probe: r.probe, Metrics: r.metrics, Log: log}
 	var running sync.WaitGroup
 	running.Go(func() {
-		if err := Run(ctx, r.fleet.Client, router, Options{Filter: filter, Interval: 10 * time.Millisecond, Log: log}); err != nil {
+		if err := Run(ctx, r.fleet.Client, router, options); err != nil {
 			r.t.Error(err)
 		}
 	})
@@ -217,13 +232,16 @@ func TestMistakesEndTheCommand(t *testing.T) {
 	r := newRig(t)
 	config := testkit.WriteFile(t, t.TempDir(), "config.yaml", "plugins: []\n")
 	for args, want := range map[string]string{
-		"sglang-router":                         "want a kind of router",
-		"envoy " + r.router.URL:                 "want sglang-router, smg, vllm-router or llm-d",
-		"vllm-router " + hostOf(r.router.URL):   "want one such as http://",
-		"smg " + r.router.URL + " --role x":     "want prefill, decode or both",
-		"smg " + r.router.URL + " --label zone": "key=value",
-		"llm-d " + config:                       "will not be overwritten",
-		"llm-d " + config + ".d/endpoints.yaml": "a directory that exists",
+		"sglang-router":                                  "want a kind of router",
+		"envoy " + r.router.URL:                          "want sglang-router, smg, vllm-router or llm-d",
+		"vllm-router " + hostOf(r.router.URL):            "want one such as http://",
+		"smg " + r.router.URL + " --role x":              "want prefill, decode or both",
+		"smg " + r.router.URL + " --label zone":          "key=value",
+		"smg " + r.router.URL + " --on-expiry keep":      "want probe or remove",
+		"smg " + r.router.URL + " --health-path health":  "want one such as /health",
+		"smg " + r.router.URL + " --metrics-listen 9100": "missing port",
+		"llm-d " + config:                                "will not be overwritten",
+		"llm-d " + config + ".d/endpoints.yaml":          "a directory that exists",
 	} {
 		feed := r.fleet.Run(strings.Fields("feed " + args)...)
 		if code := feed.Wait(); code != 2 || !strings.Contains(feed.Output(), want) {
