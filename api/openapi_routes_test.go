@@ -22,7 +22,7 @@ func TestOpenAPIListsEveryRouteWithItsRoleAndParameters(t *testing.T) {
 	defer reg.Close()
 	s := New(reg, Options{})
 
-	template := strings.NewReplacer(":ns", "{namespace}", ":name", "{name}", ":lease", "{lease}")
+	template := strings.NewReplacer(":ns", "{namespace}", ":name", "{name}", ":lease", "{lease}", ":host", "{host}")
 	served := map[string]string{}
 	for _, rt := range s.echo.Routes() {
 		if dashboard := rt.Path == "/" || path.Dir(rt.Path) == "/dashboard"; !dashboard && rt.Method != http.MethodHead {

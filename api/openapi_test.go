@@ -64,7 +64,7 @@ type jsonObject = map[string]any
 func (w *witness) send(operation, target string, body []byte) *http.Response {
 	op := w.operations[operation]
 	name, query, _ := strings.Cut(target, "?")
-	path := strings.NewReplacer("{namespace}", "default", "{name}", name, "{lease}", name).Replace(op.template)
+	path := strings.NewReplacer("{namespace}", "default", "{name}", name, "{lease}", name, "{host}", name).Replace(op.template)
 	req, err := http.NewRequestWithContext(w.t.Context(), op.method, w.url+path+"?"+query, bytes.NewReader(body))
 	if err != nil {
 		w.t.Fatal(err)
@@ -147,7 +147,7 @@ func (w *witness) life() {
 
 	first := w.boot("prefill", 2, 1, jsonObject{
 		"parallel": jsonObject{"tp": 2, "pp_layers": []int{4}, "dp_offset": 1}, "seq": 1, "generation": 1, "features": []string{"unequal_dcp"},
-		"kv": jsonObject{"dtype": "bf16", "block_size": 16, "layout": "HND", "hash": "9f"}, "labels": jsonObject{"zone": "a"}, "extra": jsonObject{"a": 1},
+		"kv": jsonObject{"dtype": "bf16", "block_size": 16, "layout": "HND", "hash": "9f", "fabric": "ib0"}, "labels": jsonObject{"zone": "a"}, "extra": jsonObject{"a": 1},
 	})
 	w.want(200, "register", "p", first)
 	w.want(409, "lookup", "p", nil)
@@ -234,8 +234,10 @@ func (w *witness) pairing() {
 		ask(200, 200, 200)
 	}
 	w.wantNotModified("handshake", pair)
+	w.want(200, "pools", "", nil)
 	w.want(200, "register", "p", w.boot("prefill", 1, 1, nil))
 	ask(200, 422, 422)
+	w.want(200, "pools", "", nil)
 	w.want(200, "register", "p", w.boot("prefill", 2, 1, jsonObject{"connector": engine.SGLang}))
 	ask(200, 409, 409)
 	w.want(204, "evict", "p", nil)
@@ -271,6 +273,10 @@ func (w *witness) access() {
 	w.url, w.header = guarded, admin
 	w.want(200, "register", "p", w.boot("prefill", 1, 1, nil))
 	w.want(200, "drain", "p", nil)
+	w.want(200, "cordon", "192.0.2.10", jsonObject{"reason": "new driver"})
+	w.want(200, "cordons", "", nil)
+	w.want(200, "get", "p", nil)
+	w.want(204, "uncordon", "192.0.2.10", nil)
 	w.url, w.header = open, http.Header{"Origin": {"http://other.example"}}
 	for _, operation := range []string{"metrics", "status", "namespaces"} {
 		w.want(403, operation, "", nil)

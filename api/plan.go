@@ -15,6 +15,21 @@ func (s *Server) plan(c *call) error {
 	return s.reply(c, plan.New(&pair[0].Summary().Spec, &pair[1].Summary().Spec))
 }
 
+func (s *Server) pools(c *call) error {
+	engines, freshness, err := s.engines(c)
+	if err != nil {
+		return err
+	}
+	summaries := make([]*engine.Summary, len(engines))
+	for i, e := range engines {
+		summaries[i] = e.Summary()
+	}
+	return s.reply(c, struct {
+		plan.Pools
+		Settled bool `json:"settled"`
+	}{plan.NewPools(summaries), freshness.Settled})
+}
+
 func (s *Server) transfer(c *call) error {
 	var req struct {
 		Producer    string `json:"producer"`

@@ -26,7 +26,7 @@ func (s *Server) routes() []route {
 		ns     = "/v1/namespaces/:ns"
 		named  = ns + "/engines/:name"
 		read   = "consistency "
-		spec   = read + "role model label "
+		spec   = read + "role model revision label "
 		list   = spec + "state engine_id host address pairs_with"
 		lookup = read + "boot_id version wait pp tp pcp "
 	)
@@ -37,6 +37,8 @@ func (s *Server) routes() []route {
 		{http.MethodPut, named + "/drain", "drain", Worker, "", s.drain},
 		{http.MethodDelete, named + "/drain", "undrain", Worker, "", s.undrain},
 		{http.MethodDelete, named, "evict", Admin, "boot_id", s.evict},
+		{http.MethodPut, ns + "/cordons/:host", "cordon", Admin, "", s.cordon},
+		{http.MethodDelete, ns + "/cordons/:host", "uncordon", Admin, "", s.uncordon},
 
 		{http.MethodGet, named + "/workers", "lookup", Worker, lookup + "dp", s.lookup},
 		{http.MethodGet, ns + "/handshake", "handshake", Worker, lookup + "producer consumer for producer_dp consumer_dp peer_engine_id", s.handshake},
@@ -47,6 +49,8 @@ func (s *Server) routes() []route {
 		{http.MethodGet, named + "/ranks", "ranks", Router, read, s.ranks},
 		{http.MethodGet, named + "/history", "history", Router, read, s.history},
 		{http.MethodGet, ns + "/watch", "watch", Router, spec, s.watch},
+		{http.MethodGet, ns + "/pools", "pools", Router, spec, s.pools},
+		{http.MethodGet, ns + "/cordons", "cordons", Router, read, s.cordons},
 		{http.MethodGet, ns + "/plan", "plan", Router, read + "producer consumer", s.plan},
 		{http.MethodPost, ns + "/transfers", "transfer", Router, read, s.transfer},
 		{http.MethodGet, "/v1/namespaces", "namespaces", Router, read, s.namespaces},

@@ -97,7 +97,7 @@ func (s *Server) setDrain(c *call, operation string, apply func(context.Context,
 		return err
 	}
 	e, err := apply(c.detachedContext(), c.namespace, c.name, req, c.caller())
-	s.audit(c, req.BootID, err).Str("reason", req.Reason).Bool("sticky", req.Sticky).Msg(operation)
+	s.audit(c, err).Str("engine", c.name).Str("boot_id", req.BootID).Str("reason", req.Reason).Bool("sticky", req.Sticky).Msg(operation)
 	if err != nil {
 		return err
 	}
@@ -113,7 +113,7 @@ func (s *Server) evict(c *call) error {
 		return err
 	}
 	err := s.registry.Evict(c.detachedContext(), c.namespace, c.name, bootID)
-	s.audit(c, bootID, err).Msg("evict")
+	s.audit(c, err).Str("engine", c.name).Str("boot_id", bootID).Msg("evict")
 	if err != nil {
 		return err
 	}
@@ -127,7 +127,7 @@ func errEmptyBootID() error {
 }
 
 // audit starts the log line of an operator's write.
-func (s *Server) audit(c *call, bootID string, err error) *zerolog.Event {
-	return s.opts.Log.Info().Str("namespace", c.namespace).Str("engine", c.name).Str("boot_id", bootID).
+func (s *Server) audit(c *call, err error) *zerolog.Event {
+	return s.opts.Log.Info().Str("namespace", c.namespace).
 		Str("token", c.caller().Name).Str("client", c.Request().RemoteAddr).Str("outcome", string(cmp.Or(engine.CodeOf(err), "ok")))
 }

@@ -83,10 +83,12 @@ type Namespace struct {
 
 // Status is one replica's health and counters.
 type Status struct {
-	Version   string    `json:"version"`
-	Format    int       `json:"format"`
-	StartedAt time.Time `json:"started_at"`
-	Settled   bool      `json:"settled"`
+	Version string `json:"version"`
+	// Format is the highest that this replica reads, and StoredFormat the one in etcd.
+	Format       int       `json:"format"`
+	StoredFormat int       `json:"stored_format"`
+	StartedAt    time.Time `json:"started_at"`
+	Settled      bool      `json:"settled"`
 	// UnsettledReason says in words why Settled is false.
 	UnsettledReason string `json:"unsettled_reason,omitzero"`
 	// StaleSeconds is zero while the replica is in touch with etcd.

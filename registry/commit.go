@@ -117,6 +117,9 @@ func (c *committer) try(ctx context.Context, at store.Ref, decide decision, curr
 	case change == nil:
 		return false, nil
 	}
+	if format, what := change.Needs(); format > seen.Format && seen.Revision > 0 {
+		return false, c.upgrade(ctx, format, what)
+	}
 	revision, err := c.store.Commit(ctx, seen.Head, at, fence, change)
 	if revision == 0 {
 		return false, err

@@ -12,8 +12,8 @@ import (
 // Filter selects engines. Zero fields select all.
 type Filter struct {
 	// Role also selects the engines whose role is both.
-	Role  engine.Role
-	Model string
+	Role            engine.Role
+	Model, Revision string
 	// Labels must all be present.
 	Labels [][2]string
 
@@ -33,6 +33,9 @@ func (f *Filter) fitsSpec(s *engine.Spec) bool {
 	if f.Role != "" && s.Role != f.Role && s.Role != engine.Both || f.Model != "" && s.Model.Name != f.Model {
 		return false
 	}
+	if f.Revision != "" && s.Model.Revision != f.Revision {
+		return false
+	}
 	for _, label := range f.Labels {
 		if value, ok := s.Labels[label[0]]; !ok || value != label[1] {
 			return false
@@ -48,7 +51,7 @@ func (f *Filter) fits(b *view.Boot) bool {
 		len(f.States) > 0 && !slices.Contains(f.States, s.State),
 		!f.fitsSpec(&s.Spec),
 		f.EngineID != "" && !view.HasSorted(b.EngineIDs, f.EngineID),
-		f.Host != "" && !runsOn(b, engine.CanonicalHost(f.Host)),
+		f.Host != "" && !view.HasSorted(b.AllHosts, engine.CanonicalHost(f.Host)),
 		f.Address.Host != "" && !listensOn(b, engine.CanonicalHost(f.Address.Host), f.Address.Port):
 		return false
 	}
@@ -64,11 +67,6 @@ func servers(b *view.Boot) (all []engine.HostPort) {
 		all = append(all, *b.Summary.Bootstrap)
 	}
 	return all
-}
-
-func runsOn(b *view.Boot, host string) bool {
-	return slices.ContainsFunc(b.Summary.Hosts, func(h string) bool { return engine.CanonicalHost(h) == host }) ||
-		slices.ContainsFunc(servers(b), func(a engine.HostPort) bool { return engine.CanonicalHost(a.Host) == host })
 }
 
 func listensOn(b *view.Boot, host string, port int) bool {

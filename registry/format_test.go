@@ -19,7 +19,7 @@ import (
 )
 
 func TestNewerOrForeignDataIsRefusedAndLeftAlone(t *testing.T) {
-	for head, want := range map[string]string{`{"format":2,"epoch":"x"}`: "has format 2", "something else": "--etcd-prefix"} {
+	for head, want := range map[string]string{`{"format":99,"epoch":"x"}`: "has format 99", "something else": "--etcd-prefix"} {
 		t.Run(want, func(t *testing.T) {
 			r := newRig(t, etcd.EmbedOptions{}).open(registry.Options{})
 			_, err := r.conn.KV.Put(t.Context(), "/kvregistry/view/head", head)
@@ -87,7 +87,7 @@ func TestEveryStoredFormatOpens(t *testing.T) {
 		record(newRig(t, etcd.EmbedOptions{}).open(registry.Options{}), *recordFormat)
 		return
 	}
-	for _, file := range []string{"format-1.json"} {
+	for _, file := range []string{"format-1.json", "format-2.json"} {
 		t.Run(file, func(t *testing.T) {
 			r := newRig(t, etcd.EmbedOptions{})
 			data, err := os.ReadFile("testdata/" + file)
@@ -129,7 +129,7 @@ func record(r *rig, file string) {
 	first.BootID, second.Lease, second.Seq = storedBoot, storedLease, 7
 	second.Spec = engine.Spec{
 		Role: engine.Both, Connector: engine.Mooncake, Endpoint: "http://[2001:db8::1]:8100", Bootstrap: &engine.HostPort{Host: "node", Port: 8998},
-		Model: engine.Model{Name: "org/m", Revision: "r", Layers: 4, KVHeads: 8, MLA: new(false)}, KV: engine.KV{DType: "fp8", BlockSize: 16, Layout: "HND", Hash: "h"},
+		Model: engine.Model{Name: "org/m", Revision: "r", Layers: 4, KVHeads: 8, MLA: new(false)}, KV: engine.KV{DType: "fp8", BlockSize: 16, Layout: "HND", Hash: "h", Fabric: "ib0"},
 		Parallel: engine.Parallel{PPLayers: []int{4}, DPOffset: 2}, Features: []string{"replicated_heads"}, Extra: []byte(`{"k":1}`), Labels: map[string]string{"zone": "a"},
 	}
 	wide.Labels = map[string]string{} // large enough to be stored compressed
@@ -140,7 +140,10 @@ func record(r *rig, file string) {
 	r.check(r.try("restarted", second))
 	_, err := r.Drain(r.t.Context(), "default", "restarted", engine.DrainRequest{Reason: "why", Sticky: true}, registry.Caller{Name: "ops", Admin: true})
 	r.check(err)
+	wide.Workers[0].Host = "cordoned"
 	r.check(r.try("wide", wide))
+	_, err = r.Cordon(r.t.Context(), "default", "cordoned", engine.CordonRequest{Reason: "why"}, registry.Caller{Name: "ops", Admin: true})
+	r.check(err)
 	r.check(r.try("evicted", boot(2, 0)))
 	r.check(r.Evict(r.t.Context(), "default", "evicted", ""))
 	all, err := r.conn.KV.Get(r.t.Context(), "/", clientv3.WithPrefix())

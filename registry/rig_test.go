@@ -85,13 +85,13 @@ func (r *rig) get(name string) registry.Engine {
 	return boots[0]
 }
 
-// footprint is all that the registry has in etcd, apart from its own presence key.
+// footprint is all that the registry has in etcd, apart from its own presence keys.
 func (r *rig) footprint() (keys, bytes, leases int) {
 	r.t.Helper()
 	all, err := r.conn.KV.Get(r.t.Context(), "/", clientv3.WithPrefix())
 	r.check(err)
 	for _, kv := range all.Kvs {
-		if !strings.Contains(string(kv.Key), "/replica/") {
+		if !strings.Contains(string(kv.Key), "/replica/") && !strings.Contains(string(kv.Key), "/format/") {
 			keys, bytes = keys+1, bytes+len(kv.Value)
 		}
 	}

@@ -37,6 +37,7 @@ func (r *Registry) ownStatus() engine.Status {
 	r.view.Read(func(state *view.EtcdState) {
 		health := *state.Health
 		s.Settled, s.UnsettledReason, s.StaleSeconds = health.Settled(), health.UnsettledReason, freshnessOf(health, false).Stale.Seconds()
+		s.StoredFormat = state.Format
 		s.Etcd = engine.EtcdStatus{Embedded: r.store.Embedded, Quorum: !health.Unreachable}
 		s.Replicas, s.Engines = max(len(state.Replicas), 1), countStates(slices.Collect(maps.Values(state.Namespaces))...)
 		for _, n := range state.Namespaces {

@@ -79,7 +79,7 @@ type Watcher struct {
 }
 
 // Watch starts a watcher, which must be closed. It uses only the filter's Role,
-// Model and Labels. If the watcher falls too far behind it gets no more events,
+// Model, Revision and Labels. If the watcher falls too far behind it gets no more events,
 // and cutOff, which must not block, is called.
 func (r *Registry) Watch(namespace string, f Filter, c Consistency, cutOff func()) (*Watcher, Freshness, error) {
 	freshness, err := r.reader.read(c, func(*view.EtcdState) error { return nil })

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"math"
 
 	"github.com/spf13/cobra"
@@ -18,10 +17,10 @@ func drainCommand() *cobra.Command {
 		Long: `Take engines out of routing. They can still be looked up, so transfers finish.
 
 Before the last ready prefill or decode engine of a model and revision goes, drain
-warns, and asks if it has a terminal. Without one, a drain by host or label stops
+warns, and asks if it has a terminal. Without one, a drain that names no engine stops
 there unless --yes is given.`,
 		Example: `  kvregistry drain prefill-0 --reason "slow GPU"
-  kvregistry drain --host 192.0.2.10 --sticky
+  kvregistry drain --model qwen3-8b --revision 47719a2
   kvregistry drain --label zone=a --dry-run`,
 		Args: arguments(0, math.MaxInt),
 	}
@@ -36,16 +35,11 @@ there unless --yes is given.`,
 		if err != nil {
 			return err
 		}
-		gaps := operate.Gaps(fleet, chosen)
-		op.Gaps(gaps)
-		switch {
-		case len(gaps) == 0, *yes, targets.dryRun:
-		case op.Answers != nil:
-			if !op.Confirm("Drain anyway?") {
-				return errors.New("nothing was drained")
-			}
-		case len(op.args) == 0:
-			return errors.New("nothing was drained: add --yes to go on")
+		if req.Sticky && targets.Host != "" {
+			op.Remark("note: a sticky drain follows these names to any host. `kvregistry cordon %s` holds the host, whatever starts on it", targets.Host)
+		}
+		if err := op.confirmGaps(operate.Gaps(fleet, chosen), *yes || targets.dryRun, len(op.args) > 0, "Drain anyway?", "nothing was drained"); err != nil {
+			return err
 		}
 		return targets.apply(op, chosen, func(name, bootID string) (*engine.Summary, error) {
 			req.BootID = bootID

@@ -8,14 +8,15 @@ import (
 	"github.com/kvregistry/kvregistry/internal/cli/operate"
 )
 
-// addSelectorFlags adds --role, --model and --label, and returns their reader.
+// addSelectorFlags adds --role, --model, --revision and --label, and returns their reader.
 func addSelectorFlags(cmd *cobra.Command) func() (client.Filter, error) {
 	role := addChoiceFlag(cmd, "role", "", "", "only engines that can take this role", string(engine.Prefill), string(engine.Decode), string(engine.Both))
 	model := cmd.Flags().String("model", "", "only the model of this `name`")
+	revision := cmd.Flags().String("revision", "", "only this `revision` of a model")
 	readLabels := addLabelSelector(cmd)
 	return func() (client.Filter, error) {
 		labels, err := readLabels()
-		return client.Filter{Role: engine.Role(role.value), Model: *model, Labels: labels}, err
+		return client.Filter{Role: engine.Role(role.value), Model: *model, Revision: *revision, Labels: labels}, err
 	}
 }
 

@@ -16,33 +16,39 @@ import (
 
 // drainTargets are the flags by which drain and undrain pick engines.
 type drainTargets struct {
-	host, bootID string
-	readLabels   func() (map[string]string, error)
-	dryRun       bool
+	operate.Selection
+	bootID     string
+	readLabels func() (map[string]string, error)
+	dryRun     bool
 }
 
 func addTargetFlags(cmd *cobra.Command) *drainTargets {
 	t := &drainTargets{readLabels: addLabelSelector(cmd)}
-	cmd.Flags().StringVar(&t.host, "host", "", "only engines with a worker or an endpoint on this `host`")
+	cmd.Flags().StringVar(&t.Host, "host", "", "only engines with a worker or an endpoint on this `host`")
+	cmd.Flags().StringVar(&t.Model, "model", "", "only the model of this `name`")
+	cmd.Flags().StringVar(&t.Revision, "revision", "", "only this `revision` of a model")
 	cmd.Flags().StringVar(&t.bootID, "boot-id", "", "with one name, fail unless this `uuid` is the current boot")
 	cmd.Flags().BoolVar(&t.dryRun, "dry-run", false, "list the engines, and change nothing")
 	return t
 }
 
-// find returns every engine, and the chosen ones. Of those chosen by host or
-// label, it keeps only the ones for which relevant is true.
+// find returns every engine, and the chosen ones. Of those that are not chosen
+// by name, it keeps only the ones for which relevant is true.
 func (t *drainTargets) find(ctx context.Context, op *operator, relevant func(engine.Summary) bool) (fleet, chosen []engine.Summary, err error) {
-	labels, err := t.readLabels()
+	t.Names = op.args
+	t.Labels, err = t.readLabels()
 	if err != nil {
 		return nil, nil, err
 	}
-	flags := op.cmd.Flags()
-	switch byName, bySelector := len(op.args) > 0, t.host != "" || len(labels) > 0; {
 	// An unset shell variable must not widen the selection or remove the pin.
-	case flags.Changed("host") && t.host == "", flags.Changed("boot-id") && t.bootID == "":
-		return nil, nil, usageError(op.cmd, errors.New("--host and --boot-id cannot be empty"))
-	case byName == bySelector:
-		return nil, nil, usageError(op.cmd, errors.New("give either names, or --host or --label"))
+	for _, name := range []string{"host", "model", "revision", "boot-id"} {
+		if flag := op.cmd.Flag(name); flag.Changed && flag.Value.String() == "" {
+			return nil, nil, usageError(op.cmd, fmt.Errorf("--%s cannot be empty", name))
+		}
+	}
+	switch {
+	case len(op.args) > 0 == t.HasSelector():
+		return nil, nil, usageError(op.cmd, errors.New("give either names, or some of --host, --label, --model and --revision"))
 	case t.bootID != "" && len(op.args) != 1:
 		return nil, nil, usageError(op.cmd, errors.New("--boot-id needs exactly one name"))
 	}
@@ -51,13 +57,13 @@ func (t *drainTargets) find(ctx context.Context, op *operator, relevant func(eng
 		return nil, nil, err
 	}
 	op.Caveat(freshness)
-	chosen, err = operate.Selection{Names: op.args, Host: t.host, Labels: labels}.From(list.Engines)
+	chosen, err = t.From(list.Engines)
 	if err != nil || len(op.args) > 0 {
 		return list.Engines, chosen, err
 	}
 	chosen = slices.DeleteFunc(chosen, func(s engine.Summary) bool { return !relevant(s) })
 	if len(chosen) == 0 {
-		err = engine.Errorf(engine.CodeNotFound, "no engine in namespace %s has that host and those labels", op.Namespace())
+		err = engine.Errorf(engine.CodeNotFound, "no engine in namespace %s fits those flags", op.Namespace())
 	}
 	return list.Engines, chosen, err
 }
@@ -65,29 +71,22 @@ func (t *drainTargets) find(ctx context.Context, op *operator, relevant func(eng
 // apply changes each engine, going on after a failure. It pins the boots that
 // were chosen, since a successor may be on another host.
 func (t *drainTargets) apply(op *operator, chosen []engine.Summary, change func(name, bootID string) (*engine.Summary, error)) error {
-	var result struct {
-		Engines []engine.Summary `json:"engines"`
+	if t.dryRun {
+		op.wouldChange(chosen, op.cmd.Name())
+		return nil
 	}
-	var failures []error
+	var (
+		changed  []engine.Summary
+		failures []error
+	)
 	for _, s := range chosen {
-		now, err := &s, error(nil)
-		if !t.dryRun {
-			now, err = change(s.Name, cmp.Or(t.bootID, s.BootID))
-		}
-		if err != nil {
+		if now, err := change(s.Name, cmp.Or(t.bootID, s.BootID)); err != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", s.Name, err))
-			continue
-		}
-		result.Engines = append(result.Engines, *now)
-		if op.format != "json" && t.dryRun {
-			op.Line("would %s %s", op.cmd.Name(), s.Name)
-		} else if op.format != "json" {
-			op.State(now)
+		} else {
+			changed = append(changed, *now)
 		}
 	}
-	if op.format == "json" {
-		op.JSON(result)
-	}
+	op.changed(changed)
 	if len(failures) == 0 {
 		return nil
 	}
@@ -95,4 +94,40 @@ func (t *drainTargets) apply(op *operator, chosen []engine.Summary, change func(
 		op.Remark("kvregistry: %v", err)
 	}
 	return failures[0]
+}
+
+// changed writes the engines as they are after a change.
+func (op *operator) changed(engines []engine.Summary) {
+	op.eachEngine(engines, op.State)
+}
+
+// wouldChange writes the engines of a dry run.
+func (op *operator) wouldChange(engines []engine.Summary, verb string) {
+	op.eachEngine(engines, func(s *engine.Summary) { op.Line("would %s %s", verb, s.Name) })
+}
+
+func (op *operator) eachEngine(engines []engine.Summary, line func(*engine.Summary)) {
+	if op.format == "json" {
+		op.JSON(map[string]any{"engines": engines})
+		return
+	}
+	for i := range engines {
+		line(&engines[i])
+	}
+}
+
+// confirmGaps warns of gaps, and asks on a terminal. Without one, it goes on
+// only if the engines were named one by one.
+func (op *operator) confirmGaps(gaps []operate.Gap, yes, named bool, question, refusal string) error {
+	op.Gaps(gaps)
+	switch {
+	case len(gaps) == 0, yes, op.Answers == nil && named:
+		return nil
+	case op.Answers == nil:
+		return errors.New(refusal + ": add --yes to go on")
+	case !op.Confirm(question):
+		return errors.New(refusal)
+	default:
+		return nil
+	}
 }

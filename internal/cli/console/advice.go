@@ -31,6 +31,8 @@ func advice(e *engine.Error) string {
 			return "Check --ca-cert, and --client-cert and --client-key if the server wants mutual TLS."
 		case strings.Contains(e.Detail, "HTTPS"):
 			return "Check whether --server should start with http:// or https://."
+		case strings.Contains(e.Detail, "stored format"):
+			return "`kvregistry status --server URL` shows the format that each replica reads."
 		case strings.Contains(e.Detail, "etcd"):
 			return "Run `kvregistry status` to see what the registry knows of etcd."
 		}

@@ -46,6 +46,9 @@ func (p *Printer) Engine(s *engine.Summary) {
 	if d := s.Drain; d != nil {
 		p.field("Drain", joinNonEmpty(ago(d.At), unlessZero("by %s", d.By), unlessZero("%q", d.Reason), either(d.Sticky, "sticky", "")))
 	}
+	if c := s.Cordon; c != nil {
+		p.field("Cordon", joinNonEmpty("on "+c.Host, ago(c.At), unlessZero("by %s", c.By), unlessZero("%q", c.Reason)))
+	}
 	for _, warning := range s.Warnings {
 		if warning == engine.WarningEngineIDReused {
 			warning += ": connectors that cache by engine id will not notice the restart"
@@ -57,7 +60,8 @@ func (p *Printer) Engine(s *engine.Summary) {
 	p.field("Model", joinNonEmpty(modelName(s.Model), either(s.Model.Layers > 0, count(s.Model.Layers, "layer"), ""),
 		either(s.Model.KVHeads > 0, count(s.Model.KVHeads, "KV head"), ""),
 		either(s.Model.MLA != nil && *s.Model.MLA, "MLA", "")))
-	p.field("KV", joinNonEmpty(s.KV.DType, unlessZero("block size %d", s.KV.BlockSize), s.KV.Layout, unlessZero("hash %s", s.KV.Hash)))
+	p.field("KV", joinNonEmpty(s.KV.DType, unlessZero("block size %d", s.KV.BlockSize), s.KV.Layout, unlessZero("hash %s", s.KV.Hash),
+		unlessZero("fabric %s", s.KV.Fabric)))
 	p.field("Layout", joinNonEmpty(layout(s.Parallel), unlessZero("DP offset %d", s.Parallel.DPOffset), either(s.Workerless, "workerless", "")))
 	p.field("Endpoint", s.Endpoint)
 	if b := s.Bootstrap; b != nil {
@@ -125,7 +129,11 @@ func (p *Printer) Gaps(gaps []operate.Gap) {
 
 // State writes an engine's state after a change to it.
 func (p *Printer) State(s *engine.Summary) {
-	p.Line("%s is %s%s", s.Name, state(s, 4), either(s.Drain != nil && s.Drain.Sticky, ", and stays drained across restarts", ""))
+	why := either(s.Drain != nil && s.Drain.Sticky, ", and stays drained across restarts", "")
+	if s.Cordon != nil {
+		why += ", and its host " + s.Cordon.Host + " is cordoned"
+	}
+	p.Line("%s is %s%s", s.Name, state(s, 4), why)
 }
 
 // NoEngines says that a list is empty, and where else to look. known may be nil.

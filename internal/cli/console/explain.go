@@ -22,9 +22,7 @@ func (p *Printer) Explanation(e *operate.Explanation) {
 		verdict = "CANNOT pair"
 	}
 	p.Line("%s -> %s: %s", producer.Name, consumer.Name, verdict)
-	for _, reason := range e.Plan.Reasons {
-		p.paragraph("  - ", reason.Code+": "+reason.Detail)
-	}
+	p.reasons(e.Plan.Reasons)
 	for _, side := range []*operate.Match{&e.Producer, &e.Consumer} {
 		if text := obstacle(side); text != "" {
 			p.paragraph("  - ", text)

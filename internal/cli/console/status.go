@@ -26,7 +26,8 @@ func (p *Printer) Status(s *engine.Status) {
 	for _, state := range slices.Backward(engine.States()) {
 		engines = append(engines, unlessZero("%d "+string(state), s.Engines[state]))
 	}
-	p.field("Registry", joinNonEmpty("version "+s.Version, fmt.Sprint("format ", s.Format), "up "+shortDuration(time.Since(s.StartedAt)), count(s.Replicas, "replica")))
+	p.field("Registry", joinNonEmpty("version "+s.Version, fmt.Sprint("format ", s.Format)+unlessZero(" (%d is stored)", s.StoredFormat),
+		"up "+shortDuration(time.Since(s.StartedAt)), count(s.Replicas, "replica")))
 	p.field("State", health)
 	p.field("Engines", cmp.Or(joinNonEmpty(engines...), "none"))
 	p.field("Holding", joinNonEmpty(count(s.Workers, "worker"), count(s.Leases, "lease"), count(s.Watchers, "watcher")))

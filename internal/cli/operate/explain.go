@@ -72,6 +72,7 @@ func comparedFields(s *engine.Spec) []specField {
 		{"model.name", s.Model.Name}, {"model.revision", s.Model.Revision},
 		{"model.layers", number(s.Model.Layers)}, {"model.kv_heads", number(s.Model.KVHeads)}, {"model.mla", mla},
 		{"kv.dtype", s.KV.DType}, {"kv.block_size", number(s.KV.BlockSize)}, {"kv.layout", s.KV.Layout}, {"kv.hash", s.KV.Hash},
+		{"kv.fabric", s.KV.Fabric},
 		{"parallel.dp", number(p.DP)}, {"parallel.pp", number(p.PP)}, {"parallel.tp", number(p.TP)},
 		{"parallel.pcp", number(p.PCP)}, {"parallel.dcp", number(p.DCP)},
 		{"parallel.pp_layers", strings.Trim(fmt.Sprint(p.PPLayers), "[]")},

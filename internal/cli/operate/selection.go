@@ -8,12 +8,18 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// Selection picks engines by name, or by host and labels.
+// Selection picks engines by name, or by all of the other fields that are given.
 type Selection struct {
 	Names []string
 	// Host is that of a worker, the endpoint or the bootstrap server.
-	Host   string
-	Labels map[string]string
+	Host            string
+	Labels          map[string]string
+	Model, Revision string
+}
+
+// HasSelector reports whether anything but names is given.
+func (sel Selection) HasSelector() bool {
+	return sel.Host+sel.Model+sel.Revision != "" || len(sel.Labels) > 0
 }
 
 // ParseLabels reads "key=value" flags.
@@ -52,17 +58,8 @@ func (sel Selection) matches(s *engine.Summary) bool {
 			return false
 		}
 	}
-	if sel.Host == "" {
-		return len(sel.Labels) > 0
-	}
-	hosts := slices.Clone(s.Hosts)
-	if address, ok := s.EndpointAddress(); ok {
-		hosts = append(hosts, address.Host)
-	}
-	if s.Bootstrap != nil {
-		hosts = append(hosts, s.Bootstrap.Host)
-	}
-	return slices.ContainsFunc(hosts, func(h string) bool { return engine.CanonicalHost(h) == engine.CanonicalHost(sel.Host) })
+	return sel.HasSelector() && (sel.Model == "" || sel.Model == s.Model.Name) && (sel.Revision == "" || sel.Revision == s.Model.Revision) &&
+		(sel.Host == "" || slices.Contains(s.AllHosts(), engine.CanonicalHost(sel.Host)))
 }
 
 // Side is the prefill or the decode side of one model and revision.

@@ -158,7 +158,7 @@ func (f *Follower) reachHead(ctx context.Context) error {
 		got := resp.Get()
 		f.etcdRevision.Store(got.Header.Revision)
 		switch {
-		case len(got.Kvs) == 0 || string(got.Kvs[0].Value) != at.Head:
+		case len(got.Kvs) == 0 || !at.Continues(got.Kvs[0].Value):
 			at.Abandon(view.ErrHeadChanged)
 		case got.Header.Revision < at.Revision:
 			at.Abandon(errRewound)

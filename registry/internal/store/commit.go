@@ -23,6 +23,21 @@ type Change struct {
 	Release bool
 	// Data, if set, replaces the workers' data under Lease.
 	Data *WorkerData
+	// CordonAt, if set, is a namespace and a host. It gets Cordon, or with nil loses its cordon.
+	CordonAt Ref
+	Cordon   *engine.Cordon
+}
+
+// Needs returns the lowest stored format that can hold the change, and what in it asks for that.
+func (c *Change) Needs() (format int, what string) {
+	switch {
+	case c.CordonAt != Ref{}:
+		return 2, "a cordon"
+	case c.Record != nil && c.Record.Spec.KV.Fabric != "":
+		return 2, "kv.fabric"
+	default:
+		return 1, ""
+	}
 }
 
 // Commit applies a change if the head's value and the name's fence are as the
@@ -67,6 +82,11 @@ func (k Keys) operations(at Ref, c *Change) []clientv3.Op {
 	ops := []clientv3.Op{clientv3.OpPut(k.fence(at), "")}
 	if c.Record != nil {
 		ops = append(ops, clientv3.OpPut(k.record(at), pack(c.Record)))
+	}
+	if c.Cordon != nil {
+		ops = append(ops, clientv3.OpPut(k.cordon(c.CordonAt), pack(c.Cordon)))
+	} else if c.CordonAt != (Ref{}) {
+		ops = append(ops, clientv3.OpDelete(k.cordon(c.CordonAt)))
 	}
 	if c.Data != nil {
 		ops = append(ops, c.Data.inline...)

@@ -13,9 +13,11 @@ import (
 	"github.com/kvregistry/kvregistry/lease"
 )
 
-// Format is the version of what is stored in etcd. Raise it when an older
-// server would misread the new data, or lose part of it by rewriting a value.
-const Format = 1
+// Format is the highest version of the stored data that this server reads. Raise
+// it when an older server would misread new data, or lose part of it by rewriting
+// a value. Change.Needs says which data that is: etcd stays in the older format
+// until some is written.
+const Format = 2
 
 // Values above this size are stored compressed, which lets the record and the
 // lease record of a 4,096-rank engine share one etcd request.
@@ -160,8 +162,8 @@ func (e FormatError) Error() string { return string(e) }
 
 // CheckHead returns a FormatError unless this server knows the format in the head's value.
 func (k Keys) CheckHead(value []byte) error {
-	var h head
-	if err := Unpack(value, &h); err != nil || h.Format < 1 {
+	h := parseHead(string(value))
+	if h.Format < 1 {
 		return FormatError(fmt.Sprintf("the etcd key %s was not written by kvregistry: give another --etcd-prefix", k.Head()))
 	}
 	if h.Format > Format {

@@ -13,17 +13,23 @@ type Keys string
 
 // The kinds of watched key.
 const (
-	KindHead     = "head"
-	KindRecord   = "engine"
-	KindFence    = "fence"
-	KindLease    = "lease"
-	KindPresence = "replica"
+	KindHead          = "head"
+	KindRecord        = "engine"
+	KindFence         = "fence"
+	KindLease         = "lease"
+	KindPresence      = "replica"
+	KindReplicaFormat = "format"
+	KindCordon        = "cordon"
+	KindCordonFence   = "cordon-fence"
 )
 
 // Ref names an engine.
 type Ref struct{ Namespace, Name string }
 
 func (r Ref) String() string { return r.Namespace + "/" + r.Name }
+
+// AllCordons stands for a name in a commit to any cordon. They are few, so they share one fence.
+var AllCordons Ref
 
 // Watched is the prefix of the keys that every replica keeps in memory.
 func (k Keys) Watched() string { return string(k) + "/view/" }
@@ -33,11 +39,22 @@ func (k Keys) Head() string { return k.Watched() + KindHead }
 
 func (k Keys) record(r Ref) string { return k.Watched() + KindRecord + "/" + r.String() }
 
-func (k Keys) fence(r Ref) string { return k.Watched() + KindFence + "/" + r.String() }
+func (k Keys) fence(r Ref) string {
+	if r == AllCordons {
+		return k.Watched() + KindCordonFence
+	}
+	return k.Watched() + KindFence + "/" + r.String()
+}
+
+func (k Keys) cordon(r Ref) string { return k.Watched() + KindCordon + "/" + r.String() }
 
 func (k Keys) lease(id lease.ID) string { return k.Watched() + KindLease + "/" + idText(id) }
 
 func (k Keys) presence(id lease.ID) string { return k.Watched() + KindPresence + "/" + idText(id) }
+
+func (k Keys) replicaFormat(id lease.ID) string {
+	return k.Watched() + KindReplicaFormat + "/" + idText(id)
+}
 
 // bulk is the prefix of all the worker data under one lease.
 func (k Keys) bulk(id lease.ID) string { return string(k) + "/bulk/" + idText(id) + "/" }
@@ -52,6 +69,7 @@ func (k Keys) chunk(l *LeaseRecord, worker, chunk int) string {
 func idText(id lease.ID) string { return strconv.FormatInt(int64(id), 16) }
 
 // Key is a watched key, taken apart. It has a Ref or a Lease, as its Kind needs.
+// A cordon's Ref has the host as its Name.
 type Key struct {
 	Kind  string
 	Ref   Ref
@@ -61,7 +79,7 @@ type Key struct {
 // Parse takes a watched key apart.
 func (k Keys) Parse(key []byte) Key {
 	kind, rest, _ := strings.Cut(string(key[len(k.Watched()):]), "/")
-	if kind == KindLease || kind == KindPresence {
+	if kind == KindLease || kind == KindPresence || kind == KindReplicaFormat {
 		id, _ := strconv.ParseInt(rest, 16, 64) // A foreign key gives 0, which is no lease.
 		return Key{Kind: kind, Lease: lease.ID(id)}
 	}

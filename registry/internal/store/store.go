@@ -66,7 +66,8 @@ func (s *Store) Do(ctx context.Context, name string, delay time.Duration, op cli
 	return retry.Hedge(ctx, delay, func(ctx context.Context) (clientv3.OpResponse, error) { return s.KV.Do(ctx, op) })
 }
 
-// ClaimPrefix checks the stored format, or writes it to an empty etcd.
+// ClaimPrefix checks the stored format, or writes the first one to an empty etcd,
+// which older replicas may share.
 func (s *Store) ClaimPrefix(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
@@ -80,20 +81,11 @@ func (s *Store) ClaimPrefix(ctx context.Context) error {
 		return s.Keys.CheckHead(kvs[0].Value)
 	}
 	absent := []clientv3.Cmp{clientv3.Compare(clientv3.CreateRevision(key), "=", 0)}
-	put := []clientv3.Op{clientv3.OpPut(key, pack(head{Format: Format, Epoch: uuid.NewString()}))}
+	put := []clientv3.Op{clientv3.OpPut(key, pack(head{Format: 1, Epoch: uuid.NewString()}))}
 	if _, err := s.Do(ctx, "commit", SlowHedge, clientv3.OpTxn(absent, put, nil)); err != nil {
 		return fmt.Errorf("writing %s: %w", key, err)
 	}
 	return nil
-}
-
-// PresenceSettled is the value of a presence key that says "the registry is settled".
-const PresenceSettled = "settled"
-
-// PutPresence writes the key by which other replicas see this one.
-func (s *Store) PutPresence(ctx context.Context, id lease.ID, value string) error {
-	_, err := s.Do(ctx, "commit", SlowHedge, clientv3.OpPut(s.Keys.presence(id), value, clientv3.WithLease(clientv3.LeaseID(id))))
-	return err
 }
 
 // Revoke ends a lease, and deletes its keys.

@@ -70,7 +70,7 @@ func (v *View) Apply(events []*mvccpb.Event) {
 				v.rebuild(now)
 				s.Revision = w.kv.ModRevision
 			}
-			if w.Kind == store.KindHead && string(w.kv.Value) != s.Head {
+			if w.Kind == store.KindHead && !s.Continues(w.kv.Value) {
 				s.Abandon(ErrHeadChanged)
 				break
 			}

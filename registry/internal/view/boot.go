@@ -18,6 +18,8 @@ type Boot struct {
 	RankSet
 	// KnownEngineIDs are the engine ids of this boot and of the name's history, sorted.
 	KnownEngineIDs []string
+	// AllHosts is the summary's AllHosts.
+	AllHosts []string
 	// CacheGroup holds the cached lookups. It is nil when there can be none.
 	CacheGroup *cache.Group
 	// DownAt is set if the boot is down.
@@ -32,7 +34,7 @@ type Boot struct {
 }
 
 // newBoot works out an engine's state from its record and its live leases.
-func newBoot(at store.Ref, record *store.Record, ranks RankSet, endpointTaken bool) *Boot {
+func newBoot(at store.Ref, record *store.Record, ranks RankSet, cordons map[string]*engine.Cordon, endpointTaken bool) *Boot {
 	b := &Boot{Record: record, RankSet: ranks, Summary: engine.Summary{
 		Namespace: at.Namespace, Name: at.Name,
 		BootID: record.Boot.BootID, Generation: record.Boot.Generation, StartedAt: record.Boot.StartedAt,
@@ -42,14 +44,22 @@ func newBoot(at store.Ref, record *store.Record, ranks RankSet, endpointTaken bo
 	if record.Drain != nil {
 		s.Drain = &record.Drain.Drain
 	}
+	if ranks.Leases == 0 {
+		s.Version, s.Replicas, s.Hosts, b.EngineIDs = record.Version, record.Replicas, record.Boot.Hosts, record.Boot.EngineIDs
+	}
+	b.AllHosts = s.AllHosts()
+	for _, host := range b.AllHosts {
+		s.Cordon = cmp.Or(s.Cordon, cordons[host])
+	}
 	switch {
 	case ranks.Leases == 0:
 		s.State, s.Reason = engine.Down, cmp.Or(record.Boot.Reason, engine.ReasonExpired)
-		s.Version, s.Replicas, s.Hosts, b.EngineIDs = record.Version, record.Replicas, record.Boot.Hosts, record.Boot.EngineIDs
 	case len(ranks.Missing) > 0:
 		s.State, s.Missing = engine.Incomplete, ranks.Missing
 	case record.Drain != nil:
 		s.State, s.Reason = engine.Draining, record.Drain.Reason
+	case s.Cordon != nil:
+		s.State, s.Reason = engine.Draining, cmp.Or(s.Cordon.Reason, engine.ReasonCordoned)
 	case endpointTaken:
 		s.State, s.Reason = engine.Unready, engine.ReasonEndpointTaken
 	case ranks.unready:

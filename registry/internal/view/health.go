@@ -25,7 +25,9 @@ type Health struct {
 	Lost chan struct{}
 	// UnsettledReason is empty when settled.
 	UnsettledReason string
-	settlesAt       time.Time
+	// LastFault is the latest start or fault.
+	LastFault time.Time
+	settlesAt time.Time
 }
 
 // Settled reports whether an engine that is absent or expired really is.
@@ -60,7 +62,7 @@ func (v *View) markUnsettled(reason string, now time.Time) {
 		v.pending.steps = append(v.pending.steps, step{settled: false})
 		v.pending.log(func(log *zerolog.Logger) { log.Warn().Str("why", reason).Msg("unsettled") })
 	}
-	v.health.UnsettledReason, v.health.settlesAt = reason, now.Add(v.opts.Settle)
+	v.health.UnsettledReason, v.health.LastFault, v.health.settlesAt = reason, now, now.Add(v.opts.Settle)
 }
 
 func (v *View) settleIfDue(now time.Time) {

@@ -111,7 +111,7 @@ func removeFrom[K comparable](index map[K][]*Entry, key K, e *Entry) {
 }
 
 // rebuild brings a dirty entry's boot up to date, and drops an empty entry.
-func (n *Namespace) rebuild(e *Entry) {
+func (n *Namespace) rebuild(e *Entry, cordons map[string]*engine.Cordon) {
 	var oldIDs, ids []string
 	if e.Boot != nil {
 		oldIDs = e.Boot.KnownEngineIDs
@@ -120,7 +120,7 @@ func (n *Namespace) rebuild(e *Entry) {
 	e.Boot, e.dirty = nil, false
 	if e.record != nil {
 		owner := n.EndpointOwner(&e.record.Spec)
-		e.Boot = newBoot(e.Ref, e.record, BuildRankSet(&e.record.Spec, e.CurrentLeases), owner != nil && owner != e)
+		e.Boot = newBoot(e.Ref, e.record, BuildRankSet(&e.record.Spec, e.CurrentLeases), cordons, owner != nil && owner != e)
 		ids = e.Boot.KnownEngineIDs
 		n.count(e.Boot, +1)
 	}

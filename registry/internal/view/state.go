@@ -3,10 +3,12 @@ package view
 import (
 	"context"
 	"iter"
+	"strconv"
 
 	"github.com/rs/zerolog"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
+	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/lease"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 )
@@ -15,14 +17,20 @@ import (
 type Position struct {
 	// Revision is 0 until etcd has been listed.
 	Revision int64
-	// Head is the value of the head key.
-	Head string
+	// Head is the value of the head key, and Format the stored format that it gives.
+	Head   string
+	Format int
 	// KeyCount is the number of watched keys.
 	KeyCount int64
 	// Following is done once the state may differ from etcd, which is then
 	// listed again. Abandon ends it.
 	Following context.Context
 	Abandon   context.CancelCauseFunc
+}
+
+// Continues reports whether a value of the head key belongs to the same data as this position.
+func (p *Position) Continues(head []byte) bool {
+	return string(head) == p.Head || store.IsUpgrade(p.Head, string(head))
 }
 
 // EtcdState holds the watched keys, arranged for reading. Once it is installed,
@@ -34,17 +42,25 @@ type EtcdState struct {
 	Namespaces map[string]*Namespace
 	// Replicas are the leases of the replicas' presence keys.
 	Replicas map[lease.ID]struct{}
+	// Cordons are by namespace and host.
+	Cordons map[string]map[string]*engine.Cordon
 
 	keys         store.Keys
 	headRevision int64
-	leases       map[lease.ID]*leaseState
+	cordonFence  int64
+	// formats has the highest format of each replica that gives one.
+	formats map[lease.ID]int
+	leases  map[lease.ID]*leaseState
 	// dirty lists the entries whose Boot is out of date.
 	dirty []*Entry
 }
 
 // NewEtcdState returns an empty state, to be filled by Load.
 func NewEtcdState(ctx context.Context, keys store.Keys) *EtcdState {
-	s := &EtcdState{Namespaces: map[string]*Namespace{}, Replicas: map[lease.ID]struct{}{}, keys: keys, leases: map[lease.ID]*leaseState{}}
+	s := &EtcdState{
+		Namespaces: map[string]*Namespace{}, Replicas: map[lease.ID]struct{}{}, Cordons: map[string]map[string]*engine.Cordon{},
+		keys: keys, formats: map[lease.ID]int{}, leases: map[lease.ID]*leaseState{},
+	}
 	s.Following, s.Abandon = context.WithCancelCause(ctx)
 	return s
 }
@@ -61,6 +77,7 @@ type write struct {
 	deleted     bool
 	record      *store.Record
 	leaseRecord *store.LeaseRecord
+	cordon      *engine.Cordon
 }
 
 func decode(keys store.Keys, event *mvccpb.Event, log *zerolog.Logger) write {
@@ -75,10 +92,13 @@ func decode(keys store.Keys, event *mvccpb.Event, log *zerolog.Logger) write {
 		w.leaseRecord = new(store.LeaseRecord)
 		err = store.Unpack(w.kv.Value, w.leaseRecord)
 		w.leaseRecord.Link(w.Lease, w.kv.ModRevision)
+	case w.Kind == store.KindCordon:
+		w.cordon = new(engine.Cordon)
+		err = store.Unpack(w.kv.Value, w.cordon)
 	}
 	if err != nil {
 		log.Error().Err(err).Bytes("key", w.kv.Key).Msg("ignoring a damaged value")
-		w.record, w.leaseRecord = nil, nil
+		w.record, w.leaseRecord, w.cordon = nil, nil, nil
 	}
 	return w
 }
@@ -86,7 +106,10 @@ func decode(keys store.Keys, event *mvccpb.Event, log *zerolog.Logger) write {
 func (s *EtcdState) store(w write) {
 	switch {
 	case w.Kind == store.KindHead:
-		s.Head, s.headRevision = string(w.kv.Value), w.kv.ModRevision
+		s.headRevision = w.kv.ModRevision
+		if string(w.kv.Value) != s.Head {
+			s.Head, s.Format = string(w.kv.Value), store.FormatOf(string(w.kv.Value))
+		}
 	case w.Kind == store.KindRecord:
 		s.setRecord(w.Ref, w.record)
 	case w.Kind == store.KindLease:
@@ -99,11 +122,53 @@ func (s *EtcdState) store(w write) {
 		delete(s.Replicas, w.Lease)
 	case w.Kind == store.KindPresence:
 		s.Replicas[w.Lease] = struct{}{}
+	case w.Kind == store.KindReplicaFormat && w.deleted:
+		delete(s.formats, w.Lease)
+	case w.Kind == store.KindReplicaFormat:
+		s.formats[w.Lease], _ = strconv.Atoi(string(w.kv.Value)) // Anything else counts as old.
+	case w.Kind == store.KindCordonFence && w.deleted:
+		s.cordonFence = 0
+	case w.Kind == store.KindCordonFence:
+		s.cordonFence = w.kv.ModRevision
+	case w.Kind == store.KindCordon:
+		s.setCordon(w.Ref.Namespace, w.Ref.Name, w.cordon)
+	}
+}
+
+// ReplicasBelow counts the replicas that cannot read a format.
+func (s *EtcdState) ReplicasBelow(format int) (n int) {
+	for id := range s.Replicas {
+		if max(s.formats[id], 1) < format {
+			n++
+		}
+	}
+	return n
+}
+
+// setCordon stores a host's cordon, or with nil removes it.
+func (s *EtcdState) setCordon(namespace, host string, cordon *engine.Cordon) {
+	if s.Cordons[namespace] == nil {
+		s.Cordons[namespace] = map[string]*engine.Cordon{}
+	}
+	s.Cordons[namespace][host] = cordon
+	if cordon == nil {
+		delete(s.Cordons[namespace], host)
+	}
+	if len(s.Cordons[namespace]) == 0 {
+		delete(s.Cordons, namespace)
+	}
+	for b := range s.Boots(namespace) {
+		if HasSorted(b.AllHosts, host) {
+			s.touch(b.Ref())
+		}
 	}
 }
 
 // Entry returns what is stored under a name, which is a blank entry if nothing is.
 func (s *EtcdState) Entry(at store.Ref) *Entry {
+	if at == store.AllCordons {
+		return &Entry{Fence: s.cordonFence}
+	}
 	n := s.Namespaces[at.Namespace]
 	if n != nil && n.entries[at.Name] != nil {
 		return n.entries[at.Name]
@@ -183,7 +248,7 @@ func (s *EtcdState) setLease(id lease.ID, record *store.LeaseRecord) {
 func (s *EtcdState) rebuildDirty(rebuilt func(at store.Ref, old, next *Boot)) {
 	for _, e := range s.dirty {
 		old := e.Boot
-		e.Space.rebuild(e)
+		e.Space.rebuild(e, s.Cordons[e.Namespace])
 		if len(e.Space.entries) == 0 {
 			delete(s.Namespaces, e.Namespace)
 		}

@@ -1,0 +1,83 @@
+package operate
+
+import (
+	"context"
+	"time"
+
+	"github.com/kvregistry/kvregistry/client"
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
+	"github.com/kvregistry/kvregistry/plan"
+)
+
+const waitInterval = 250 * time.Millisecond
+
+// Counts are numbers of ready engines.
+type Counts struct {
+	Prefill int `json:"prefill"`
+	Decode  int `json:"decode"`
+}
+
+// Outcome is how near the fleet has come to a wanted pool.
+type Outcome struct {
+	Met bool `json:"met"`
+	// Model and Revision are those of the nearest engines, and empty if there are none.
+	Model    string      `json:"model,omitzero"`
+	Revision string      `json:"revision,omitzero"`
+	Ready    Counts      `json:"ready"`
+	Lacking  Counts      `json:"lacking"`
+	Pools    *plan.Pools `json:",inline"`
+}
+
+// Wait asks until one pool has the wanted engines or the timeout has passed. It waits out an
+// outage, and returns that error only if the registry is still away or stale at the end.
+func Wait(ctx context.Context, c *client.Client, f client.Filter, want Counts, timeout time.Duration) (*Outcome, error) {
+	deadline := time.Now().Add(timeout)
+	// A question that is asked just before the deadline still gets time for its answer.
+	ctx, cancel := context.WithDeadline(ctx, deadline.Add(2*time.Second))
+	defer cancel()
+	for {
+		var outcome *Outcome
+		pools, freshness, err := c.Pools(ctx, f)
+		switch code := engine.CodeOf(err); {
+		case err == nil && freshness.Stale:
+			err = engine.Errorf(engine.CodeUnavailable, "the registry cannot reach etcd, so its list of ready engines may be out of date")
+		case err == nil:
+			outcome = nearest(pools, want)
+		case ctx.Err() != nil:
+			err = engine.Errorf(engine.CodeUnavailable, "the registry did not answer: %v", err)
+		case code != engine.CodeUnavailable && code != engine.CodeRateLimited:
+			return nil, err
+		}
+		left := time.Until(deadline)
+		if err == nil && outcome.Met || left <= 0 || !retry.Sleep(ctx, min(left, waitInterval)) {
+			return outcome, err
+		}
+	}
+}
+
+// nearest finds the engines that lack the fewest. Unpaired engines count as a pool
+// with one side, so that a script can wait for the first side of a new revision.
+func nearest(pools *plan.Pools, want Counts) *Outcome {
+	best := &Outcome{Lacking: want, Pools: pools}
+	consider := func(model, revision string, ready Counts) {
+		lacking := Counts{max(want.Prefill-ready.Prefill, 0), max(want.Decode-ready.Decode, 0)}
+		if lacking.Prefill+lacking.Decode < best.Lacking.Prefill+best.Lacking.Decode {
+			best = &Outcome{lacking == Counts{}, model, revision, ready, lacking, pools}
+		}
+	}
+	for _, pool := range pools.Pools {
+		consider(pool.Model, pool.Revision, Counts{len(pool.Prefill), len(pool.Decode)})
+	}
+	sides := map[Side]int{}
+	for _, u := range pools.Unpaired {
+		side := Side{u.Model, u.Revision, u.Role}
+		sides[side]++
+		if u.Role.Produces() {
+			consider(u.Model, u.Revision, Counts{Prefill: sides[side]})
+		} else {
+			consider(u.Model, u.Revision, Counts{Decode: sides[side]})
+		}
+	}
+	return best
+}

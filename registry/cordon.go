@@ -1,0 +1,72 @@
+package registry
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
+)
+
+// Cordon makes every engine on a host draining, now and later, until Uncordon.
+// Repeating it changes only the reason. Its refusals are CodeInvalid, CodeForbidden
+// and those of the limits. It is CodeUnavailable while a replica is too old for cordons.
+func (r *Registry) Cordon(ctx context.Context, namespace, host string, req engine.CordonRequest, by Caller) (engine.Cordon, error) {
+	var cordon engine.Cordon
+	err := r.setCordon(ctx, namespace, host, by, req.Normalize(), func(s *view.EtcdState, at store.Ref) (*store.Change, error) {
+		inNamespace := s.Cordons[namespace]
+		switch old := inNamespace[at.Name]; {
+		case old != nil && (req.Reason == "" || req.Reason == old.Reason):
+			cordon = *old
+			return nil, nil
+		case old != nil:
+		case len(inNamespace) >= r.opts.MaxEngines:
+			return nil, engine.Errorf(engine.CodeRateLimited, "namespace %s has %d cordons, as many as it may have engines (--max-engines): lift one, or raise the limit", namespace, len(inNamespace))
+		case inNamespace == nil && len(s.Cordons) >= r.opts.MaxNamespaces:
+			return nil, engine.Errorf(engine.CodeRateLimited, "%d namespaces have cordons, which is the limit (--max-namespaces): lift some, or raise the limit", len(s.Cordons))
+		}
+		cordon = engine.Cordon{Host: at.Name, Reason: req.Reason, By: by.Name, At: timestamp()}
+		return &store.Change{CordonAt: at, Cordon: &cordon}, nil
+	})
+	return cordon, err
+}
+
+// Uncordon lifts a host's cordon. Having none is no error.
+func (r *Registry) Uncordon(ctx context.Context, namespace, host string, by Caller) error {
+	return r.setCordon(ctx, namespace, host, by, nil, func(s *view.EtcdState, at store.Ref) (*store.Change, error) {
+		if s.Cordons[namespace][at.Name] == nil {
+			return nil, nil
+		}
+		return &store.Change{CordonAt: at}, nil
+	})
+}
+
+func (r *Registry) setCordon(ctx context.Context, namespace, host string, by Caller, invalid error, decide func(*view.EtcdState, store.Ref) (*store.Change, error)) error {
+	if !by.Admin {
+		return engine.Errorf(engine.CodeForbidden, "a cordon holds for other callers' engines too: use an admin token")
+	}
+	host, err := engine.ParseHost("the host", host)
+	if err := cmp.Or(engine.CheckName("the namespace", namespace), err, invalid); err != nil {
+		return err
+	}
+	_, err = r.committer.write(ctx, store.AllCordons, func(s *view.EtcdState, _ *view.Entry) (*store.Change, error) {
+		return decide(s, store.Ref{Namespace: namespace, Name: host})
+	})
+	return err
+}
+
+// Cordons returns a namespace's cordons, by host.
+func (r *Registry) Cordons(namespace string, c Consistency) ([]engine.Cordon, Freshness, error) {
+	var cordons []engine.Cordon
+	freshness, err := r.reader.read(c, func(s *view.EtcdState) error {
+		for _, cordon := range s.Cordons[namespace] {
+			cordons = append(cordons, *cordon)
+		}
+		return nil
+	})
+	slices.SortFunc(cordons, func(a, b engine.Cordon) int { return strings.Compare(a.Host, b.Host) })
+	return cordons, freshness, err
+}
