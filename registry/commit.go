@@ -2,6 +2,7 @@ package registry
 
 import (
 	"context"
+	"errors"
 	"math/rand/v2"
 	"time"
 
@@ -81,8 +82,9 @@ func (c *committer) commit(ctx context.Context, at store.Ref, decide decision) (
 		return nil, err
 	}
 	defer unlock()
+	var sent attempts
 	for attempt := 0; ; attempt++ {
-		done, err := c.try(ctx, at, decide, attempt > 0)
+		done, err := c.try(ctx, at, decide, attempt > 0, &sent)
 		if err != nil {
 			return nil, err
 		}
@@ -98,9 +100,19 @@ func (c *committer) commit(ctx context.Context, at store.Ref, decide decision) (
 	}
 }
 
+// attempts is what one commit knows of the transactions that it has sent.
+type attempts struct {
+	// mayHaveLanded is set once one of them was, or may have been, stored at this fence.
+	mayHaveLanded bool
+	fence         int64
+}
+
+// errOvertaken keeps a write from being applied a second time, over a later one.
+var errOvertaken = errors.New("its reply was lost, and another write has followed")
+
 // try reports whether the view shows the decision's change, or none was needed.
 // A refusal, or finding nothing to do, counts only if the view is current.
-func (c *committer) try(ctx context.Context, at store.Ref, decide decision, current bool) (done bool, err error) {
+func (c *committer) try(ctx context.Context, at store.Ref, decide decision, current bool, sent *attempts) (done bool, err error) {
 	var (
 		seen   view.Position
 		fence  int64
@@ -116,11 +128,18 @@ func (c *committer) try(ctx context.Context, at store.Ref, decide decision, curr
 		return true, err
 	case change == nil:
 		return false, nil
+	case sent.mayHaveLanded && fence != sent.fence && !change.Repeatable():
+		return false, errOvertaken
 	}
 	if format, what := change.Needs(); format > seen.Format && seen.Revision > 0 {
 		return false, c.upgrade(ctx, format, what)
 	}
+	began := time.Now()
 	revision, err := c.store.Commit(ctx, seen.Head, at, fence, change)
+	// A hedged second try loses the fence to the first, if that was stored.
+	if revision != 0 || time.Since(began) >= store.SlowHedge {
+		*sent = attempts{mayHaveLanded: true, fence: fence}
+	}
 	if revision == 0 {
 		return false, err
 	}

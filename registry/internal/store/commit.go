@@ -28,6 +28,10 @@ type Change struct {
 	Cordon   *engine.Cordon
 }
 
+// Repeatable reports whether the change does no harm if it is decided and stored twice.
+// That holds for a registration, which the retired boots and its seq keep from undoing a later one.
+func (c *Change) Repeatable() bool { return c.Lease != nil && !c.Release }
+
 // Needs returns the lowest stored format that can hold the change, and what in it asks for that.
 func (c *Change) Needs() (format int, what string) {
 	switch {
