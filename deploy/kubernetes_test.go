@@ -144,6 +144,7 @@ func TestPodsCommandLinesMakeAWorkingFleet(t *testing.T) {
 		if s := fleet.Await(name, engine.Ready); s.Role != role || s.Labels["node"] != "node-7" {
 			t.Errorf("registered as %+v", s)
 		}
+		pod.Await("sglang.launch_server .* --enable-metrics")
 		if role == engine.Decode {
 			if _, _, err := fleet.Transfer(t.Context(), "prefill-0", name, plan.TransferOptions{}); err != nil {
 				t.Error(err)

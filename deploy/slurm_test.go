@@ -23,7 +23,7 @@ func TestSlurmJobIsOneBootOnTwoNodesAndAnotherWhenRequeued(t *testing.T) {
 	last := &engine.Summary{}
 	for range 2 {
 		job := testkit.Run(t, env, "slurm/engine.sbatch", "prefill", "a model", "--tp-size", "16")
-		job.Await(`--model-path a model .* --node-rank 1 .* --tp-size 16\n`)
+		job.Await(`--model-path a model .* --enable-metrics .* --node-rank 1 .* --tp-size 16\n`)
 		last = fleet.Await("prefill-0", engine.Ready, enginetest.After(last), func(*engine.Summary) bool {
 			status, err := fleet.Status(t.Context())
 			return err == nil && status.Leases == 2

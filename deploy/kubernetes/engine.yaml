@@ -40,6 +40,7 @@ spec:
             - --model-path=$(MODEL)
             - --host=0.0.0.0
             - --port=30000
+            - --enable-metrics
             - --disaggregation-mode=prefill
             - --disaggregation-bootstrap-port=8998
           env:

@@ -6,7 +6,7 @@ scrape_configs:
     static_configs:
       - targets: [127.0.0.1:7600]
 
-  # The engines' own metrics, discovered through the registry.
+  # The engines' own metrics, discovered through the registry. SGLang serves them only with --enable-metrics.
   - job_name: engines
     http_sd_configs:
       - url: http://127.0.0.1:7600/v1/namespaces/default/targets
@@ -14,5 +14,7 @@ scrape_configs:
         # For a registry with tokens, a router token:
         # authorization: {credentials_file: /etc/prometheus/kvregistry.token}
     relabel_configs:
+      # Not "engine", which is vLLM's own label for a DP rank.
+      - {source_labels: [__meta_kvregistry_engine], target_label: engine_name}
       - action: labelmap
-        regex: __meta_kvregistry_(engine|role|model)
+        regex: __meta_kvregistry_(role|model)
