@@ -5,8 +5,10 @@ import uuid
 import kvregistry as k
 
 
-def spec(role="prefill", tp=1, dp=1, model="m", **fields) -> k.Spec:
-    return k.Spec(role=role, model=k.Model(model, layers=4, kv_heads=8), parallel=k.Parallel(tp=tp, dp=dp), **fields)
+def spec(role="prefill", tp=1, dp=1, model="m", revision="", **fields) -> k.Spec:
+    return k.Spec(
+        role=role, model=k.Model(model, revision, layers=4, kv_heads=8), parallel=k.Parallel(tp=tp, dp=dp), **fields
+    )
 
 
 def worker(address=0x1000, tp=0, dp=0, **fields) -> k.Worker:

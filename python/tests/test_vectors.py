@@ -27,6 +27,12 @@ def test_pairing_gives_the_same_reasons():
         assert [vars(reason) for reason in reasons] == case["reasons"], case["name"]
 
 
+def test_pools_have_the_same_ids_members_and_reasons_in_any_order():
+    for case in cases("pools.jsonl"):
+        engines = [decode(k.Summary, {"boot_id": "b"} | engine) for engine in case["engines"]]
+        assert k.pools(engines) == k.pools(reversed(engines)) == decode(k.Pools, case), case["name"]
+
+
 def test_transfers_give_the_same_legs_bodies_and_errors():
     for case in cases("transfers.jsonl"):
         engines = [decode(k.Summary, case[side]) for side in ("producer", "consumer")]

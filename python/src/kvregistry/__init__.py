@@ -4,7 +4,7 @@ from ._fleet import Change
 from ._stream import Watch
 from .aio import AsyncTable
 from .client import Client
-from .engine import KV, Drain, HostPort, Mismatch, Model, Parallel, Rank, Replica, Spec, Summary, Worker
+from .engine import KV, Cordon, Drain, HostPort, Mismatch, Model, Parallel, Rank, Replica, Spec, Summary, Worker
 from .errors import (
     Down,
     Forbidden,
@@ -28,8 +28,9 @@ from .errors import (
 )
 from .legs import apply_leg, transfer
 from .matcher import Match, Matcher, Ticket, TransferTimeout, Unmatched
-from .pairing import mismatches
+from .pairing import failures, mismatches
 from .peers import CacheStats, Drop, PeerCache
+from .pooling import pools
 from .registration import Registration
 from .replies import (
     Boot,
@@ -41,10 +42,13 @@ from .replies import (
     Listing,
     Lookup,
     Plan,
+    Pool,
+    Pools,
     RankStatus,
     Registered,
     Renewed,
     Transfer,
+    Unpaired,
 )
 from .table import Table
 
@@ -55,6 +59,7 @@ __all__ = [
     "CacheStats",
     "Change",
     "Client",
+    "Cordon",
     "Down",
     "Drain",
     "Drop",
@@ -81,6 +86,8 @@ __all__ = [
     "Parallel",
     "PeerCache",
     "Plan",
+    "Pool",
+    "Pools",
     "Rank",
     "RankConflict",
     "RankStatus",
@@ -103,10 +110,13 @@ __all__ = [
     "Unauthenticated",
     "Unavailable",
     "Unmatched",
+    "Unpaired",
     "VersionChanged",
     "Watch",
     "Worker",
     "apply_leg",
+    "failures",
     "mismatches",
+    "pools",
     "transfer",
 ]

@@ -24,7 +24,7 @@ def _layout_name(layout: str) -> str:
     return _OLD_LAYOUT_NAMES.get(layout.upper(), layout.upper())
 
 
-def _show(value: object) -> str:
+def show(value: object) -> str:
     if isinstance(value, str):
         return f'"{value}"' if value else "absent"
     return str(value).lower()
@@ -42,10 +42,12 @@ class Pair:
         self.layers = layer_count(producer) or layer_count(consumer)
         self.blocks = (producer.kv.block_size, consumer.kv.block_size)
         self.layouts = (_layout_name(producer.kv.layout), _layout_name(consumer.kv.layout))
+        # Leaves out the refusal that only asks for a layer count.
+        self.allow_unknown_layers = False
         self.reasons: list[Mismatch] = []
 
     def refuse(self, code: str, field: str, producer: object, consumer: object, rule: str) -> None:
-        detail = f"{field} is {_show(producer)} on the producer and {_show(consumer)} on the consumer: {rule}"
+        detail = f"{field} is {show(producer)} on the producer and {show(consumer)} on the consumer: {rule}"
         self.reasons.append(Mismatch(code, detail))
 
     def refuse_size(self, code: str, axis: str, rule: str) -> None:

@@ -25,11 +25,12 @@ class AsyncTable(_WatchedTable):
         *,
         role: str | None = None,
         model: str | None = None,
+        revision: str | None = None,
         labels: Mapping[str, str] | None = None,
         silence: float = 12.0,
     ) -> None:
         self._waiters: set[asyncio.Future[None]] = set()
-        super().__init__(client, role, model, labels, silence)
+        super().__init__(client, role, model, revision, labels, silence)
 
     async def __aenter__(self) -> "AsyncTable":
         return self

@@ -12,9 +12,9 @@ from urllib.parse import quote, urlencode
 from ._stream import Watch
 from ._transport import Reply, Server, Transport
 from ._wire import decode, encode, fields
-from .engine import Spec, Summary, Worker
+from .engine import Cordon, Spec, Summary, Worker
 from .errors import Invalid
-from .replies import Boot, Handshake, Listing, Lookup, Plan, RankStatus, Registered, Renewed, Transfer
+from .replies import Boot, Handshake, Listing, Lookup, Plan, Pools, RankStatus, Registered, Renewed, Transfer
 
 T = TypeVar("T")
 L = TypeVar("L", bound=Lookup)
@@ -108,6 +108,7 @@ class Client:
         *,
         role: str | None = None,
         model: str | None = None,
+        revision: str | None = None,
         state: str | None = None,
         labels: Mapping[str, str] | None = None,
         engine_id: str | None = None,
@@ -116,7 +117,7 @@ class Client:
         pairs_with: str | None = None,
         consistency: str | None = None,
     ) -> Listing:
-        query = _selector(role, model, labels) | {
+        query = _selector(role, model, revision, labels) | {
             "state": state,
             "engine_id": engine_id,
             "host": host,
@@ -207,6 +208,32 @@ class Client:
         """Ends that boot for good."""
         self._call("DELETE", self._engine(name), _nothing, {"boot_id": boot_id})
 
+    def cordon(self, host: str, *, reason: str = "") -> Cordon:
+        """Makes every engine on that host draining, now and later, until uncordon."""
+        return self._call("PUT", self._cordon(host), _as(Cordon), body={"reason": reason})
+
+    def uncordon(self, host: str) -> None:
+        """Lifts a host's cordon. Having none is no error."""
+        self._call("DELETE", self._cordon(host), _nothing)
+
+    def cordons(self, *, consistency: str | None = None) -> tuple[Cordon, ...]:
+        """Returns the cordons, by host."""
+        query = {"consistency": consistency}
+        return self._call("GET", f"{self._root}/cordons", _as(tuple[Cordon, ...], "cordons"), query)
+
+    def pools(
+        self,
+        *,
+        role: str | None = None,
+        model: str | None = None,
+        revision: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        consistency: str | None = None,
+    ) -> Pools:
+        """Asks the server for the pools of the selected engines. Table.pools computes the same without the network."""
+        query = _selector(role, model, revision, labels) | {"consistency": consistency}
+        return self._call("GET", f"{self._root}/pools", _as(Pools), query)
+
     def plan(self, producer: str, consumer: str) -> Plan:
         return self._call("GET", f"{self._root}/plan", _as(Plan), {"producer": producer, "consumer": consumer})
 
@@ -229,18 +256,24 @@ class Client:
         *,
         role: str | None = None,
         model: str | None = None,
+        revision: str | None = None,
         labels: Mapping[str, str] | None = None,
         silence: float = 12.0,
     ) -> Watch:
         """Returns one connection's events. A replica sends one at least every 5 s. Table also reconnects."""
-        target = _target(f"{self._root}/watch", _selector(role, model, labels))
+        target = _target(f"{self._root}/watch", _selector(role, model, revision, labels))
         return Watch(self._transport, target, self.timeout, _check_seconds("silence", silence))
 
     def targets(
-        self, *, role: str | None = None, model: str | None = None, labels: Mapping[str, str] | None = None
+        self,
+        *,
+        role: str | None = None,
+        model: str | None = None,
+        revision: str | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> list[dict[str, Any]]:
         """Returns the engines as Prometheus scrape targets."""
-        return self._call("GET", f"{self._root}/targets", _as(list), _selector(role, model, labels))
+        return self._call("GET", f"{self._root}/targets", _as(list), _selector(role, model, revision, labels))
 
     def namespaces(self) -> dict[str, dict[str, int]]:
         """Returns the number of engines in each state, for each namespace that the token may read."""
@@ -260,6 +293,12 @@ class Client:
 
     def _engine(self, name: str) -> str:
         return f"{self._root}/engines/{_check_name('name', name)}"
+
+    def _cordon(self, host: str) -> str:
+        # The server checks the rest. Without a host, or with only dots, the path would name another route.
+        if not isinstance(host, str) or not host.strip("."):
+            raise Invalid(f"host is {host!r}: want an IP address or a DNS name")
+        return f"{self._root}/cordons/{quote(host, safe='')}"
 
     def _lease(self, lease: str) -> str:
         return f"{self._root}/leases/{quote(lease, safe='')}"
@@ -313,8 +352,11 @@ def _target(path: str, query: Mapping[str, Any]) -> str:
     return f"{path}?{encoded}" if encoded else path
 
 
-def _selector(role: str | None, model: str | None, labels: Mapping[str, str] | None) -> dict[str, Any]:
-    return {"role": role, "model": model, "label": [f"{key}={value}" for key, value in (labels or {}).items()]}
+def _selector(
+    role: str | None, model: str | None, revision: str | None, labels: Mapping[str, str] | None
+) -> dict[str, Any]:
+    pairs = [f"{key}={value}" for key, value in (labels or {}).items()]
+    return {"role": role, "model": model, "revision": revision, "label": pairs}
 
 
 def _setting(given: Path | None, variable: str) -> str:

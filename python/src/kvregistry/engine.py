@@ -53,6 +53,8 @@ class KV:
     block_size: int = 0
     layout: str = ""
     hash: str = ""
+    fabric: str = field(default="", metadata={"omit_empty": True})
+    """The transfer network, such as an RDMA or NVLink domain."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,16 @@ class Drain:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Cordon:
+    """A standing request not to route to any engine on a host."""
+
+    host: str
+    reason: str = ""
+    by: str = ""
+    at: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Summary(Spec):
     """What routers see of a boot: its spec and state, without addresses or payloads."""
 
@@ -131,6 +143,8 @@ class Summary(Spec):
     warnings: tuple[str, ...] = ()
     started_at: str = ""
     drain: Drain | None = None
+    cordon: Cordon | None = None
+    """Set, in any state, while one of the engine's hosts is cordoned."""
     replicas: tuple[Replica, ...] = ()
     hosts: tuple[str, ...] = ()
 

@@ -11,7 +11,31 @@ _PACKED_LAYERS = ("BLHNC", "BLNHC", "BHLNC")
 
 def mismatches(producer: Spec, consumer: Spec) -> tuple[Mismatch, ...]:
     """Returns every reason why two engines cannot pair; none if they can."""
+    return _check(Pair(producer, consumer))
+
+
+def failures(producer: Spec, consumer: Spec) -> tuple[Mismatch, ...]:
+    """Returns the mismatches for which a transfer is known to fail. Only they should keep an engine out of routing.
+
+    It leaves out "unsupported", and what a value that neither side gives could lift.
+    """
     p = Pair(producer, consumer)
+    found = _failures(p)
+    if found and not p.heads and producer.model.mla is None and consumer.model.mla is None:
+        as_mla = Pair(producer, consumer)
+        as_mla.mla, as_mla.heads = True, 1
+        if not _failures(as_mla):
+            return ()
+    return found
+
+
+def _failures(p: Pair) -> tuple[Mismatch, ...]:
+    p.allow_unknown_layers = True
+    return tuple(reason for reason in _check(p) if reason.code != "unsupported")
+
+
+def _check(p: Pair) -> tuple[Mismatch, ...]:
+    producer, consumer = p.producer, p.consumer
     if producer.role not in ("prefill", "both") or consumer.role not in ("decode", "both"):
         rule = "the producer must be prefill or both, and the consumer decode or both"
         p.refuse("role_mismatch", "role", producer.role, consumer.role, rule)
@@ -35,6 +59,7 @@ def _model(p: Pair) -> None:
         ("model_mismatch", "model.mla", a.model.mla, b.model.mla, {a.model.mla, b.model.mla} == {True, False}),
         ("kv_mismatch", "kv.dtype", a.kv.dtype, b.kv.dtype, False),
         ("kv_mismatch", "kv.hash", a.kv.hash, b.kv.hash, False),
+        ("kv_mismatch", "kv.fabric", a.kv.fabric, b.kv.fabric, False),
     ):
         if wrong or differ(x, y):
             p.refuse(code, field, x, y, _EQUAL)
@@ -47,7 +72,7 @@ def _sizes(p: Pair) -> None:
         p.refuse_size("unsupported", "tp", f"each must divide model.kv_heads ({p.heads}) or be a multiple of it")
     if p.c.pcp > 1:
         p.refuse_size("consumer_pcp", "pcp", "a consumer must have 1")
-    if not p.layers and p.p.pp != p.c.pp and min(p.p.pp, p.c.pp) > 1:
+    if not p.layers and not p.allow_unknown_layers and p.p.pp != p.c.pp and min(p.p.pp, p.c.pp) > 1:
         p.refuse_size("pp_mismatch", "pp", "give model.layers, which decides the stages that overlap")
     elif p.layers and max(p.p.pp, p.c.pp) > max(p.layers, layer_count(p.consumer)):
         p.refuse_size("pp_mismatch", "pp", f"neither may exceed model.layers ({p.layers})")

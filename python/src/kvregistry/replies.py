@@ -78,6 +78,44 @@ class Plan:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Pool:
+    """Ready engines of which no prefill is known to fail with any decode."""
+
+    id: str
+    model: str
+    revision: str = ""
+    connector: str = "generic"
+    prefill: tuple[str, ...] = ()
+    decode: tuple[str, ...] = ()
+    """Sorted names. An engine whose role is "both" is in each."""
+    warnings: tuple[Mismatch, ...] = ()
+    """The mismatches within the pool. None is a known failure."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unpaired:
+    """A ready engine that no pool can take."""
+
+    name: str
+    role: str
+    model: str
+    revision: str = ""
+    against: str = ""
+    """The engine that the reasons are about. It is empty for the reason "no_partner"."""
+    reasons: tuple[Mismatch, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pools:
+    """Each ready engine is in one pool, or is unpaired."""
+
+    pools: tuple[Pool, ...] = ()
+    unpaired: tuple[Unpaired, ...] = ()
+    settled: bool = True
+    """If false, live engines may be missing."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Boot:
     """One run of an engine, from start to end, in the name's history."""
 

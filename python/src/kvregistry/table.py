@@ -2,19 +2,20 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
 
-from . import _fork, legs
+from . import _fork, legs, pooling
 from ._backoff import Backoff
 from ._fleet import Change, Fleet
 from .client import Client
 from .engine import Summary
 from .errors import Forbidden, Invalid, NotFound, RegistryError, Unauthenticated, Unavailable
-from .replies import Event, Transfer
+from .replies import Event, Pools, Transfer
 
 _log = logging.getLogger("kvregistry")
 
@@ -26,10 +27,18 @@ class _WatchedTable:
     """The watch and the reads that Table and AsyncTable share."""
 
     def __init__(
-        self, client: Client, role: str | None, model: str | None, labels: Mapping[str, str] | None, silence: float
+        self,
+        client: Client,
+        role: str | None,
+        model: str | None,
+        revision: str | None,
+        labels: Mapping[str, str] | None,
+        silence: float,
     ) -> None:
         self._client = client
-        self._open = functools.partial(client.watch, role=role, model=model, labels=dict(labels or {}), silence=silence)
+        self._open = functools.partial(
+            client.watch, role=role, model=model, revision=revision, labels=dict(labels or {}), silence=silence
+        )
         self._watch = self._open()
         self._fleet = Fleet()
         self._changed = threading.Condition()
@@ -74,7 +83,7 @@ class _WatchedTable:
         with self._changed:
             return [engine for _, engine in sorted(self._fleet.engines.items())]
 
-    def ready(self, role: str | None = None, model: str | None = None) -> list[Summary]:
+    def ready(self, role: str | None = None, model: str | None = None, revision: str | None = None) -> list[Summary]:
         """Returns the engines that may be routed to, by name. The role "both" counts as "prefill" and as "decode"."""
         if role not in (None, "prefill", "decode", "both"):
             raise Invalid(f"role is {role!r}: want prefill, decode or both")
@@ -83,7 +92,14 @@ class _WatchedTable:
             for engine in self.engines()
             if engine.state == "ready" and (role is None or engine.role in (role, "both"))
             if model is None or engine.model.name == model
+            if revision is None or engine.model.revision == revision
         ]
+
+    def pools(self) -> Pools:
+        """Calls kvregistry.pools on the table's engines."""
+        with self._changed:
+            engines, settled = self.engines(), self.settled
+        return dataclasses.replace(pooling.pools(engines), settled=settled)
 
     def transfer(
         self,
@@ -207,12 +223,13 @@ class Table(_WatchedTable):
         *,
         role: str | None = None,
         model: str | None = None,
+        revision: str | None = None,
         labels: Mapping[str, str] | None = None,
         on_change: Callable[[Change], object] | None = None,
         silence: float = 12.0,
     ) -> None:
         self._on_change = on_change
-        super().__init__(client, role, model, labels, silence)
+        super().__init__(client, role, model, revision, labels, silence)
 
     def __enter__(self) -> "Table":
         return self
