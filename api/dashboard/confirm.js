@@ -72,6 +72,7 @@ function drawConfirmation(view) {
 function warning(view, { action, engine }) {
   const current = view.engines.get(engine.name);
   if (current && current.boot_id !== engine.boot_id) return notice("warn", `It has just restarted as boot ${shortID(current.boot_id)}, which this will not touch.`);
+  if (action === "Undrain" && current?.cordon) return notice("warn", `Its host ${current.cordon.host} is cordoned, so it stays out of routing.`);
   const group = view.groups.find(({ key }) => key === groupKey(engine));
   const lastOf = SIDES.filter((side) => group?.ready[side].length === 1 && group.ready[side][0] === current);
   return action !== "Undrain" && lastOf.length > 0 && notice("warn", `It is the last ready ${lastOf.join(" and ")} of ${modelName(engine.model)}, which will stop serving.`);

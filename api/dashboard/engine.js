@@ -25,13 +25,15 @@ export function enginePanel(view) {
 }
 
 function notices(view, engine) {
-  const { drain, state } = engine;
+  const { cordon, drain, state } = engine;
   const unconfirmed = unconfirmedNote(view, engine);
   return [
     unconfirmed && notice("warn", sentence(unconfirmed), " This is its last known state."),
     state === "down" && notice(needsAttention(engine) ? "bad" : "info", endedForGood(engine) ? `This boot is over: ${engine.reason}.` : "Its leases expired. The same boot may return."),
     (state === "incomplete" || state === "unready") && notice("warn", sentence(stateReason(engine, 12))),
     drain && notice("info", "Drained ", ago(drain.at), drain.by && ` by ${drain.by}`, drain.sticky && ", across restarts", drain.reason ? `: ${drain.reason}` : "."),
+    cordon && notice("info", `Its host ${cordon.host} was cordoned `, ago(cordon.at), cordon.by && ` by ${cordon.by}`, cordon.reason && ` (${cordon.reason})`,
+      ". Nothing there is routed to until ", h("code", `kvregistry uncordon ${cordon.host}`), "."),
     engine.warnings.includes("engine_id_reused") && notice("warn", "It reuses an earlier boot's engine id, so peers that cache by id will not notice the restart."),
   ];
 }

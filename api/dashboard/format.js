@@ -35,9 +35,12 @@ export const rankName = (parallel, rank, axes = AXES) => used(parallel, axes).ma
 
 export const rankKey = (rank) => AXES.map((axis) => rank[axis]).join();
 
+const cordonNote = ({ host, reason }) => `host ${host} is cordoned${reason ? `: ${reason}` : ""}`;
+
 /** Explains an engine's state in a few words, naming at most so many ranks. */
 export function stateReason(engine, ranks = 2) {
   if (engine.state === "incomplete") return `missing ${shortList(engine.missing, ranks, (rank) => rankName(engine.parallel, rank))}`;
+  if (engine.state === "draining" && engine.cordon) return [engine.drain?.reason, cordonNote(engine.cordon)].filter(Boolean).join("; ");
   if (engine.state !== "unready") return engine.reason ?? "";
   return engine.reason === "endpoint_taken" ? "a later boot has its endpoint" : "it reports not ready";
 }

@@ -21,6 +21,7 @@ const FIELDS = [
   ["block size", (e) => e.kv?.block_size, true],
   ["KV layout", (e) => e.kv?.layout, true],
   ["KV hash", (e) => e.kv?.hash, true],
+  ["KV fabric", (e) => e.kv?.fabric, true],
   ["features", (e) => e.features?.join(", "), true],
 ];
 

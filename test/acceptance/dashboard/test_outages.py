@@ -4,7 +4,6 @@ import shutil
 import signal
 import socket
 
-import pytest
 from playwright.sync_api import expect
 from screen import names, row, shows, visit
 from stand_ins import Namespace
