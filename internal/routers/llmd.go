@@ -1,35 +1,18 @@
 package routers
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
 	"maps"
-	"net/netip"
+	"net"
 	"os"
 	"path/filepath"
-	"strconv"
+	"slices"
 	"strings"
-
-	"github.com/google/renameio/v2"
-	"go.yaml.in/yaml/v3"
-
-	"github.com/kvregistry/kvregistry/engine"
 )
-
-const (
-	llmdMaxBytes  = 1 << 20
-	llmdRoleLabel = "llm-d.ai/role"
-	// labelEndpoint keeps the URL, of which llm-d has only the address and port.
-	labelEndpoint = "kvregistry_endpoint"
-)
-
-var llmdRoles = map[engine.Role]string{engine.Prefill: "prefill", engine.Decode: "decode", engine.Both: "prefill-decode"}
 
 // LLMDOptions configure the file of llm-d's file-discovery plugin.
 type LLMDOptions struct {
@@ -42,21 +25,10 @@ type LLMDOptions struct {
 	Log   *slog.Logger
 }
 
-type llmdFile struct{ LLMDOptions }
-
-type llmdEntry struct {
-	Name      string            `yaml:"name"`
-	Namespace string            `yaml:"namespace,omitempty"`
-	Address   string            `yaml:"address"`
-	Port      string            `yaml:"port"`
-	Labels    map[string]string `yaml:"labels,omitempty"`
-	// Rest holds the fields of someone else's entry that we do not know.
-	Rest map[string]any `yaml:",inline"`
-}
-
-type llmdDocument struct {
-	Endpoints []llmdEntry    `yaml:"endpoints"`
-	Rest      map[string]any `yaml:",inline"`
+type llmd struct {
+	LLMDOptions
+	file  llmdFile
+	hosts *llmdHosts
 }
 
 // NewLLMD returns a Router that writes llm-d's discovery file. It refuses a
@@ -65,124 +37,146 @@ func NewLLMD(o LLMDOptions) (Router, error) {
 	if info, err := os.Stat(filepath.Dir(o.Path)); o.Path == "" || err != nil || !info.IsDir() {
 		return nil, fmt.Errorf("the discovery file is %q: want a file in a directory that exists", o.Path)
 	}
-	f := &llmdFile{o}
-	if _, _, err := f.read(); err != nil {
+	f := &llmd{LLMDOptions: o, file: llmdFile(o.Path), hosts: newLLMDHosts(net.DefaultResolver.LookupNetIP)}
+	if _, _, err := f.file.read(); err != nil {
 		return nil, err
 	}
 	return f, nil
 }
 
-func (f *llmdFile) Close() {}
+func (f *llmd) Close() { f.hosts.close() }
 
-func (f *llmdFile) read() (raw []byte, entries []llmdEntry, err error) {
-	raw, err = os.ReadFile(f.Path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil, nil
-	} else if err != nil {
-		return nil, nil, err
-	}
-	var doc llmdDocument
-	err = yaml.Unmarshal(raw, &doc)
-	if err == nil && len(doc.Rest) > 0 {
-		err = errors.New("it has fields besides endpoints")
-	}
-	if err != nil {
-		return nil, nil, fmt.Errorf("%s is not an llm-d discovery file, and will not be overwritten: %w", f.Path, err)
-	}
-	return raw, doc.Endpoints, nil
-}
-
-func (f *llmdFile) Recall(context.Context) ([]Target, error) {
-	_, entries, err := f.read()
+func (f *llmd) Recall(context.Context) ([]Target, error) {
+	entries, _, err := f.file.read()
+	ours, _ := f.split(entries)
 	var targets []Target
-	for _, e := range entries {
-		if boots := parseBoots(e.Labels[labelBoots]); e.Labels[labelOwner] == f.Owner && boots != nil {
-			targets = append(targets, Target{URL: e.Labels[labelEndpoint], Role: keyOf(llmdRoles, e.Labels[llmdRoleLabel]), Labels: e.Labels, Boots: boots})
+	for _, e := range ours {
+		if t := e.target(); t.Boots != nil {
+			targets = append(targets, t)
 		}
 	}
 	return targets, err
 }
 
-func (f *llmdFile) Sync(_ context.Context, targets []Target) Progress {
-	old, entries, err := f.read()
+func (f *llmd) Sync(ctx context.Context, targets []Target) (progress Progress) {
+	unlock, err := f.file.lock(ctx)
+	switch {
+	case err == nil:
+		defer unlock()
+	case ctx.Err() != nil:
+		return progress
+	default:
+		// A frozen feed must not stop the others. An update that is then lost is made again at the next check.
+		progress.Problems = append(progress.Problems, fmt.Errorf("writing %s without its directory's lock: %w", f.Path, err))
+	}
+	entries, sound, err := f.file.read()
 	if err != nil {
 		return Progress{Problems: []error{err}}
 	}
-	entries, problems := f.merge(entries, targets)
-	data, err := f.encode(entries)
-	// llm-d would refuse a larger file, and keep its old list with the dead engines in it.
-	for err == nil && len(data) > llmdMaxBytes && len(entries) > 0 && entries[len(entries)-1].Labels[labelOwner] == f.Owner {
-		problems = append(problems, fmt.Errorf("some engines are left out: llm-d reads at most %d bytes", llmdMaxBytes))
-		entries = entries[:min(len(entries)-1, max(len(entries)*llmdMaxBytes/len(data), len(entries)-len(targets)))]
-		data, err = f.encode(entries)
+	before, others := f.split(entries)
+	wanted, busy, problems := f.entries(ctx, targets, before)
+	after, leftOut := f.admit(wanted, before, others)
+	progress.Busy, progress.Problems = busy, slices.Concat(progress.Problems, problems, leftOut)
+	// Only our own entries are compared, or feeds that share the file would undo each other's order for ever.
+	if sound && slices.EqualFunc(before, after, llmdEntry.equal) {
+		return progress
 	}
-	if err == nil && !bytes.Equal(data, old) {
-		// By rename, since llm-d would read a truncated file as an empty fleet.
-		err = renameio.WriteFile(f.Path, data, 0o644, renameio.WithTempDir(filepath.Dir(f.Path)))
-		if err == nil {
-			f.Log.Info("wrote the discovery file", "path", f.Path, "endpoints", len(entries))
-		} else if cause := errors.Unwrap(err); cause != nil {
-			err = cause // Without the temporary name, which differs at each try.
-		}
+	if err := f.file.write(slices.Concat(others, after)); err != nil {
+		progress.Problems = append(progress.Problems, fmt.Errorf("writing %s: %w", f.Path, err))
+		return progress
 	}
-	if err != nil {
-		problems = append(problems, fmt.Errorf("writing %s: %w", f.Path, err))
-	}
-	return Progress{Problems: problems}
+	f.Log.Info("wrote the discovery file", "path", f.Path, "endpoints", len(others)+len(after))
+	return progress
 }
 
-// merge returns the entries of others, then ours.
-func (f *llmdFile) merge(old []llmdEntry, targets []Target) (entries []llmdEntry, problems []error) {
-	entries = []llmdEntry{}
-	taken := map[string]bool{}
-	for _, e := range old {
-		if e.Labels[labelOwner] != f.Owner {
-			entries = append(entries, e)
-			taken[e.identity()], taken[e.Address+":"+e.Port] = true, true
+// split returns our entries by name, and the others in the file's order.
+func (f *llmd) split(entries []llmdEntry) (ours, others []llmdEntry) {
+	for _, e := range entries {
+		if e.Labels[labelOwner] == f.Owner {
+			ours = append(ours, e)
+		} else {
+			others = append(others, e)
 		}
 	}
+	slices.SortStableFunc(ours, byName)
+	return ours, others
+}
+
+func byName(a, b llmdEntry) int { return strings.Compare(a.Name, b.Name) }
+
+// entries converts the targets. It is busy while a host name has had no answer yet.
+func (f *llmd) entries(ctx context.Context, targets []Target, before []llmdEntry) (entries []llmdEntry, busy bool, problems []error) {
+	written := map[llmdBoot]string{}
+	for _, e := range before {
+		written[llmdBootOf(e.target())] = e.Address
+	}
+	defer f.hosts.forgetUnused()
 	for _, t := range targets {
-		e, err := f.entry(t)
-		if err == nil && (taken[e.identity()] || taken[e.Address+":"+e.Port]) {
-			err = errors.New("the file has another entry with that name or address")
+		e, dropped, err := newLLMDEntry(t, f.Namespace, f.Owner)
+		if err == nil {
+			boot := llmdBootOf(t)
+			e.Address, err = f.hosts.address(ctx, boot, written[boot])
 		}
-		if err != nil {
-			problems = append(problems, fmt.Errorf("engine %s at %s is left out: %w", t.Boots[0].Name, t.URL, err))
+		switch {
+		case errors.Is(err, errResolving):
+			busy = true
+		case err != nil:
+			problems = append(problems, e.leftOut(err))
+		default:
+			entries = append(entries, e)
+		}
+		if len(dropped) > 0 {
+			problems = append(problems, fmt.Errorf("engine %s goes without its labels %q: an entry takes %d bytes of them", e.Name, dropped, llmdLabelBytes))
+		}
+	}
+	return entries, busy, problems
+}
+
+// admit returns, by name, the wanted entries that the file can take. Those already in
+// it go first, so that a newcomer takes no serving engine's address or room.
+func (f *llmd) admit(wanted, before, others []llmdEntry) (admitted []llmdEntry, problems []error) {
+	addresses := map[string]string{}
+	for _, e := range before {
+		addresses[e.Name] = e.hostPort()
+	}
+	var serving, newcomers []llmdEntry
+	for _, e := range wanted {
+		if addresses[e.Name] == e.hostPort() {
+			serving = append(serving, e)
+		} else {
+			newcomers = append(newcomers, e)
+		}
+	}
+	taken := map[string]bool{}
+	for _, e := range others {
+		taken[e.identity()], taken[e.hostPort()] = true, true
+	}
+	for _, e := range slices.Concat(serving, newcomers) {
+		if taken[e.identity()] || taken[e.hostPort()] {
+			problems = append(problems, e.leftOut(errors.New("the file has another entry with that name or address")))
 			continue
 		}
-		entries = append(entries, e)
-		taken[e.identity()] = true
+		taken[e.identity()], taken[e.hostPort()] = true, true
+		admitted = append(admitted, e)
 	}
-	return entries, problems
+	// llm-d would refuse a larger file, and keep its old list with the dead engines in it.
+	if fit := f.file.fit(others, admitted); fit < len(admitted) {
+		problems = append(problems, fmt.Errorf("some engines are left out: llm-d reads at most %d bytes", llmdMaxBytes))
+		admitted = admitted[:fit]
+	}
+	slices.SortFunc(admitted, byName)
+	return admitted, problems
 }
 
+// identity is what llm-d tells entries apart by.
 func (e llmdEntry) identity() string { return cmp.Or(e.Namespace, "default") + "/" + e.Name }
 
-func (f *llmdFile) entry(t Target) (llmdEntry, error) {
-	at, _ := (&engine.Spec{Endpoint: t.URL}).EndpointAddress()
-	ip, err := netip.ParseAddr(at.Host)
-	ip = ip.Unmap()
-	if err != nil || !ip.Is4() {
-		return llmdEntry{}, errors.New("llm-d takes only an IPv4 address as the host")
-	}
-	labels := map[string]string{}
-	maps.Copy(labels, t.Labels)
-	maps.Copy(labels, map[string]string{llmdRoleLabel: llmdRoles[t.Role], labelOwner: f.Owner, labelBoots: t.Boots.String(), labelEndpoint: t.URL})
-	return llmdEntry{Name: t.Boots[0].Name, Namespace: f.Namespace, Address: ip.String(), Port: strconv.Itoa(at.Port), Labels: labels}, nil
+func (e llmdEntry) hostPort() string { return e.Address + ":" + e.Port }
+
+func (e llmdEntry) equal(other llmdEntry) bool {
+	return e.identity() == other.identity() && e.hostPort() == other.hostPort() && maps.Equal(e.Labels, other.Labels)
 }
 
-func (f *llmdFile) encode(entries []llmdEntry) ([]byte, error) {
-	if !strings.EqualFold(filepath.Ext(f.Path), ".json") {
-		return yaml.Marshal(llmdDocument{Endpoints: entries})
-	}
-	objects := make([]map[string]any, len(entries))
-	for i, e := range entries {
-		objects[i] = map[string]any{"name": e.Name, "namespace": cmp.Or(e.Namespace, "default"), "address": e.Address, "port": e.Port}
-		if e.Labels != nil {
-			objects[i]["labels"] = e.Labels
-		}
-		maps.Copy(objects[i], e.Rest)
-	}
-	data, err := json.MarshalIndent(map[string]any{"endpoints": objects}, "", "  ")
-	return append(data, '\n'), err
+func (e llmdEntry) leftOut(why error) error {
+	return fmt.Errorf("engine %s at %s is left out: %w", e.Name, e.Labels[labelEndpoint], why)
 }

@@ -1,13 +1,19 @@
 package routers
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	"go.yaml.in/yaml/v3"
@@ -16,11 +22,31 @@ import (
 	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
-func openLLMD(t *testing.T, name, content string) (Router, string) {
+func openLLMD(t *testing.T, name, content string) (*llmd, string) {
 	path := testkit.WriteFile(t, t.TempDir(), name, content)
-	f, err := NewLLMD(LLMDOptions{Path: path, Namespace: "team", Owner: "us", Log: slog.New(slog.DiscardHandler)})
+	return llmdFeed(t, path, "us"), path
+}
+
+// llmdFeed resolves no name, so that no test asks a real DNS server.
+func llmdFeed(t *testing.T, path, owner string) *llmd {
+	router, err := NewLLMD(LLMDOptions{Path: path, Namespace: "team", Owner: owner, Log: slog.New(slog.DiscardHandler)})
 	testkit.Check(t, err)
-	return f, path
+	t.Cleanup(router.Close)
+	f := router.(*llmd)
+	f.hosts.lookup = func(context.Context, string, string) ([]netip.Addr, error) {
+		return nil, &net.DNSError{IsNotFound: true}
+	}
+	f.hosts.every = time.Millisecond
+	return f
+}
+
+// syncFully goes on until the first answers for host names are in.
+func syncFully(t *testing.T, f *llmd, targets ...Target) (progress Progress) {
+	testkit.Eventually(t, "the feed is not busy", func() bool {
+		progress = f.Sync(t.Context(), targets)
+		return !progress.Busy
+	})
+	return progress
 }
 
 func target(name, url string) Target {
@@ -40,9 +66,9 @@ func TestTheDiscoveryFileHasValidEntriesOnlyAndKeepsOthers(t *testing.T) {
 		f, path := openLLMD(t, name, `{"endpoints": [{"name": "static", "namespace": "team", "address": "192.0.2.99", "port": "80", "weight": 2}]}`)
 		good := target("1e3", "https://192.0.2.10/v1")
 		good.Labels = map[string]string{"note": "a: b\n- c", llmdRoleLabel: "wrong"}
-		progress := f.Sync(t.Context(), []Target{
+		progress := syncFully(t, f,
 			good, target("v6", "http://[2001:db8::1]:80"), target("dns", "http://node-1:80"), target("static", "http://192.0.2.11:80"), target("same", "http://192.0.2.99"),
-		})
+		)
 		want := []map[string]any{
 			{"name": "static", "namespace": "team", "address": "192.0.2.99", "port": "80", "weight": 2},
 			{"name": "1e3", "namespace": "team", "address": "192.0.2.10", "port": "443", "labels": map[string]any{
@@ -53,7 +79,7 @@ func TestTheDiscoveryFileHasValidEntriesOnlyAndKeepsOthers(t *testing.T) {
 		if diff := cmp.Diff(want, entriesOf(t, path)); diff != "" {
 			t.Errorf("%s:\n%s", name, diff)
 		}
-		if text := errors.Join(progress.Problems...); len(progress.Problems) != 4 || !strings.Contains(text.Error(), "engine dns at http://node-1:80 is left out: llm-d takes only an IPv4") {
+		if text := errors.Join(progress.Problems...); len(progress.Problems) != 4 || !strings.Contains(text.Error(), "engine dns at http://node-1:80 is left out: llm-d takes only IPv4 addresses, and node-1 has none") {
 			t.Errorf("%s: the problems are %v", name, text)
 		}
 	}
@@ -80,16 +106,160 @@ func TestTheDiscoveryFileIsReplacedWholeAndOnlyOnAChange(t *testing.T) {
 	}
 }
 
-func TestTheDiscoveryFileStaysWithinItsLimit(t *testing.T) {
-	f, path := openLLMD(t, "endpoints.json", "")
-	targets := make([]Target, 200)
-	for i := range targets {
-		targets[i] = target(fmt.Sprint("e", i), fmt.Sprint("http://192.0.2.10:", 1000+i))
-		targets[i].Labels = map[string]string{"long": strings.Repeat("x", 10000)}
+func TestAFullDiscoveryFileStaysWithinItsLimitAndKeepsWhatServes(t *testing.T) {
+	for _, name := range []string{"endpoints.yaml", "endpoints.json"} {
+		f, path := openLLMD(t, name, "")
+		targets := make([]Target, 400)
+		for i := range targets {
+			targets[i] = target(fmt.Sprint("e", i), fmt.Sprint("http://192.0.2.10:", 1000+i))
+			targets[i].Labels = map[string]string{"long": strings.Repeat("x", 3000)}
+		}
+		f.Sync(t.Context(), targets[399:])
+		progress := f.Sync(t.Context(), targets)
+		info, _ := os.Stat(path)
+		if info.Size() > llmdMaxBytes || info.Size() < llmdMaxBytes-4000 || len(progress.Problems) != 1 {
+			t.Errorf("%s has %d bytes, and the problems are %v", name, info.Size(), progress.Problems)
+		}
+		if _, kept := loadAsLLMD(t, path)["team/e399"]; !kept {
+			t.Errorf("%s: newcomers have pushed out the engine that served", name)
+		}
+		if rewrites(path, func() { f.Sync(t.Context(), targets) }) {
+			t.Errorf("%s was written again", name)
+		}
 	}
-	progress := f.Sync(t.Context(), targets)
-	if info, _ := os.Stat(path); info.Size() > llmdMaxBytes || info.Size() < llmdMaxBytes*9/10 || len(progress.Problems) == 0 {
-		t.Errorf("the file has %d bytes, and the problems are %v", info.Size(), progress.Problems)
+}
+
+// rewrites keeps the file open meanwhile, so that a new one cannot get its inode.
+func rewrites(path string, do func()) bool {
+	file, _ := os.Open(path)
+	defer file.Close()
+	before, _ := file.Stat()
+	do()
+	after, _ := os.Stat(path)
+	return !os.SameFile(before, after)
+}
+
+func TestAnEntryHasThePoolTheEngineTypeAndTheSidecarsPort(t *testing.T) {
+	f, path := openLLMD(t, "endpoints.yaml", "")
+	d, own, bad := target("d", "http://192.0.2.10:8200"), target("own", "http://192.0.2.11"), target("bad", "http://192.0.2.12")
+	d.Role, d.Connector, d.Pool, d.Labels = engine.Decode, engine.SGLang, "0123456789e1", map[string]string{"llm-d-sidecar-port": "8000"}
+	own.Connector, own.Labels = engine.SGLang, map[string]string{"llm-d.ai/engine-type": "fork"}
+	bad.Labels = map[string]string{"llm-d-sidecar-port": "65536"}
+	progress := f.Sync(t.Context(), []Target{d, own, bad})
+	got := loadAsLLMD(t, path)
+	want := loadedEntry{Name: "d", Namespace: "team", Address: "192.0.2.10", Port: "8000", Labels: map[string]string{
+		"llm-d.ai/role": "decode", "llm-d.ai/engine-type": "sglang", "llm-d-sidecar-port": "8000", "kvregistry_pool": "0123456789e1",
+		"kvregistry_owner": "us", "kvregistry_boots": "d/b/1", "kvregistry_endpoint": "http://192.0.2.10:8200",
+	}}
+	if diff := cmp.Diff(want, got["team/d"]); diff != "" || len(got) != 2 || got["team/own"].Labels["llm-d.ai/engine-type"] != "fork" {
+		t.Errorf("the file has %v:\n%s", got, diff)
+	}
+	if text := fmt.Sprint(progress.Problems); !strings.Contains(text, `engine bad at http://192.0.2.12 is left out: its label llm-d-sidecar-port is "65536"`) {
+		t.Errorf("the problems are %s", text)
+	}
+	recalled, err := f.Recall(t.Context())
+	testkit.Check(t, err)
+	if recalled[0].Pool != d.Pool || recalled[0].URL != d.URL || rewrites(path, func() { f.Sync(t.Context(), recalled) }) {
+		t.Errorf("recalled %+v", recalled)
+	}
+}
+
+func TestHostNamesAreResolvedAndFollowed(t *testing.T) {
+	f, path := openLLMD(t, "endpoints.yaml", "")
+	var answer atomic.Value
+	var asked atomic.Int64
+	standInDNS := func(ctx context.Context, _, host string) ([]netip.Addr, error) {
+		if host == "silent" {
+			<-ctx.Done()
+			return nil, ctx.Err()
+		}
+		asked.Add(1)
+		ip, err := netip.ParseAddr(answer.Load().(string))
+		return []netip.Addr{ip}, err
+	}
+	f.hosts.lookup = standInDNS
+	targets := []Target{target("leader", "http://prefill-0.prefill.default:30000"), target("silent", "http://silent"), target("ip", "http://192.0.2.1")}
+	answerAndExpect := func(given, want string) {
+		t.Helper()
+		answer.Store(given)
+		f.Sync(t.Context(), targets)
+		before := asked.Load()
+		testkit.Eventually(t, "the name is resolved again", func() bool { return asked.Load() > before+2 })
+		f.Sync(t.Context(), targets)
+		if got := loadAsLLMD(t, path); got["team/leader"].Address != want || got["team/ip"].Address != "192.0.2.1" {
+			t.Fatalf("after the answer %q the file has %v", given, got)
+		}
+	}
+	answerAndExpect("192.0.2.10", "192.0.2.10")
+	answerAndExpect("192.0.2.11", "192.0.2.11")
+	answerAndExpect("a failure", "192.0.2.11")
+
+	targets[0].Boots = Boots{{"leader", "b", 7}}
+	answerAndExpect("a failure after etcd has lost its data", "192.0.2.11")
+
+	f.Close()
+	f = llmdFeed(t, path, "us")
+	f.hosts.lookup = standInDNS
+	answerAndExpect("a failure after the feed's restart", "192.0.2.11")
+
+	targets[0].Boots = Boots{{"leader", "next", 2}}
+	answerAndExpect("a failure for a new boot", "")
+	answerAndExpect("0.0.0.0", "")
+	answerAndExpect("192.0.2.12", "192.0.2.12")
+}
+
+func TestFeedsThatShareAFileRewriteItOnlyOnAChange(t *testing.T) {
+	us, path := openLLMD(t, "endpoints.yaml", "")
+	them := llmdFeed(t, path, "them")
+	ours := func() {
+		us.Sync(t.Context(), []Target{target("z", "http://192.0.2.10"), target("b", "http://192.0.2.11")})
+	}
+	theirs := func() {
+		them.Sync(t.Context(), []Target{target("a", "http://192.0.2.12"), target("b", "http://192.0.2.11")})
+	}
+	ours()
+	theirs()
+	if rewrites(path, ours) || rewrites(path, theirs) || len(loadAsLLMD(t, path)) != 3 {
+		t.Errorf("the file was written again, and has %v", loadAsLLMD(t, path))
+	}
+}
+
+func TestFeedsThatShareAFileLoseNoUpdate(t *testing.T) {
+	_, path := openLLMD(t, "endpoints.yaml", "")
+	var feeds sync.WaitGroup
+	for i, owner := range []string{"a", "b", "c"} {
+		f := llmdFeed(t, path, owner)
+		feeds.Go(func() {
+			for port := range 30 {
+				url := fmt.Sprintf("http://192.0.2.%d:%d", 10+i, 1000+port)
+				f.Sync(t.Context(), []Target{target(owner, url)})
+				time.Sleep(6 * time.Millisecond) // Lets the others write, and then looks whether they undid this.
+				if got, err := f.Recall(t.Context()); err != nil || len(got) != 1 || got[0].URL != url {
+					t.Errorf("%s wrote %s, and the file has %v, %v", owner, url, got, err)
+				}
+			}
+		})
+	}
+	feeds.Wait()
+}
+
+func TestAFrozenFeedsLockDoesNotStopAnother(t *testing.T) {
+	t.Parallel()
+	f, path := openLLMD(t, "endpoints.yaml", "")
+	unlock, err := f.file.lock(t.Context())
+	testkit.Check(t, err)
+	defer unlock()
+	progress := f.Sync(t.Context(), []Target{target("a", "http://192.0.2.10")})
+	if len(loadAsLLMD(t, path)) != 1 || !strings.Contains(fmt.Sprint(progress.Problems), "another process keeps it") {
+		t.Errorf("the problems are %v", progress.Problems)
+	}
+}
+
+func TestJSONThatLLMDCannotParseIsMended(t *testing.T) {
+	f, path := openLLMD(t, "endpoints.json", "{\"endpoints\": [{\"name\": \"a\", \"address\": \"192.0.2.9\", \"port\": \"80\", \"labels\": {\"k\": \"\x7f\"}}]}")
+	f.Sync(t.Context(), nil)
+	if got := loadAsLLMD(t, path); got["default/a"].Labels["k"] != "\x7f" {
+		t.Errorf("the file has %v", got)
 	}
 }
 
@@ -112,4 +282,17 @@ func TestTheLLMDFeedKeepsItsFileThroughARestartInAnOutage(t *testing.T) {
 	}
 	testkit.Check(t, r.fleet.Release(t.Context(), reg.Lease, engine.ReasonStopped))
 	testkit.Eventually(t, "the file is empty", func() bool { return len(entriesOf(t, path)) == 0 })
+}
+
+func TestTheLLMDFeedResolvesANameFromTheHostsFile(t *testing.T) {
+	r := newRig(t)
+	path := filepath.Join(t.TempDir(), "endpoints.yaml")
+	reg := boot("localhost")
+	reg.Connector, reg.Labels = engine.SGLang, map[string]string{llmdSidecarLabel: "8000"}
+	r.publish("a", reg)
+	r.fleet.Run("feed", "llm-d", path, "--on-expiry", "remove")
+	testkit.Eventually(t, "the file has the engine", func() bool { return len(entriesOf(t, path)) == 1 })
+	if e := loadAsLLMD(t, path)["default/a"]; e.Address != "127.0.0.1" || e.Port != "8000" || e.Labels[llmdEngineLabel] != "sglang" {
+		t.Errorf("the entry is %+v", e)
+	}
 }
