@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -83,9 +84,24 @@ var (
 	grouping = regexp.MustCompile(`\bby \(([^)]*)\)|\{\{ ?(?:\$labels\.)?(\w+) ?\}\}`)
 )
 
+// feedMetrics returns what a real feed serves. Its registry has no engine, so it dials none.
+func feedMetrics(t *testing.T) (text string) {
+	address := testkit.FreeAddress(t)
+	fleet := enginetest.NewFleet(t, registrytest.Start(t, registrytest.Options{}).URL)
+	fleet.Run("feed", "llm-d", filepath.Join(t.TempDir(), "endpoints.yaml"), "--metrics-listen", address)
+	testkit.Eventually(t, "the feed serves its metrics", func() bool {
+		var err error
+		text, err = testkit.Get(t.Context(), "http://"+address+"/metrics")
+		return err == nil
+	})
+	return text
+}
+
+// scrape returns the metrics of a server and of a feed.
 func scrape(t *testing.T) exposition {
 	url := busyRegistry(t)
 	_, text := testkit.Send(t.Context(), http.MethodGet, url+"/metrics", nil)
+	text += "\n" + feedMetrics(t)
 	// A series for an error starts with the first such error, so the codes come from the API's document.
 	var doc struct {
 		Components struct {
@@ -103,7 +119,7 @@ func scrape(t *testing.T) exposition {
 	for line := range strings.Lines("up 1\n" + text) {
 		if m := selector.FindStringSubmatch(line); m != nil && strings.HasPrefix(line, m[0]) {
 			if e[m[1]] == nil {
-				e[m[1]] = map[string][]string{"job": {"kvregistry"}, "instance": {"any"}}
+				e[m[1]] = map[string][]string{"job": {"kvregistry", "kvregistry-feeds"}, "instance": {"any"}}
 			}
 			for _, label := range matcher.FindAllStringSubmatch(m[2], -1) {
 				e[m[1]][label[1]] = append(e[m[1]][label[1]], label[2])

@@ -88,3 +88,54 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Registrations keep failing with {{ $labels.code }}. The log names the engine and the cause."
+
+  - name: kvregistry-feeds
+    rules:
+      - alert: KvregistryFeedDown
+        expr: up{job="kvregistry-feeds"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The feed {{ $labels.instance }} does not answer. Its router hears of no restart or drain."
+
+      - alert: KvregistryFeedEmpty
+        expr: kvregistry_feed_workers_fed == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The feed {{ $labels.instance }} has no worker for its router."
+
+      - alert: KvregistryFeedWithoutRegistry
+        expr: kvregistry_feed_registry_settled == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The feed {{ $labels.instance }} has no settled registry. Check its servers and its token."
+
+      - alert: KvregistryFeedKeepsLapsedWorkers
+        expr: kvregistry_feed_workers_kept > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The feed {{ $labels.instance }} keeps workers whose leases have lapsed. Check that their agents run, reach the registry and have a token."
+
+      - alert: KvregistryFeedHoldsWorkers
+        expr: kvregistry_feed_workers_held > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The feed {{ $labels.instance }} has held ready workers back for 30 minutes. Unless it is a rollout, its log says why."
+
+      - alert: KvregistryFeedCallsFailing
+        expr: sum by (job, instance) (rate(kvregistry_feed_router_calls_failed_total[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The router of the feed {{ $labels.instance }} refuses its calls, or does not answer."
+
+      - alert: KvregistryFeedHasProblems
+        expr: kvregistry_feed_problems > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "The feed {{ $labels.instance }} has had a warning in its log for 15 minutes."

@@ -74,3 +74,41 @@ tests:
           - {labels: '{alertname="KvregistryEnginesRestarting"}', value: 1}
           - {labels: '{alertname="KvregistryLeasesExpiring"}', value: 1}
           - {labels: '{alertname="KvregistryRegistrationsConflict"}', value: 1}
+
+  - name: a healthy feed, through a rollout, a restart of its router and a brief lapse
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kvregistry", instance="a"}', values: 1x60}
+      - {series: 'up{job="kvregistry-feeds", instance="f"}', values: 1x60}
+      - {series: 'kvregistry_feed_workers_fed{job="kvregistry-feeds", instance="f"}', values: 8x60}
+      - {series: 'kvregistry_feed_workers_held{job="kvregistry-feeds", instance="f"}', values: 0x40 2x19}
+      - {series: 'kvregistry_feed_workers_kept{job="kvregistry-feeds", instance="f"}', values: 0x58 1x1}
+      - {series: 'kvregistry_feed_registry_settled{job="kvregistry-feeds", instance="f"}', values: 1x57 0x2}
+      - {series: 'kvregistry_feed_problems{job="kvregistry-feeds", instance="f"}', values: 0x57 1x2}
+      - {series: 'kvregistry_feed_router_calls_failed_total{job="kvregistry-feeds", instance="f", method="GET"}', values: 0x57 5x2}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 1h, exp_samples: []}
+
+  - name: a sick feed, and one that is gone
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kvregistry", instance="a"}', values: 1x60}
+      - {series: 'up{job="kvregistry-feeds", instance="gone"}', values: 0x60}
+      - {series: 'kvregistry_feed_workers_fed{job="kvregistry-feeds", instance="f"}', values: 0x60}
+      - {series: 'kvregistry_feed_workers_held{job="kvregistry-feeds", instance="f"}', values: 2x60}
+      - {series: 'kvregistry_feed_workers_kept{job="kvregistry-feeds", instance="f"}', values: 1x60}
+      - {series: 'kvregistry_feed_registry_settled{job="kvregistry-feeds", instance="f"}', values: 0x60}
+      - {series: 'kvregistry_feed_problems{job="kvregistry-feeds", instance="f"}', values: 1x60}
+      - {series: 'kvregistry_feed_router_calls_failed_total{job="kvregistry-feeds", instance="f", method="GET"}', values: 0+60x60}
+      - {series: 'kvregistry_feed_router_calls_failed_total{job="kvregistry-feeds", instance="f", method="POST"}', values: 0+1x60}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1h
+        exp_samples:
+          - {labels: '{alertname="KvregistryFeedDown"}', value: 1}
+          - {labels: '{alertname="KvregistryFeedEmpty"}', value: 1}
+          - {labels: '{alertname="KvregistryFeedWithoutRegistry"}', value: 1}
+          - {labels: '{alertname="KvregistryFeedKeepsLapsedWorkers"}', value: 1}
+          - {labels: '{alertname="KvregistryFeedHoldsWorkers"}', value: 1}
+          - {labels: '{alertname="KvregistryFeedCallsFailing"}', value: 1}
+          - {labels: '{alertname="KvregistryFeedHasProblems"}', value: 1}
