@@ -11,19 +11,15 @@ package client
 
 import (
 	"cmp"
+	"context"
 	"crypto/tls"
-	"crypto/x509"
-	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
-	"net/url"
 	"os"
-	"strings"
 	"sync/atomic"
 	"time"
-	"unicode"
 
 	"github.com/kvregistry/kvregistry/engine"
 )
@@ -34,11 +30,18 @@ type Options struct {
 	// Servers are the replicas' URLs (KVREGISTRY_SERVER, comma-separated). The
 	// default is http://127.0.0.1:7600.
 	Servers []string
+	// ServerFile lists the replicas' URLs in place of Servers, and is read again when
+	// it changes (KVREGISTRY_SERVER_FILE). Either field wins over both variables.
+	ServerFile string
 	// Namespace (KVREGISTRY_NAMESPACE) defaults to "default".
 	Namespace string
 	// Token is a bearer token (KVREGISTRY_TOKEN).
 	Token string
-	// CACert is a PEM file to trust instead of the system's roots (KVREGISTRY_CA_CERT).
+	// TokenFile holds the token in place of Token, in the same way as ServerFile
+	// (KVREGISTRY_TOKEN_FILE).
+	TokenFile string
+	// CACert is a PEM file to trust instead of the system's roots, read again for
+	// each connection (KVREGISTRY_CA_CERT).
 	CACert string
 	// ClientCert and ClientKey are PEM files for mutual TLS, read again for each
 	// connection (KVREGISTRY_CLIENT_CERT, KVREGISTRY_CLIENT_KEY).
@@ -52,15 +55,16 @@ type Options struct {
 
 // Client is safe for concurrent use.
 type Client struct {
-	servers   []string
+	// servers, which is never empty, and token may give another value at each call.
+	servers   func() []string
+	token     func() string
 	namespace string
-	token     string
 	timeout   time.Duration
 	log       *slog.Logger
 	http      *http.Client
 	cached    bool
-	// preferred indexes the server that answered last.
-	preferred *atomic.Int32
+	// preferred is the URL of the server that answered last.
+	preferred *atomic.Pointer[string]
 	// silence is how long a watch may send nothing before it is reopened: two bookmark intervals and a margin.
 	silence time.Duration
 }
@@ -69,37 +73,40 @@ type Client struct {
 func New(o Options) (*Client, error) {
 	c := &Client{
 		namespace: cmp.Or(o.Namespace, os.Getenv("KVREGISTRY_NAMESPACE"), "default"),
-		token:     strings.TrimSpace(cmp.Or(o.Token, os.Getenv("KVREGISTRY_TOKEN"))),
 		timeout:   cmp.Or(o.Timeout, 10*time.Second),
 		log:       cmp.Or(o.Logger, slog.New(slog.DiscardHandler)),
-		preferred: new(atomic.Int32),
+		preferred: new(atomic.Pointer[string]),
 		silence:   12 * time.Second,
 	}
 	if err := engine.CheckName("the namespace", c.namespace); err != nil {
 		return nil, err
 	}
-	if strings.ContainsFunc(c.token, unicode.IsControl) {
-		return nil, errors.New("the token has a line break or another control character in it")
-	}
 	if c.timeout < 0 {
 		return nil, fmt.Errorf("the timeout is %v: want a positive one", c.timeout)
 	}
-	servers, err := parseServers(cmp.Or(strings.Join(o.Servers, ","), os.Getenv("KVREGISTRY_SERVER"), "http://127.0.0.1:7600"))
+	var err error
+	c.token, err = tokenSetting(o, c.log)
 	if err != nil {
 		return nil, err
 	}
-	c.servers = servers
-	config, err := tlsConfig(o)
+	c.servers, err = serversSetting(o, c.log)
 	if err != nil {
 		return nil, err
 	}
+	c.preferred.Store(new(c.servers()[0]))
+	tlsConfig, err := tlsSetting(o, c.log)
+	if err != nil {
+		return nil, err
+	}
+	dialer := &net.Dialer{Timeout: c.timeout}
 	c.http = &http.Client{
 		// HTTP/1.1 only, so that a renewal never shares a dead connection with a
 		// watch; and no proxy, as the registry is inside the cluster.
 		Transport: &http.Transport{
-			DialContext:         (&net.Dialer{Timeout: c.timeout}).DialContext,
-			TLSClientConfig:     config,
-			TLSHandshakeTimeout: c.timeout,
+			DialContext: dialer.DialContext,
+			DialTLSContext: func(ctx context.Context, network, address string) (net.Conn, error) {
+				return (&tls.Dialer{NetDialer: dialer, Config: tlsConfig()}).DialContext(ctx, network, address)
+			},
 			MaxIdleConnsPerHost: 64,
 			IdleConnTimeout:     30 * time.Second,
 			DisableCompression:  true,
@@ -122,55 +129,3 @@ func (c *Client) Cached() *Client {
 
 // Close closes idle connections. Close what was built on the client first.
 func (c *Client) Close() { c.http.CloseIdleConnections() }
-
-func parseServers(list string) ([]string, error) {
-	var servers []string
-	for _, given := range strings.FieldsFunc(list, func(r rune) bool { return r == ',' || unicode.IsSpace(r) }) {
-		if !strings.Contains(given, "://") {
-			given = "http://" + given
-		}
-		u, err := url.Parse(given)
-		if err == nil && u.User != nil {
-			return nil, fmt.Errorf("the server %s has credentials in its URL: use a token instead", u.Host)
-		}
-		if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.RawQuery != "" || u.Fragment != "" {
-			return nil, fmt.Errorf("the server is %q: want a URL such as http://127.0.0.1:7600", given)
-		}
-		servers = append(servers, strings.TrimRight(u.String(), "/"))
-	}
-	if len(servers) == 0 {
-		return nil, fmt.Errorf("the list of servers is %q: want a URL such as http://127.0.0.1:7600", list)
-	}
-	return servers, nil
-}
-
-func tlsConfig(o Options) (*tls.Config, error) {
-	config := &tls.Config{MinVersion: tls.VersionTLS12}
-	if path := cmp.Or(o.CACert, os.Getenv("KVREGISTRY_CA_CERT")); path != "" {
-		pem, err := os.ReadFile(path)
-		if err != nil {
-			return nil, fmt.Errorf("reading the CA certificate: %w", err)
-		}
-		config.RootCAs = x509.NewCertPool()
-		if !config.RootCAs.AppendCertsFromPEM(pem) {
-			return nil, fmt.Errorf("the CA file %s holds no PEM certificate", path)
-		}
-	}
-	cert := cmp.Or(o.ClientCert, os.Getenv("KVREGISTRY_CLIENT_CERT"))
-	key := cmp.Or(o.ClientKey, os.Getenv("KVREGISTRY_CLIENT_KEY"))
-	if cert == "" && key == "" {
-		return config, nil
-	}
-	if cert == "" || key == "" {
-		return nil, errors.New("mutual TLS needs both a client certificate and its key")
-	}
-	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
-		pair, err := tls.LoadX509KeyPair(cert, key)
-		if err != nil {
-			return nil, fmt.Errorf("loading the client certificate: %w", err)
-		}
-		return &pair, nil
-	}
-	_, err := config.GetClientCertificate(nil)
-	return config, err
-}

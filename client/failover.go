@@ -10,6 +10,7 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"net/url"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -48,7 +49,7 @@ type request struct {
 
 type reply struct {
 	Freshness
-	server     int
+	server     string
 	body       []byte
 	retryAfter time.Duration
 	err        error
@@ -60,18 +61,18 @@ func (c *Client) do(ctx context.Context, req request) reply {
 	if req.err != nil {
 		return reply{err: req.err}
 	}
-	first := int(c.preferred.Load())
-	replies := make(chan reply, len(c.servers))
+	servers := c.serversFrom(*c.preferred.Load())
+	replies := make(chan reply, len(servers))
 	var attempts sync.WaitGroup
 	defer attempts.Wait()
 	attemptCtx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
 	var failed []reply
-	for started := 0; len(failed) < len(c.servers); {
+	for started := 0; len(failed) < len(servers); {
 		var hedge <-chan time.Time
-		if started < len(c.servers) {
-			server := (first + started) % len(c.servers)
+		if started < len(servers) {
+			server := servers[started]
 			attempts.Go(func() { replies <- c.attempt(attemptCtx, server, req) })
 			started++
 			if req.hedgeAfter > 0 {
@@ -84,7 +85,7 @@ func (c *Client) do(ctx context.Context, req request) reply {
 		case <-hedge:
 		case r := <-replies:
 			if !r.Stale && !shouldFailOver(r.err) {
-				c.preferred.Store(int32(r.server))
+				c.preferred.Store(&r.server)
 				return r
 			}
 			failed = append(failed, r)
@@ -94,6 +95,25 @@ func (c *Client) do(ctx context.Context, req request) reply {
 		return reply{err: ctx.Err()}
 	}
 	return bestFallback(failed)
+}
+
+// serversFrom returns every server, starting at first if that is still listed.
+func (c *Client) serversFrom(first string) []string {
+	servers := c.servers()
+	if i := slices.Index(servers, first); i > 0 {
+		return slices.Concat(servers[i:], servers[:i])
+	}
+	return servers
+}
+
+// serverAfter returns the next server, or the same one if there is no other.
+func (c *Client) serverAfter(server string) string {
+	for _, next := range c.serversFrom(server) {
+		if next != server {
+			return next
+		}
+	}
+	return server
 }
 
 // shouldFailOver reports whether another server, or a later try, may answer where this one did not.
@@ -122,7 +142,7 @@ func bestFallback(replies []reply) reply {
 	return reply{retryAfter: retryAfter, err: engine.Errorf(engine.CodeUnavailable, "%s", strings.Join(details, "; "))}
 }
 
-func (c *Client) attempt(ctx context.Context, server int, req request) reply {
+func (c *Client) attempt(ctx context.Context, server string, req request) reply {
 	ctx, cancel := context.WithTimeoutCause(ctx, req.timeout, timeoutError(req.timeout))
 	defer cancel()
 	resp, err := c.send(ctx, server, req)
@@ -133,8 +153,8 @@ func (c *Client) attempt(ctx context.Context, server int, req request) reply {
 	return c.readReply(ctx, server, resp)
 }
 
-func (c *Client) send(ctx context.Context, server int, req request) (*http.Response, error) {
-	target := c.servers[server] + req.path
+func (c *Client) send(ctx context.Context, server string, req request) (*http.Response, error) {
+	target := server + req.path
 	if len(req.query) > 0 {
 		target += "?" + req.query.Encode()
 	}
@@ -148,8 +168,8 @@ func (c *Client) send(ctx context.Context, server int, req request) (*http.Respo
 	if req.body != nil {
 		r.Header.Set("Content-Type", "application/json")
 	}
-	if c.token != "" {
-		r.Header.Set("Authorization", "Bearer "+c.token)
+	if token := c.token(); token != "" {
+		r.Header.Set("Authorization", "Bearer "+token)
 	}
 	resp, err := c.http.Do(r)
 	if err != nil {
@@ -158,7 +178,7 @@ func (c *Client) send(ctx context.Context, server int, req request) (*http.Respo
 	return resp, nil
 }
 
-func (c *Client) readReply(ctx context.Context, server int, resp *http.Response) reply {
+func (c *Client) readReply(ctx context.Context, server string, resp *http.Response) reply {
 	body, err := io.ReadAll(resp.Body)
 	if err != nil {
 		return reply{server: server, err: c.unreachable(ctx, server, err)}
@@ -171,7 +191,7 @@ func (c *Client) readReply(ctx context.Context, server int, resp *http.Response)
 	case resp.StatusCode == http.StatusNoContent:
 	case resp.StatusCode == http.StatusOK && strings.Contains(resp.Header.Get("Content-Type"), "json"):
 	default:
-		r.err = refusal(c.servers[server], resp, body)
+		r.err = refusal(server, resp, body)
 	}
 	return r
 }
@@ -206,7 +226,7 @@ func (t timeoutError) Error() string {
 	return fmt.Sprintf("no answer for %v", time.Duration(t).Round(time.Millisecond))
 }
 
-func (c *Client) unreachable(ctx context.Context, server int, err error) *engine.Error {
+func (c *Client) unreachable(ctx context.Context, server string, err error) *engine.Error {
 	if e, ok := errors.AsType[*url.Error](err); ok {
 		err = e.Err // The URL may hold a lease, which is a secret.
 	}
@@ -214,7 +234,10 @@ func (c *Client) unreachable(ctx context.Context, server int, err error) *engine
 		err = timeout
 		c.http.CloseIdleConnections() // They would probably hang too.
 	}
-	return engine.Errorf(engine.CodeUnavailable, "%s: %v", c.servers[server], err)
+	if _, ok := errors.AsType[unlistedError](context.Cause(ctx)); ok {
+		err = unlistedError{}
+	}
+	return engine.Errorf(engine.CodeUnavailable, "%s: %v", server, err)
 }
 
 // jitter shortens d by up to a quarter, so that a fleet does not act in step.

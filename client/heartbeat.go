@@ -39,7 +39,7 @@ func (r *Registration) renew(interval time.Duration) bool {
 	}
 	// Every server is asked within one interval, however many of them hang.
 	req := r.client.renewal(r.lease)
-	req.timeout, req.hedgeAfter = interval, interval/time.Duration(len(r.client.servers))
+	req.timeout, req.hedgeAfter = interval, interval/time.Duration(len(r.client.servers()))
 	renewed, _, err := decode[engine.Renewed](r.client.do(r.ctx, req))
 
 	r.mu.Lock()

@@ -192,7 +192,7 @@ func (t *Table) selected(keep func(*engine.Summary) bool) ([]engine.Summary, Tab
 }
 
 func (t *Table) follow() {
-	server := int(t.client.preferred.Load())
+	server := *t.client.preferred.Load()
 	for failures := 0; ; failures++ {
 		started := time.Now()
 		next, err := t.followOnce(server)
@@ -214,20 +214,20 @@ func (t *Table) follow() {
 
 // followOnce follows one connection, and returns the server to try next. The
 // error is nil if it ended the watch to move to a settled server.
-func (t *Table) followOnce(first int) (next int, err error) {
+func (t *Table) followOnce(first string) (next string, err error) {
 	var search sync.WaitGroup
 	defer search.Wait()
 	ctx, cancel := context.WithCancel(t.ctx)
 	defer cancel()
-	settled := make(chan int, 1)
+	settled := make(chan string, 1)
 	var searching bool
 	for event, broken := range t.client.watch(ctx, t.options.Filter, first) {
-		next, err = event.server+1, broken
+		next, err = event.server, broken
 		if err != nil {
 			break
 		}
 		t.apply(event.Event)
-		if !searching && len(t.client.servers) > 1 {
+		if !searching && len(t.client.servers()) > 1 {
 			searching = true
 			search.Go(func() {
 				if server, ok := t.findSettledServer(ctx, event.server); ok {
@@ -240,12 +240,12 @@ func (t *Table) followOnce(first int) (next int, err error) {
 	if len(settled) > 0 {
 		return <-settled, nil
 	}
-	return next, err
+	return t.client.serverAfter(next), err
 }
 
 // findSettledServer looks for a settled server whenever the current one is not: a replica
 // that has lost etcd keeps its stream alive with bookmarks, but reports no changes.
-func (t *Table) findSettledServer(ctx context.Context, current int) (server int, found bool) {
+func (t *Table) findSettledServer(ctx context.Context, current string) (server string, found bool) {
 	for retry.Sleep(ctx, jitter(readHedgeDelay)) {
 		if t.Status().Settled {
 			continue
@@ -254,7 +254,7 @@ func (t *Table) findSettledServer(ctx context.Context, current int) (server int,
 			return server, true
 		}
 	}
-	return 0, false
+	return "", false
 }
 
 func (t *Table) apply(e Event) {

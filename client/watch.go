@@ -6,18 +6,22 @@ import (
 	"io"
 	"iter"
 	"net/http"
+	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 // Watch yields the events of one connection, starting with a snapshot. It always
 // ends with an error: ctx's, a refusal, or engine.CodeUnavailable when the stream
-// broke or went silent. A Table reconnects and keeps the state for you.
+// broke or went silent, or its server left the ServerFile.
+// A Table reconnects and keeps the state for you.
 func (c *Client) Watch(ctx context.Context, f Filter) iter.Seq2[Event, error] {
 	return func(yield func(Event, error) bool) {
-		for event, err := range c.watch(ctx, f, int(c.preferred.Load())) {
+		for event, err := range c.watch(ctx, f, *c.preferred.Load()) {
 			if !yield(event.Event, err) {
 				return
 			}
@@ -27,15 +31,14 @@ func (c *Client) Watch(ctx context.Context, f Filter) iter.Seq2[Event, error] {
 
 type servedEvent struct {
 	Event
-	server int
+	server string
 }
 
 // watch streams from the first server that gives an event, trying each once.
-func (c *Client) watch(ctx context.Context, f Filter, first int) iter.Seq2[servedEvent, error] {
+func (c *Client) watch(ctx context.Context, f Filter, first string) iter.Seq2[servedEvent, error] {
 	return func(yield func(servedEvent, error) bool) {
 		var failed []reply
-		for i := range c.servers {
-			server := (first + i) % len(c.servers)
+		for _, server := range c.serversFrom(first) {
 			var gotEvent bool
 			err := c.stream(ctx, server, f, func(e Event) bool {
 				gotEvent = true
@@ -58,11 +61,21 @@ func (c *Client) watch(ctx context.Context, f Filter, first int) iter.Seq2[serve
 }
 
 // stream returns nil only when handle asked it to stop.
-func (c *Client) stream(ctx context.Context, server int, f Filter, handle func(Event) bool) error {
+func (c *Client) stream(ctx context.Context, server string, f Filter, handle func(Event) bool) error {
+	var checking sync.WaitGroup
+	defer checking.Wait()
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
+	checking.Go(func() {
+		for retry.Sleep(ctx, pollInterval) {
+			c.token() // A watch makes no requests, so a broken token file would go unreported until it is needed.
+			if !slices.Contains(c.servers(), server) {
+				cancel(unlistedError{})
+			}
+		}
+	})
 	openTimeout := c.timeout
-	if len(c.servers) > 1 {
+	if len(c.servers()) > 1 {
 		openTimeout = min(openTimeout, 2*readHedgeDelay)
 	}
 	opening := time.AfterFunc(openTimeout, func() { cancel(timeoutError(openTimeout)) })
@@ -74,7 +87,7 @@ func (c *Client) stream(ctx context.Context, server int, f Filter, handle func(E
 	defer resp.Body.Close()
 	if resp.StatusCode != http.StatusOK || !strings.HasPrefix(resp.Header.Get("Content-Type"), "text/event-stream") {
 		body, _ := io.ReadAll(io.LimitReader(resp.Body, 1<<20))
-		return refusal(c.servers[server], resp, body)
+		return refusal(server, resp, body)
 	}
 	opening.Stop()
 
@@ -93,6 +106,11 @@ func (c *Client) stream(ctx context.Context, server int, f Filter, handle func(E
 	}
 }
 
+// unlistedError ends a watch on a server that has left the server file.
+type unlistedError struct{}
+
+func (unlistedError) Error() string { return "it is no longer in the server file" }
+
 // silenceTimeoutReader cancels a stream that stays silent. Only the time spent in Read
 // counts, so that a slow callback is not taken for a dead server.
 type silenceTimeoutReader struct {
@@ -107,10 +125,10 @@ func (g *silenceTimeoutReader) Read(p []byte) (int, error) {
 }
 
 // probeOtherServers finds a server, other than the current one, that is settled.
-func (c *Client) probeOtherServers(ctx context.Context, current int) (int, bool) {
+func (c *Client) probeOtherServers(ctx context.Context, current string) (string, bool) {
 	req := c.Cached().read(c.path("/engines"), ListQuery{EngineID: "-"}.values())
 	req.timeout = readHedgeDelay
-	for server := range c.servers {
+	for _, server := range c.servers() {
 		if server == current {
 			continue
 		}
@@ -118,5 +136,5 @@ func (c *Client) probeOtherServers(ctx context.Context, current int) (int, bool)
 			return server, true
 		}
 	}
-	return 0, false
+	return "", false
 }

@@ -3,12 +3,15 @@ package main
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/internal/agent"
 	"github.com/kvregistry/kvregistry/internal/agent/mirror"
 )
@@ -71,8 +74,12 @@ With no spec at all, the engine is taken to register itself under KVREGISTRY_BOO
 			return err
 		}
 		defer c.Close()
-		key, _ := os.ReadFile(conn.ClientKey) // There may be none.
-		config.Secret, config.Env = cmp.Or(conn.Token, string(key)), engineVariables(conn, config.Spec.Endpoint)
+		settings, err := conn.withFileContents()
+		if err != nil {
+			return fmt.Errorf("reading a file again, for the engine, which a pipe does not allow: %w", err)
+		}
+		key, _ := os.ReadFile(settings.ClientKey) // There may be none.
+		config.Secret, config.Env = cmp.Or(settings.Token, string(key)), engineVariables(settings, config.Spec.Endpoint)
 		if code, err := agent.Run(c, &config); code != 0 || err != nil {
 			return exitWith(code, err)
 		}
@@ -81,15 +88,26 @@ With no spec at all, the engine is taken to register itself under KVREGISTRY_BOO
 	return cmd
 }
 
-// engineVariables lets an engine that is a client too reach the same registry.
-func engineVariables(conn *connection, endpoint string) (env []string) {
+// engineVariables lets an engine that is a client too reach the same registry. It gets both the
+// files and their contents, as a client of an earlier release knows only the latter.
+func engineVariables(o client.Options, endpoint string) (env []string) {
 	for name, value := range map[string]string{
-		"SERVER": strings.Join(conn.Servers, ","), "NAMESPACE": conn.Namespace, "TOKEN": conn.Token,
-		"CA_CERT": conn.CACert, "CLIENT_CERT": conn.ClientCert, "CLIENT_KEY": conn.ClientKey, "ENDPOINT": endpoint,
+		"SERVER": strings.Join(o.Servers, ","), "SERVER_FILE": absolute(o.ServerFile), "NAMESPACE": o.Namespace,
+		"TOKEN": o.Token, "TOKEN_FILE": absolute(o.TokenFile), "ENDPOINT": endpoint,
+		"CA_CERT": absolute(o.CACert), "CLIENT_CERT": absolute(o.ClientCert), "CLIENT_KEY": absolute(o.ClientKey),
 	} {
-		if value != "" {
+		// An empty value hides an inherited variable that the agent's command line has overruled.
+		if value != "" || strings.HasSuffix(name, "_FILE") && os.Getenv("KVREGISTRY_"+name) != "" {
 			env = append(env, "KVREGISTRY_"+name+"="+value)
 		}
 	}
 	return env
+}
+
+// absolute keeps a path valid for an engine that changes its directory.
+func absolute(path string) string {
+	if full, err := filepath.Abs(path); path != "" && err == nil {
+		return full
+	}
+	return path
 }

@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/kvregistry/kvregistry/api"
+	"github.com/kvregistry/kvregistry/internal/reload"
 	"github.com/kvregistry/kvregistry/internal/token"
 	"github.com/kvregistry/kvregistry/registry"
 )
@@ -28,12 +29,14 @@ func Run(ctx context.Context, config Config, listening func(url string)) error {
 	defer cancel()
 
 	if config.TokenFile != "" {
-		tokens, err := newReloader("tokens", log, func(files [][]byte) (token.Set, error) { return token.Parse(files[0]) }, config.TokenFile)
+		tokens, err := keepReloaded(ctx, &background, log, reload.Source[token.Set]{
+			What: "tokens", Paths: []string{config.TokenFile},
+			Parse: func(files [][]byte) (token.Set, error) { return token.Parse(files[0]) },
+		})
 		if err != nil {
 			return err
 		}
-		background.Go(func() { tokens.run(ctx) })
-		config.API.Authenticate = func(secret string) *api.Grant { return tokens.get().Find(secret) }
+		config.API.Authenticate = func(secret string) *api.Grant { return tokens.Get().Find(secret) }
 	}
 	listener, scheme, err := config.listen(ctx, &background)
 	if err != nil {

@@ -6,6 +6,8 @@ import (
 	"crypto/x509"
 	"errors"
 	"sync"
+
+	"github.com/kvregistry/kvregistry/internal/reload"
 )
 
 // listenerTLS returns nil when the server speaks plain HTTP.
@@ -17,12 +19,11 @@ func (c *Config) listenerTLS(ctx context.Context, background *sync.WaitGroup) (*
 	if c.TLSClientCA != "" {
 		paths = append(paths, c.TLSClientCA)
 	}
-	current, err := newReloader("certificates", c.Log, parseTLS, paths...)
+	current, err := keepReloaded(ctx, background, c.Log, reload.Source[*tls.Config]{What: "certificates", Paths: paths, Parse: parseTLS})
 	if err != nil {
 		return nil, err
 	}
-	background.Go(func() { current.run(ctx) })
-	return &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) { return current.get(), nil }}, nil
+	return &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) { return current.Get(), nil }}, nil
 }
 
 // parseTLS offers only HTTP/1.1. Under HTTP/2 a client's renewals would share

@@ -64,33 +64,61 @@ class Server:
             sock.discard()
 
 
+class _WatchSocket(DeadlineSocket):
+    """Breaks once its server has left the server file. A watch reads at least a bookmark every 5 s."""
+
+    is_listed: Callable[[], bool]
+
+    def recv_into(self, buffer: Any) -> int:
+        if not self.is_listed():
+            raise ConnectionAbortedError("it is no longer in the server file")
+        return super().recv_into(buffer)
+
+
 class Transport:
     """Takes no lock, so any thread and any forked child may use it."""
 
-    def __init__(self, servers: Sequence[Server], token: str, tls: ssl.SSLContext | None) -> None:
-        self.servers = servers
-        self._tls = tls
-        self._headers = {"User-Agent": "kvregistry-python"}
-        if token:
-            self._headers["Authorization"] = f"Bearer {token}"
-        self._preferred = 0
+    def __init__(
+        self, urls: Callable[[], Sequence[str]], token: Callable[[], str], tls: Callable[[], ssl.SSLContext]
+    ) -> None:
+        """Each argument is asked again at each use. tls is not asked until a server needs it."""
+        self._urls, self._token, self._tls = urls, token, tls
+        self._listed: tuple[Sequence[str], list[Server]] = ((), [])
+        self._preferred = self.servers[0].url
+        if any(server.secure for server in self.servers):
+            tls()  # so that a bad file is an error now
         _fork.track(self)
 
+    @property
+    def servers(self) -> list[Server]:
+        """The replicas that are listed now. Those that stay in the list keep their idle connections."""
+        urls = self._urls()
+        old_urls, old = self._listed
+        if urls == old_urls:
+            return old
+        known = dict(zip(old_urls, old, strict=True))
+        servers = [known.pop(url) if url in known else Server(url) for url in urls]
+        self._listed = (urls, servers)
+        for server in known.values():
+            server.discard_idle()
+        return servers
+
     def close(self) -> None:
-        for server in self.servers:
+        for server in self._listed[1]:
             server.discard_idle()
 
     _after_fork = close
 
     def in_order(self) -> list[Server]:
-        first = self._preferred
-        return [*self.servers[first:], *self.servers[:first]]
+        servers = self.servers
+        first = next((i for i, server in enumerate(servers) if server.url == self._preferred), 0)
+        return [*servers[first:], *servers[:first]]
 
     def avoid(self, server: Server) -> None:
         """Makes later requests start at the next replica."""
-        index = self.servers.index(server)
-        if self._preferred == index:
-            self._preferred = (index + 1) % len(self.servers)
+        servers = self.in_order()
+        if servers[0].url == server.url:
+            self._preferred = next((other.url for other in servers if other.url != server.url), server.url)
 
     def call(
         self,
@@ -128,7 +156,16 @@ class Transport:
         raise unavailable
 
     def connect(self, server: Server, deadline: float) -> DeadlineSocket:
-        return DeadlineSocket(server.host, server.port, self._tls if server.secure else None, deadline)
+        """Opens a connection for a watch."""
+        sock = _WatchSocket(server.host, server.port, self._tls_for(server), deadline)
+        sock.is_listed = lambda: any(listed.url == server.url for listed in self.servers)
+        return sock
+
+    def _tls_for(self, server: Server) -> ssl.SSLContext | None:
+        try:
+            return self._tls() if server.secure else None
+        except Invalid as error:  # The first https server has just been listed. Another may still answer.
+            raise Unavailable(error.detail) from None
 
     def send(
         self,
@@ -141,9 +178,13 @@ class Transport:
     ) -> http.client.HTTPResponse:
         connection = http.client.HTTPConnection(server.host, server.port)
         connection.sock = sock
+        own = {"User-Agent": "kvregistry-python"}
+        token = self._token()
+        if token:
+            own["Authorization"] = f"Bearer {token}"
         # A server that refuses a large body hangs up before it has all come, and its reply says why.
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-            connection.request(method, server.prefix + target, body, {**self._headers, **headers})
+            connection.request(method, server.prefix + target, body, {**own, **headers})
         return connection.getresponse()
 
     def _exchange(
@@ -151,7 +192,7 @@ class Transport:
     ) -> Reply:
         while True:
             reused = server.take_idle()
-            sock = reused or self.connect(server, deadline)
+            sock = reused or DeadlineSocket(server.host, server.port, self._tls_for(server), deadline)
             sock.deadline = deadline
             try:
                 with self.send(server, sock, method, target, body, headers) as response:

@@ -1,6 +1,7 @@
 """The REST API, with one method for each route."""
 
 import dataclasses
+import functools
 import math
 import os
 import re
@@ -9,8 +10,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
+from . import _files
 from ._stream import Watch
-from ._transport import Reply, Server, Transport
+from ._transport import Reply, Transport
 from ._wire import decode, encode, fields
 from .engine import Cordon, Spec, Summary, Worker
 from .errors import Invalid
@@ -27,6 +29,8 @@ class Client:
     """One namespace of a registry. Threads and forked children may share it.
 
     An argument left as None comes from KVREGISTRY_SERVER, _NAMESPACE, _TOKEN, _CA_CERT, _CLIENT_CERT or _CLIENT_KEY.
+    server_file and token_file (_SERVER_FILE, _TOKEN_FILE) stand in for server and token. Files are read again when
+    they change.
     Each call tries every server once, for timeout seconds each, and raises a RegistryError if it fails.
     """
 
@@ -40,24 +44,17 @@ class Client:
         client_cert: Path | None = None,
         client_key: Path | None = None,
         timeout: float = 5.0,
+        server_file: Path | None = None,
+        token_file: Path | None = None,
     ) -> None:
-        if server is None:
-            server = _setting(None, "SERVER") or "http://127.0.0.1:7600"
-        servers = [Server(url) for url in (server.split(",") if isinstance(server, str) else server) if url.strip()]
-        if not servers:
-            raise Invalid(f"server is {server!r}: want at least one URL")
-        token = _setting(token, "TOKEN")
-        if not re.fullmatch(r"[!-~]*", token):
-            raise Invalid("the token holds a space or a character that is not printable ASCII")
-        tls = None
-        if any(s.secure for s in servers):
-            tls = _tls(
-                _setting(ca_cert, "CA_CERT"), _setting(client_cert, "CLIENT_CERT"), _setting(client_key, "CLIENT_KEY")
-            )
+        urls, current_token = _urls(server, server_file), _token(token, token_file)
+        tls = _tls(
+            _setting(ca_cert, "CA_CERT"), _setting(client_cert, "CLIENT_CERT"), _setting(client_key, "CLIENT_KEY")
+        )
         self.namespace = _check_name("namespace", _setting(namespace, "NAMESPACE") or "default")
         self.timeout = _check_seconds("timeout", timeout)
         self._root = f"/v1/namespaces/{self.namespace}"
-        self._transport = Transport(servers, token, tls)
+        self._transport = Transport(urls, current_token, tls)
 
     def __enter__(self) -> "Client":
         return self
@@ -363,6 +360,33 @@ def _setting(given: Path | None, variable: str) -> str:
     return (os.environ.get(f"KVREGISTRY_{variable}", "") if given is None else os.fspath(given)).strip()
 
 
+def _file(value: object, path: Path | None, variable: str) -> str:
+    """Returns the file that stands in for a setting, or "". An argument wins over both variables."""
+    return "" if path is None and value is not None else _setting(path, f"{variable}_FILE")
+
+
+def _urls(server: str | Sequence[str] | None, server_file: Path | None) -> Callable[[], Sequence[str]]:
+    path = _file(server, server_file, "SERVER")
+    if path:
+        return _files.servers(path).get
+    if server is None:
+        server = _setting(None, "SERVER") or "http://127.0.0.1:7600"
+    urls = [url for url in (server.split(",") if isinstance(server, str) else server) if url.strip()]
+    if not urls:
+        raise Invalid(f"server is {server!r}: want at least one URL")
+    return lambda: urls
+
+
+def _token(given: str | None, token_file: Path | None) -> Callable[[], str]:
+    path = _file(given, token_file, "TOKEN")
+    if path:
+        return _files.token(path).get
+    token = _setting(given, "TOKEN")
+    if not re.fullmatch(r"[!-~]*", token):
+        raise Invalid("the token holds a space or a character that is not printable ASCII")
+    return lambda: token
+
+
 def _check_name(field: str, name: str) -> str:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise Invalid(
@@ -377,7 +401,20 @@ def _check_seconds(field: str, seconds: float) -> float:
     return seconds
 
 
-def _tls(ca_cert: str, client_cert: str, client_key: str) -> ssl.SSLContext:
+def _tls(*given: str) -> Callable[[], ssl.SSLContext]:
+    """Returns what gives each new connection its context. The files are not opened before the first."""
+    paths = [path and os.path.abspath(path) for path in given]
+
+    @functools.cache
+    def files() -> _files.Reloaded[ssl.SSLContext]:
+        # OpenSSL opens the files itself, so nothing else may read a pipe.
+        watched = [path for path in paths if path and not _files.is_pipe(path)]
+        return _files.Reloaded("certificates", watched, lambda _: _tls_context(*paths))
+
+    return lambda: files().poll()
+
+
+def _tls_context(ca_cert: str, client_cert: str, client_key: str) -> ssl.SSLContext:
     if client_key and not client_cert:
         raise Invalid("client_key is given without client_cert")
     try:
