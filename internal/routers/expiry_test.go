@@ -136,6 +136,7 @@ func TestWhatRemovesAKeptWorker(t *testing.T) {
 			_, err := r.fleet.Drain(r.t.Context(), "a", engine.DrainRequest{})
 			testkit.Check(r.t, err)
 		},
+		"a is cordoned":        func(r *rig, _ *standInEngine) { r.cordonLoopback() },
 		"a has ended: evicted": func(r *rig, _ *standInEngine) { testkit.Check(r.t, r.fleet.Evict(r.t.Context(), "a", "")) },
 		"a has another boot":   func(r *rig, _ *standInEngine) { r.publish("a", ofAnotherModel(newStandInEngine(r.t).boot())) },
 		"z has its endpoint":   func(r *rig, e *standInEngine) { r.publish("z", ofAnotherModel(e.boot())) },
@@ -245,16 +246,11 @@ func TestProbesThroughAnOutageAndAWipe(t *testing.T) {
 	wiped.Registry.DataDir = t.TempDir()
 	r.registry = registrytest.Start(t, wiped)
 	r.expectEngines(healthy, dying)
+	r.cordonLoopback()
+	r.expectEngines()
 }
 
-func TestACordonedEngineIsNotKept(t *testing.T) {
-	target := Target{URL: "http://a", Boots: Boots{{Name: "a", ID: "1", Generation: 1}}}
-	expired := engine.Summary{Name: "a", BootID: "1", Generation: 1, State: engine.Down, Reason: engine.ReasonExpired}
-	if why := indexReports([]engine.Summary{expired}, true).against(target); why != "" {
-		t.Errorf("with no cordon: %s", why)
-	}
-	expired.Cordon = &engine.Cordon{}
-	if why := indexReports([]engine.Summary{expired}, true).against(target); why != "a is cordoned" {
-		t.Errorf("with a cordon: %q", why)
-	}
+func (r *rig) cordonLoopback() {
+	_, err := r.fleet.Cordon(r.t.Context(), "127.0.0.1", engine.CordonRequest{})
+	testkit.Check(r.t, err)
 }

@@ -1,8 +1,10 @@
 package routers
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -31,6 +33,8 @@ func objection(s *engine.Summary) string {
 type reports struct {
 	byName, byEndpoint map[string][]*engine.Summary
 	settled            bool
+	// cordons matter for the engines that the registry does not know, as they have no summary to say so.
+	cordons []engine.Cordon
 }
 
 func indexReports(engines []engine.Summary, settled bool) *reports {
@@ -60,8 +64,14 @@ func (r *reports) against(t Target) string {
 		}
 	}
 	for _, s := range r.byEndpoint[engine.CanonicalEndpoint(t.URL)] {
-		if s.Generation >= t.Boots.newest() && !s.EndedForGood() && !t.Boots.includes(s.Name, s.BootID) {
+		if s.Generation > t.Boots.newest() && !s.EndedForGood() && !t.Boots.includes(s.Name, s.BootID) {
 			return s.Name + " has its endpoint"
+		}
+	}
+	hosts := (&engine.Summary{Spec: *cmp.Or(t.Spec, &engine.Spec{Endpoint: t.URL})}).AllHosts()
+	for _, c := range r.cordons {
+		if slices.Contains(hosts, c.Host) {
+			return "the host " + c.Host + " is cordoned"
 		}
 	}
 	return ""
@@ -69,6 +79,9 @@ func (r *reports) against(t Target) string {
 
 // complete fills in what a router does not tell of a worker that an earlier feed added.
 func (r *reports) complete(t Target) Target {
+	if t.Spec != nil {
+		return t
+	}
 	var group []engine.Summary
 	for _, b := range t.Boots {
 		found := r.byName[b.Name]
@@ -78,7 +91,9 @@ func (r *reports) complete(t Target) Target {
 		}
 		group = append(group, *found[0])
 	}
-	return targetOf(group)
+	completed := targetOf(group)
+	completed.Pool = t.Pool
+	return completed
 }
 
 // listPauseFactor times a list's duration is the least pause after it, so that a large
@@ -124,7 +139,12 @@ func (l *lister) run(ctx context.Context) {
 		pause := l.interval
 		if err == nil && !freshness.Stale {
 			pause = max(pause, listPauseFactor*time.Since(asked))
-			l.store(indexReports(list.Engines, list.Settled), asked, nil)
+			latest := indexReports(list.Engines, list.Settled)
+			// A server of the first release has no cordons, and refuses this.
+			if listed, _, err := l.client.Cordons(ctx); err == nil {
+				latest.cordons = listed.Cordons
+			}
+			l.store(latest, asked, nil)
 			l.wake()
 		} else if err != nil {
 			l.store(nil, asked, fmt.Errorf("a drain or an eviction of a worker that is kept on probes would be missed, as listing the engines fails: %s", engine.CodeOf(err)))
