@@ -18,11 +18,11 @@ import (
 
 func feedCommand() *cobra.Command {
 	var (
-		options                        routers.Options
-		gateway                        routers.GatewayOptions
-		probe                          = routers.ProbeOptions{Interval: time.Second}
-		role, onExpiry, metricsAddress string
-		labels                         []string
+		options                                 routers.Options
+		gateway                                 routers.GatewayOptions
+		probe                                   = routers.ProbeOptions{Interval: time.Second}
+		role, pairing, onExpiry, metricsAddress string
+		labels                                  []string
 	)
 	cmd := &cobra.Command{
 		Use:   "feed sglang-router|smg|vllm-router URL | llm-d FILE",
@@ -32,6 +32,9 @@ replaces a worker whose engine has restarted, refills a router that has restarte
 leaves alone the workers that it did not add. While the registry is away or unsettled,
 and when the feed exits, the router keeps what it has. A worker whose leases have lapsed
 stays for as long as it answers the feed's probes.
+
+It never lets the router pair engines that are known to fail together, such as two
+revisions of a model. See --pairing, and "kvregistry pools".
 
 Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enable-igw.`,
 		Example: `  kvregistry feed sglang-router http://127.0.0.1:30000
@@ -49,10 +52,11 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 	flags.StringVar(&options.Filter.Model, "model", "", "only engines of the model with this `name`")
 	flags.StringVar(&options.Filter.Revision, "revision", "", "only engines of this model `revision`")
 	flags.StringArrayVar(&labels, "label", nil, "only engines with the label `key=value`; may be repeated")
-	flags.StringVar(&gateway.Owner, "owner", "", "the `name` that marks this feed's workers; feeds that share a router need their own (default: the namespace)")
+	flags.StringVar(&gateway.Owner, "owner", "", "the `name` that marks this feed's workers; it then manages all that have it (default: the namespace, shared by feeds with different filters)")
 	flags.DurationVar(&options.Interval, "interval", time.Second, "how often the router is checked when nothing changes")
 	flags.StringVar(&gateway.APIKey, "api-key", "", "the `key` to the router's /workers routes")
 	flags.StringVar(&gateway.WorkerAPIKey, "worker-api-key", "", "the `key` that the router, and the feed's probes, must show the engines")
+	flags.StringVar(&pairing, "pairing", "hold", "the `way` to treat engines that fail together: hold feeds one pool, label feeds all with a label for SMG or llm-d, and warn feeds everything")
 	flags.StringVar(&onExpiry, "on-expiry", "probe", "the `action` on a worker whose leases have lapsed: probe keeps it while it answers, and remove never dials an engine")
 	flags.StringVar(&probe.Path, "health-path", "", "the `path` that probes ask for (default: /health, or SGLang's /ready where it exists)")
 	flags.StringVar(&metricsAddress, "metrics-listen", "", "the `host:port` at which to serve /metrics and /healthz (default: none)")
@@ -73,9 +77,13 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 			return usageError(cmd, err)
 		}
 		if onExpiry == "probe" {
-			probe.APIKey, options.Probe = gateway.WorkerAPIKey, &probe
+			probe.APIKey, options.Probe, gateway.Probe = gateway.WorkerAPIKey, &probe, &probe
 		}
+		options.SharedOwner = gateway.Owner == ""
 		options.Filter.Labels, err = operate.ParseLabels(labels)
+		if err == nil {
+			options.Pairing, err = routers.ParsePairing(pairing)
+		}
 		if err == nil && role != "" {
 			options.Filter.Role, err = engine.ParseRole("--role", role)
 		}

@@ -15,6 +15,8 @@ import (
 
 // A Router is something that a feed can fill. Its methods are never called concurrently.
 type Router interface {
+	// Inspect reads the router. It comes first in each step.
+	Inspect(ctx context.Context, scope *Scope) (Contents, error)
 	// Recall returns the workers that a feed of the same owner has left there.
 	Recall(ctx context.Context) ([]Target, error)
 	// Sync takes one step towards having exactly these workers of its own.
@@ -27,6 +29,8 @@ type Router interface {
 type Progress struct {
 	// Busy asks for another Sync soon, as the router is still working on a change.
 	Busy bool
+	// Urgent asks for it at once, as requests are refused meanwhile.
+	Urgent bool
 	// Problems are logged when they first appear. None of them ends the feed.
 	Problems []error
 }
@@ -34,6 +38,9 @@ type Progress struct {
 // Options configure Run.
 type Options struct {
 	Filter client.Filter
+	// SharedOwner says that feeds with other filters may have the same owner.
+	SharedOwner bool
+	Pairing     Pairing
 	// Interval is how often the router is checked when nothing changes, and so
 	// how soon a restarted one is refilled.
 	Interval time.Duration
@@ -46,15 +53,19 @@ type Options struct {
 }
 
 const (
-	busyInterval = 100 * time.Millisecond
-	listTimeout  = 2 * time.Second
+	urgentInterval = time.Millisecond
+	busyInterval   = 100 * time.Millisecond
+	listTimeout    = 2 * time.Second
 )
 
 type feed struct {
 	Options
-	client  *client.Client
-	table   *client.Table
+	client *client.Client
+	table  *client.Table
+	// whole has the engines that the filter leaves out too, as the router may pair them with ours.
+	whole   *client.Table
 	router  Router
+	pairer  *pairer
 	groups  grouping
 	adopted adoptedTargets
 	keeper  *keeper
@@ -94,6 +105,12 @@ func Run(ctx context.Context, c *client.Client, router Router, o Options) error 
 		},
 	})
 	defer f.table.Close()
+	f.whole = f.table
+	if filters(o.Filter) {
+		f.whole = c.NewTable(client.TableOptions{OnChange: func(engine.Summary) { wake() }, OnStatus: func(client.TableStatus) { wake() }})
+		defer f.whole.Close()
+	}
+	f.pairer = &pairer{mode: o.Pairing, scope: newScope(o.Filter, o.SharedOwner), log: o.Log}
 	for {
 		if err := refusal(f.table.Status()); err != nil {
 			return err
@@ -105,7 +122,9 @@ func Run(ctx context.Context, c *client.Client, router Router, o Options) error 
 		}
 		o.Metrics.endStep(len(f.reported))
 		pause := o.Interval
-		if progress.Busy {
+		if progress.Urgent {
+			pause = min(pause, urgentInterval)
+		} else if progress.Busy {
 			pause = min(pause, busyInterval)
 		}
 		select {
@@ -126,8 +145,17 @@ func refusal(s client.TableStatus) error {
 }
 
 func (f *feed) step(ctx context.Context) Progress {
+	namespace, wholeStatus := f.whole.Engines()
+	f.pairer.scope.update(namespace)
+	contents, err := f.router.Inspect(ctx, f.pairer.scope)
+	if err != nil {
+		return Progress{Problems: []error{err}}
+	}
 	objections := f.keeper.takeObjections()
 	live, status := f.table.Engines()
+	if status.Synced && !wholeStatus.Synced {
+		return Progress{Busy: true}
+	}
 	f.everSettled = f.everSettled || status.Settled
 	var problems []error
 	if f.adopted == nil {
@@ -151,14 +179,12 @@ func (f *feed) step(ctx context.Context) Progress {
 		maps.Copy(wanted, f.adopted)
 	}
 	problems = append(problems, f.keeper.amend(ctx, wanted, append(objections, live...), status.Settled)...)
-	var targets []Target
-	for _, key := range slices.Sorted(maps.Keys(wanted)) {
-		targets = append(targets, wanted[key])
-	}
-	f.keeper.remember(targets)
-	f.Metrics.setWorkers(workerCounts{fed: len(targets), held: 0, kept: f.keeper.kept()})
-	progress := f.router.Sync(ctx, targets)
-	progress.Problems = append(progress.Problems, problems...)
+	chosen := f.pairer.choose(wanted, namespace, contents)
+	f.keeper.remember(chosen.targets)
+	f.Metrics.setWorkers(workerCounts{fed: len(chosen.targets), held: chosen.held, kept: f.keeper.kept()})
+	progress := f.router.Sync(ctx, chosen.targets)
+	progress.Busy, progress.Urgent = progress.Busy || chosen.Busy, chosen.Urgent
+	progress.Problems = slices.Concat(progress.Problems, problems, chosen.Problems)
 	return progress
 }
 

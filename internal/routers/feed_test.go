@@ -1,6 +1,7 @@
 package routers
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"os"
@@ -30,6 +31,7 @@ type rig struct {
 	// probe and metrics are for the feeds that start after they are set.
 	probe   *ProbeOptions
 	metrics *Metrics
+	pairing Pairing
 }
 
 // unprobedFleet runs feeds that dial no engine, as many endpoints here are made up and not on loopback.
@@ -53,10 +55,11 @@ func newRig(t *testing.T) *rig {
 
 func (r *rig) startFeed(owner string, filter client.Filter) (stop func()) {
 	log := slog.New(slog.NewTextHandler(r.logFile, nil))
-	router, err := NewSGLangRouter(GatewayOptions{URL: r.router.URL, Owner: owner, Log: log})
+	router, err := NewSGLangRouter(GatewayOptions{URL: r.router.URL, Owner: cmp.Or(owner, "default"), Log: log})
 	testkit.Check(r.t, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	options := Options{Filter: filter, Interval: 10 * time.Millisecond, Probe: r.probe, Metrics: r.metrics, Log: log}
+	options.Pairing, options.SharedOwner = r.pairing, owner == ""
 	var running sync.WaitGroup
 	running.Go(func() {
 		if err := Run(ctx, r.fleet.Client, router, options); err != nil {
@@ -240,6 +243,7 @@ func TestMistakesEndTheCommand(t *testing.T) {
 		"smg " + r.router.URL + " --on-expiry keep":      "want probe or remove",
 		"smg " + r.router.URL + " --health-path health":  "want one such as /health",
 		"smg " + r.router.URL + " --metrics-listen 9100": "missing port",
+		"smg " + r.router.URL + " --pairing all":         "want hold, label or warn",
 		"llm-d " + config:                                "will not be overwritten",
 		"llm-d " + config + ".d/endpoints.yaml":          "a directory that exists",
 	} {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net/http"
 	"net/url"
 	"slices"
@@ -22,6 +23,8 @@ const (
 	// fastPollFor is how long a job is polled fast. Adding a worker that the router
 	// cannot reach goes on for half an hour.
 	fastPollFor = 10 * time.Second
+	// firstPollAfter keeps the polls of many jobs out of a switch of pools, which the list alone shows.
+	firstPollAfter = 50 * time.Millisecond
 	// maxPosts bounds the additions that wait for the router's reply.
 	maxPosts = 32
 )
@@ -33,7 +36,9 @@ type GatewayOptions struct {
 	Owner string
 	// APIKey is for the router's /workers routes, and WorkerAPIKey is what the router shows the engines.
 	APIKey, WorkerAPIKey string
-	Log                  *slog.Logger
+	// Probe says how to dial the engines. With nil, none is dialed.
+	Probe *ProbeOptions
+	Log   *slog.Logger
 }
 
 // gateway reconciles a router that has the /workers routes.
@@ -41,20 +46,46 @@ type gateway struct {
 	GatewayOptions
 	api  workerAPI
 	vllm bool
-	// changes holds, by canonical endpoint, the additions and removals in progress.
+	// changes holds, by canonical endpoint, the changes in progress.
 	// The router's jobs run in any order, so an endpoint has one change at a time.
 	changes map[string]*change
 	posts   errgroup.Group
+	reach   *reach
+
+	// These are from the last Inspect. present is by canonical endpoint.
+	present map[string][]listedWorker
+	filter  string
+	routers int
+	// routersAt is when the router last gave that count.
+	routersAt time.Time
 }
 
+type listedWorker struct {
+	worker
+	mine bool
+}
+
+type action string
+
+const (
+	adding      action = "adding"
+	removing    action = "removing"
+	relabelling action = "relabelling"
+)
+
 type change struct {
-	what  string
-	jobs  []string
-	since time.Time
-	err   error
+	action action
+	target Target
+	jobs   []string
+	since  time.Time
+	err    error
 	// reply is set until the router has answered an addition.
 	reply chan jobReply
+	// unchecked marks the addition of an engine that has not answered the feed.
+	unchecked bool
 }
+
+func (c *change) overdue() bool { return time.Since(c.since) > fastPollFor }
 
 type jobReply struct {
 	job string
@@ -78,63 +109,117 @@ func newGateway(o GatewayOptions, vllm bool) (Router, error) {
 	// No proxy from the environment, as for the registry.
 	client := &http.Client{Timeout: routerTimeout, Transport: &http.Transport{IdleConnTimeout: time.Minute}}
 	api := workerAPI{client, strings.TrimRight(u.String(), "/"), o.APIKey}
-	g := &gateway{GatewayOptions: o, api: api, vllm: vllm, changes: map[string]*change{}}
+	g := &gateway{GatewayOptions: o, api: api, vllm: vllm, changes: map[string]*change{}, reach: newReach(o.Probe)}
 	g.posts.SetLimit(maxPosts)
 	return g, nil
 }
 
 func (g *gateway) Close() {
 	_ = g.posts.Wait()
+	g.reach.close()
 	g.api.client.CloseIdleConnections()
 }
 
-func (g *gateway) Recall(ctx context.Context) ([]Target, error) {
-	listed, err := g.api.list(ctx)
+func (g *gateway) Recall(context.Context) ([]Target, error) {
 	var targets []Target
-	for _, w := range listed {
-		if g.owns(w) {
-			targets = append(targets, w.target())
+	for _, workers := range g.present {
+		if workers[0].mine {
+			targets = append(targets, workers[0].target())
 		}
 	}
-	return targets, err
+	return targets, nil
 }
 
-func (g *gateway) owns(w worker) bool { return w.label(labelOwner) == g.Owner }
-
 func (g *gateway) Sync(ctx context.Context, targets []Target) (p Progress) {
-	// Jobs are polled before the list is read, so that it shows the effect of those that are over.
-	g.pollJobs(ctx)
-	listed, err := g.api.list(ctx)
-	if err != nil {
-		return Progress{Problems: []error{err}}
-	}
-	present, wanted := map[string][]worker{}, map[string]Target{}
-	for _, w := range listed {
-		key := engine.CanonicalEndpoint(w.target().URL)
-		present[key] = append(present[key], w)
-	}
+	wanted := map[string]Target{}
 	for _, t := range targets {
 		wanted[engine.CanonicalEndpoint(t.URL)] = t
 	}
-	for key, workers := range present {
-		stale := slices.DeleteFunc(slices.Clone(workers), func(w worker) bool {
-			t, ok := wanted[key]
-			return !g.owns(w) || ok && t.Boots.same(w.target().Boots)
-		})
-		if len(stale) > 0 && g.isFree(key) {
-			g.changes[key] = g.remove(ctx, stale)
-		}
-	}
+	g.removeStale(ctx, wanted)
+	var missing []Target
 	for _, t := range targets {
 		key := engine.CanonicalEndpoint(t.URL)
-		if err := g.warningFor(t, present[key]); err != nil {
+		if err := g.warningFor(t, g.present[key]); err != nil {
 			p.Problems = append(p.Problems, err)
 		}
-		if len(present[key]) == 0 && g.isFree(key) {
-			g.add(ctx, key, t)
+		switch {
+		case !g.isFree(key):
+		case len(g.present[key]) == 0:
+			missing = append(missing, t)
+		case t.Pool != "":
+			g.relabel(ctx, key, t)
 		}
 	}
+	p.Problems = append(p.Problems, g.addSome(ctx, missing)...)
+	p.Problems = append(p.Problems, g.idleRegulars(ctx)...)
+	p.Busy = g.reach.endStep()
 	return g.withPending(p)
+}
+
+// removeStale leaves a prefill and a decode until last, so that a pool that is switched off serves to the end.
+func (g *gateway) removeStale(ctx context.Context, wanted map[string]Target) {
+	var leaving []Target
+	stale := map[string][]listedWorker{}
+	for _, key := range slices.Sorted(maps.Keys(g.present)) {
+		t, ok := wanted[key]
+		stale[key] = slices.DeleteFunc(slices.Clone(g.present[key]), func(w listedWorker) bool {
+			return !w.mine || ok && t.Boots.same(w.target().Boots) && !(w.Model == unknownModel && g.namesModel(t))
+		})
+		if len(stale[key]) > 0 && g.isFree(key) {
+			leaving = append(leaving, stale[key][0].target())
+		}
+	}
+	for _, t := range slices.Backward(alternateRoles(leaving)) {
+		key := engine.CanonicalEndpoint(t.URL)
+		c := g.begin(removing, key, t)
+		for _, w := range stale[key] {
+			id := w.ID
+			if g.vllm {
+				id = w.URL
+			}
+			c.record(g.api.remove(ctx, id))
+		}
+	}
+}
+
+// alternateRoles orders workers so that the first two can already serve a request.
+func alternateRoles(targets []Target) []Target {
+	byRole := map[engine.Role][]Target{}
+	for _, t := range targets {
+		byRole[t.Role] = append(byRole[t.Role], t)
+	}
+	var ordered []Target
+	for i := 0; len(ordered) < len(targets); i++ {
+		for _, role := range slices.Sorted(maps.Keys(byRole)) {
+			if i < len(byRole[role]) {
+				ordered = append(ordered, byRole[role][i])
+			}
+		}
+	}
+	return ordered
+}
+
+// relabel changes a worker's pool in place, where the router obeys it, so that the worker goes on serving.
+func (g *gateway) relabel(ctx context.Context, key string, t Target) {
+	var c *change
+	for _, w := range g.present[key] {
+		if w.mine && w.Pairing != "" && w.Status != statusDraining && w.label(labelPool) != t.Pool {
+			if c == nil {
+				c = g.begin(relabelling, key, t)
+			}
+			c.record(g.api.relabel(ctx, w.ID, t.Pool))
+		}
+	}
+}
+
+func (g *gateway) begin(a action, key string, t Target) *change {
+	details := []any{"url", t.URL, "role", string(t.Role), "boots", t.Boots.String()}
+	if t.Pool != "" {
+		details = append(details, "pool", t.Pool)
+	}
+	g.Log.Info(string(a)+" a worker", details...)
+	g.changes[key] = &change{action: a, target: t, since: time.Now()}
+	return g.changes[key]
 }
 
 // isFree reports whether the endpoint can take another change.
@@ -152,6 +237,9 @@ func (g *gateway) pollJobs(ctx context.Context) {
 		default:
 		}
 		c.jobs = slices.DeleteFunc(c.jobs, func(job string) bool {
+			if time.Since(c.since) < firstPollAfter {
+				return false
+			}
 			running, err := g.api.running(ctx, job)
 			if err != nil {
 				c.err, c.since = err, time.Now()
@@ -171,43 +259,15 @@ func (g *gateway) withPending(p Progress) Progress {
 		case c.err != nil && age > retryPause: // It was not tried again, so it is no longer wanted.
 			delete(g.changes, key)
 		case c.err != nil:
-			p.Problems = append(p.Problems, fmt.Errorf("%s: %w", c.what, c.err))
-		case age > fastPollFor:
-			p.Problems = append(p.Problems, fmt.Errorf("%s: the router is not done after %v; can it reach the engine?", c.what, fastPollFor))
+			p.Problems = append(p.Problems, fmt.Errorf("%s %s: %w", c.action, c.target.URL, c.err))
+		case c.overdue():
+			p.Problems = append(p.Problems,
+				fmt.Errorf("%s %s: the router is not done after %v; can it reach the engine?", c.action, c.target.URL, fastPollFor))
 		default:
 			p.Busy = true
 		}
 	}
 	return p
-}
-
-// add does not wait for the reply: vllm-router first asks the engine for its model,
-// and an engine that hangs must not hold up the removal of a dead one.
-func (g *gateway) add(ctx context.Context, key string, t Target) {
-	w, reply := workerOf(t, g.Owner), make(chan jobReply, 1)
-	w.APIKey = g.WorkerAPIKey
-	if g.posts.TryGo(func() error {
-		job, err := g.api.add(ctx, w)
-		reply <- jobReply{job, err}
-		return nil
-	}) {
-		g.Log.Info("adding a worker", "url", t.URL, "role", string(t.Role), "boots", t.Boots.String())
-		g.changes[key] = &change{what: "adding " + t.URL, since: time.Now(), reply: reply}
-	}
-}
-
-func (g *gateway) remove(ctx context.Context, workers []worker) *change {
-	t := workers[0].target()
-	g.Log.Info("removing a worker", "url", t.URL, "role", string(t.Role), "boots", t.Boots.String())
-	c := &change{what: "removing " + t.URL}
-	for _, w := range workers {
-		key := w.ID
-		if g.vllm {
-			key = w.URL
-		}
-		c.record(g.api.remove(ctx, key))
-	}
-	return c
 }
 
 func (c *change) record(job string, err error) {
@@ -216,21 +276,5 @@ func (c *change) record(job string, err error) {
 		c.err = err
 	} else if job != "" {
 		c.jobs = append(c.jobs, job)
-	}
-}
-
-// warningFor says why the router will not handle t as the user may expect, or returns nil.
-func (g *gateway) warningFor(t Target, present []worker) error {
-	switch {
-	case slices.ContainsFunc(present, func(w worker) bool { return !g.owns(w) }):
-		return fmt.Errorf("the router has %s from someone else, so it will not follow restarts or drains: remove it there", t.URL)
-	case t.Connector != engine.Mooncake || t.Role != engine.Prefill:
-		return nil
-	case g.vllm:
-		return fmt.Errorf("vllm-router gives decoders no Mooncake parameters for a worker added while it runs, so they will not use the KV of %s: use SMG", t.URL)
-	case t.EngineID == "":
-		return fmt.Errorf("%s has no single engine id, and SMG needs one to point decoders at its KV", t.URL)
-	default:
-		return nil
 	}
 }

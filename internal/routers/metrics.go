@@ -58,7 +58,7 @@ func NewMetrics() *Metrics {
 		}, []string{"method"}),
 	}
 	// An alert on an increase misses the first step of a series that starts at 1.
-	for _, method := range []string{http.MethodGet, http.MethodPost, http.MethodDelete} {
+	for _, method := range []string{http.MethodGet, http.MethodPost, http.MethodPatch, http.MethodDelete} {
 		m.failedCalls.WithLabelValues(method)
 	}
 	mux.Handle("GET /metrics", promhttp.HandlerFor(all, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
@@ -110,7 +110,8 @@ func (t countingTransport) RoundTrip(req *http.Request) (*http.Response, error) 
 	resp, err := t.next.RoundTrip(req)
 	// A 404 for one worker is how a router says that it is gone, or that its job is over.
 	gone := err == nil && resp.StatusCode == http.StatusNotFound && path.Base(req.URL.Path) != "workers"
-	if err != nil || resp.StatusCode >= http.StatusBadRequest && !gone {
+	expected := gone || req.Context().Value(uncountedKey{}) != nil
+	if err != nil || resp.StatusCode >= http.StatusBadRequest && !expected {
 		t.failed.WithLabelValues(req.Method).Inc()
 	}
 	return resp, err

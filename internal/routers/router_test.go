@@ -26,8 +26,14 @@ type standInRouter struct {
 	jobs    map[string]*standInJob
 	// refuse makes the jobs for that URL fail.
 	refuse string
-	lists  int
-	log    []string
+	// forbidden, if set, says which two workers the router must never have or be adding at once.
+	forbidden func(a, b worker) bool
+	// mixesModels makes it say that it has one router inside, as sglang-router without --enable-igw does.
+	mixesModels bool
+	// stall keeps the jobs for that URL from ending.
+	stall string
+	lists int
+	log   []string
 }
 
 type standInJob struct {
@@ -41,6 +47,7 @@ func newStandInRouter(t *testing.T) *standInRouter {
 	r.restart()
 	for pattern, handle := range map[string]func(*http.Request) (int, any){
 		"GET /workers": r.list, "POST /workers": r.add, "GET /workers/{id}": r.poll, "DELETE /workers/{id}": r.remove,
+		"GET /get_server_info": r.info,
 	} {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, req *http.Request) {
 			if req.Method == http.MethodPost {
@@ -75,13 +82,29 @@ func (r *standInRouter) list(*http.Request) (int, any) {
 	return http.StatusOK, map[string]any{"workers": slices.AppendSeq([]worker{}, maps.Values(r.workers))}
 }
 
+func (r *standInRouter) info(*http.Request) (int, any) {
+	if r.mixesModels {
+		return http.StatusOK, map[string]int{"routers_count": 1}
+	}
+	return http.StatusServiceUnavailable, nil
+}
+
 func (r *standInRouter) add(req *http.Request) (int, any) {
 	var w worker
 	_ = json.NewDecoder(req.Body).Decode(&w)
-	w.ID, w.Metadata, w.Labels = uuid.NewString(), w.Labels, nil
+	w.ID, w.Metadata, w.Labels, w.Healthy = uuid.NewString(), w.Labels, nil, true
 	for _, other := range r.workers {
 		if other.URL == w.URL {
 			r.t.Errorf("%s was added while the router had it", w.URL)
+		}
+	}
+	others := slices.Collect(maps.Values(r.workers))
+	for _, job := range r.jobs {
+		others = append(others, job.worker)
+	}
+	for _, other := range others {
+		if r.forbidden != nil && r.forbidden(w, other) {
+			r.t.Errorf("%s was added while the router had or was adding %s", w.URL, other.URL)
 		}
 	}
 	return r.queue("add", &standInJob{worker: w})
@@ -112,7 +135,7 @@ func (r *standInRouter) poll(req *http.Request) (int, any) {
 		return http.StatusNotFound, nil
 	}
 	job.polls++
-	if job.polls < 2 {
+	if job.polls < 2 || job.worker.URL == r.stall {
 		return http.StatusOK, json.RawMessage(`{"job_status": {"status": "processing"}}`)
 	}
 	delete(r.jobs, id)

@@ -15,6 +15,15 @@ import (
 const (
 	labelOwner = "kvregistry_owner"
 	labelBoots = "kvregistry_boots"
+	// labelFilter tells apart the feeds that share an owner.
+	labelFilter = "kvregistry_filter"
+)
+
+const (
+	// maxLabelBytes is the longest value that SMG takes.
+	maxLabelBytes = 4096
+	// namedBoots is how many boots fit in a label, whatever their names.
+	namedBoots = 7
 )
 
 // Target is one worker of a router: an endpoint, and the engines behind it.
@@ -43,8 +52,36 @@ type Boot struct {
 // Boots are the boots behind one Target.
 type Boots []Boot
 
-// String is the value of labelBoots.
+// String is the value of labelBoots. It names every boot if they fit.
 func (bs Boots) String() string {
+	if label := bs.join(); len(label) <= maxLabelBytes {
+		return label
+	}
+	return bs.folded().join()
+}
+
+// folded replaces all but the first boots of a long list by one that has their count
+// as its name and their digest as its id. Folding again changes nothing.
+func (bs Boots) folded() Boots {
+	if len(bs) <= namedBoots+1 {
+		return bs
+	}
+	rest := bs[namedBoots:]
+	var identities []string
+	for _, b := range rest {
+		identities = append(identities, b.Name, b.ID)
+	}
+	return append(slices.Clone(bs[:namedBoots]), Boot{"+" + strconv.Itoa(len(rest)), digest(identities), rest.newest()})
+}
+
+func (bs Boots) firstID() string {
+	if len(bs) == 0 {
+		return ""
+	}
+	return bs[0].ID
+}
+
+func (bs Boots) join() string {
 	parts := make([]string, len(bs))
 	for i, b := range bs {
 		parts[i] = fmt.Sprintf("%s/%s/%d", b.Name, b.ID, b.Generation)
@@ -68,7 +105,7 @@ func parseBoots(label string) Boots {
 
 // same ignores generations, which may rise when etcd has lost its data.
 func (bs Boots) same(other Boots) bool {
-	return slices.EqualFunc(bs, other, func(a, b Boot) bool { return a.Name == b.Name && a.ID == b.ID })
+	return slices.EqualFunc(bs.folded(), other.folded(), func(a, b Boot) bool { return a.Name == b.Name && a.ID == b.ID })
 }
 
 func (bs Boots) newest() (generation int64) {

@@ -3,9 +3,12 @@ package routers
 import (
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/google/uuid"
 
 	"github.com/kvregistry/kvregistry/engine"
 )
@@ -66,6 +69,27 @@ func TestEnginesThatShareAnEndpointAreOneWorker(t *testing.T) {
 		}
 		if got != test.want {
 			t.Errorf("%s: got %q, want %q", name, got, test.want)
+		}
+	}
+}
+
+func TestTheBootsOfAnyWidthFitInALabel(t *testing.T) {
+	for _, width := range []int{1, namedBoots + 1, namedBoots + 2, 64, 4096} {
+		var boots Boots
+		for i := range width {
+			boots = append(boots, Boot{fmt.Sprintf("%0128d", i), uuid.NewString(), math.MaxInt64 - int64(width-i)})
+		}
+		label := boots.String()
+		recalled := parseBoots(label)
+		if len(label) > maxLabelBytes || !recalled.same(boots) || recalled.String() != label || recalled.newest() != boots.newest() {
+			t.Errorf("%d boots came back from %d bytes as %v", width, len(label), recalled)
+		}
+		if !parseBoots(boots.join()).same(boots) {
+			t.Errorf("the first release's label for %d boots is not known again", width)
+		}
+		boots[width-1].ID = uuid.NewString()
+		if recalled.same(boots) {
+			t.Errorf("a restart of the last of %d engines does not show", width)
 		}
 	}
 }

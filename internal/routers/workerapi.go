@@ -5,17 +5,25 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"net/url"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-const maxReplyBytes = 64 << 20
+const (
+	maxReplyBytes = 64 << 20
+	// labelPool is SMG's. It pairs two workers that both have it only if the values are equal.
+	labelPool = "pairing_protocol"
+	// unknownModel is what vllm-router calls the model of an engine that did not tell it.
+	unknownModel = "unknown"
+)
 
 // workerAPI speaks the /workers routes, which sglang-router, SMG and vllm-router
 // have in common.
@@ -38,7 +46,14 @@ type worker struct {
 	// SMG needs these two to build vLLM's kv_transfer_params.
 	KVConnector string `json:"kv_connector,omitempty"`
 	KVEngineID  string `json:"kv_engine_id,omitempty"`
-	Job         *struct {
+	// Model is posted to vllm-router only.
+	Model string `json:"model_id,omitempty"`
+
+	// The rest is only listed, and Status and Pairing only by SMG.
+	Healthy bool   `json:"is_healthy,omitempty"`
+	Status  string `json:"status,omitempty"`
+	Pairing string `json:"pd_pairing,omitempty"`
+	Job     *struct {
 		Status  string `json:"status"`
 		Message string `json:"message"`
 	} `json:"job_status,omitempty"`
@@ -51,11 +66,30 @@ var (
 	dpRankSuffix = regexp.MustCompile(`@\d+$`)
 )
 
-func workerOf(t Target, owner string) worker {
+// checkURL refuses what these routers would take for something else, or never reach.
+func checkURL(t Target) error {
+	scheme, _, _ := strings.Cut(t.URL, "://")
+	switch {
+	case !slices.Contains([]string{"http", "https", "grpc", "grpcs"}, scheme):
+		return errors.New("the router takes only http, https, grpc and grpcs, in lower case")
+	case strings.ContainsAny(t.URL, "@?# "):
+		return errors.New("the router adds paths and DP ranks to a worker's URL, so it may have no @, ?, # or space")
+	default:
+		return nil
+	}
+}
+
+func workerOf(t Target, owner, filter string) worker {
 	w := worker{
 		URL: t.URL, Type: workerTypes[t.Role], KVConnector: kvConnectors[t.Connector],
 		// The engine's own labels stay out, as routers read some names as settings.
 		Labels: map[string]string{labelOwner: owner, labelBoots: t.Boots.String()},
+	}
+	if filter != "" {
+		w.Labels[labelFilter] = filter
+	}
+	if t.Pool != "" {
+		w.Labels[labelPool] = t.Pool
 	}
 	if t.Role == engine.Prefill {
 		w.BootstrapPort = t.BootstrapPort
@@ -71,7 +105,7 @@ func (w worker) label(name string) string { return cmp.Or(w.Labels[name], w.Meta
 func (w worker) target() Target {
 	return Target{
 		URL: dpRankSuffix.ReplaceAllString(w.URL, ""), Role: keyOf(workerTypes, w.Type), Connector: keyOf(kvConnectors, w.KVConnector),
-		BootstrapPort: w.BootstrapPort, EngineID: w.KVEngineID, Boots: parseBoots(w.label(labelBoots)),
+		BootstrapPort: w.BootstrapPort, EngineID: w.KVEngineID, Boots: parseBoots(w.label(labelBoots)), Pool: w.label(labelPool),
 	}
 }
 
@@ -95,6 +129,39 @@ func (a workerAPI) list(ctx context.Context) ([]worker, error) {
 		return nil, fmt.Errorf("GET %s/workers has no list of workers: is it a router?", a.base)
 	}
 	return reply.Workers, nil
+}
+
+// routerCount returns how many routers sglang-router has inside: one, unless it runs with
+// --enable-igw. It is 0 for SMG, which passes the question to an engine.
+func (a workerAPI) routerCount(ctx context.Context) (int, error) {
+	var reply struct {
+		Count int `json:"routers_count"`
+	}
+	status, err := a.call(uncounted(ctx), http.MethodGet, "/get_server_info", nil, &reply)
+	if status == 0 {
+		return 0, err
+	}
+	return reply.Count, nil
+}
+
+// notReady reports whether the router says that it lacks the workers to serve.
+func (a workerAPI) notReady(ctx context.Context) bool {
+	status, _ := a.call(uncounted(ctx), http.MethodGet, "/readiness", nil, new(any))
+	return status == http.StatusServiceUnavailable
+}
+
+type uncountedKey struct{}
+
+// uncounted marks a question to which a refusal is an answer, and no failed call.
+func uncounted(ctx context.Context) context.Context {
+	return context.WithValue(ctx, uncountedKey{}, true)
+}
+
+// relabel returns what add does. Only SMG has it.
+func (a workerAPI) relabel(ctx context.Context, id, pool string) (job string, err error) {
+	var reply queuedJob
+	_, err = a.call(ctx, http.MethodPatch, workerPath(id), map[string]any{"labels": map[string]string{labelPool: pool}}, &reply)
+	return reply.ID, err
 }
 
 // queuedJob is a router's reply to an addition or a removal.
@@ -129,6 +196,8 @@ func (a workerAPI) running(ctx context.Context, job string) (bool, error) {
 	switch {
 	case status == http.StatusNotFound:
 		return false, nil
+	case status == 0: // No answer, so the job may still add its worker.
+		return true, nil
 	case err != nil || w.Job == nil:
 		return false, err
 	case w.Job.Status == "failed":

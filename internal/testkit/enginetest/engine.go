@@ -13,6 +13,7 @@ import (
 	"net/http"
 	"os"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -39,7 +40,17 @@ type Options struct {
 	BootstrapPort int
 	// DP is the number of DP ranks, each of one worker. The default is 1.
 	DP int
+	// Model is served in place of the constant of that name, and Revision is its revision.
+	// A decoder fails, and counts, a request whose producer has another of either.
+	Model, Revision string
+	// APIKey, if set, is needed for the routes under /v1, as in vLLM.
+	APIKey string
+	// HealthTime is how long /health takes.
+	HealthTime time.Duration
 }
+
+// weights is what a producer and a decoder must agree on.
+func (o Options) weights() string { return o.Model + "@" + o.Revision }
 
 // URL is the stand-in's endpoint.
 func (o Options) URL() string { return "http://" + testkit.Address(o.Port) }
@@ -53,6 +64,7 @@ type Engine struct {
 	id       string
 	rankPort int
 	served   atomic.Int64
+	wrong    atomic.Int64
 	servers  []*http.Server
 	serving  sync.WaitGroup
 }
@@ -69,9 +81,9 @@ func Start(t testing.TB, o Options) *Engine {
 }
 
 func listen(o Options) (*Engine, error) {
-	o.DP = cmp.Or(o.DP, 1)
+	o.DP, o.Model = cmp.Or(o.DP, 1), cmp.Or(o.Model, Model)
 	e := &Engine{Options: o, id: uuid.NewString(), rankPort: 1024 + (os.Getpid()+int(starts.Add(1))*o.DP)%60000}
-	err := e.serve(o.Port, e.api())
+	err := e.serve(o.Port, e.guard(e.api()))
 	if err == nil && o.BootstrapPort != 0 {
 		err = e.serve(o.BootstrapPort, e.bootstrap())
 	}
@@ -105,6 +117,19 @@ func (e *Engine) Stop() {
 // RankPort is the port that a DP rank reports. Nothing listens on it.
 func (e *Engine) RankPort(dp int) int { return e.rankPort + dp }
 
+// Wrong counts the requests that came for another model, or from a producer with other weights.
+func (e *Engine) Wrong() int { return int(e.wrong.Load()) }
+
+func (e *Engine) guard(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if e.APIKey != "" && strings.HasPrefix(r.URL.Path, "/v1/") && r.Header.Get("Authorization") != "Bearer "+e.APIKey {
+			http.Error(w, "the API key is missing or wrong", http.StatusUnauthorized)
+			return
+		}
+		next.ServeHTTP(w, r)
+	})
+}
+
 type object = map[string]any
 
 func reply(mux *http.ServeMux, pattern string, body func(*http.Request) any) {
@@ -124,20 +149,21 @@ func (e *Engine) api() http.Handler {
 	if e.Connector == engine.SGLang {
 		owner = "sglang"
 		// There is no model_path, from which a router would download a tokenizer.
-		info := func(*http.Request) any { return object{"served_model_name": Model, "dp_size": e.DP} }
+		info := func(*http.Request) any { return object{"served_model_name": e.Model, "dp_size": e.DP} }
 		reply(mux, "GET /server_info", info)
 		reply(mux, "GET /model_info", info)
 	} else {
 		reply(mux, "GET /version", func(*http.Request) any { return object{"version": "0"} })
 	}
 	reply(mux, "GET /health", func(*http.Request) any {
+		time.Sleep(e.HealthTime)
 		if e.Unhealthy.Load() {
 			return errors.New("unhealthy")
 		}
 		return object{}
 	})
 	reply(mux, "GET /v1/models", func(*http.Request) any {
-		return object{"object": "list", "data": []object{{"id": Model, "object": "model", "owned_by": owner}}}
+		return object{"object": "list", "data": []object{{"id": e.Model, "object": "model", "owned_by": owner}}}
 	})
 	reply(mux, "GET /served", func(*http.Request) any { return e.served.Load() })
 	reply(mux, "POST /v1/completions", e.complete)
@@ -155,12 +181,15 @@ func Served(url string) int {
 }
 
 type leg struct {
+	Model    string `json:"model"`
 	Host     string `json:"bootstrap_host"`
 	Port     int    `json:"bootstrap_port"`
 	Room     int64  `json:"bootstrap_room"`
 	Transfer struct {
 		EngineID  string `json:"remote_engine_id"`
 		Bootstrap string `json:"remote_bootstrap_addr"`
+		// Weights stands in for NIXL's compatibility hash.
+		Weights string `json:"weights"`
 	} `json:"kv_transfer_params"`
 }
 
@@ -170,10 +199,14 @@ func (e *Engine) complete(r *http.Request) any {
 		return err
 	}
 	e.served.Add(1)
+	if l.Model != "" && l.Model != e.Model {
+		e.wrong.Add(1)
+		return fmt.Errorf("a request for %s has reached an engine of %s", l.Model, e.Model)
+	}
 	time.Sleep(requestTime)
-	answer := object{"object": "text_completion", "model": Model, "choices": []object{{"index": 0, "text": string(e.Role)}}}
+	answer := object{"object": "text_completion", "model": e.Model, "choices": []object{{"index": 0, "text": string(e.Role)}}}
 	if e.Role != engine.Decode {
-		answer["kv_transfer_params"] = object{"remote_engine_id": e.id}
+		answer["kv_transfer_params"] = object{"remote_engine_id": e.id, "weights": e.weights()}
 	} else if err := e.findProducer(r.Context(), l); err != nil {
 		return fmt.Errorf("the decoder cannot find the request's KV: %w", err)
 	}
@@ -183,8 +216,7 @@ func (e *Engine) complete(r *http.Request) any {
 func (e *Engine) findProducer(ctx context.Context, l leg) error {
 	switch {
 	case e.Connector == engine.SGLang && l.Room != 0:
-		_, err := testkit.Get(ctx, "http://"+net.JoinHostPort(l.Host, strconv.Itoa(l.Port))+"/health")
-		return err
+		return e.askWeights(ctx, "http://"+net.JoinHostPort(l.Host, strconv.Itoa(l.Port)))
 	case e.Connector == engine.Mooncake && l.Transfer.Bootstrap != "":
 		var byDP map[int]struct {
 			EngineID string `json:"engine_id"`
@@ -194,16 +226,38 @@ func (e *Engine) findProducer(ctx context.Context, l leg) error {
 		if err == nil && byDP[0].EngineID != l.Transfer.EngineID {
 			err = fmt.Errorf("the engine id %q is not the producer's", l.Transfer.EngineID)
 		}
-		return err
+		if err != nil {
+			return err
+		}
+		return e.askWeights(ctx, l.Transfer.Bootstrap)
 	case e.Connector == engine.NIXL && l.Transfer.EngineID != "":
-		return nil
+		return e.checkWeights(l.Transfer.Weights)
 	default:
 		return errors.New("the request does not name its producer")
 	}
 }
 
+// askWeights goes on when the router hangs up, so that no wrong pair goes uncounted.
+func (e *Engine) askWeights(ctx context.Context, bootstrap string) error {
+	var weights string
+	body, err := testkit.Get(context.WithoutCancel(ctx), bootstrap+"/weights")
+	if err := cmp.Or(err, json.Unmarshal([]byte(body), &weights)); err != nil {
+		return err
+	}
+	return e.checkWeights(weights)
+}
+
+func (e *Engine) checkWeights(producers string) error {
+	if producers == e.weights() {
+		return nil
+	}
+	e.wrong.Add(1)
+	return fmt.Errorf("a wrong pair: the producer has %s, and the decoder %s", producers, e.weights())
+}
+
 func (e *Engine) bootstrap() http.Handler {
 	mux := http.NewServeMux()
+	reply(mux, "GET /weights", func(*http.Request) any { return e.weights() })
 	reply(mux, "GET /health", func(*http.Request) any { return "OK" })
 	reply(mux, "GET /route", func(r *http.Request) any {
 		if dp, _ := strconv.Atoi(r.FormValue("prefill_dp_rank")); dp >= 0 {

@@ -1,6 +1,7 @@
 package enginetest
 
 import (
+	"cmp"
 	"slices"
 	"testing"
 
@@ -72,7 +73,10 @@ func After(old *engine.Summary) func(*engine.Summary) bool {
 
 // Flags are the agent's flags for a stand-in.
 func (o Options) Flags() []string {
-	flags := []string{"--role", string(o.Role), "--model", Model, "--connector", string(o.Connector), "--endpoint", o.URL()}
+	flags := []string{"--role", string(o.Role), "--model", cmp.Or(o.Model, Model), "--connector", string(o.Connector), "--endpoint", o.URL()}
+	if o.Revision != "" {
+		flags = append(flags, "--revision", o.Revision)
+	}
 	switch {
 	case o.BootstrapPort == 0:
 		return append(flags, "--workerless")
