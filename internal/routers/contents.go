@@ -5,9 +5,8 @@ type Contents struct {
 	Workers []Listed
 	// Feed is the Listed.Feed of the workers that this feed adds.
 	Feed string
-	// MixesModels says that the router picks a prefill and a decode whatever model a
-	// request names, and MixesRegular that it picks a regular worker in that way.
-	MixesModels, MixesRegular bool
+	// MixesModels says that the router picks its workers whatever model a request names.
+	MixesModels bool
 	// PairsBoth says that a worker of role both can be either side of a pair.
 	PairsBoth bool
 	Labels    LabelSupport

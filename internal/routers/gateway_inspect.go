@@ -27,8 +27,8 @@ func (g *gateway) Inspect(ctx context.Context, scope *Scope) (Contents, error) {
 	if err != nil {
 		return Contents{}, err
 	}
-	// vllm-router looks at the model only to choose between its regular and its P/D workers.
-	contents := Contents{Feed: g.Owner + scope.mark, MixesModels: g.vllm || g.routers == 1, MixesRegular: g.routers == 1, Check: checkURL}
+	// Only sglang-router without --enable-igw ignores the model that a request names.
+	contents := Contents{Feed: g.Owner + scope.mark, MixesModels: g.routers == 1, Check: checkURL}
 	if g.vllm || g.routers > 0 {
 		contents.Labels = LabelsIgnored
 	}
@@ -89,7 +89,7 @@ func (g *gateway) warningFor(t Target, present []listedWorker) error {
 	case slices.ContainsFunc(present, func(w listedWorker) bool { return !w.mine }):
 		return fmt.Errorf("the router has %s from someone else, so it will not follow restarts or drains: remove it there", t.URL)
 	case g.vllm && len(present) > 0 && present[0].Model == unknownModel && !g.namesModel(t):
-		return fmt.Errorf("vllm-router could not ask %s for its model, and sends it no request that names one: if it has an API key, give --worker-api-key", t.URL)
+		return fmt.Errorf("vllm-router could not ask %s for its model, so it may not pair it: if it has an API key, give --worker-api-key", t.URL)
 	case t.Connector != engine.Mooncake || t.Role != engine.Prefill:
 		return nil
 	case g.vllm:

@@ -46,7 +46,7 @@ func (p *pairer) step(live []engine.Summary, router Contents) choice {
 }
 
 func TestWhatIsFed(t *testing.T) {
-	mixing, llmd := Contents{MixesModels: true, MixesRegular: true}, Contents{MixesModels: true, PairsBoth: true}
+	mixing, llmd := Contents{MixesModels: true}, Contents{MixesModels: true, PairsBoth: true}
 	// In a fleet, +name is in the router, and !name is there by hand.
 	for name, test := range map[string]struct {
 		router               Contents

@@ -78,7 +78,7 @@ func (r *rules) failures(a, b *engine.Spec) []engine.Mismatch {
 func (r *rules) check(a, b *engine.Spec) []engine.Mismatch {
 	sameModel, regular := a.Model.Name == b.Model.Name, !r.pairs(a.Role) && !r.pairs(b.Role)
 	switch {
-	case !sameModel && (regular && r.MixesRegular || r.meet(a.Role, b.Role) && r.MixesModels):
+	case !sameModel && r.MixesModels && (regular || r.meet(a.Role, b.Role)):
 		return []engine.Mismatch{{Code: plan.ModelMismatch, Detail: "the router would mix the models " +
 			strconv.Quote(a.Model.Name) + " and " + strconv.Quote(b.Model.Name) + ", so each needs a router of its own, and a feed with --model"}}
 	case !sameModel || !r.meet(a.Role, b.Role):

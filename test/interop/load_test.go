@@ -50,9 +50,13 @@ func underLoad(router string, action func(*load)) (l *load) {
 	return l
 }
 
+func completion() object {
+	return object{"model": enginetest.Model, "prompt": "hello", "max_tokens": 8}
+}
+
 // complete succeeds only on the answer of a decoder, which has checked its leg.
 func complete(router string) error {
-	status, reply := testkit.Send(context.Background(), http.MethodPost, router+"/v1/completions", object{"model": enginetest.Model, "prompt": "hello", "max_tokens": 8})
+	status, reply := testkit.Send(context.Background(), http.MethodPost, router+"/v1/completions", completion())
 	if status != http.StatusOK || !strings.Contains(reply, `"decode"`) {
 		return fmt.Errorf("%d %.300s", status, reply)
 	}

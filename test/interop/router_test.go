@@ -29,17 +29,29 @@ type routerCase struct {
 	dp         int
 }
 
+func sglangRouter() routerCase {
+	return routerCase{"sglang-router", "sglang-router", []string{"python", "-m", "sglang_router.launch_router", "--pd-disaggregation"}, engine.SGLang, 1}
+}
+
+func vllmRouter() routerCase {
+	return routerCase{"vllm-router", "vllm-router", []string{"vllm-router", "--enable-igw"}, engine.NIXL, 1}
+}
+
+func smg(flags ...string) routerCase {
+	// By module, as sglang-router installs a script named smg too.
+	command := []string{"python", "-m", "smg.cli", "launch", "--pd-disaggregation", "--disable-tokenizer-autoload"}
+	return routerCase{"smg" + strings.ReplaceAll(strings.Join(flags, ""), "--", "-"), "smg", append(command, flags...), engine.SGLang, 1}
+}
+
+// noRetries turns off what would hide a slow feed.
+func noRetries() []string { return []string{"--disable-retries", "--disable-circuit-breaker"} }
+
 func TestRoutersFollowTheFleet(t *testing.T) {
 	t.Parallel()
-	// By module, as sglang-router installs a script named smg too.
-	smg := []string{"python", "-m", "smg.cli", "launch", "--pd-disaggregation", "--disable-tokenizer-autoload"}
-	for _, c := range []routerCase{
-		{"sglang-router", "sglang-router", []string{"python", "-m", "sglang_router.launch_router", "--pd-disaggregation"}, engine.SGLang, 1},
-		{"vllm-router", "vllm-router", []string{"vllm-router", "--enable-igw"}, engine.NIXL, 1},
-		{"smg", "smg", smg, engine.SGLang, 1},
-		{"smg-dp-aware", "smg", append(slices.Clone(smg), "--dp-aware"), engine.SGLang, 2},
-		{"smg-mooncake", "smg", smg, engine.Mooncake, 1},
-	} {
+	dpAware, mooncake := smg("--dp-aware"), smg()
+	dpAware.dp = 2
+	mooncake.name, mooncake.connector = "smg-mooncake", engine.Mooncake
+	for _, c := range []routerCase{sglangRouter(), vllmRouter(), smg(), dpAware, mooncake} {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()
 			d := deploy(t, c)
@@ -88,14 +100,13 @@ func deploy(t *testing.T, c routerCase) *deployment {
 	return d
 }
 
-// startRouter turns off the router's retries and circuit breaker, which would hide a slow feed.
 func (d *deployment) startRouter() {
-	d.router = startRouter(d.t, d.port, slices.Concat(d.command, []string{"--policy", "random", "--disable-retries", "--disable-circuit-breaker"}))
+	d.router = startRouter(d.t, d.port, slices.Concat(d.command, []string{"--policy", "random"}, noRetries()))
 }
 
-func startRouter(t *testing.T, port int, command []string) *testkit.Child {
+func startRouter(t *testing.T, port int, command []string, env ...string) *testkit.Child {
 	// A router that looks for a tokenizer finds only its own port.
-	env := []string{"HF_ENDPOINT=http://" + testkit.Address(port), "HF_HUB_OFFLINE=1", "TOKIO_WORKER_THREADS=2"}
+	env = append(env, "HF_ENDPOINT=http://"+testkit.Address(port), "HF_HUB_OFFLINE=1", "TOKIO_WORKER_THREADS=2")
 	p := testkit.Run(t, env, slices.Concat([]string{installed(t, ".venv/bin/"+command[0])}, command[1:], []string{
 		"--host", "127.0.0.1", "--port", strconv.Itoa(port),
 		"--prometheus-host", "127.0.0.1", "--prometheus-port", strconv.Itoa(testkit.FreePort(t)),
