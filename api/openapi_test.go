@@ -34,7 +34,7 @@ func TestOpenAPIMatchesRealExchanges(t *testing.T) {
 	c := loadContract(t)
 	var stories sync.WaitGroup
 	for name, story := range map[string]func(*witness){
-		"a fleet's life": (*witness).life, "pairing": (*witness).pairing, "access": (*witness).access,
+		"a fleet's life": (*witness).life, "an agent": (*witness).agent, "pairing": (*witness).pairing, "access": (*witness).access,
 		"limits": (*witness).limits, "an outage of etcd": (*witness).outage,
 	} {
 		stories.Go(func() { t.Run(name, func(t *testing.T) { story(&witness{t: t, contract: c}) }) })
@@ -207,6 +207,26 @@ func (w *witness) life() {
 		}
 	}
 	w.want(410, "lookup", "lapses", nil)
+}
+
+func (w *witness) agent() {
+	w.url = registrytest.Start(w.t, registrytest.Options{}).URL
+	starting := jsonObject{"boot_id": uuid.NewString(), "lease": uuid.NewString(), "provisional": true, "ready": false, "unready_reason": "starting", "warnings": []string{"slow"}}
+	w.want(200, "register", "p", starting)
+	w.want(409, "plan", "?producer=p&consumer=p", nil)
+	w.want(204, "release", fmt.Sprint(starting["lease"], "?scope=boot&exit_code=143&signal=SIGTERM"), nil)
+	w.want(200, "history", "p", nil)
+
+	watched := w.boot("prefill", 1, 1, jsonObject{"watches_work": true})
+	w.want(200, "register", "p", watched)
+	w.want(200, "register", "later", w.boot("prefill", 1, 1, jsonObject{"endpoint": watched["endpoint"]}))
+	w.want(200, "drain", "p", nil)
+	var renewed engine.Renewed
+	_, body := w.try("renew", watched["lease"].(string), nil)
+	if err := json.Unmarshal(body, &renewed); err != nil {
+		w.t.Error(err)
+	}
+	w.want(200, "register", "p", w.with(watched, jsonObject{"idle_for_drain": renewed.DrainingSince}))
 }
 
 func (w *witness) wantNotModified(operation, target string) {

@@ -12,6 +12,11 @@ func (s *Server) plan(c *call) error {
 	if err != nil {
 		return err
 	}
+	for _, e := range pair {
+		if known := e.Summary(); known.Role == "" || known.Model.Name == "" {
+			return engine.Errorf(engine.CodeIncomplete, "%s is starting, and its role and model are not known yet: wait for it", known.Name)
+		}
+	}
 	return s.reply(c, plan.New(&pair[0].Summary().Spec, &pair[1].Summary().Spec))
 }
 

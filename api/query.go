@@ -96,6 +96,18 @@ func (q *query) rank(axis string, absent int) int {
 	return int(n)
 }
 
+func (q *query) exitCode() *int {
+	value := q.text("exit_code")
+	if value == "" {
+		return nil
+	}
+	n, err := strconv.Atoi(value)
+	if err != nil {
+		q.reject("exit_code", value, "a whole number")
+	}
+	return &n
+}
+
 func (q *query) consistency() registry.Consistency {
 	return q.choice("consistency", "fresh", "cached") == "cached"
 }

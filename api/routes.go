@@ -33,7 +33,7 @@ func (s *Server) routes() []route {
 	return []route{
 		{http.MethodPut, named, "register", Worker, "", s.register},
 		{http.MethodPost, ns + "/leases/:lease/renew", "renew", Worker, "", s.renew},
-		{http.MethodDelete, ns + "/leases/:lease", "release", Worker, "reason", s.release},
+		{http.MethodDelete, ns + "/leases/:lease", "release", Worker, "reason scope exit_code signal", s.release},
 		{http.MethodPut, named + "/drain", "drain", Worker, "", s.drain},
 		{http.MethodDelete, named + "/drain", "undrain", Worker, "", s.undrain},
 		{http.MethodDelete, named, "evict", Admin, "boot_id", s.evict},

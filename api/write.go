@@ -62,10 +62,20 @@ func (s *Server) renew(c *call) error {
 func (s *Server) release(c *call) error {
 	lease, err := engine.ParseUUID("the lease", c.Param("lease"))
 	reason := c.query.choice("reason", engine.ReasonStopped, engine.ReasonCrashed)
+	exit := engine.Exit{Reason: reason, Code: c.query.exitCode(), Signal: c.query.text("signal")}
+	wholeBoot := c.query.choice("scope", "lease", "boot") == "boot"
 	if err := cmp.Or(err, c.query.err); err != nil {
 		return err
 	}
-	if err := s.registry.Release(c.detachedContext(), c.namespace, lease, reason == engine.ReasonCrashed); err != nil {
+	switch {
+	case wholeBoot || reason == engine.ReasonCrashed:
+		err = s.registry.EndBoot(c.detachedContext(), c.namespace, lease, exit)
+	case exit.Code != nil || exit.Signal != "":
+		err = engine.Errorf(engine.CodeInvalid, "exit_code and signal describe the end of a boot: add scope=boot, or leave them out")
+	default:
+		err = s.registry.Release(c.detachedContext(), c.namespace, lease, false)
+	}
+	if err != nil {
 		return err
 	}
 	return c.NoContent(http.StatusNoContent)

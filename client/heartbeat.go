@@ -56,6 +56,7 @@ func (r *Registration) renew(interval time.Duration) bool {
 		return false
 	case r.dirty && renewed.Seq <= r.wanted.Seq: // keepPublished is already sending the newer data.
 	case renewed.Seq == r.wanted.Seq:
+		r.status.DrainingSince = renewed.DrainingSince
 		r.report(nil)
 	default:
 		// The registry ignores a lower seq than it has, which happens when a
@@ -133,7 +134,7 @@ func (r *Registration) acknowledge(sent engine.Registration, registered *engine.
 	r.accepted, r.dirty = &sent, sent.Seq != r.wanted.Seq
 	r.publishes++
 	r.ttl = time.Duration(max(registered.TTLSeconds, engine.MinTTL)) * time.Second
-	r.status.Engine = registered.Engine
+	r.status.Engine, r.status.DrainingSince = registered.Engine, registered.Engine.DrainingSince()
 	r.report(nil)
 }
 

@@ -58,6 +58,8 @@ type RegistrationStatus struct {
 	Held bool
 	// Err is why it did not.
 	Err error
+	// DrainingSince is when the engine was drained or cordoned, as of the last renewal. It is zero if it is neither.
+	DrainingSince time.Time
 }
 
 // Register publishes r under name and keeps it published. It makes up the boot
@@ -165,6 +167,21 @@ func (r *Registration) SetReady(ctx context.Context, ready bool) error {
 	return r.await(ctx, r.update(func(w *engine.Registration) { w.Ready = &ready }), nil)
 }
 
+// Update replaces all that the lease declares, in one step, and waits as SetWorkers does. The
+// ids, the generation, seq and the TTL stay. The spec may change only while it is provisional.
+func (r *Registration) Update(ctx context.Context, next engine.Registration) error {
+	next.BootID, next.Lease = r.bootID, r.lease
+	next, err := checkedCopy(next)
+	if err != nil {
+		return err
+	}
+	seq := r.update(func(w *engine.Registration) {
+		next.Generation, next.Seq, next.TTLSeconds = w.Generation, w.Seq, w.TTLSeconds
+		*w = next
+	})
+	return r.await(ctx, seq, next.Workers)
+}
+
 func (r *Registration) update(change func(*engine.Registration)) (seq int64) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -213,6 +230,15 @@ func (r *Registration) CloseCrashed(ctx context.Context) error {
 	return r.release(ctx, engine.ReasonCrashed)
 }
 
+// CloseBoot is Close for a process that saw the engine exit. It ends the whole
+// boot at once, and the history records how.
+func (r *Registration) CloseBoot(ctx context.Context, exit engine.Exit) error {
+	if !r.stop() {
+		return nil
+	}
+	return r.client.EndBoot(ctx, r.lease, exit)
+}
+
 // Abandon stops renewing and tells the registry nothing. The lease lapses, and
 // the same boot may return.
 func (r *Registration) Abandon() {
@@ -221,10 +247,15 @@ func (r *Registration) Abandon() {
 }
 
 func (r *Registration) release(ctx context.Context, reason string) error {
-	ended := r.Err() != nil
-	r.Abandon()
-	if ended {
+	if !r.stop() {
 		return nil
 	}
 	return r.client.Release(ctx, r.lease, reason)
+}
+
+// stop is Abandon, and reports whether there is still a lease to release.
+func (r *Registration) stop() (held bool) {
+	held = r.Err() == nil
+	r.Abandon()
+	return held
 }

@@ -293,3 +293,29 @@ func TestTheNewestBootWinsAfterAWipe(t *testing.T) {
 	s := awaitState(t, wiped, "p", engine.Ready)
 	equal(t, "the winner", []any{s.BootID, s.Generation}, []any{newer.BootID(), generation})
 }
+
+func TestAnAgentsLeaseFollowsAnEngineFromStartToExit(t *testing.T) {
+	t.Parallel()
+	c := must(client.New(client.Options{Namespace: uuid.NewString()}))(t)
+	defer c.Close()
+	reg := must(c.Register(t.Context(), "p", engine.Registration{Provisional: true, TTLSeconds: 3}))(t)
+	defer reg.Abandon()
+	awaitState(t, c, "p", engine.Incomplete)
+	if err := reg.Update(t.Context(), newBoot(engine.Prefill, 1, 0)); err != nil {
+		t.Fatal(err)
+	}
+	if e := reg.Status().Engine; e.State != engine.Ready || e.BootID != reg.BootID() {
+		t.Fatalf("after the update: %+v", e)
+	}
+
+	drained := must(c.Drain(t.Context(), "p", engine.DrainRequest{}))(t)
+	testkit.Eventually(t, "a renewal tells of the drain", func() bool { return reg.Status().DrainingSince.Equal(drained.Drain.At) })
+
+	if err := reg.CloseBoot(t.Context(), engine.Exit{Reason: engine.ReasonCrashed, Code: new(137), Signal: "SIGKILL"}); err != nil {
+		t.Fatal(err)
+	}
+	history, _, err := c.History(t.Context(), "p")
+	if err != nil || history.Boots[0].Signal != "SIGKILL" || *history.Boots[0].ExitCode != 137 {
+		t.Errorf("the history: %+v, %v", history, err)
+	}
+}

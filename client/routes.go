@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"strconv"
 	"time"
 
 	"github.com/go-json-experiment/json"
@@ -54,6 +55,16 @@ func (c *Client) leaseRequest(method, lease, rest string) request {
 func (c *Client) Release(ctx context.Context, lease, reason string) error {
 	req := c.leaseRequest(http.MethodDelete, lease, "")
 	req.query = nonEmpty("reason", reason)
+	return c.do(ctx, req).err
+}
+
+// EndBoot ends the whole boot that a lease belongs to, and records how.
+func (c *Client) EndBoot(ctx context.Context, lease string, exit engine.Exit) error {
+	req := c.leaseRequest(http.MethodDelete, lease, "")
+	req.query = nonEmpty("scope", "boot", "reason", exit.Reason, "signal", exit.Signal)
+	if exit.Code != nil {
+		req.query.Set("exit_code", strconv.Itoa(*exit.Code))
+	}
 	return c.do(ctx, req).err
 }
 

@@ -13,15 +13,17 @@ const (
 	maxLabels     = 64
 	maxFeatures   = 64
 	maxExtraBytes = 16 << 10
-	maxReason     = 512
 	maxCount      = 1 << 20
 )
 
 // normalize brings a spec to the one form in which two of them are compared.
-func (s *Spec) normalize(limits Limits) (err error) {
-	s.Role, err = ParseRole("role", string(s.Role))
-	if err != nil {
-		return err
+// A provisional one may lack its role and its model's name.
+func (s *Spec) normalize(limits Limits, provisional bool) (err error) {
+	if s.Role != "" || !provisional {
+		s.Role, err = ParseRole("role", string(s.Role))
+		if err != nil {
+			return err
+		}
 	}
 	given := string(s.Connector)
 	s.Connector = cmp.Or(Connector(strings.ToLower(strings.TrimSpace(given))), Generic)
@@ -43,11 +45,11 @@ func (s *Spec) normalize(limits Limits) (err error) {
 			return err
 		}
 	}
-	return cmp.Or(s.checkModel(), s.normalizeParallel(limits), s.normalizeLabels(), s.normalizeFeatures(), s.normalizeExtra())
+	return cmp.Or(s.checkModel(provisional), s.normalizeParallel(limits), s.normalizeLabels(), s.normalizeFeatures(), s.normalizeExtra())
 }
 
-func (s *Spec) checkModel() error {
-	if strings.TrimSpace(s.Model.Name) == "" {
+func (s *Spec) checkModel(provisional bool) error {
+	if strings.TrimSpace(s.Model.Name) == "" && !provisional {
 		return invalid("model.name", s.Model.Name, "it is required")
 	}
 	return cmp.Or(

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"strings"
+	"time"
 )
 
 // The bounds of a lease's TTL, in seconds. etcd grants nothing under 2.
@@ -11,6 +12,14 @@ const (
 	MinTTL     = 2
 	DefaultTTL = 10
 	MaxTTL     = 300
+)
+
+// The bounds of the texts in a summary.
+const (
+	// MaxReason is the length of a reason or a warning.
+	MaxReason = 512
+	// MaxWarnings is how many warnings a lease may have, and how many of all leases' a summary shows.
+	MaxWarnings = 8
 )
 
 const (
@@ -32,6 +41,18 @@ type Registration struct {
 	Seq int64 `json:"seq,omitzero"`
 	// Ready is true when nil.
 	Ready *bool `json:"ready,omitzero"`
+	// UnreadyReason becomes the summary's reason while Ready is false.
+	UnreadyReason string `json:"unready_reason,omitzero"`
+	// Warnings join the summary's for as long as the lease lives.
+	Warnings []string `json:"warnings,omitempty"`
+	// WatchesWork promises that the holder sets IdleForDrain when a draining engine has no work left.
+	WatchesWork bool `json:"watches_work,omitzero"`
+	// IdleForDrain is the DrainingSince of the drain that the engine has finished its work for.
+	IdleForDrain time.Time `json:"idle_for_drain,omitzero"`
+	// Provisional makes the spec a suggestion, which may lack a role and a model and has no
+	// workers. It stands until a registration without the mark fixes the boot's spec, and
+	// never conflicts with that one. A boot is incomplete while all its leases are provisional.
+	Provisional bool `json:"provisional,omitzero"`
 	Spec
 	Workers []Worker `json:"workers,omitempty"`
 }
@@ -79,14 +100,34 @@ func (r *Registration) Normalize(limits Limits) (err error) {
 		checkRange("ttl_seconds", r.TTLSeconds, MinTTL, MaxTTL),
 		checkRange("generation", r.Generation, 0, maxExact),
 		checkRange("seq", r.Seq, 0, maxExact),
-		r.normalize(limits),
+		r.normalizeStatus(),
+		r.normalize(limits, r.Provisional),
 	); err != nil {
 		return err
 	}
 	return r.normalizeWorkers(limits)
 }
 
+func (r *Registration) normalizeStatus() error {
+	r.UnreadyReason = strings.TrimSpace(r.UnreadyReason)
+	if r.UnreadyReason == ReasonEndpointTaken {
+		return invalid("unready_reason", r.UnreadyReason, "only the registry gives that reason")
+	}
+	if len(r.Warnings) > MaxWarnings {
+		return Errorf(CodeInvalid, "warnings has %d entries: want at most %d", len(r.Warnings), MaxWarnings)
+	}
+	for _, warning := range r.Warnings {
+		if err := checkLength("an entry of warnings", warning, MaxReason); err != nil {
+			return err
+		}
+	}
+	return checkLength("unready_reason", r.UnreadyReason, MaxReason)
+}
+
 func (r *Registration) normalizeWorkers(limits Limits) error {
+	if r.Provisional && len(r.Workers) > 0 {
+		return invalid("provisional", true, "ranks need a fixed spec, but workers has %d", len(r.Workers))
+	}
 	if len(r.Workers) > limits.Workers {
 		return Errorf(CodeTooLarge, "workers has %d entries, over the limit of %d", len(r.Workers), limits.Workers)
 	}
@@ -181,7 +222,7 @@ func (d *DrainRequest) Normalize() (err error) {
 		}
 	}
 	d.Reason = strings.TrimSpace(d.Reason)
-	return checkLength("reason", d.Reason, maxReason)
+	return checkLength("reason", d.Reason, MaxReason)
 }
 
 func checkRange[N int | int64](field string, n, least, most N) error {

@@ -28,6 +28,8 @@ type Registered struct {
 type Renewed struct {
 	TTLSeconds int   `json:"ttl_seconds"`
 	Seq        int64 `json:"seq"`
+	// DrainingSince is the summary's, by which an agent learns of a drain without polling.
+	DrainingSince time.Time `json:"draining_since,omitzero"`
 }
 
 // List is a namespace's engines, by name.

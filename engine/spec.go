@@ -40,8 +40,8 @@ func Connectors() []Connector {
 	return []Connector{Generic, NIXL, NIXLPush, Mooncake, FlagCX, Ascend, AscendLayerwise, SGLang}
 }
 
-// Spec describes a boot. It is fixed for the boot's life, and every process of
-// the boot must send the same one.
+// Spec describes a boot. The first registration that is not provisional fixes it
+// for the boot's life, and every such registration must send the same one.
 type Spec struct {
 	Role      Role      `json:"role"`
 	Connector Connector `json:"connector,omitzero"`

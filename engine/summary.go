@@ -28,6 +28,17 @@ const (
 	ReasonSuperseded = "superseded"
 	// ReasonEndpointTaken means that a later boot under another name has the same endpoint.
 	ReasonEndpointTaken = "endpoint_taken"
+	// ReasonStarting means that the engine has not been ready yet.
+	ReasonStarting = "starting"
+)
+
+// Work says whether a draining engine still has requests to finish or KV to hand over.
+type Work string
+
+// The values of a summary's Work.
+const (
+	Busy Work = "busy"
+	Idle Work = "idle"
 )
 
 // WarningEngineIDReused says that a boot uses an earlier boot's engine id, so
@@ -53,6 +64,12 @@ type Summary struct {
 	Drain        *Drain    `json:"drain,omitzero"`
 	// Cordon is set, in any state, while one of the engine's hosts is cordoned.
 	Cordon *Cordon `json:"cordon,omitzero"`
+	// Work is set under a drain or a cordon, if an agent watches the engine's work.
+	Work Work `json:"work,omitzero"`
+	// EndpointHolder names the engine that has taken this one's endpoint.
+	EndpointHolder string `json:"endpoint_holder,omitzero"`
+	// Provisional says that the spec is only what is known so far.
+	Provisional bool `json:"provisional,omitzero"`
 	Spec
 	Replicas []Replica `json:"replicas"`
 	// Hosts are the distinct hosts of the workers, sorted.
@@ -66,6 +83,17 @@ func (s *Summary) EndedForGood() bool { return s.State == Down && s.Reason != Re
 // EndpointTaken reports whether the engine is unready because a later boot,
 // under another name, has its endpoint.
 func (s *Summary) EndpointTaken() bool { return s.State == Unready && s.Reason == ReasonEndpointTaken }
+
+// DrainingSince returns when the engine was last drained or cordoned, or zero if it is neither.
+func (s *Summary) DrainingSince() (since time.Time) {
+	if s.Drain != nil {
+		since = s.Drain.At
+	}
+	if s.Cordon != nil && s.Cordon.At.After(since) {
+		since = s.Cordon.At
+	}
+	return since
+}
 
 // Replica is the first worker of one DP rank.
 type Replica struct {
@@ -87,13 +115,18 @@ type Drain struct {
 
 // Boot is one run of an engine, from start to end, in the name's history.
 type Boot struct {
-	BootID     string    `json:"boot_id"`
-	Generation int64     `json:"generation"`
-	Hosts      []string  `json:"hosts"`
-	EngineIDs  []string  `json:"engine_ids,omitempty"`
-	StartedAt  time.Time `json:"started_at"`
+	BootID     string   `json:"boot_id"`
+	Generation int64    `json:"generation"`
+	Hosts      []string `json:"hosts"`
+	EngineIDs  []string `json:"engine_ids,omitempty"`
+	// Revision is the model's.
+	Revision  string    `json:"revision,omitzero"`
+	StartedAt time.Time `json:"started_at"`
 	// EndedAt and Reason are zero while the boot lives.
 	EndedAt      time.Time `json:"ended_at,omitzero"`
 	Reason       string    `json:"reason,omitzero"`
 	SupersededBy string    `json:"superseded_by,omitzero"`
+	// ExitCode and Signal are those of the boot's Exit, where an agent saw it.
+	ExitCode *int   `json:"exit_code,omitzero"`
+	Signal   string `json:"signal,omitzero"`
 }

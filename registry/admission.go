@@ -37,7 +37,7 @@ func (p *pendingRegistration) check(s *view.EtcdState, e *view.Entry) (old *stor
 	return old, p.checkQuotas(s, e, old)
 }
 
-// checkBoot refuses a boot that has ended or been replaced, or whose spec has changed.
+// checkBoot refuses a boot that has ended or been replaced, or whose fixed spec has changed.
 func (p *pendingRegistration) checkBoot(b *view.Boot) error {
 	reg := p.reg
 	switch {
@@ -48,6 +48,7 @@ func (p *pendingRegistration) checkBoot(b *view.Boot) error {
 		}
 	case b.Summary.EndedForGood():
 		return down(b)
+	case reg.Provisional || b.Record.Provisional:
 	case !reflect.DeepEqual(&b.Record.Spec, &reg.Spec):
 		if stored, sent := store.Marshal(&b.Record.Spec), store.Marshal(&reg.Spec); !bytes.Equal(stored, sent) {
 			return engine.Errorf(engine.CodeSpecConflict, "boot %s of %s has another spec: %s. Every process of a boot sends the same spec; a changed engine needs a new boot_id",

@@ -73,7 +73,7 @@ func (r *rig) readAll() map[string]reading {
 	for _, b := range boots {
 		one := reading{History: r.History(b)}
 		r.check(json.Unmarshal(b.JSON(), &one.Summary))
-		if b.Summary().State != engine.Down {
+		if b.Summary().State != engine.Down && !b.Summary().Provisional {
 			one.Workers = r.workers(b.Summary().Name)
 		}
 		all[b.Summary().Name] = one
@@ -109,7 +109,10 @@ func TestEveryStoredFormatOpens(t *testing.T) {
 			r.check(err)
 			var read map[string]reading
 			r.check(json.Unmarshal(got, &read))
-			if diff := cmp.Diff(s.Read, read); diff != "" || len(read) != 3 {
+			for _, e := range s.Read { // Builds of format 1 stored it, but left it out of the history.
+				e.History.Boots[0].Revision = e.Summary.Model.Revision
+			}
+			if diff := cmp.Diff(s.Read, read); diff != "" || len(read) < 3 {
 				t.Errorf("%d engines, with these differences: %s", len(read), diff)
 			}
 			if renewed, err := r.Renew(t.Context(), "default", storedLease); err != nil || renewed.Seq != 7 {
@@ -146,6 +149,11 @@ func record(r *rig, file string) {
 	r.check(err)
 	r.check(r.try("evicted", boot(2, 0)))
 	r.check(r.Evict(r.t.Context(), "default", "evicted", ""))
+	crashed, starting := boot(4, 0), boot(5, 0)
+	starting.Workers, starting.Provisional, starting.Warnings = nil, true, []string{"slow"}
+	r.check(r.try("starting", crashed))
+	r.check(r.EndBoot(r.t.Context(), "default", crashed.Lease, engine.Exit{Reason: engine.ReasonCrashed, Code: new(137), Signal: "SIGKILL"}))
+	r.check(r.try("starting", starting))
 	all, err := r.conn.KV.Get(r.t.Context(), "/", clientv3.WithPrefix())
 	r.check(err)
 	s := stored{Read: r.readAll()}

@@ -47,6 +47,9 @@ func (r *Registry) Handshake(ctx context.Context, namespace string, h Handshake,
 		if asker == nil {
 			return selection{}, topic{namespace: namespace, name: h.Asker}, unknown(self)
 		}
+		if asker.Summary.Provisional {
+			return selection{}, topic{namespace: namespace, name: h.Asker}, incomplete(asker)
+		}
 		key := cache.Key{Group: peer.CacheGroup, Rank: h.Rank, Side: h.Side}
 		key.Rank.DP, err = h.peerDP(peer)
 		if err != nil {

@@ -40,7 +40,11 @@ func successorRecord(b *view.Boot, next engine.Boot, spec engine.Spec, retention
 // historyEntry describes b as its history does.
 func historyEntry(b *view.Boot) engine.Boot {
 	a := b.Record.Boot
+	a.Revision = b.Summary.Model.Revision
 	a.Hosts = view.Distinct(slices.Concat(a.Hosts, b.Hosts))
+	if len(a.Hosts) == 0 { // It has no workers, but its endpoint says where it ran.
+		a.Hosts = b.AllHosts
+	}
 	a.EngineIDs = view.Distinct(slices.Concat(a.EngineIDs, b.EngineIDs))
 	if b.Summary.State == engine.Down {
 		a.EndedAt, a.Reason = b.DownAt, b.Summary.Reason

@@ -49,6 +49,12 @@ func down(b *view.Boot) error {
 
 func incomplete(b *view.Boot) error {
 	s := &b.Summary
+	switch {
+	case s.Provisional:
+		return engine.Errorf(engine.CodeIncomplete, "%s is starting, and its spec is not known yet: wait for it", s.Name)
+	case len(s.Missing) == 0:
+		return engine.Errorf(engine.CodeIncomplete, "%s has lost the lease of the process that registered its spec: check that process, or wait for it with wait=", s.Name)
+	}
 	err := engine.Errorf(engine.CodeIncomplete, "%s lacks %d of its ranks: %s. Check those processes, or wait for them with wait=", s.Name, len(s.Missing), listed(s.Missing))
 	err.Missing = s.Missing
 	return err

@@ -76,6 +76,8 @@ func newPendingRegistration(c *committer, opts *Options, at store.Ref, reg *engi
 	p := &pendingRegistration{committer: c, opts: opts, reg: reg, lease: &store.LeaseRecord{
 		Namespace: at.Namespace, Name: at.Name, BootID: reg.BootID,
 		Seq: reg.Seq, Ready: reg.Ready == nil || *reg.Ready, By: by.Name,
+		UnreadyReason: reg.UnreadyReason, Warnings: reg.Warnings, Provisional: reg.Provisional,
+		WatchesWork: reg.WatchesWork, IdleForDrain: reg.IdleForDrain,
 	}}
 	slices.SortFunc(reg.Workers, func(x, y engine.Worker) int { return reg.Parallel.Index(x.Rank) - reg.Parallel.Index(y.Rank) })
 	for i := range reg.Workers {
@@ -213,17 +215,23 @@ func (p *pendingRegistration) nextRecord(e *view.Entry) *store.Record {
 		if e.Boot != nil {
 			rec = successorRecord(e.Boot, first, p.reg.Spec, p.opts.Retention)
 		}
+		rec.Provisional = p.reg.Provisional
 		remember(rec, view.BuildRankSet(&p.reg.Spec, slices.Values([]*store.LeaseRecord{p.lease})))
 		return rec
 	}
 	was := e.Boot.Record
 	rec := *was
 	rec.Boot.Generation, rec.Boot.EndedAt = max(rec.Boot.Generation, p.reg.Generation), time.Time{}
+	rec.EndpointYielded = false
+	if was.Provisional {
+		rec.Spec, rec.Provisional = p.reg.Spec, p.reg.Provisional
+	}
 	// Only a complete set is remembered, so that n processes write the record twice, not n times.
-	if after := view.BuildRankSet(&p.reg.Spec, slices.Values(append(e.OtherLeases(p.lease.ID), p.lease))); len(after.Missing) == 0 {
+	if after := view.BuildRankSet(&rec.Spec, slices.Values(append(e.OtherLeases(p.lease.ID), p.lease))); len(after.Missing) == 0 {
 		remember(&rec, after)
 	}
-	if rec.Version == was.Version && rec.Boot.Generation == was.Boot.Generation && was.Boot.EndedAt.IsZero() {
+	sameBoot := rec.Boot.Generation == was.Boot.Generation && was.Boot.EndedAt.IsZero()
+	if sameBoot && rec.Version == was.Version && !was.Provisional && !was.EndpointYielded {
 		return nil
 	}
 	return &rec

@@ -36,6 +36,7 @@ type Registry struct {
 	reader    *reader
 	resolver  *resolver
 	committer *committer
+	giveBack  *giveBack
 	watchers  *watchers
 	memory    *memoryBudget
 
@@ -97,12 +98,13 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 		cache: cache.New(opts.CacheEntries, opts.CacheBytes), waiters: newWaiters(opts.MaxWaits),
 	}
 	r.committer = newCommitter(r.store, r.view, r.barrier)
+	r.giveBack = newGiveBack(r.committer, &r.opts.Log)
 	r.watchers = newWatchers(r.view.Snapshot, opts.MaxWatches, opts.MaxWatchBacklog)
 	prober := follow.Prober{Follower: follower, Barrier: r.barrier}
 	reaper := &reaper{committer: r.committer, view: r.view, self: self, opts: &r.opts}
 
 	var running sync.WaitGroup
-	for _, loop := range []func(context.Context){r.view.Run, r.barrier.Run, prober.Run, presence.run, reaper.run, r.watchers.run} {
+	for _, loop := range []func(context.Context){r.view.Run, r.barrier.Run, prober.Run, presence.run, reaper.run, r.giveBack.run, r.watchers.run} {
 		running.Go(func() { loop(life) })
 	}
 	running.Go(func() {

@@ -30,13 +30,26 @@ func (r *Registry) Renew(ctx context.Context, namespace, secret string) (engine.
 		r.store.Time("renew", sent)
 		if err == nil {
 			r.view.NoteRenewal(held.ID, sent, ttl)
-			return engine.Renewed{TTLSeconds: ttl, Seq: held.Seq}, nil
+			return r.renewed(held, ttl), nil
 		}
 		if !errors.Is(err, lease.ErrNotFound) {
 			return engine.Renewed{}, store.Refusal(err)
 		}
 	}
 	return engine.Renewed{}, engine.Errorf(engine.CodeLeaseNotFound, "this lease holds nothing of a current boot in namespace %s: register again", namespace)
+}
+
+// renewed acts on the news that an engine is alive, and tells it whether it is being drained.
+func (r *Registry) renewed(held *store.LeaseRecord, ttl int) engine.Renewed {
+	reply := engine.Renewed{TTLSeconds: ttl, Seq: held.Seq}
+	r.view.Read(func(s *view.EtcdState) {
+		if _, current := s.Lease(held.ID); current {
+			e := s.Entry(held.Ref())
+			reply.DrainingSince = e.Boot.Summary.DrainingSince()
+			r.giveBack.request(downClaims(s, e))
+		}
+	})
+	return reply
 }
 
 // currentLease returns the record of a current boot's lease. It asks etcd before it returns nil.
@@ -59,6 +72,22 @@ func (r *reader) currentLease(ctx context.Context, id lease.ID) (held *store.Lea
 // Release gives up a lease's workers. A crash ends the boot; a stop ends it
 // when no lease is left. For a lapsed or superseded lease it does nothing.
 func (r *Registry) Release(ctx context.Context, namespace, secret string, crashed bool) error {
+	if crashed {
+		return r.EndBoot(ctx, namespace, secret, engine.Exit{Reason: engine.ReasonCrashed})
+	}
+	return r.release(ctx, namespace, secret, nil)
+}
+
+// EndBoot ends the boot that a lease belongs to, with all its other leases, and records
+// how. For a lapsed or superseded lease it does nothing.
+func (r *Registry) EndBoot(ctx context.Context, namespace, secret string, exit engine.Exit) error {
+	if err := exit.Check(); err != nil {
+		return err
+	}
+	return r.release(ctx, namespace, secret, &exit)
+}
+
+func (r *Registry) release(ctx context.Context, namespace, secret string, exit *engine.Exit) error {
 	id := lease.Derive(namespace, secret)
 	held, err := r.reader.currentLease(ctx, id)
 	if held == nil {
@@ -75,8 +104,9 @@ func (r *Registry) Release(ctx context.Context, namespace, secret string, crashe
 			return nil, nil
 		}
 		change := &store.Change{Lease: held, Release: true}
-		if crashed {
-			change.Record = endedRecord(e.Boot, engine.ReasonCrashed)
+		if exit != nil {
+			change.Record = endedRecord(e.Boot, exit.Reason)
+			change.Record.Boot.ExitCode, change.Record.Boot.Signal = exit.Code, exit.Signal
 		} else if len(e.OtherLeases(id)) == 0 {
 			change.Record = endedRecord(e.Boot, engine.ReasonStopped)
 		}

@@ -33,6 +33,8 @@ type Event struct {
 	At time.Time
 
 	boot *view.Boot
+	// withdrawal is for a watcher whose filter took the boot's provisional spec, and does not take this one.
+	withdrawal *Event
 	// all is a snapshot before Take has filtered and sorted it.
 	all []*view.Boot
 	// delayed events wait for stepDelay.
@@ -47,6 +49,9 @@ func newEvent(e view.Event, at time.Time) *Event {
 	event := &Event{Name: engine.EventEngine, Data: e.Boot.JSON(), At: at, boot: e.Boot, delayed: !e.NewState && len(s.Missing) > manyMissing}
 	if s.State == engine.Down {
 		event.Name = engine.EventDown
+	}
+	if e.Provisional != nil {
+		event.withdrawal = newEvent(view.Event{Boot: e.Provisional.Withdrawn(), NewState: true}, at)
 	}
 	return event
 }
@@ -131,11 +136,20 @@ func (w *Watcher) restart(s view.Snapshot) {
 func (w *Watcher) deliver(seq uint64, events []*Event) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	if seq <= w.seq {
+		return
+	}
 	for _, event := range events {
-		if seq > w.seq && (event.boot == nil || w.filter.fitsSpec(&event.boot.Summary.Spec)) {
+		if w.wants(event) {
 			w.push(event)
+		} else if event.withdrawal != nil && w.wants(event.withdrawal) {
+			w.push(event.withdrawal)
 		}
 	}
+}
+
+func (w *Watcher) wants(event *Event) bool {
+	return event.boot == nil || w.filter.fitsSpec(&event.boot.Summary.Spec)
 }
 
 // push never waits for the watcher. It needs the lock.

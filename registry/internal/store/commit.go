@@ -32,18 +32,6 @@ type Change struct {
 // That holds for a registration, which the retired boots and its seq keep from undoing a later one.
 func (c *Change) Repeatable() bool { return c.Lease != nil && !c.Release }
 
-// Needs returns the lowest stored format that can hold the change, and what in it asks for that.
-func (c *Change) Needs() (format int, what string) {
-	switch {
-	case c.CordonAt != Ref{}:
-		return 2, "a cordon"
-	case c.Record != nil && c.Record.Spec.KV.Fabric != "":
-		return 2, "kv.fabric"
-	default:
-		return 1, ""
-	}
-}
-
 // Commit applies a change if the head's value and the name's fence are as the
 // caller saw them. It returns the commit's revision, or 0 if they are not.
 func (s *Store) Commit(ctx context.Context, head string, at Ref, fence int64, c *Change) (int64, error) {

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
+	"time"
 
 	"github.com/go-json-experiment/json"
 
@@ -37,6 +38,10 @@ type Record struct {
 	// EndedAt alone says when it was seen to expire.
 	Boot engine.Boot `json:"boot"`
 	Spec engine.Spec `json:"spec"`
+	// Provisional is set until a registration has fixed the spec.
+	Provisional bool `json:"provisional,omitzero"`
+	// EndpointYielded is set once the boot is down and an earlier one has its endpoint back.
+	EndpointYielded bool `json:"endpoint_yielded,omitzero"`
 	// Version and Replicas, like the boot's hosts and engine ids, are those of
 	// the last complete set of workers. They outlive the leases.
 	Version  string           `json:"version"`
@@ -47,6 +52,11 @@ type Record struct {
 	// Retired has short digests of earlier boot ids, newest first. It lets the
 	// registry refuse more old boots than Past has room for.
 	Retired []byte `json:"retired,omitempty"`
+}
+
+// ClaimsEndpoint reports whether the boot keeps earlier boots from its endpoint.
+func (r *Record) ClaimsEndpoint() bool {
+	return r.Spec.Endpoint != "" && !r.Provisional && !r.EndpointYielded
 }
 
 // Drain is a stored drain.
@@ -64,6 +74,12 @@ type LeaseRecord struct {
 	Seq       int64  `json:"seq,omitzero"`
 	Ready     bool   `json:"ready"`
 	TTL       int    `json:"ttl"`
+	// These five are the registration's.
+	UnreadyReason string    `json:"unready_reason,omitzero"`
+	Warnings      []string  `json:"warnings,omitempty"`
+	WatchesWork   bool      `json:"watches_work,omitzero"`
+	IdleForDrain  time.Time `json:"idle_for_drain,omitzero"`
+	Provisional   bool      `json:"provisional,omitzero"`
 	// By is the name of the token that registered.
 	By string `json:"by,omitzero"`
 	// Batch names the keys that hold the workers' data.

@@ -1,13 +1,51 @@
 package store
 
 import (
+	"cmp"
 	"context"
+	"reflect"
+	"slices"
 	"strconv"
+	"strings"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/kvregistry/kvregistry/lease"
 )
+
+// Needs returns the lowest stored format that can hold the change, and what in it asks for that.
+//
+// A lease's notes, a yielded endpoint and the details of an exit need none. An older
+// replica that overlooks or drops them errs on the safe side, and an end must never be refused.
+func (c *Change) Needs() (format int, what string) {
+	switch {
+	case c.CordonAt != Ref{}:
+		return 2, "a cordon"
+	case c.Lease != nil && c.Lease.Provisional:
+		return 2, "a provisional registration"
+	case c.Record != nil:
+		spec := &c.Record.Spec
+		field := cmp.Or(
+			fieldBeyond("model", spec.Model, "name", "revision", "layers", "kv_heads", "mla"),
+			fieldBeyond("kv", spec.KV, "dtype", "block_size", "layout", "hash"),
+		)
+		if field != "" {
+			return 2, field
+		}
+	}
+	return 1, ""
+}
+
+// fieldBeyond names a field that is set in a part of the spec, and is not among the known ones.
+func fieldBeyond(part string, value any, known ...string) string {
+	for field, v := range reflect.ValueOf(value).Fields() {
+		name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
+		if !v.IsZero() && !slices.Contains(known, name) {
+			return part + "." + name
+		}
+	}
+	return ""
+}
 
 // FormatOf returns the format in the head's value, or 0 if it has none.
 func FormatOf(value string) int { return parseHead(value).Format }

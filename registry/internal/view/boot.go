@@ -34,11 +34,11 @@ type Boot struct {
 }
 
 // newBoot works out an engine's state from its record and its live leases.
-func newBoot(at store.Ref, record *store.Record, ranks RankSet, cordons map[string]*engine.Cordon, endpointTaken bool) *Boot {
+func newBoot(at store.Ref, record *store.Record, ranks RankSet, cordons map[string]*engine.Cordon, endpointHolder string) *Boot {
 	b := &Boot{Record: record, RankSet: ranks, Summary: engine.Summary{
 		Namespace: at.Namespace, Name: at.Name,
 		BootID: record.Boot.BootID, Generation: record.Boot.Generation, StartedAt: record.Boot.StartedAt,
-		Spec: record.Spec, Version: ranks.Version, Replicas: ranks.Replicas, Hosts: ranks.Hosts,
+		Provisional: record.Provisional, Spec: record.Spec, Version: ranks.Version, Replicas: ranks.Replicas, Hosts: ranks.Hosts,
 	}}
 	s := &b.Summary
 	if record.Drain != nil {
@@ -46,6 +46,8 @@ func newBoot(at store.Ref, record *store.Record, ranks RankSet, cordons map[stri
 	}
 	if ranks.Leases == 0 {
 		s.Version, s.Replicas, s.Hosts, b.EngineIDs = record.Version, record.Replicas, record.Boot.Hosts, record.Boot.EngineIDs
+	} else {
+		s.EndpointHolder = endpointHolder
 	}
 	b.AllHosts = s.AllHosts()
 	for _, host := range b.AllHosts {
@@ -54,16 +56,18 @@ func newBoot(at store.Ref, record *store.Record, ranks RankSet, cordons map[stri
 	switch {
 	case ranks.Leases == 0:
 		s.State, s.Reason = engine.Down, cmp.Or(record.Boot.Reason, engine.ReasonExpired)
-	case len(ranks.Missing) > 0:
-		s.State, s.Missing = engine.Incomplete, ranks.Missing
+	case record.Provisional:
+		s.State, s.Reason = engine.Incomplete, engine.ReasonStarting
+	case len(ranks.Missing) > 0 || !ranks.described:
+		s.State, s.Reason, s.Missing = engine.Incomplete, ranks.unreadyReason, ranks.Missing
 	case record.Drain != nil:
 		s.State, s.Reason = engine.Draining, record.Drain.Reason
 	case s.Cordon != nil:
 		s.State, s.Reason = engine.Draining, cmp.Or(s.Cordon.Reason, engine.ReasonCordoned)
-	case endpointTaken:
+	case endpointHolder != "":
 		s.State, s.Reason = engine.Unready, engine.ReasonEndpointTaken
 	case ranks.unready:
-		s.State = engine.Unready
+		s.State, s.Reason = engine.Unready, ranks.unreadyReason
 	default:
 		s.State = engine.Ready
 	}
@@ -75,6 +79,8 @@ func newBoot(at store.Ref, record *store.Record, ranks RankSet, cordons map[stri
 		}
 	}
 	b.KnownEngineIDs = Distinct(ids)
+	s.Warnings = append(s.Warnings, ranks.shownWarnings()...)
+	s.Work = ranks.work(s.DrainingSince())
 	return b
 }
 
@@ -103,6 +109,14 @@ func (b *Boot) supersededBy(successor string) *Boot {
 		s.Version, s.Replicas, s.Hosts = b.Record.Version, b.Record.Replicas, b.Record.Boot.Hosts
 	}
 	s.State, s.Reason, s.SupersededBy, s.Missing = engine.Down, engine.ReasonSuperseded, successor, nil
+	return &Boot{Summary: s}
+}
+
+// Withdrawn returns the boot as a watcher last sees it, when a change of its provisional
+// spec takes it out of the watcher's filter. The reason is the one that allows a return.
+func (b *Boot) Withdrawn() *Boot {
+	s := b.Summary
+	s.State, s.Reason = engine.Down, engine.ReasonExpired
 	return &Boot{Summary: s}
 }
 

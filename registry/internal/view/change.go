@@ -31,7 +31,9 @@ type Event struct {
 	Boot *Boot
 	// NewState is set for a new boot or state, and not for other changes.
 	NewState bool
-	Settled  bool
+	// Provisional is the same boot before this event, if its spec was provisional then.
+	Provisional *Boot
+	Settled     bool
 }
 
 // pendingChange collects an update's effects under the lock, at the cost of an append each.
@@ -90,6 +92,9 @@ func (p *pendingChange) compare(old, next *Boot) {
 		p.announce(next, true)
 	case !bytes.Equal(old.JSON(), next.JSON()):
 		p.announce(next, old.Summary.State != next.Summary.State)
+		if old.Summary.Provisional {
+			p.Events[len(p.Events)-1].Provisional = old
+		}
 	}
 }
 

@@ -1,7 +1,6 @@
 package view
 
 import (
-	"cmp"
 	"slices"
 	"sync/atomic"
 
@@ -48,16 +47,6 @@ type leaseState struct {
 	safeUntil atomic.Int64
 }
 
-// endpoint has the DP offset, since the DP engines of one server share its URL.
-type endpoint struct {
-	url      string
-	dpOffset int
-}
-
-func endpointOf(s *engine.Spec) endpoint {
-	return endpoint{engine.CanonicalEndpoint(s.Endpoint), s.Parallel.DPOffset}
-}
-
 func newNamespace() *Namespace {
 	return &Namespace{
 		States: map[engine.State]int{}, entries: map[string]*Entry{},
@@ -76,33 +65,6 @@ func (n *Namespace) Live() (live int) {
 // WithEngineID returns the entries that have an engine id, or had it in a remembered boot.
 func (n *Namespace) WithEngineID(id string) []*Entry { return n.engineIDs[id] }
 
-// EndpointOwner returns the entry that owns a spec's endpoint, or nil.
-func (n *Namespace) EndpointOwner(spec *engine.Spec) *Entry {
-	claims := n.endpoints[endpointOf(spec)]
-	if len(claims) == 0 {
-		return nil
-	}
-	return claims[len(claims)-1]
-}
-
-// setRecord returns the entries that may have gained or lost an endpoint by it.
-func (n *Namespace) setRecord(e *Entry, record *store.Record) (affected []*Entry) {
-	if old := e.record; old != nil && old.Spec.Endpoint != "" {
-		removeFrom(n.endpoints, endpointOf(&old.Spec), e)
-		affected = append(affected, n.EndpointOwner(&old.Spec))
-	}
-	e.record = record
-	if record != nil && record.Spec.Endpoint != "" {
-		affected = append(affected, n.EndpointOwner(&record.Spec))
-		key := endpointOf(&record.Spec)
-		place, _ := slices.BinarySearchFunc(n.endpoints[key], e, func(a, b *Entry) int {
-			return cmp.Or(cmp.Compare(a.record.Boot.Generation, b.record.Boot.Generation), cmp.Compare(a.Name, b.Name))
-		})
-		n.endpoints[key] = slices.Insert(n.endpoints[key], place, e)
-	}
-	return slices.DeleteFunc(affected, func(other *Entry) bool { return other == nil })
-}
-
 func removeFrom[K comparable](index map[K][]*Entry, key K, e *Entry) {
 	index[key] = slices.DeleteFunc(index[key], func(other *Entry) bool { return other == e })
 	if len(index[key]) == 0 {
@@ -119,8 +81,7 @@ func (n *Namespace) rebuild(e *Entry, cordons map[string]*engine.Cordon) {
 	}
 	e.Boot, e.dirty = nil, false
 	if e.record != nil {
-		owner := n.EndpointOwner(&e.record.Spec)
-		e.Boot = newBoot(e.Ref, e.record, BuildRankSet(&e.record.Spec, e.CurrentLeases), cordons, owner != nil && owner != e)
+		e.Boot = newBoot(e.Ref, e.record, BuildRankSet(&e.record.Spec, e.CurrentLeases), cordons, n.endpointHolder(e))
 		ids = e.Boot.KnownEngineIDs
 		n.count(e.Boot, +1)
 	}

@@ -18,7 +18,7 @@ type RankSet struct {
 	Hosts, EngineIDs []string
 	Version          string
 	Leases           int
-	unready          bool
+	notes
 }
 
 // BuildRankSet adds up the leases of one boot.
@@ -27,7 +27,7 @@ func BuildRankSet(spec *engine.Spec, leases iter.Seq[*store.LeaseRecord]) RankSe
 	slots := make([]*store.WorkerMeta, spec.Parallel.Size())
 	for l := range leases {
 		r.Leases++
-		r.unready = r.unready || !l.Ready
+		r.notes.add(l)
 		for i := range l.Workers {
 			w := &l.Workers[i]
 			if !spec.Parallel.Contains(w.Rank) {
