@@ -84,7 +84,7 @@ func awkwardTarget(t *rapid.T) Target {
 	for i := len(target.Labels); i < least; i++ {
 		target.Labels[fmt.Sprint("fill", i)] = strings.Repeat("\x01", 1024)
 	}
-	for i := range rapid.SampledFrom([]int{0, 0, 0, 3}).Draw(t, "more DP engines") {
+	for i := range rapid.SampledFrom([]int{0, 0, 0, 4095}).Draw(t, "more DP engines") {
 		target.Boots = append(target.Boots, Boot{fmt.Sprint(name, "-", i), uuid.NewString(), 1})
 	}
 	return target

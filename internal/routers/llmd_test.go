@@ -20,6 +20,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/testkit"
+	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 )
 
 func openLLMD(t *testing.T, name, content string) (*llmd, string) {
@@ -294,5 +295,25 @@ func TestTheLLMDFeedResolvesANameFromTheHostsFile(t *testing.T) {
 	testkit.Eventually(t, "the file has the engine", func() bool { return len(entriesOf(t, path)) == 1 })
 	if e := loadAsLLMD(t, path)["default/a"]; e.Address != "127.0.0.1" || e.Port != "8000" || e.Labels[llmdEngineLabel] != "sglang" {
 		t.Errorf("the entry is %+v", e)
+	}
+}
+
+func TestTwoFeedProcessesWriteASharedFileOncePerEngine(t *testing.T) {
+	r := newRig(t)
+	path := filepath.Join(t.TempDir(), "endpoints.yaml")
+	var feeds []*enginetest.Process
+	for _, zone := range []string{"a", "b"} {
+		feeds = append(feeds, r.fleet.Run("feed", "llm-d", path, "--owner", zone, "--label", "zone="+zone, "--interval", "1ms"))
+	}
+	const engines = 10
+	for i := range engines {
+		reg := boot(fmt.Sprint("127.0.0.", 10+i))
+		reg.Labels = map[string]string{"zone": []string{"a", "b"}[i%2]}
+		r.publish(fmt.Sprint("e", i), reg)
+		testkit.Eventually(t, "the file has the new engine", func() bool { return len(entriesOf(t, path)) == i+1 })
+	}
+	// One more write may have made the empty file.
+	if writes := strings.Count(feeds[0].Output()+feeds[1].Output(), "wrote the discovery file"); writes < engines-2 || writes > engines+1 {
+		t.Errorf("%d engines took %d writes", engines, writes)
 	}
 }
