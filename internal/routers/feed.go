@@ -180,7 +180,7 @@ func (f *feed) step(ctx context.Context) Progress {
 	}
 	problems = append(problems, f.keeper.amend(ctx, wanted, append(objections, live...), status.Settled)...)
 	chosen := f.pairer.choose(wanted, namespace, contents)
-	f.keeper.remember(chosen.targets)
+	f.keeper.remember(slices.Concat(chosen.targets, chosen.deferred))
 	f.Metrics.setWorkers(workerCounts{fed: len(chosen.targets), held: chosen.held, kept: f.keeper.kept()})
 	progress := f.router.Sync(ctx, chosen.targets)
 	progress.Busy, progress.Urgent = progress.Busy || chosen.Busy, chosen.Urgent

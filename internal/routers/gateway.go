@@ -163,7 +163,8 @@ func (g *gateway) removeStale(ctx context.Context, wanted map[string]Target) {
 	for _, key := range slices.Sorted(maps.Keys(g.present)) {
 		t, ok := wanted[key]
 		stale[key] = slices.DeleteFunc(slices.Clone(g.present[key]), func(w listedWorker) bool {
-			return !w.mine || ok && t.Boots.same(w.target().Boots) && !(w.Model == unknownModel && g.namesModel(t))
+			lacksModel := w.Model == unknownModel && g.namesModel(t)
+			return !w.mine || ok && t.Boots.same(w.target().Boots) && !lacksModel
 		})
 		if len(stale[key]) > 0 && g.isFree(key) {
 			leaving = append(leaving, stale[key][0].target())

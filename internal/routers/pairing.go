@@ -57,7 +57,9 @@ type pairer struct {
 type choice struct {
 	Progress
 	targets []Target
-	held    int
+	// deferred wait only until the router shows whether it obeys labels.
+	deferred []Target
+	held     int
 }
 
 // choose picks among the wanted workers, which are by canonical endpoint. namespace
@@ -75,7 +77,8 @@ func (p *pairer) choose(wanted map[string]Target, namespace []engine.Summary, ro
 	members, fixed := p.members(r, wanted, namespace, separated)
 	r.assumeRevisions(slices.Concat(members, fixed))
 	for _, model := range slices.Sorted(maps.Keys(r.assumed)) {
-		c.Problems = append(c.Problems, fmt.Errorf("some engines of model %q give no revision, and are paired as if it were %q: give it on both sides", model, r.assumed[model]))
+		const text = "some engines of model %q give no revision, and are paired as if it were %q: give it on both sides"
+		c.Problems = append(c.Problems, fmt.Errorf(text, model, r.assumed[model]))
 	}
 	held := r.decide(members, fixed, separated)
 	isHeld := func(m *candidate) bool { return held[m] != nil }
@@ -83,9 +86,14 @@ func (p *pairer) choose(wanted map[string]Target, namespace []engine.Summary, ro
 		fed := slices.DeleteFunc(slices.Clone(members), isHeld)
 		maps.Copy(held, r.label(fed))
 	}
-	// Until the first worker is in, the router does not show whether it obeys labels.
 	if !labelling || separated {
 		c.held = p.reportHeld(members, held)
+	} else {
+		for m := range held {
+			if m.mine {
+				c.deferred = append(c.deferred, m.Target)
+			}
+		}
 	}
 	if p.mode != PairingWarn {
 		members = slices.DeleteFunc(members, isHeld)
@@ -171,7 +179,9 @@ func (p *pairer) members(r *rules, wanted map[string]Target, namespace []engine.
 		}
 	}
 	for key, t := range wanted {
-		t.Pool = ""
+		if t.Spec != nil { // Without a spec, a label that is lost cannot be worked out again.
+			t.Pool = ""
+		}
 		byKey[key] = &candidate{Target: t, key: key, mine: true}
 	}
 	someServed := false

@@ -215,6 +215,22 @@ func TestSMGsWorkersAreLabelledInPlace(t *testing.T) {
 	})
 }
 
+func TestSMGIsRefilledWithAPoolThatIsKeptOnProbes(t *testing.T) {
+	eachRouter(t, []routerCase{smg()}, func(_ *testing.T, r *realRouter) {
+		feed := r.feed("--pairing", "label")
+		r.start("pA1 dA1")
+		r.await("pA1 dA1")
+		r.ttl = 5
+		r.start("pB1 dB1")
+		for _, name := range []string{"pB1", "dB1"} {
+			feed.Await("the leases behind " + r.running[name].URL() + " have lapsed")
+		}
+		r.restart()
+		r.await("pA1 dA1 pB1 dB1")
+		r.serves()
+	})
+}
+
 func TestRoutersThatIgnoreLabelsGetOnePool(t *testing.T) {
 	eachRouter(t, []routerCase{sglangRouter(), vllmRouter()}, func(_ *testing.T, r *realRouter) {
 		r.start("pA1 pA2 dA1 pB1 dB1")

@@ -29,12 +29,14 @@ type site struct {
 	all []*enginetest.Engine
 	// options are what all stand-ins have in common.
 	options enginetest.Options
+	// ttl is that of the next registration, in seconds. Nothing renews it.
+	ttl int
 }
 
 func newSite(t *testing.T, c routerCase) *site {
 	return &site{
 		t: t, fleet: enginetest.NewFleet(t, registrytest.Start(t, registrytest.Options{}).URL),
-		running: map[string]*enginetest.Engine{}, leases: map[string]string{}, options: enginetest.Options{Connector: c.connector},
+		ttl: engine.MaxTTL, running: map[string]*enginetest.Engine{}, leases: map[string]string{}, options: enginetest.Options{Connector: c.connector},
 	}
 }
 
@@ -64,7 +66,7 @@ func specOf(o enginetest.Options) engine.Spec {
 func (s *site) register(name string, spec engine.Spec) {
 	s.t.Helper()
 	s.leases[name] = uuid.NewString()
-	_, err := s.fleet.Publish(s.t.Context(), name, &engine.Registration{BootID: uuid.NewString(), Lease: s.leases[name], TTLSeconds: 300, Spec: spec})
+	_, err := s.fleet.Publish(s.t.Context(), name, &engine.Registration{BootID: uuid.NewString(), Lease: s.leases[name], TTLSeconds: s.ttl, Spec: spec})
 	testkit.Check(s.t, err)
 }
 
@@ -103,6 +105,8 @@ type realRouter struct {
 	*site
 	routerCase
 	url string
+	// restart kills the router, and starts an empty one.
+	restart func()
 }
 
 func (s *site) router(c routerCase, flags ...string) *realRouter {
@@ -111,8 +115,12 @@ func (s *site) router(c routerCase, flags ...string) *realRouter {
 
 func (s *site) routerWith(env []string, c routerCase, flags ...string) *realRouter {
 	port := testkit.FreePort(s.t)
-	startRouter(s.t, port, slices.Concat(c.command, []string{"--policy", "random"}, flags), env...)
-	return &realRouter{s, c, "http://" + testkit.Address(port)}
+	command := slices.Concat(c.command, []string{"--policy", "random"}, flags)
+	process := startRouter(s.t, port, command, env...)
+	return &realRouter{s, c, "http://" + testkit.Address(port), func() {
+		process.Kill()
+		process = startRouter(s.t, port, command, env...)
+	}}
 }
 
 func (r *realRouter) feed(flags ...string) *enginetest.Process {
