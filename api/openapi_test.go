@@ -116,7 +116,7 @@ func (w *witness) boot(role string, tp, present int, fields jsonObject) jsonObje
 	}
 	return w.with(jsonObject{
 		"boot_id": id, "lease": uuid.NewString(), "ttl_seconds": 300, "role": role, "parallel": jsonObject{"tp": tp}, "workers": workers,
-		"model":    jsonObject{"name": "m", "revision": "r", "layers": 4, "kv_heads": 1, "mla": true},
+		"model":    jsonObject{"name": "m", "revision": "r", "layers": 4, "kv_heads": 1, "mla": true, "hybrid": false},
 		"endpoint": "http://" + id[:8] + ".example:8100", "bootstrap": jsonObject{"host": "192.0.2.10", "port": 8998},
 	}, fields)
 }
@@ -147,7 +147,11 @@ func (w *witness) life() {
 
 	first := w.boot("prefill", 2, 1, jsonObject{
 		"parallel": jsonObject{"tp": 2, "pp_layers": []int{4}, "dp_offset": 1}, "seq": 1, "generation": 1, "features": []string{"unequal_dcp"},
-		"kv": jsonObject{"dtype": "bf16", "block_size": 16, "layout": "HND", "hash": "9f", "fabric": "ib0"}, "labels": jsonObject{"zone": "a"}, "extra": jsonObject{"a": 1},
+		"kv": jsonObject{
+			"dtype": "bf16", "block_size": 16, "layout": "HND", "hash": "9f", "fabric": "ib0", "dtype_setting": "auto", "transfer_backend": "nixl",
+			"engine_version": "0.35.0", "model_path": "/models/m", "model_dtype": "bf16", "attention_backend": "FLASH_ATTN", "draft": "none",
+		},
+		"labels": jsonObject{"zone": "a"}, "extra": jsonObject{"a": 1},
 	})
 	w.want(200, "register", "p", first)
 	w.want(409, "lookup", "p", nil)

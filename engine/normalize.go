@@ -62,6 +62,13 @@ func (s *Spec) checkModel(provisional bool) error {
 		checkIdentifier("kv.layout", s.KV.Layout, 64),
 		checkIdentifier("kv.hash", s.KV.Hash, 256),
 		checkIdentifier("kv.fabric", s.KV.Fabric, 256),
+		checkIdentifier("kv.dtype_setting", s.KV.DTypeSetting, 64),
+		checkIdentifier("kv.transfer_backend", s.KV.TransferBackend, 64),
+		checkIdentifier("kv.engine_version", s.KV.EngineVersion, 256),
+		checkIdentifier("kv.model_path", s.KV.ModelPath, 1024),
+		checkIdentifier("kv.model_dtype", s.KV.ModelDType, 64),
+		checkIdentifier("kv.attention_backend", s.KV.AttentionBackend, 256),
+		checkIdentifier("kv.draft", s.KV.Draft, 64),
 	)
 }
 

@@ -68,6 +68,8 @@ type Model struct {
 	Layers   int    `json:"layers,omitzero"`
 	KVHeads  int    `json:"kv_heads,omitzero"`
 	MLA      *bool  `json:"mla,omitzero"`
+	// Hybrid says that the model has state-space or linear-attention layers.
+	Hybrid *bool `json:"hybrid,omitzero"`
 }
 
 // KV describes the cache's format. Zero fields are "not given".
@@ -78,6 +80,23 @@ type KV struct {
 	Hash      string `json:"hash,omitzero"`
 	// Fabric names the transfer network, such as an RDMA or NVLink domain.
 	Fabric string `json:"fabric,omitzero"`
+
+	// The rest are settings that some connector's handshake compares.
+
+	// DTypeSetting is --kv-cache-dtype as the engine spells it, "auto" included.
+	DTypeSetting string `json:"dtype_setting,omitzero"`
+	// TransferBackend is SGLang's --disaggregation-transfer-backend.
+	TransferBackend string `json:"transfer_backend,omitzero"`
+	// EngineVersion is the version of vLLM or SGLang.
+	EngineVersion string `json:"engine_version,omitzero"`
+	// ModelPath is the repository id or folder that the engine loads, not its served name.
+	ModelPath string `json:"model_path,omitzero"`
+	// ModelDType is the dtype that the model computes in.
+	ModelDType string `json:"model_dtype,omitzero"`
+	// AttentionBackend is vLLM's name for it, such as FLASH_ATTN.
+	AttentionBackend string `json:"attention_backend,omitzero"`
+	// Draft is the speculative method that the peer must share, or "none".
+	Draft string `json:"draft,omitzero"`
 }
 
 // HostPort is a server's address. An IPv6 host has no brackets.

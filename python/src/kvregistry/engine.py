@@ -43,6 +43,8 @@ class Model:
     layers: int = 0
     kv_heads: int = 0
     mla: bool | None = None
+    hybrid: bool | None = field(default=None, metadata={"omit_empty": True})
+    """The model has state-space or linear-attention layers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +57,20 @@ class KV:
     hash: str = ""
     fabric: str = field(default="", metadata={"omit_empty": True})
     """The transfer network, such as an RDMA or NVLink domain."""
+    dtype_setting: str = field(default="", metadata={"omit_empty": True})
+    """--kv-cache-dtype as the engine spells it, auto included."""
+    transfer_backend: str = field(default="", metadata={"omit_empty": True})
+    """SGLang's transfer backend."""
+    engine_version: str = field(default="", metadata={"omit_empty": True})
+    """The version of vLLM or SGLang."""
+    model_path: str = field(default="", metadata={"omit_empty": True})
+    """The repository id or folder that the engine loads."""
+    model_dtype: str = field(default="", metadata={"omit_empty": True})
+    """The dtype that the model computes in."""
+    attention_backend: str = field(default="", metadata={"omit_empty": True})
+    """vLLM's attention backend."""
+    draft: str = field(default="", metadata={"omit_empty": True})
+    """The speculative method that the peer must share, or none."""
 
 
 @dataclass(frozen=True)
