@@ -131,7 +131,7 @@ func (q *query) wait() time.Duration {
 func (q *query) filter() registry.Filter {
 	f := registry.Filter{
 		Model: q.text("model"), Revision: q.text("revision"),
-		EngineID: q.text("engine_id"), Host: q.text("host"), PairsWith: q.name("pairs_with", false),
+		BootID: q.bootID(), EngineID: q.text("engine_id"), Host: q.text("host"), PairsWith: q.name("pairs_with", false),
 	}
 	if role := q.text("role"); role != "" {
 		var err error

@@ -27,7 +27,7 @@ func (s *Server) routes() []route {
 		named  = ns + "/engines/:name"
 		read   = "consistency "
 		spec   = read + "role model revision label "
-		list   = spec + "state engine_id host address pairs_with"
+		list   = spec + "state boot_id engine_id host address pairs_with"
 		lookup = read + "boot_id version wait pp tp pcp "
 	)
 	return []route{

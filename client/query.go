@@ -38,11 +38,13 @@ type ListQuery struct {
 	Address string
 	// PairsWith names an engine, and selects the ready ones that can pair with it.
 	PairsWith string
+	// BootID selects the engines whose current boot has that id.
+	BootID string
 }
 
 func (q ListQuery) values() url.Values {
 	return addNonEmpty(q.Filter.values(),
-		"state", string(q.State), "engine_id", q.EngineID, "host", q.Host, "address", q.Address, "pairs_with", q.PairsWith)
+		"state", string(q.State), "boot_id", q.BootID, "engine_id", q.EngineID, "host", q.Host, "address", q.Address, "pairs_with", q.PairsWith)
 }
 
 // Axis is an optional rank on one axis. The zero value is "not given". It is not

@@ -27,6 +27,8 @@ type Filter struct {
 	Address engine.HostPort
 	// PairsWith names an engine, and selects the ready ones that can pair with it.
 	PairsWith string
+	// BootID selects the engines whose current boot has that id, in canonical form.
+	BootID string
 }
 
 func (f *Filter) fitsSpec(s *engine.Spec) bool {

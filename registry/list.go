@@ -45,7 +45,11 @@ func (r *Registry) Engines(namespace string, f Filter, c Consistency) ([]Engine,
 		partner *view.Boot
 	)
 	freshness, err := r.reader.read(c, func(s *view.EtcdState) error {
-		boots = slices.Collect(s.Boots(namespace))
+		if f.BootID != "" {
+			boots = s.WithBootID(namespace, f.BootID)
+		} else {
+			boots = slices.Collect(s.Boots(namespace))
+		}
 		if f.PairsWith == "" {
 			return nil
 		}

@@ -41,8 +41,11 @@ type Config struct {
 	Command []string
 	// Env is added to the engine's environment.
 	Env []string
-	// DrainDelay is the time between a SIGTERM and passing it on.
-	DrainDelay time.Duration
+	// DrainDelay is the least time between a SIGTERM and passing it on, and DrainTimeout the
+	// longest that the engine's work can make it.
+	DrainDelay, DrainTimeout time.Duration
+	// APIKey is the engine's, for its own routes.
+	APIKey string
 
 	// BootID, BootIDFile and Rendezvous each supply the boot id, which is otherwise random.
 	BootID, BootIDFile, Rendezvous string
@@ -70,6 +73,8 @@ func (c *Config) Prepare() error {
 		return fmt.Errorf("--health-interval is %v: want more than 0", c.Interval)
 	case c.DrainDelay < 0:
 		return fmt.Errorf("--drain-delay is %v: want 0 or more", c.DrainDelay)
+	case c.DrainTimeout < 0:
+		return fmt.Errorf("--drain-timeout is %v: want 0 or more", c.DrainTimeout)
 	}
 	for _, step := range []func() error{c.prepareBoot, c.prepareMirror, c.checkSpec, c.prepareHealth} {
 		if err := step(); err != nil {

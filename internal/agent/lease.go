@@ -5,6 +5,8 @@ import (
 	"errors"
 	"log/slog"
 	"reflect"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -21,73 +23,122 @@ const (
 	drainRetry  = 500 * time.Millisecond
 )
 
-// lease is the agent's registration in one boot. Only release and drain wait for the registry.
+// leaseID is what stays the same in all that a lease publishes.
+type leaseID struct {
+	name, bootID, secret string
+	generation           int64
+}
+
+// lease is the agent's registration under one name. Only release, end and drain wait for the registry.
 type lease struct {
-	reg       *client.Registration
+	leaseID
 	client    *client.Client
-	name      string
 	log       *slog.Logger
 	reporting sync.WaitGroup
 
-	mu      sync.Mutex
-	spec    engine.Spec
-	workers []engine.Worker
-	ready   bool
+	mu   sync.Mutex
+	reg  *client.Registration
+	sent engine.Registration
+	// conflict is the registry's refusal of our spec, where another process had fixed its own first.
+	conflict error
 	// drainFailed keeps the lease unready, so that routers skip the engine all the same.
 	drainFailed bool
 }
 
-func newLease(c *client.Client, log *slog.Logger, name string, body engine.Registration, ready bool) (*lease, error) {
-	body.Ready = &ready
-	reg, err := c.RegisterInBackground(name, body)
+func newLease(c *client.Client, log *slog.Logger, id leaseID, body engine.Registration) (*lease, error) {
+	l := &lease{leaseID: id, client: c, log: log.With("engine", id.name, "boot_id", id.bootID)}
+	return l, l.register(l.declare(body))
+}
+
+func (l *lease) register(body engine.Registration) error {
+	first := body
+	// The time in ms is above any seq that was sent with this lease before.
+	first.Generation, first.Seq = l.generation, time.Now().UnixMilli()
+	reg, err := l.client.RegisterInBackground(l.name, first)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	l := &lease{
-		reg: reg, client: c, name: name, log: log.With("engine", name, "boot_id", body.BootID),
-		spec: body.Spec, workers: body.Workers, ready: ready,
-	}
-	l.reporting.Go(l.report)
-	return l, nil
+	l.reg, l.sent = reg, body
+	l.reporting.Go(func() { l.report(reg) })
+	return nil
 }
 
 // report logs the first acknowledgement and a final refusal. The client logs the retries.
-func (l *lease) report() {
-	if l.reg.Wait(context.Background()) == nil {
+func (l *lease) report(reg *client.Registration) {
+	if reg.Wait(context.Background()) == nil {
 		l.log.Info("registered")
 	}
-	<-l.reg.Done()
-	if !errors.Is(l.reg.Err(), client.ErrClosed) {
-		l.log.Error("the registry refuses this boot; the engine runs on, unregistered, until it is restarted", "error", l.reg.Err())
+	<-reg.Done()
+	switch err := reg.Err(); {
+	case engine.CodeOf(err) == engine.CodeSpecConflict:
+		l.log.Warn("another process of this boot has registered another spec, which stands", "error", err)
+	case !errors.Is(err, client.ErrClosed):
+		l.log.Error("the registry refuses this boot; the engine runs on, unregistered, until it is restarted", "error", err)
 	}
+}
+
+// declare turns what was observed into what this lease may say.
+func (l *lease) declare(body engine.Registration) engine.Registration {
+	body.BootID, body.Lease = l.bootID, l.secret
+	switch fixed := l.reg != nil && !l.sent.Provisional; {
+	case l.conflict != nil:
+		body.Provisional, body.Warnings = true, slices.Concat([]string{l.conflict.Error()}, body.Warnings)
+	case fixed && (body.Provisional || !reflect.DeepEqual(body.Spec, l.sent.Spec)):
+		body.Spec, body.Provisional, body.Workers = l.sent.Spec, false, nil
+	}
+	if body.Provisional {
+		body.Workers = nil
+	}
+	if l.drainFailed {
+		body.Ready, body.UnreadyReason = new(false), shuttingDown
+	}
+	body.Warnings = slices.Clone(body.Warnings[:min(len(body.Warnings), engine.MaxWarnings)])
+	for i, text := range body.Warnings {
+		body.Warnings[i] = strings.ToValidUTF8(text[:min(len(text), engine.MaxReason)], "")
+	}
+	return body
 }
 
 // update publishes what has changed, in the background.
-func (l *lease) update(workers []engine.Worker, ready bool) {
+func (l *lease) update(body engine.Registration) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	now, cancel := context.WithCancel(context.Background())
-	cancel() // The client then queues the change and returns.
-	ready = ready && !l.drainFailed
-	// Unready goes before the workers and ready after them, so that a half-applied change is never routed to.
-	if l.ready && !ready {
-		_ = l.reg.SetReady(now, false)
-	}
-	if !reflect.DeepEqual(workers, l.workers) {
-		if err := l.reg.SetWorkers(now, workers); engine.CodeOf(err) == engine.CodeInvalid && l.reg.Err() == nil {
-			l.log.Warn("the ranks were refused", "error", err)
-		}
-	}
-	if !l.ready && ready {
-		_ = l.reg.SetReady(now, true)
-	}
-	l.workers, l.ready = workers, ready
+	l.publish(body)
 }
 
+// publish needs the lock.
+func (l *lease) publish(body engine.Registration) {
+	if err := l.reg.Err(); engine.CodeOf(err) == engine.CodeSpecConflict {
+		// The lease is still needed, for the health, the drain and the exit.
+		l.conflict = err
+		_ = l.register(l.declare(body)) // The same body was valid when it was not provisional.
+		return
+	}
+	body = l.declare(body)
+	if reflect.DeepEqual(body, l.sent) {
+		return
+	}
+	now, cancel := context.WithCancel(context.Background())
+	cancel() // The client then queues the change and returns.
+	if err := l.reg.Update(now, body); engine.CodeOf(err) == engine.CodeInvalid && l.reg.Err() == nil {
+		l.log.Warn("an update was refused", "error", err)
+	}
+	l.sent = body
+}
+
+func (l *lease) registration() *client.Registration {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.reg
+}
+
+// drainingSince is zero unless the engine was drained or cordoned at the last renewal.
+func (l *lease) drainingSince() time.Time { return l.registration().Status().DrainingSince }
+
 // drain tries until the boot is drained or ctx ends.
-func (l *lease) drain(ctx context.Context, reason string) {
-	for first := true; l.reg.Err() == nil; first = false {
-		_, err := l.client.Drain(ctx, l.name, engine.DrainRequest{BootID: l.reg.BootID(), Reason: reason})
+func (l *lease) drain(ctx context.Context) {
+	for first := true; l.registration().Err() == nil; first = false {
+		_, err := l.client.Drain(ctx, l.name, engine.DrainRequest{BootID: l.bootID, Reason: shuttingDown})
 		if err == nil || ctx.Err() != nil {
 			return
 		}
@@ -95,9 +146,8 @@ func (l *lease) drain(ctx context.Context, reason string) {
 			l.log.Warn("cannot drain yet; going unready instead", "error", err)
 			l.mu.Lock()
 			l.drainFailed = true
-			workers := l.workers
+			l.publish(l.sent)
 			l.mu.Unlock()
-			l.update(workers, false)
 		}
 		if !retry.Sleep(ctx, drainRetry) {
 			return
@@ -105,22 +155,31 @@ func (l *lease) drain(ctx context.Context, reason string) {
 	}
 }
 
-// release ends the lease as engine.ReasonStopped or engine.ReasonCrashed.
-func (l *lease) release(reason string) {
+// end ends the whole boot. An exit that looks like a crash is a stop if ifDrained
+// is set and an operator had drained the engine.
+func (l *lease) end(exit engine.Exit, ifDrained bool) engine.Exit {
 	ctx, cancel := context.WithTimeout(context.Background(), releaseTimeout)
 	defer cancel()
-	end := l.reg.Close
-	if reason == engine.ReasonCrashed {
-		end = l.reg.CloseCrashed
+	if ifDrained && l.isDrained(ctx) {
+		exit.Reason = engine.ReasonStopped
 	}
-	if err := end(ctx); err != nil {
+	if err := l.registration().CloseBoot(ctx, exit); err != nil {
 		l.log.Warn("the registry was not told that the boot is over; the lease will lapse", "error", err)
 	}
 	l.reporting.Wait()
+	return exit
+}
+
+// isDrained asks the registry, as the last renewal may be seconds old.
+func (l *lease) isDrained(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, releaseTimeout/2)
+	defer cancel()
+	e, _, err := l.client.Cached().Get(ctx, l.name)
+	return err == nil && !e.DrainingSince().IsZero()
 }
 
 // abandon stops renewing, and lets the lease lapse.
 func (l *lease) abandon() {
-	l.reg.Abandon()
+	l.registration().Abandon()
 	l.reporting.Wait()
 }

@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"runtime"
 	"syscall"
+	"time"
 
 	"golang.org/x/term"
 )
@@ -18,12 +19,21 @@ const (
 	exitSignalBase    = 128
 )
 
+// stopTimeout is how long an engine gets to stop after its start script has.
+const stopTimeout = 30 * time.Second
+
+// ending is how a process ended.
+type ending struct {
+	// code is 128 + n after signal n.
+	code   int
+	signal syscall.Signal
+}
+
 // process is the engine, as a child in a process group of its own. A terminal's
 // Ctrl-C then reaches it once, through the agent.
 type process struct {
-	pid int
-	// exited gets the exit code: 128 + n after signal n.
-	exited chan int
+	pid    int
+	exited chan ending
 }
 
 // startProcess gives the child the agent's own output, so nothing is copied or buffered.
@@ -35,9 +45,9 @@ func startProcess(command, env []string) (*process, error) {
 		cmd.Stdin = os.Stdin
 	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-	endWithParent(cmd.SysProcAttr)
+	tieGroup := endWithAgent(cmd.SysProcAttr)
 
-	p, started := &process{exited: make(chan int, 1)}, make(chan error)
+	p, started := &process{exited: make(chan ending, 1)}, make(chan error)
 	go func() {
 		// Linux sends the parent-death signal when this thread ends, so it must live as long as the child.
 		runtime.LockOSThread()
@@ -47,6 +57,7 @@ func startProcess(command, env []string) (*process, error) {
 			return
 		}
 		p.pid = cmd.Process.Pid
+		tieGroup(p.pid)
 		close(started)
 		p.exited <- p.wait()
 		_ = cmd.Process.Release()
@@ -61,29 +72,51 @@ func exitCodeOfFailedStart(err error) int {
 	return exitNotExecutable
 }
 
-// wait also reaps every orphan when the agent is a container's PID 1.
-func (p *process) wait() int {
-	which := p.pid
-	if os.Getpid() == 1 {
-		which = -1
-	}
+// wait also reaps the orphans that the agent has adopted.
+func (p *process) wait() ending {
 	for {
 		var status syscall.WaitStatus
-		switch pid, err := syscall.Wait4(which, &status, 0, nil); {
+		switch pid, err := syscall.Wait4(-1, &status, 0, nil); {
 		case errors.Is(err, syscall.EINTR):
 		case err != nil:
-			return 1
+			return ending{code: 1}
 		case pid != p.pid:
 		case status.Signaled():
-			return exitSignalBase + int(status.Signal())
+			return ending{exitSignalBase + int(status.Signal()), status.Signal()}
 		default:
-			return status.ExitStatus()
+			return ending{code: status.ExitStatus()}
 		}
 	}
 }
 
 // signal goes to the engine alone, which stops its own workers in its own order.
 func (p *process) signal(s syscall.Signal) { _ = syscall.Kill(p.pid, s) }
+
+// stopGroup is for a process that died of the signal to stop. If it was a start script without
+// exec, the engine is still there and has heard nothing. Another signal to stop ends the wait.
+func (p *process) stopGroup(s syscall.Signal, signals <-chan os.Signal) {
+	_ = syscall.Kill(-p.pid, s)
+	for timeout := time.After(stopTimeout); p.groupLives(); {
+		select {
+		case <-timeout:
+			return
+		case again := <-signals:
+			if again == syscall.SIGTERM || again == syscall.SIGINT {
+				return
+			}
+		case <-time.After(20 * time.Millisecond):
+		}
+	}
+}
+
+// groupLives first reaps the orphans that have ended, which would still take a signal.
+func (p *process) groupLives() bool {
+	for {
+		if pid, _ := syscall.Wait4(-1, nil, syscall.WNOHANG, nil); pid <= 0 {
+			return syscall.Kill(-p.pid, 0) == nil
+		}
+	}
+}
 
 // killGroup ends the workers of a dead engine, which would keep its GPUs and ports.
 func (p *process) killGroup() { _ = syscall.Kill(-p.pid, syscall.SIGKILL) }

@@ -4,5 +4,5 @@ package agent
 
 import "syscall"
 
-// endWithParent does nothing: only Linux can signal a child when its parent dies.
-func endWithParent(*syscall.SysProcAttr) {}
+// endWithAgent does nothing here: only Linux can signal a process when its parent dies.
+func endWithAgent(*syscall.SysProcAttr) (tieGroup func(group int)) { return func(int) {} }

@@ -6,15 +6,16 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
-	"time"
 
 	"github.com/google/uuid"
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/agent/monitor"
 	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
@@ -24,16 +25,28 @@ type sidecar struct {
 	*Config
 	client   *client.Client
 	observer *observer
+	work     workWatch
 	lease    *lease
+	// listening means that the engine's port has been open in the lease's boot.
+	listening bool
 	// sawStart means that the engine started after the sidecar did, so the boot
 	// that the registry has must be an earlier one.
 	sawStart bool
-	// ended is the last boot that this sidecar ended.
-	ended string
+	// givenAs is the given id under which the lease's boot began, if there was one.
+	givenAs string
+	// ended is the last boot that this sidecar ended, and respecified says that its engine runs on with another spec.
+	ended       string
+	respecified bool
+}
+
+func newSidecar(c *client.Client, config *Config) *sidecar {
+	o := newObserver(config)
+	return &sidecar{Config: config, client: c, observer: o, work: workWatch{config: config, monitor: o.monitor}}
 }
 
 // run returns when ctx ends. It lets the lease lapse, as the engine may live on.
 func (s *sidecar) run(ctx context.Context) {
+	defer s.observer.monitor.Close()
 	s.step(ctx)
 	for retry.Sleep(ctx, s.Interval) {
 		s.step(ctx)
@@ -44,8 +57,8 @@ func (s *sidecar) run(ctx context.Context) {
 	// Kubernetes stops a sidecar right after the engine, often between two probes.
 	last, cancel := context.WithTimeout(context.Background(), releaseTimeout)
 	defer cancel()
-	if s.observer.observe(last).port == portClosed {
-		s.end(last, "its port is closed")
+	if s.observer.observe(last).port == monitor.PortClosed {
+		s.end("its port is closed", !s.listening)
 		return
 	}
 	s.lease.abandon()
@@ -59,25 +72,42 @@ func (s *sidecar) step(ctx context.Context) {
 	if ctx.Err() != nil {
 		return
 	}
-	switch {
-	case seen.port == portClosed:
-		s.end(ctx, "its port is closed")
-	case seen.restarted:
-		s.end(ctx, "its ranks have changed")
-	case s.lease != nil && givenID != "" && givenID != s.lease.reg.BootID():
-		s.end(ctx, "the boot id has changed")
+	if s.endIfOver(seen, givenID) {
+		return // What was seen may mix two boots.
 	}
-	if s.lease == nil && seen.port == portOpen && seen.body != nil {
+	closed := seen.port == monitor.PortClosed
+	s.sawStart = s.sawStart || closed
+	// After an end the name stays down until the engine is back, and a given id may still be the last boot's.
+	loading := closed && s.ended == "" && s.BootID == "" && s.BootIDFile == ""
+	if s.lease == nil && (seen.port == monitor.PortOpen || loading) {
 		if err == nil {
-			err = s.begin(ctx, givenID, seen)
+			err = s.begin(ctx, givenID, seen.body)
 		}
 		if ctx.Err() == nil {
-			s.observer.logChange("cannot register yet", "", err)
+			s.observer.log.change("cannot register yet", "", err)
 		}
 	}
-	if s.lease != nil && seen.body != nil {
-		s.lease.update(seen.body.Workers, seen.ready)
+	if s.lease != nil {
+		s.listening = s.listening || seen.port == monitor.PortOpen
+		s.work.publish(ctx, []*lease{s.lease}, seen.body, nil)
 	}
+}
+
+func (s *sidecar) endIfOver(seen observation, givenID string) bool {
+	switch {
+	case seen.switched:
+		s.end("its spec has changed", true)
+		s.respecified = true
+	case seen.port == monitor.PortClosed && s.listening:
+		s.end("its port is closed", false)
+	case seen.restarted:
+		s.end("its ranks have changed", false)
+	case s.lease != nil && givenID != "" && givenID != s.givenAs:
+		s.end("the boot id has changed", false)
+	default:
+		return false
+	}
+	return true
 }
 
 func (s *sidecar) givenID() (string, error) {
@@ -91,44 +121,46 @@ func (s *sidecar) givenID() (string, error) {
 	return engine.ParseUUID("the content of "+s.BootIDFile, string(bytes.TrimPrefix(text, []byte("\ufeff"))))
 }
 
-// end reports that the engine has exited. A sidecar sees no exit code, so
-// it is a crash unless the engine had been drained.
-func (s *sidecar) end(ctx context.Context, evidence string) {
-	s.sawStart = true
+// end reports that the boot is over. A sidecar sees no exit code, so it is a
+// crash unless the engine had been drained, or the end is known to be orderly.
+func (s *sidecar) end(evidence string, orderly bool) {
+	s.sawStart, s.listening, s.respecified = true, false, false
+	s.observer.newBoot()
 	if s.lease == nil {
 		return
 	}
-	ctx, cancel := context.WithTimeout(ctx, releaseTimeout)
-	defer cancel()
-	reason := engine.ReasonCrashed
-	if e, _, err := s.client.Cached().Get(ctx, s.Name); err == nil && e.Drain != nil {
-		reason = engine.ReasonStopped
+	exit := engine.Exit{Reason: engine.ReasonCrashed}
+	if orderly {
+		exit.Reason = engine.ReasonStopped
 	}
-	s.lease.release(reason)
-	s.lease.log.Info("the boot is over", "evidence", evidence, "reason", reason)
-	s.lease, s.ended = nil, s.lease.reg.BootID()
+	exit = s.lease.end(exit, !orderly)
+	s.lease.log.Info("the boot is over", "evidence", evidence, "reason", exit.Reason)
+	s.lease, s.ended = nil, cmp.Or(s.givenAs, s.lease.bootID)
 }
 
-func (s *sidecar) begin(ctx context.Context, givenID string, seen observation) (err error) {
-	body := *seen.body
+func (s *sidecar) begin(ctx context.Context, givenID string, body engine.Registration) error {
+	id := leaseID{name: s.Name, bootID: uuid.NewString()}
 	switch {
+	case s.respecified: // The given id names the process, and has been used.
 	case givenID != "" && givenID == s.ended:
 		return fmt.Errorf("boot %s is over, and the restarted engine needs a new id", givenID)
-	case givenID != "" || s.sawStart:
-		body.BootID = cmp.Or(givenID, body.BootID)
-	default:
-		if err := s.resume(ctx, &body); err != nil {
+	case givenID != "":
+		id.bootID = givenID
+	case !s.sawStart:
+		if err := s.resume(ctx, &id, &body); err != nil {
 			return err
 		}
 	}
-	// The time in ms is above any seq that an earlier sidecar sent with this lease.
-	body.Lease, body.Seq = s.leaseOf(body), time.Now().UnixMilli()
-	s.lease, err = newLease(s.client, s.Log, s.Name, body, seen.ready)
+	id.secret = s.secretOf(id.bootID)
+	l, err := newLease(s.client, s.Log, id, body)
+	if err == nil {
+		s.lease, s.givenAs = l, givenID
+	}
 	return err
 }
 
-// resume gives body the ids of the registered boot, if that is the engine that is running.
-func (s *sidecar) resume(ctx context.Context, body *engine.Registration) error {
+// resume gives id the registered boot, if that is the engine that is running.
+func (s *sidecar) resume(ctx context.Context, id *leaseID, body *engine.Registration) error {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
 	e, _, err := s.client.Get(ctx, s.Name)
@@ -136,8 +168,11 @@ func (s *sidecar) resume(ctx context.Context, body *engine.Registration) error {
 	case engine.CodeOf(err) == engine.CodeNotFound:
 	case err != nil:
 		return err
-	case isSameBoot(e, body):
-		body.BootID, body.Generation = e.BootID, e.Generation
+	case e.EndedForGood():
+	case e.Provisional || isSameBoot(e, body):
+		id.bootID, id.generation = e.BootID, e.Generation
+	case body.Provisional && e.State != engine.Down:
+		return errors.New("the engine has not told its spec yet, so it may or may not be the boot that is registered")
 	}
 	return nil
 }
@@ -145,7 +180,7 @@ func (s *sidecar) resume(ctx context.Context, body *engine.Registration) error {
 func isSameBoot(e *engine.Summary, body *engine.Registration) bool {
 	theirs, _ := json.Marshal(e.Spec)
 	ours, _ := json.Marshal(body.Spec)
-	if e.EndedForGood() || !bytes.Equal(theirs, ours) {
+	if !bytes.Equal(theirs, ours) {
 		return false
 	}
 	for _, r := range e.Replicas {
@@ -156,15 +191,15 @@ func isSameBoot(e *engine.Summary, body *engine.Registration) bool {
 	return true
 }
 
-// leaseOf gives a restarted sidecar the lease that it had, with no file to keep.
+// secretOf gives a restarted sidecar the lease that it had, with no file to keep.
 // A new one would find its ranks held until the old one lapsed, and routers would
 // drop the engine in between. Only a holder of the same credential can derive it.
-func (s *sidecar) leaseOf(body engine.Registration) string {
+func (s *sidecar) secretOf(bootID string) string {
 	host, _ := os.Hostname()
 	var first engine.Rank
 	if len(s.Workers) > 0 {
 		first = s.Workers[0].Rank
 	}
 	seed := fmt.Appendf(nil, "%q %q %q %d %v", s.Secret, s.Name, host, s.NodeRank, first)
-	return uuid.NewHash(sha256.New(), uuid.MustParse(body.BootID), seed, 8).String()
+	return uuid.NewHash(sha256.New(), uuid.MustParse(bootID), seed, 8).String()
 }

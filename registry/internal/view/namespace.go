@@ -21,6 +21,8 @@ type Namespace struct {
 	endpoints map[endpoint][]*Entry
 	// engineIDs maps an id to the entries that have it, or had it in a remembered boot.
 	engineIDs map[string][]*Entry
+	// bootIDs has the entries whose current boot has each id. The DP engines of one server share it.
+	bootIDs map[string][]*Entry
 }
 
 // Entry is one name.
@@ -50,7 +52,7 @@ type leaseState struct {
 func newNamespace() *Namespace {
 	return &Namespace{
 		States: map[engine.State]int{}, entries: map[string]*Entry{},
-		endpoints: map[endpoint][]*Entry{}, engineIDs: map[string][]*Entry{},
+		endpoints: map[endpoint][]*Entry{}, engineIDs: map[string][]*Entry{}, bootIDs: map[string][]*Entry{},
 	}
 }
 
@@ -78,12 +80,14 @@ func (n *Namespace) rebuild(e *Entry, cordons map[string]*engine.Cordon) {
 	if e.Boot != nil {
 		oldIDs = e.Boot.KnownEngineIDs
 		n.count(e.Boot, -1)
+		removeFrom(n.bootIDs, e.Boot.Summary.BootID, e)
 	}
 	e.Boot, e.dirty = nil, false
 	if e.record != nil {
 		e.Boot = newBoot(e.Ref, e.record, BuildRankSet(&e.record.Spec, e.CurrentLeases), cordons, n.endpointHolder(e))
 		ids = e.Boot.KnownEngineIDs
 		n.count(e.Boot, +1)
+		n.bootIDs[e.Boot.Summary.BootID] = append(n.bootIDs[e.Boot.Summary.BootID], e)
 	}
 	for _, id := range oldIDs {
 		if !HasSorted(ids, id) {

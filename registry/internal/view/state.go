@@ -192,6 +192,16 @@ func (s *EtcdState) Boots(namespace string) iter.Seq[*Boot] {
 	}
 }
 
+// WithBootID returns a namespace's engines whose current boot has an id, without a scan.
+func (s *EtcdState) WithBootID(namespace, id string) (boots []*Boot) {
+	if n := s.Namespaces[namespace]; n != nil {
+		for _, e := range n.bootIDs[id] {
+			boots = append(boots, e.Boot)
+		}
+	}
+	return boots
+}
+
 // Lease returns a lease's record if it is still in etcd, and whether it belongs
 // to a current boot that has not ended.
 func (s *EtcdState) Lease(id lease.ID) (record *store.LeaseRecord, current bool) {
