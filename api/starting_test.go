@@ -138,9 +138,10 @@ func TestAnExitEndsTheWholeBootAndIsRemembered(t *testing.T) {
 	c.renew(stopped).refused(http.StatusNotFound, engine.CodeLeaseNotFound)
 	c.register("e", crashed)
 	c.release(crashed, "crashed&exit_code=137&signal=SIGKILL")
+	c.register("e", newDecoder(1))
 
 	var got string
-	for _, b := range decoded[engine.History](c.get("engines/e/history")).Boots {
+	for _, b := range decoded[engine.History](c.get("engines/e/history")).Boots[1:] {
 		got += fmt.Sprintln(b.Reason, *b.ExitCode, b.Signal, b.Revision, b.Hosts)
 	}
 	same(t, "the history", got, "crashed 137 SIGKILL  [node-7.example]\nstopped 0  r1 [node-0.example]\n")

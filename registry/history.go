@@ -25,6 +25,9 @@ func successorRecord(b *view.Boot, next engine.Boot, spec engine.Spec, retention
 		last.EndedAt, last.Reason = now, engine.ReasonSuperseded
 	}
 	last.SupersededBy = next.BootID
+	if len(last.Hosts) == 0 { // It had no workers, and its endpoint is about to be forgotten.
+		last.Hosts = b.AllHosts
+	}
 	id := store.DigestOf([]byte(last.BootID))
 	rec := &store.Record{
 		Boot: next, Spec: spec,
@@ -42,9 +45,6 @@ func historyEntry(b *view.Boot) engine.Boot {
 	a := b.Record.Boot
 	a.Revision = b.Summary.Model.Revision
 	a.Hosts = view.Distinct(slices.Concat(a.Hosts, b.Hosts))
-	if len(a.Hosts) == 0 { // It has no workers, but its endpoint says where it ran.
-		a.Hosts = b.AllHosts
-	}
 	a.EngineIDs = view.Distinct(slices.Concat(a.EngineIDs, b.EngineIDs))
 	if b.Summary.State == engine.Down {
 		a.EndedAt, a.Reason = b.DownAt, b.Summary.Reason

@@ -30,6 +30,7 @@ asks if it has a terminal. Without one, it stops there unless --yes is given.`,
 	cmd.Flags().StringVar(&req.Reason, "reason", "", "`text` to show with the host's engines")
 	yes := cmd.Flags().BoolP("yes", "y", false, "go on after the warning")
 	dryRun := cmd.Flags().Bool("dry-run", false, "list the engines, and change nothing")
+	awaitIdle := addWaitFlags(cmd)
 
 	return operatorCommand(cmd, func(ctx context.Context, op *operator) error {
 		hosts, fleet, affected, err := onHosts(ctx, op)
@@ -49,10 +50,14 @@ asks if it has a terminal. Without one, it stops there unless --yes is given.`,
 		if err := op.confirmGaps(operate.Gaps(fleet, affected), *yes, false, "Cordon anyway?", "nothing was cordoned"); err != nil {
 			return err
 		}
-		return changeHosts(ctx, op, hosts, "is cordoned", func(host string) error {
+		err = changeHosts(ctx, op, hosts, "is cordoned", func(host string) error {
 			_, err := op.Cordon(ctx, host, req)
 			return err
 		})
+		if err != nil {
+			return err
+		}
+		return awaitIdle(ctx, op, affected)
 	})
 }
 

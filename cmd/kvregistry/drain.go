@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"math"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -21,6 +22,7 @@ warns, and asks if it has a terminal. Without one, a drain that names no engine 
 there unless --yes is given.`,
 		Example: `  kvregistry drain prefill-0 --reason "slow GPU"
   kvregistry drain --model qwen3-8b --revision 47719a2
+  kvregistry drain decode-0 --wait
   kvregistry drain --label zone=a --dry-run`,
 		Args: arguments(0, math.MaxInt),
 	}
@@ -29,6 +31,7 @@ there unless --yes is given.`,
 	cmd.Flags().StringVar(&req.Reason, "reason", "", "`text` to show with the engine")
 	cmd.Flags().BoolVar(&req.Sticky, "sticky", false, "keep the drain when the engine restarts")
 	yes := cmd.Flags().BoolP("yes", "y", false, "go on after the warning")
+	awaitIdle := addWaitFlags(cmd)
 
 	return operatorCommand(cmd, func(ctx context.Context, op *operator) error {
 		fleet, chosen, err := targets.find(ctx, op, func(s engine.Summary) bool { return req.Sticky || s.State != engine.Down })
@@ -41,11 +44,31 @@ there unless --yes is given.`,
 		if err := op.confirmGaps(operate.Gaps(fleet, chosen), *yes || targets.dryRun, len(op.args) > 0, "Drain anyway?", "nothing was drained"); err != nil {
 			return err
 		}
-		return targets.apply(op, chosen, func(name, bootID string) (*engine.Summary, error) {
+		err = targets.apply(op, chosen, func(name, bootID string) (*engine.Summary, error) {
 			req.BootID = bootID
 			return op.Drain(ctx, name, req)
 		})
+		if err != nil || targets.dryRun {
+			return err
+		}
+		return awaitIdle(ctx, op, chosen)
 	})
+}
+
+// addWaitFlags adds --wait, and returns the function that does the waiting if it was given.
+func addWaitFlags(cmd *cobra.Command) func(context.Context, *operator, []engine.Summary) error {
+	wait := cmd.Flags().Bool("wait", false, "return when the engines' agents see no work left in them")
+	timeout := cmd.Flags().Duration("timeout", 10*time.Minute, "how long --wait waits")
+	return func(ctx context.Context, op *operator, drained []engine.Summary) error {
+		if !*wait {
+			return nil
+		}
+		err := operate.AwaitIdle(ctx, op.Client, drained, *timeout)
+		if err == nil {
+			op.Remark("no work is left")
+		}
+		return err
+	}
 }
 
 func undrainCommand() *cobra.Command {

@@ -57,3 +57,12 @@ func TestTheEngineDoesNotOutliveAKilledAgent(t *testing.T) {
 	agent.Signal(syscall.SIGKILL)
 	agent.Await("engine got SIGTERM")
 }
+
+func TestAnEngineBehindAScriptDoesNotOutliveAKilledAgent(t *testing.T) {
+	fleet, _ := newFleet(t)
+	agent := fleet.Agent("d0", decoder(), behindScript)
+	agent.Await("started")
+	fleet.Await("d0", engine.Ready)
+	agent.Signal(syscall.SIGKILL)
+	agent.Await("engine stopped in order")
+}
