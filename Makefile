@@ -102,5 +102,6 @@ chaos: build test-mutants
 # The smoke run has every measure, too small and too short for its figures to mean anything.
 bench-smoke: BENCH_SIZE := -scale 0.01 -repeats 1 -round 150ms -hold 500ms -big-hold 500ms -connections 8 -pool 16
 bench bench-smoke: build
+	go mod download # The benchmark builds etcd where there is no network.
 	go build -o bin/bench ./bench
 	bin/bench $(BENCH_SIZE) $(ARGS)

@@ -10,7 +10,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/fleet"
-	"github.com/kvregistry/kvregistry/internal/fleet/fleettest"
+	"github.com/kvregistry/kvregistry/internal/testkit/fleettest"
 )
 
 func TestWatchVectors(t *testing.T) {

@@ -9,7 +9,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/fleet"
-	"github.com/kvregistry/kvregistry/internal/fleet/fleettest"
+	"github.com/kvregistry/kvregistry/internal/testkit/fleettest"
 )
 
 // The feed restarts after a case's first step, so its table is empty and only the router

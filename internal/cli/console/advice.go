@@ -38,7 +38,7 @@ func advice(e *engine.Error) string {
 		}
 		return "Point --server or KVREGISTRY_SERVER at a running registry, or start one with `kvregistry serve`."
 	case engine.CodeUnauthenticated:
-		return "Set KVREGISTRY_TOKEN or --token. `kvregistry token --help` shows how to make one."
+		return "Set KVREGISTRY_TOKEN, --token or --token-file. `kvregistry token --help` shows how to make one."
 	case engine.CodeForbidden:
 		return "Check -n, and use a token whose role and namespaces allow this."
 	case engine.CodeNotFound:
