@@ -138,7 +138,7 @@ func (p *pairer) identify(listed []Listed, wanted map[string]Target, namespace [
 	atEndpoint := map[string]*engine.Spec{}
 	if slices.ContainsFunc(listed, func(w Listed) bool { return len(w.Boots) == 0 }) {
 		for i := range namespace {
-			if s := &namespace[i]; s.Endpoint != "" && !s.EndpointTaken() {
+			if s := &namespace[i]; hasItsEndpoint(s) {
 				atEndpoint[engine.CanonicalEndpoint(s.Endpoint)] = &s.Spec
 			}
 		}

@@ -64,7 +64,7 @@ func (r *reports) against(t Target) string {
 		}
 	}
 	for _, s := range r.byEndpoint[engine.CanonicalEndpoint(t.URL)] {
-		if s.Generation > t.Boots.newest() && !s.EndedForGood() && !t.Boots.includes(s.Name, s.BootID) {
+		if s.Generation > t.Boots.newest() && !s.EndedForGood() && !s.Provisional && !t.Boots.includes(s.Name, s.BootID) {
 			return s.Name + " has its endpoint"
 		}
 	}

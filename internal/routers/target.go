@@ -133,7 +133,7 @@ type grouping struct{ widest map[Boot]dpSpan }
 func (g *grouping) ready(live []engine.Summary) map[string]Target {
 	groups := map[string][]engine.Summary{}
 	for _, s := range live {
-		if s.Endpoint != "" && !s.EndpointTaken() {
+		if hasItsEndpoint(&s) {
 			key := engine.CanonicalEndpoint(s.Endpoint)
 			groups[key] = append(groups[key], s)
 		}
@@ -158,6 +158,11 @@ func (g *grouping) ready(live []engine.Summary) map[string]Target {
 	}
 	g.widest = widest
 	return targets
+}
+
+// hasItsEndpoint is false for an engine that has lost its endpoint to another, or has not claimed it yet.
+func hasItsEndpoint(s *engine.Summary) bool {
+	return s.Endpoint != "" && !s.EndpointTaken() && !s.Provisional
 }
 
 func allReady(group []engine.Summary, needed dpSpan) bool {

@@ -58,6 +58,7 @@ func TestEnginesThatShareAnEndpointAreOneWorker(t *testing.T) {
 		"engines of two ranks":           {[]fleet{{member("a", 0, 1, func(s *engine.Summary) { s.Parallel.DP = 2 }), c}}, "a/b1/1,c/b1/1"},
 		"the endpoint is spelled twice":  {[]fleet{{member("a", 0, 1, at("http://Node-1")), member("b", 1, 1, at("http://node-1:80/"))}}, "a/b1/1,b/b1/1"},
 		"another name took the endpoint": {[]fleet{{member("old", 0, 1, in(engine.Unready, engine.ReasonEndpointTaken)), member("new", 0, 2)}}, "new/b2/2"},
+		"another name is starting there": {[]fleet{{a, member("new", 0, 2, in(engine.Incomplete, engine.ReasonStarting), func(s *engine.Summary) { s.Provisional = true })}}, "a/b1/1"},
 		"other endpoints are apart":      {[]fleet{{a, member("b", 1, 1, at("http://192.0.2.11:8100")), member("c", 0, 1, at(""))}}, "a/b1/1 b/b1/1"},
 	} {
 		var (

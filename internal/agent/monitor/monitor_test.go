@@ -1,0 +1,175 @@
+package monitor_test
+
+import (
+	"errors"
+	"net/http"
+	"net/http/httptest"
+	"sync"
+	"testing"
+
+	"github.com/kvregistry/kvregistry/internal/agent/monitor"
+	"github.com/kvregistry/kvregistry/internal/testkit"
+)
+
+// standIn answers with the bodies that it is given, and with 404 for other paths.
+type standIn struct {
+	*httptest.Server
+	mu     sync.Mutex
+	routes map[string]reply
+	asked  map[string]int
+}
+
+type reply struct {
+	status int
+	body   string
+}
+
+func (s *standIn) set(path string, status int, body string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.routes[path] = reply{status, body}
+}
+
+func (s *standIn) count(path string) int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.asked[path]
+}
+
+func (s *standIn) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.asked[r.URL.Path]++
+	answer, ok := s.routes[r.URL.Path]
+	if !ok {
+		answer.status = http.StatusNotFound
+	}
+	w.WriteHeader(answer.status)
+	_, _ = w.Write([]byte(answer.body))
+}
+
+// watch starts a stand-in and its monitor. healthPath is the operator's choice, or /health.
+func watch(t *testing.T, healthPath string, routes map[string]reply) (*standIn, *monitor.Monitor) {
+	s := &standIn{routes: routes, asked: map[string]int{}}
+	s.Server = httptest.NewServer(s)
+	t.Cleanup(s.Close)
+	s.set(healthPath, http.StatusOK, "")
+	client := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
+	m := monitor.New(monitor.Options{Client: client, Endpoint: s.URL, HealthURL: s.URL + healthPath})
+	t.Cleanup(m.Close)
+	if h := m.Check(t.Context()); !h.Ready {
+		t.Fatalf("the first check: %+v", h)
+	}
+	return s, m
+}
+
+func recorded(t *testing.T, name string) string { return testkit.ReadFile(t, "testdata/"+name) }
+
+func watchVLLM(t *testing.T, healthPath string) (*standIn, *monitor.Monitor) {
+	return watch(t, healthPath, map[string]reply{"/load": {200, `{"server_load":0}`}, "/metrics": {200, recorded(t, "vllm-idle.txt")}})
+}
+
+func awaitReason(t *testing.T, m *monitor.Monitor, reason string) {
+	t.Helper()
+	testkit.Eventually(t, "the reason is "+reason, func() bool {
+		h := m.Check(t.Context())
+		return h.Reason == reason && h.Ready == (reason == "")
+	})
+}
+
+func TestAVLLMThatCannotServeIsUnreadyThoughItsHealthIsFine(t *testing.T) {
+	for _, c := range []struct {
+		reason, path string
+		bad, good    reply
+	}{
+		{"asleep", "/metrics", reply{200, recorded(t, "vllm-asleep.txt")}, reply{200, recorded(t, "vllm-idle.txt")}},
+		{"paused", "/is_paused", reply{200, `{"is_paused":true}`}, reply{200, `{"is_paused":false}`}},
+		// These two follow the source of vLLM 0.35, and are not recordings.
+		{"asleep", "/health_generate", reply{503, `{"status":"not_ready","reason":"sleeping"}`}, reply{200, ""}},
+		{"not responding", "/health_generate", reply{503, `{"status":"not_ready","reason":"probe_timeout"}`}, reply{200, ""}},
+	} {
+		s, m := watchVLLM(t, "/health")
+		s.set(c.path, c.bad.status, c.bad.body)
+		awaitReason(t, m, c.reason)
+		s.set(c.path, c.good.status, c.good.body)
+		awaitReason(t, m, "")
+	}
+}
+
+func TestAVLLMAtWorkIsNotAskedForMore(t *testing.T) {
+	s, m := watchVLLM(t, "/health")
+	m.Close()
+	asked := s.count("/health_generate")
+	for _, file := range []string{"vllm-fetched.txt", "vllm-streaming.txt"} {
+		s.set("/metrics", 200, recorded(t, file))
+		m.Check(t.Context())
+		m.Close()
+	}
+	if asked != 1 || s.count("/health_generate") != asked {
+		t.Errorf("its core was asked %d times when idle, and %d in all", asked, s.count("/health_generate"))
+	}
+}
+
+func TestHowManyFailuresMakeAnEngineUnready(t *testing.T) {
+	plain, plainMonitor := watch(t, "/health", map[string]reply{})
+	vllm, vllmMonitor := watchVLLM(t, "/health")
+	own, ownMonitor := watchVLLM(t, "/own")
+	for name, c := range map[string]struct {
+		*standIn
+		monitor *monitor.Monitor
+		path    string
+		want    int
+	}{"any engine": {plain, plainMonitor, "/health", 3}, "vLLM": {vllm, vllmMonitor, "/health", 1}, "the operator's URL": {own, ownMonitor, "/own", 3}} {
+		c.set(c.path, 503, "")
+		failures := 1
+		for failures < 10 && c.monitor.Check(t.Context()).Ready {
+			failures++
+		}
+		if failures != c.want {
+			t.Errorf("%s: %d, want %d", name, failures, c.want)
+		}
+	}
+	if own.count("/health")+own.count("/metrics") > 0 {
+		t.Error("the operator's URL did not decide alone")
+	}
+}
+
+func expectWork(t *testing.T, s *standIn, m *monitor.Monitor, path string, want map[string]bool) {
+	t.Helper()
+	for file, busy := range want {
+		s.set(path, 200, recorded(t, file))
+		if got, err := m.Busy(t.Context()); got != busy || err != nil {
+			t.Errorf("%s: busy is %v, with %v", file, got, err)
+		}
+	}
+}
+
+func TestVLLMsWork(t *testing.T) {
+	s, m := watchVLLM(t, "/health")
+	expectWork(t, s, m, "/metrics", map[string]bool{"vllm-idle.txt": false, "vllm-streaming.txt": true, "vllm-unfetched.txt": true, "vllm-fetched.txt": false})
+
+	s.set("/metrics", 200, recorded(t, "vllm-idle.txt"))
+	otherRank, _ := watchVLLM(t, "/health")
+	otherRank.set("/metrics", 200, recorded(t, "vllm-streaming.txt"))
+	if busy, err := m.Busy(t.Context(), otherRank.URL); !busy || err != nil {
+		t.Errorf("with another DP rank at work: %v, %v", busy, err)
+	}
+	s.set("/metrics", 200, "python_info 1\n")
+	if _, err := m.Busy(t.Context()); !errors.Is(err, monitor.ErrWorkUnknown) {
+		t.Errorf("without statistics: %v", err)
+	}
+	s.Close()
+	if busy, err := m.Busy(t.Context()); busy || err != nil {
+		t.Errorf("with its port closed: %v, %v", busy, err)
+	}
+}
+
+func TestAnUnknownEngineIsLeftAlone(t *testing.T) {
+	s, m := watch(t, "/health", map[string]reply{})
+	for range 10 {
+		m.Check(t.Context())
+	}
+	if _, err := m.Busy(t.Context()); !errors.Is(err, monitor.ErrWorkUnknown) || m.HidesCrashes() || s.count("/load") != 3 {
+		t.Errorf("got %v, after %d questions", err, s.count("/load"))
+	}
+}
