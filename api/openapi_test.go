@@ -41,7 +41,7 @@ func TestOpenAPIMatchesRealExchanges(t *testing.T) {
 	}
 	stories.Wait()
 	// A server cuts a plan at 65,536 links, which take too long to validate.
-	cut, _ := json.Marshal(plan.Plan{Reasons: []engine.Mismatch{}, Links: []plan.Link{}, Truncated: true})
+	cut, _ := json.Marshal(plan.Plan{Reasons: []engine.Mismatch{}, Unchecked: []string{}, Links: []plan.Link{}, Truncated: true})
 	if err := c.checkJSON("#/components/schemas/Plan", cut); err != nil {
 		t.Error(err)
 	}
@@ -258,6 +258,10 @@ func (w *witness) pairing() {
 		ask(200, 200, 200)
 	}
 	w.wantNotModified("handshake", pair)
+	twin := jsonObject{"connector": engine.Ascend, "workers": []jsonObject{{"rank": jsonObject{}, "host": "a", "ports": jsonObject{"rpc": 1}, "engine_id": "one"}}}
+	w.want(200, "register", "twin-p", w.boot("prefill", 1, 1, twin))
+	w.want(200, "register", "twin-d", w.boot("decode", 1, 1, twin))
+	w.want(200, "plan", "?producer=twin-p&consumer=twin-d", nil)
 	w.want(200, "pools", "", nil)
 	w.want(200, "register", "p", w.boot("prefill", 1, 1, nil))
 	ask(200, 422, 422)

@@ -17,7 +17,7 @@ func (s *Server) plan(c *call) error {
 			return engine.Errorf(engine.CodeIncomplete, "%s is starting, and its role and model are not known yet: wait for it", known.Name)
 		}
 	}
-	return s.reply(c, plan.New(&pair[0].Summary().Spec, &pair[1].Summary().Spec))
+	return s.reply(c, plan.Between(pair[0].Summary(), pair[1].Summary()))
 }
 
 func (s *Server) pools(c *call) error {
@@ -31,8 +31,9 @@ func (s *Server) pools(c *call) error {
 	}
 	return s.reply(c, struct {
 		plan.Pools
-		Settled bool `json:"settled"`
-	}{plan.NewPools(summaries), freshness.Settled})
+		Conflicts []plan.Conflict `json:"conflicts,omitempty"`
+		Settled   bool            `json:"settled"`
+	}{plan.NewPools(summaries), plan.Conflicts(summaries), freshness.Settled})
 }
 
 func (s *Server) transfer(c *call) error {

@@ -1,41 +1,64 @@
 package plan
 
+// featurePCPReplicas selects the rules of vllm-ascend 0.35, in which DCP alone shards the cache.
+const featurePCPReplicas = "pcp_replicas"
+
 // ascend is vllm-ascend's MooncakeConnectorV1, in which the consumer reads.
 type ascend struct{}
 
 func (ascend) check(p *pair) {
-	p.checkAscendGrids()
-	p.checkSingleConsumerStage()
-	if p.p.PP > 1 && p.p.PCP*p.p.DCP > 1 {
-		p.refusePP(PPMismatch, "ascend needs 1 on a producer with pcp %d and dcp %d", p.p.PCP, p.p.DCP)
+	w := p.byReplicas()
+	p.checkAscendGrids(w)
+	if p.onlyConsumerHasDCP() && !p.mla {
+		p.refuseDCP(DCPMismatch, "ascend needs model.mla to be true for DCP on the consumer alone")
 	}
+	p.checkSingleConsumerStage()
+	switch {
+	case p.p.PP == 1:
+	case p.p.PCP > 1:
+		p.refusePP(PPMismatch, "ascend needs 1 on a producer with pcp %d and dcp %d", p.p.PCP, p.p.DCP)
+	case p.p.DCP > 1:
+		p.refusePP(Unsupported, "ascend has no known rule for stages on a producer with dcp %d", p.p.DCP)
+	}
+	if p.blocksDiffer() {
+		p.checkAscendBlocks(w.from.shards())
+	}
+}
+
+func (p *pair) checkAscendBlocks(shards int) {
 	from, to := p.producer.KV.BlockSize, p.consumer.KV.BlockSize
 	switch {
-	case !p.blocksDiffer():
+	case !eitherDivides(from, to) && shards == 1 && p.c.DCP == 1:
+		// Without shards it copies the attention kernel's smaller blocks, whose size no spec gives.
+		p.refuseField(Unsupported, "kv.block_size", from, to, "ascend has a known rule only where one divides the other")
 	case !eitherDivides(from, to):
 		p.refuseBlocks("ascend needs one to divide the other")
-	case p.c.DCP > 1 && (to%from != 0 || p.p.PCP*p.p.DCP%(to/from*p.c.DCP) != 0):
-		p.refuseBlocks("with DCP, ascend needs the consumer's to be the larger, by a factor that divides the ratio of the shard counts (%d to %d)", p.p.PCP*p.p.DCP, p.c.DCP)
+	case p.c.DCP == 1:
+	case p.onlyConsumerHasDCP():
+		p.refuseBlocks("ascend needs them equal with DCP on the consumer alone")
+	case to%from != 0 || shards%(to/from*p.c.DCP) != 0:
+		p.refuseBlocks("with DCP, ascend needs the consumer's to be the larger, by a factor that divides the ratio of the shard counts (%d to %d)", shards, p.c.DCP)
 	}
 }
 
 func (ascend) link(p *pair) topology {
 	w := p.byReplicas()
-	w.period = w.from.replicas
-	// Only without context parallelism does the connector pick among all replicas for each request.
-	if w.from.shards() == 1 && p.p.TP != p.c.TP {
+	switch {
+	case w.from.shards() > 1:
+		w.period = w.from.replicas
+	case p.p.TP == p.c.TP: // Each request picks a PCP rank, and keeps the TP rank.
+		w.period = w.to.replicas
+	default: // Each request picks among all replicas.
 		w.period = 1
 	}
 	if p.c.DCP > 1 && p.blocksDiffer() {
 		w.shardsPerBlock = p.consumer.KV.BlockSize / p.producer.KV.BlockSize
 	}
-	return topology{p.stages(), w}
+	return topology{stages: p.stages(), wiring: w}
 }
 
 func (ascend) route(r *request) error {
 	r.pull()
-	// Blocks are kept only when the prefill ends on its length limit.
-	r.Producer.Body["min_tokens"] = 1
-	r.Producer.Remove = []string{"max_completion_tokens", "stream_options"}
+	r.maskStopTokens()
 	return nil
 }

@@ -11,12 +11,13 @@ import (
 type ascendLayerwise struct{}
 
 func (ascendLayerwise) check(p *pair) {
-	if p.checkAscendGrids() {
-		if w := p.byReplicas(); w.from.replicas%w.to.replicas != 0 {
-			p.refuseDCP(Unsupported, "ascend-layerwise needs the producer's copies of the cache (%d) to be a multiple of the consumer's (%d)", w.from.replicas, w.to.replicas)
-		}
+	w := p.byReplicas()
+	if p.checkAscendGrids(w) && w.from.replicas%w.to.replicas != 0 {
+		p.refuseDCP(Unsupported, "ascend-layerwise needs the producer's copies of the cache (%d) to be a multiple of the consumer's (%d)", w.from.replicas, w.to.replicas)
 	}
-	p.checkSingleStages()
+	if p.p.PP > 1 || p.c.PP > 1 {
+		p.refusePP(Unsupported, "ascend-layerwise has no known rule for stages")
+	}
 	switch {
 	case !p.blocksDiffer():
 	case p.consumer.KV.BlockSize%p.producer.KV.BlockSize != 0:
@@ -29,7 +30,7 @@ func (ascendLayerwise) check(p *pair) {
 func (ascendLayerwise) link(p *pair) topology {
 	w := p.byReplicas()
 	w.period = w.to.replicas
-	return topology{p.stages(), w}
+	return topology{stages: p.stages(), wiring: w}
 }
 
 func (ascendLayerwise) route(r *request) error {

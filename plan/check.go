@@ -13,15 +13,17 @@ import (
 const (
 	RoleMismatch      = "role_mismatch"
 	ConnectorMismatch = "connector_mismatch"
-	// ModelMismatch covers the name, revision, layers, KV heads and MLA.
+	// ModelMismatch covers the name, revision, layers, KV heads, MLA and whether the model is a hybrid.
 	ModelMismatch = "model_mismatch"
-	// KVMismatch covers the dtype, hash, fabric, block size and layout.
+	// KVMismatch covers the dtype, hash, fabric, block size, layout and the settings that a handshake compares.
 	KVMismatch      = "kv_mismatch"
 	TPNotDivisible  = "tp_not_divisible"
 	ReplicatedHeads = "replicated_heads"
 	PPMismatch      = "pp_mismatch"
 	DCPMismatch     = "dcp_mismatch"
 	ConsumerPCP     = "consumer_pcp"
+	// EngineIDConflict is given only by functions that take summaries, as a spec has no ids.
+	EngineIDConflict = "engine_id_conflict"
 	// Unsupported is a layout for which the connector has no known rule.
 	Unsupported = "unsupported"
 )
@@ -89,14 +91,16 @@ func connectorOf(name engine.Connector) connector {
 type pair struct {
 	producer, consumer *engine.Spec
 	// p and c are their sizes, with the defaults filled in.
-	p, c engine.Parallel
-	name engine.Connector
-	mla  bool
+	p, c        engine.Parallel
+	name        engine.Connector
+	mla, hybrid bool
 	// heads is 1 for MLA. It and layers are 0 when neither side gives them.
 	heads, layers int
-	// allowUnknownLayers leaves out the refusal that only asks for a layer count.
-	allowUnknownLayers bool
-	reasons            []engine.Mismatch
+	// onlyKnown leaves out the refusals that only ask for more to be said.
+	onlyKnown bool
+	// newest gives every release's features to a side whose release is unknown.
+	newest  bool
+	reasons []engine.Mismatch
 }
 
 func newPair(producer, consumer *engine.Spec) *pair {
@@ -110,6 +114,8 @@ func newPair(producer, consumer *engine.Spec) *pair {
 	if mla := cmp.Or(producer.Model.MLA, consumer.Model.MLA); mla != nil && *mla {
 		p.mla, p.heads = true, 1
 	}
+	hybrid := cmp.Or(producer.Model.Hybrid, consumer.Model.Hybrid)
+	p.hybrid = hybrid != nil && *hybrid
 	return p
 }
 
@@ -153,9 +159,12 @@ func show(value any) string {
 	return `"` + text + `"`
 }
 
-// bothHave reports whether the two engines list a feature.
+// bothHave reports whether the two engines have a feature that comes with a release.
 func (p *pair) bothHave(feature string) bool {
-	return slices.Contains(p.producer.Features, feature) && slices.Contains(p.consumer.Features, feature)
+	has := func(s *engine.Spec) bool {
+		return slices.Contains(s.Features, feature) || p.newest && releaseUnknown(s)
+	}
+	return has(p.producer) && has(p.consumer)
 }
 
 // differ reports whether both sides give a value, and not the same one.
@@ -172,7 +181,9 @@ func (p *pair) check() {
 			"the producer must be prefill or both, and the consumer decode or both")
 	}
 	other := cmp.Or(p.consumer.Connector, engine.Generic)
-	if p.name != other {
+	// Generic is the default, so an engine that has it may run any connector.
+	maySuit := p.onlyKnown && (p.name == engine.Generic || other == engine.Generic)
+	if p.name != other && !maySuit {
 		p.refuseField(ConnectorMismatch, "connector", string(p.name), string(other), mustBeEqual)
 	}
 	p.checkModel()
@@ -181,10 +192,17 @@ func (p *pair) check() {
 		return // Neither connector's own rules apply.
 	}
 	if rules := connectorOf(p.name); rules != nil {
+		p.checkSettings()
 		rules.check(p)
 	} else {
 		p.refuseField(Unsupported, "connector", string(p.name), string(other), "this version does not know its rules")
 	}
+}
+
+func (p *pair) sameConnector() bool { return p.name == cmp.Or(p.consumer.Connector, engine.Generic) }
+
+func (p *pair) dtype() setting {
+	return setting{"kv.dtype", p.producer.KV.DType, p.consumer.KV.DType, engine.CanonicalDType}
 }
 
 func (p *pair) checkModel() {
@@ -204,10 +222,13 @@ func (p *pair) checkModel() {
 	if a.Model.MLA != nil && b.Model.MLA != nil && *a.Model.MLA != *b.Model.MLA {
 		p.refuseField(ModelMismatch, "model.mla", *a.Model.MLA, *b.Model.MLA, mustBeEqual)
 	}
-	if differ(a.KV.DType, b.KV.DType) {
+	if a.Model.Hybrid != nil && b.Model.Hybrid != nil && *a.Model.Hybrid != *b.Model.Hybrid {
+		p.refuseField(ModelMismatch, "model.hybrid", *a.Model.Hybrid, *b.Model.Hybrid, mustBeEqual)
+	}
+	if p.dtype().differs() {
 		p.refuseField(KVMismatch, "kv.dtype", a.KV.DType, b.KV.DType, mustBeEqual)
 	}
-	if differ(a.KV.Hash, b.KV.Hash) {
+	if differ(a.KV.Hash, b.KV.Hash) && !p.skipsHash() {
 		p.refuseField(KVMismatch, "kv.hash", a.KV.Hash, b.KV.Hash, mustBeEqual)
 	}
 	if differ(a.KV.Fabric, b.KV.Fabric) {
@@ -217,21 +238,30 @@ func (p *pair) checkModel() {
 
 func (p *pair) checkSizes() {
 	switch {
+	case !eitherDivides(p.p.TP, p.c.TP) && p.mla && p.p.TP > p.c.TP && (p.name == engine.Ascend || p.name == engine.AscendLayerwise):
+		p.refuseTP(Unsupported, "%s may take any copy of an MLA cache, but has a known rule only where one divides the other", p.name)
 	case !eitherDivides(p.p.TP, p.c.TP):
 		p.refuseTP(TPNotDivisible, "one must divide the other")
 	case p.p.TP != p.c.TP && !p.evenHeads():
 		p.refuseTP(Unsupported, "each must divide model.kv_heads (%d) or be a multiple of it", p.heads)
 	}
-	if p.c.PCP > 1 {
+	switch {
+	case p.c.PCP == 1:
+	case p.name == engine.Mooncake || p.name == engine.FlagCX:
+		p.refusePCP(Unsupported, "%s has no known rule for a consumer with PCP", p.name)
+	default:
 		p.refusePCP(ConsumerPCP, "a consumer must have 1")
 	}
 	switch {
-	case p.layers == 0 && !p.allowUnknownLayers && p.p.PP != p.c.PP && min(p.p.PP, p.c.PP) > 1:
+	case p.layers == 0 && !p.onlyKnown && p.stagesOverlap():
 		p.refusePP(PPMismatch, "give model.layers, which decides the stages that overlap")
 	case p.layers > 0 && max(p.p.PP, p.c.PP) > max(p.layers, layerCount(p.consumer)):
 		p.refusePP(PPMismatch, "neither may exceed model.layers (%d)", p.layers)
 	}
 }
+
+// stagesOverlap reports whether it takes a layer count to tell which stages are linked.
+func (p *pair) stagesOverlap() bool { return p.p.PP != p.c.PP && min(p.p.PP, p.c.PP) > 1 }
 
 // evenHeads reports whether both engines give each TP rank the same number of heads.
 func (p *pair) evenHeads() bool {
@@ -241,12 +271,6 @@ func (p *pair) evenHeads() bool {
 // replicates reports whether an engine of this TP size holds copies of a KV
 // head. MLA does not count: connectors never split it by head.
 func (p *pair) replicates(tp int) bool { return !p.mla && p.heads > 0 && tp > p.heads }
-
-func (p *pair) checkSingleStages() {
-	if p.p.PP > 1 || p.c.PP > 1 {
-		p.refusePP(PPMismatch, "%s needs 1 on both", p.name)
-	}
-}
 
 func (p *pair) checkSingleConsumerStage() {
 	if p.c.PP > 1 {
@@ -258,6 +282,9 @@ func (p *pair) checkSingleConsumerStage() {
 func (p *pair) checkSameSplit() {
 	if p.p.PP != p.c.PP || p.p.PPLayers == nil && p.c.PPLayers == nil {
 		return
+	}
+	if p.onlyKnown && p.name == engine.SGLang && (p.p.PPLayers == nil || p.c.PPLayers == nil) {
+		return // The split that stands in for an absent one is vLLM's, and SGLang's own may be the other side's.
 	}
 	s := p.stages()
 	for i := range p.p.PP {

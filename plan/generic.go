@@ -45,6 +45,8 @@ func (p *pair) checkUnequalDCP() {
 		p.refuseDCP(DCPMismatch, "with %s, each must be 1 or its engine's whole TP size (%d and %d)", featureUnequalDCP, p.p.TP*p.p.PCP, p.c.TP)
 	case !eitherDivides(p.p.DCP, p.c.DCP):
 		p.refuseDCP(DCPMismatch, "one must divide the other")
+	case p.hybrid && p.p.DCP != p.c.DCP:
+		p.refuseDCP(DCPMismatch, "they must be equal for a hybrid model")
 	}
 	if p.p.TP == 1 && p.p.DCP > 1 && !eitherDivides(p.p.PCP, p.c.TP) {
 		p.refuse(TPNotDivisible, "parallel.pcp is %d on the producer, where it counts as the TP size, and parallel.tp is %d on the consumer: one must divide the other", p.p.PCP, p.c.TP)
@@ -53,9 +55,9 @@ func (p *pair) checkUnequalDCP() {
 
 func (generic) link(p *pair) topology {
 	if p.p.DCP > 1 && p.bothHave(featureUnequalDCP) {
-		return topology{p.stages(), unequalShards{shards: p.p.DCP, consumerTP: p.c.TP, period: min(p.p.DCP, p.c.DCP), alongPCP: p.p.PCP > 1}}
+		return topology{stages: p.stages(), wiring: unequalShards{shards: p.p.DCP, consumerTP: p.c.TP, period: min(p.p.DCP, p.c.DCP), alongPCP: p.p.PCP > 1}}
 	}
-	return topology{p.stages(), p.byShards(p.p.PCP, p.p.DCP)}
+	return topology{stages: p.stages(), wiring: p.byShards(p.p.PCP, p.p.DCP)}
 }
 
 func (generic) route(r *request) error {

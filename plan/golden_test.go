@@ -54,7 +54,8 @@ func randomWords(r *rand.Rand) string {
 func TestSharedPairingVectorsAreCurrent(t *testing.T) {
 	cases := pairingCases()
 	r := rand.New(rand.NewPCG(1, 1))
-	models := []string{"mla", "mla", "heads=2", "heads=8 mla=false", "mla +unequal_dcp", "heads=4 +replicated_heads"}
+	models := []string{"mla", "mla", "heads=2", "heads=8 mla=false", "mla +unequal_dcp", "heads=4 +replicated_heads",
+		"mla +pcp_replicas +layer_split", "heads=2 hybrid +pcp_replicas"}
 	for _, connector := range engine.Connectors() {
 		for added := 0; added < 12; {
 			v := pairingCase{shared: string(connector) + " " + models[r.IntN(len(models))], producer: randomWords(r), consumer: randomWords(r)}
@@ -69,11 +70,12 @@ func TestSharedPairingVectorsAreCurrent(t *testing.T) {
 		Producer *engine.Spec      `json:"producer"`
 		Consumer *engine.Spec      `json:"consumer"`
 		Reasons  []engine.Mismatch `json:"reasons"`
+		Failures int               `json:"failures"`
 	}
 	var vectors []vector
 	for _, v := range cases {
 		p, c := specs(v.shared, v.producer, v.consumer)
-		vectors = append(vectors, vector{v.name(), p, c, plan.New(p, c).Reasons})
+		vectors = append(vectors, vector{v.name(), p, c, plan.New(p, c).Reasons, len(plan.Failures(p, c))})
 	}
 	checkGolden(t, "pairing.jsonl", vectors)
 }
@@ -123,7 +125,8 @@ func TestSharedTransferVectorsAreCurrent(t *testing.T) {
 		if err == nil {
 			v.Transfer, v.OtherReply = &transfer, object(t, reply)
 			v.Request = object(t, `{"prompt": "hi", "max_completion_tokens": 50, "min_tokens": 9, "stream": true,
-				"stream_options": {"include_usage": true}, "kv_transfer_params": {"own": {"x": [1]}}}`)
+				"stream_options": {"include_usage": true}, "stop": ["."], "stop_token_ids": [7], "ignore_eos": false, "max_output_tokens": 50,
+				"kv_transfer_params": {"own": {"x": [1]}}}`)
 			v.ProducerBody, v.ConsumerBody = transfer.Producer.Apply(v.Request, v.OtherReply), transfer.Consumer.Apply(v.Request, v.OtherReply)
 		}
 		vectors = append(vectors, v)

@@ -44,6 +44,8 @@ func caches(p, c *engine.Spec) (from, to cache) {
 // tokenShard gives a worker's place in the round robin of blocks, and its length.
 func (c cache) tokenShard(r engine.Rank) (shard, period int) {
 	switch s := c.size; {
+	case c.Connector == engine.Ascend && slices.Contains(c.Features, "pcp_replicas"):
+		return (r.TP*s.PCP + r.PCP) % s.DCP, s.DCP
 	case c.Connector == engine.Ascend || c.Connector == engine.AscendLayerwise:
 		return r.PCP*s.DCP + r.TP%s.DCP, s.PCP * s.DCP
 	case c.Connector != engine.SGLang:
@@ -80,7 +82,19 @@ func (c cache) held(r engine.Rank) map[piece]bool {
 	pieces := map[piece]bool{}
 	shard, period := c.tokenShard(r)
 	firstHead := r.TP * c.heads / c.size.TP
-	for layer, end := c.layerRange(r.PP); layer < end; layer++ {
+	first, end := c.layerRange(r.PP)
+	if c.Connector == engine.SGLang && c.size.PCP > 1 && slices.Contains(c.Features, "layer_split") {
+		first, end = 0, 0
+		for layer := range c.layers { // Dealing them out in turn gives each rank's count.
+			if layer%c.size.PCP < r.PCP {
+				first++
+			}
+			if layer%c.size.PCP <= r.PCP {
+				end++
+			}
+		}
+	}
+	for layer := first; layer < end; layer++ {
 		for head := firstHead; head == firstHead || head < (r.TP+1)*c.heads/c.size.TP; head++ {
 			for token := range c.tokens {
 				if token/c.KV.BlockSize%period == shard {

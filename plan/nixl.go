@@ -9,6 +9,10 @@ const (
 	featurePipelinePull = "pipeline_pull"
 )
 
+// maxKernelBlock is the largest block size that is taken for the attention kernel's, which is the one
+// that NIXL compares. vLLM enlarges a hybrid's blocks beyond it, by a factor that depends on the TP size.
+const maxKernelBlock = 256
+
 // nixl is vLLM's NixlConnector, in which the consumer reads.
 type nixl struct{ generic }
 
@@ -17,6 +21,8 @@ func (nixl) check(p *pair) {
 	p.checkSingleConsumerStage()
 	switch {
 	case p.p.PP == 1:
+	case p.hybrid:
+		p.refusePP(PPMismatch, "nixl needs 1 on the producer of a hybrid model")
 	case !p.bothHave(featurePipelinePull):
 		p.refusePP(PPMismatch, "nixl needs 1 on the producer unless both engines list the feature %s", featurePipelinePull)
 	case p.p.DCP > 1 || p.c.DCP > 1:
@@ -42,14 +48,15 @@ func (p *pair) checkNIXLRemote(remote Side) {
 		remoteTP, localTP = localTP, remoteTP
 		remoteBlock, localBlock = localBlock, remoteBlock
 	}
-	if remoteTP > localTP && p.replicates(remoteTP) {
+	if remoteTP > localTP && p.replicates(remoteTP) && !p.hybrid {
 		p.refuseTP(ReplicatedHeads, "%s cannot %s a larger TP size that exceeds model.kv_heads (%d)", p.name, verb, p.heads)
 	}
 	switch {
 	case !p.blocksDiffer():
+	case p.hybrid && max(localBlock, remoteBlock) > maxKernelBlock:
 	case localBlock%remoteBlock != 0:
 		p.refuseBlocks("%s needs the %s's to be a multiple of the %s's", p.name, local, remote)
-	case remoteTP > localTP && !p.mla:
+	case remoteTP > localTP && !p.mla && (!p.hybrid || p.heads == 0 || p.heads > localTP):
 		p.refuseBlocks("%s needs them equal when the %s has the larger TP size", p.name, remote)
 	}
 }

@@ -11,11 +11,14 @@ func (nixlPush) check(p *pair) {
 		p.refuseDCP(DCPMismatch, "nixl-push needs 1 on both")
 	}
 	p.checkSingleConsumerStage()
+	if p.hybrid && p.p.PP > 1 {
+		p.refusePP(PPMismatch, "nixl-push needs 1 on the producer of a hybrid model")
+	}
 	p.checkNIXLRemote(Consumer)
 	p.checkLayouts(p.p.TP != p.c.TP && !p.replicates(p.c.TP))
 }
 
-func (nixlPush) link(p *pair) topology { return topology{p.stages(), p.byHeads()} }
+func (nixlPush) link(p *pair) topology { return topology{stages: p.stages(), wiring: p.byHeads()} }
 
 func (nixlPush) route(r *request) error {
 	if err := cmp.Or(r.needEngineID(), r.needSideChannel()); err != nil {

@@ -23,6 +23,9 @@ const maxLinks = 1 << 16
 type Plan struct {
 	Compatible bool              `json:"compatible"`
 	Reasons    []engine.Mismatch `json:"reasons"`
+	// Unchecked names the fields, such as kv.block_size, that the connector's
+	// rules need and a side did not give. They may still be wrong when Compatible is true.
+	Unchecked []string `json:"unchecked"`
 	// Links join one DP rank of each side, whose DP ranks they leave 0. They
 	// are in rank order, by consumer and then by producer.
 	Links []Link `json:"links"`
@@ -52,10 +55,23 @@ type Link struct {
 func New(producer, consumer *engine.Spec) Plan {
 	p := newPair(producer, consumer)
 	p.check()
+	return p.plan(p.unchecked())
+}
+
+// Between is New for two running engines, whose engine ids it compares too.
+func Between(producer, consumer *engine.Summary) Plan {
+	p := newPair(&producer.Spec, &consumer.Spec)
+	p.check()
+	unchecked := p.unchecked()
+	p.checkEngineIDs(producer, consumer)
+	return p.plan(unchecked)
+}
+
+func (p *pair) plan(unchecked []string) Plan {
 	if len(p.reasons) > 0 {
-		return Plan{Reasons: p.reasons, Links: []Link{}}
+		return Plan{Reasons: p.reasons, Unchecked: unchecked, Links: []Link{}}
 	}
-	plan := Plan{Compatible: true, Reasons: []engine.Mismatch{}}
+	plan := Plan{Compatible: true, Reasons: []engine.Mismatch{}, Unchecked: unchecked}
 	t := p.topology()
 	for i := range p.c.PP * p.c.TP {
 		rank := engine.Rank{PP: i / p.c.TP, TP: i % p.c.TP}

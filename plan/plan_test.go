@@ -48,12 +48,12 @@ func TestWorkersAreLinkedAsDocumented(t *testing.T) {
 }
 
 func TestAPlansJSONHasEmptyListsAndShowsCandidates(t *testing.T) {
-	checkJSON(t, "an incompatible plan", plan.New(specs("", "", "pcp=2")), `{"compatible": false, "links": [], "reasons": [
+	checkJSON(t, "an incompatible plan", plan.New(specs("", "", "pcp=2")), `{"compatible": false, "links": [], "unchecked": ["kv.dtype"], "reasons": [
 		{"code": "consumer_pcp", "detail": "parallel.pcp is 1 on the producer and 2 on the consumer: a consumer must have 1"}]}`)
 
 	const first, second = `{"dp": 0, "pp": 0, "tp": 0, "pcp": 0}`, `{"dp": 0, "pp": 0, "tp": 1, "pcp": 0}`
 	p, c := specs("ascend mla layers=61", "tp=2", "")
-	checkJSON(t, "a plan with a choice", plan.New(p, c), fmt.Sprintf(`{"compatible": true, "reasons": [], "links": [
+	checkJSON(t, "a plan with a choice", plan.New(p, c), fmt.Sprintf(`{"compatible": true, "reasons": [], "unchecked": ["kv.dtype", "kv.block_size"], "links": [
 		{"producer": %[1]s, "consumer": %[1]s, "action": "transfer", "layers": [0, 61], "per_request": true, "candidates": [%[1]s, %[2]s]},
 		{"producer": %[2]s, "consumer": %[1]s, "action": "notify", "layers": [0, 61], "per_request": true}]}`, first, second))
 }

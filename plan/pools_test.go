@@ -53,7 +53,8 @@ var poolCases = []struct{ name, engines, want string }{
 	{"unknown layers only warn", "p0 pp=2, d0 pp=3", "[p0] [d0]?"},
 	{"an unknown attention only warns", "p0 sglang tp=2, d0 sglang tp=2 dcp=2", "[p0] [d0]?"},
 	{"a known one fails", "p0 sglang tp=2 mla=false, d0 sglang tp=2 dcp=2", "d0:dcp_mismatch:p0 p0:dcp_mismatch:d0"},
-	{"every field is in the id", "p0 layers=4 heads=2 mla=false dtype=x block=16 layout=HND hash=h fabric=f pp=2 split=1,3 tp=2 pcp=2 dcp=2 +a +b, d0 tp=4 dcp=2", "[p0] [d0]"},
+	{"every field is in the id", "p0 layers=4 heads=2 mla=false dtype=x block=16 layout=HND hash=h fabric=f " +
+		"hybrid=false setting=s backend=b version=v path=p compute=c attention=a draft=d pp=2 split=1,3 tp=2 pcp=2 dcp=2 +a +b, d0 tp=4 dcp=2", "[p0] [d0]"},
 }
 
 func TestPools(t *testing.T) {

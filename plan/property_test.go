@@ -41,7 +41,8 @@ func divisors(n int) (all []int) {
 // drawPair draws two registrable specs, with a bias towards pairs that work.
 func drawPair(t *rapid.T, connector engine.Connector) (p, c *engine.Spec) {
 	model := pick(t, "model", "mla", "heads=2", "heads=1", "heads=4", "mla heads=16", "heads=12", "")
-	features := pick(t, "features", "", "+unequal_dcp +replicated_heads +unequal_pp +pipeline_pull +all_cp_ranks", "+kv_sharding")
+	features := pick(t, "features", "", "+unequal_dcp +replicated_heads +unequal_pp +pipeline_pull +all_cp_ranks", "+kv_sharding",
+		"+pcp_replicas", "+layer_split")
 	tp := pick(t, "producer tp", 4, 2, 8, 1, 6, 12, 3)
 	consumerTP := pick(t, "consumer tp", append(divisors(tp), 2*tp, 3*tp)...)
 	pcp, dcp, consumerDCP := 1, 1, 1
@@ -113,6 +114,9 @@ func TestAcceptedPlansDeliverEachPieceOnceAndBothViewsAgree(t *testing.T) {
 				p, c := drawPair(t, connector)
 				if !registrable(p) || !registrable(c) {
 					t.Fatalf("drew %+v and %+v, which cannot register", p, c)
+				}
+				if slices.Contains(p.Features, "layer_split") {
+					p.Model.Layers, c.Model.Layers = 5, 5 // The model needs to know which CP rank holds which.
 				}
 				got := plan.New(p, c)
 				if !got.Compatible {
@@ -210,9 +214,10 @@ func TestNoRegistrableSpecsPanic(t *testing.T) {
 			tp, pcp := pick(t, "tp", 1, 2, 3, 8, 12, 64, 4096), pick(t, "pcp", 1, 1, 2, 3, 64)
 			return spec(fmt.Sprintf("role=both tp=%d pcp=%d dcp=%d %s %s %s %s", tp, pcp, pick(t, "dcp", 0, 0, tp, pcp, 2),
 				pick(t, "stages", "", "", "pp=2", "pp=4096", "layers=1", "pp=3 layers=1048576", "pp=2 split=1048576,1", "pp=1 split=1"),
-				pick(t, "heads", "", "mla", "mla=false", "heads=1", "heads=7", "heads=1048576"),
+				pick(t, "heads", "", "mla", "mla=false", "heads=1", "heads=7", "heads=1048576", "hybrid heads=2"),
 				pick(t, "block", "", "block=1", "block=48", "block=1048576"),
-				pick(t, "features", "", "+unequal_dcp +unequal_pp +replicated_heads +all_cp_ranks", "+kv_sharding")))
+				pick(t, "features", "", "+unequal_dcp +unequal_pp +replicated_heads +all_cp_ranks", "+kv_sharding",
+					"+pcp_replicas +layer_split +kv_sharding_any_model")))
 		})
 		p, c := side.Draw(t, "producer"), side.Draw(t, "consumer")
 		if !registrable(p) || !registrable(c) {

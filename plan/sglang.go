@@ -4,6 +4,8 @@ import (
 	"encoding/binary"
 	"slices"
 	"strconv"
+
+	"github.com/kvregistry/kvregistry/engine"
 )
 
 // The features that name SGLang's context-parallel modes.
@@ -12,6 +14,8 @@ const (
 	featureAllCPRanks = "all_cp_ranks"
 	// featureKVSharding is --enable-kv-cache-sharding, on the producer alone.
 	featureKVSharding = "kv_sharding"
+	// featureShardsAnyModel marks a consumer that applies kv_sharding's rule without asking for MLA.
+	featureShardsAnyModel = "kv_sharding_any_model"
 	// featureLayerSplit is --enable-dsa-cache-layer-split, on the producer alone.
 	featureLayerSplit = "layer_split"
 )
@@ -46,29 +50,46 @@ func (sglang) check(p *pair) {
 
 	switch {
 	case p.p.PCP == 1:
-		if sharded && p.mla && p.p.TP != p.c.TP {
-			p.refuseTP(Unsupported, "sglang needs them equal with %s", featureKVSharding)
+		if p.shardsAlongTP() && p.p.TP != p.c.TP {
+			p.refuseTP(TPNotDivisible, "sglang needs them equal with %s", featureKVSharding)
 		}
 	case slices.Contains(p.producer.Features, featureLayerSplit):
-		p.refusePCP(Unsupported, "with %s the spec does not say which layers each CP rank holds", featureLayerSplit)
-	case !sharded && slices.Contains(p.producer.Features, featureAllCPRanks) != slices.Contains(p.consumer.Features, featureAllCPRanks):
+		if p.p.PP > 1 || sharded {
+			p.refusePCP(Unsupported, "sglang has no known rule for %s with stages or with %s", featureLayerSplit, featureKVSharding)
+		}
+	case !sharded && p.usesAllCPRanks(p.producer) != p.usesAllCPRanks(p.consumer):
 		p.refusePCP(Unsupported, "the feature %s must be on both engines or on neither", featureAllCPRanks)
 	}
 }
 
+// shardsAlongTP reports whether the producer's pages are dealt out over its TP ranks.
+func (p *pair) shardsAlongTP() bool {
+	applies := p.mla || slices.Contains(p.consumer.Features, featureShardsAnyModel)
+	return applies && p.p.PCP == 1 && slices.Contains(p.producer.Features, featureKVSharding)
+}
+
+func (p *pair) usesAllCPRanks(s *engine.Spec) bool {
+	return p.hybrid && p.mla || slices.Contains(s.Features, featureAllCPRanks)
+}
+
 func (sglang) link(p *pair) topology {
-	sharded := slices.Contains(p.producer.Features, featureKVSharding)
-	if sharded && p.mla && p.p.PCP == 1 {
-		return topology{p.stages(), unequalShards{shards: p.p.TP, consumerTP: p.c.TP, period: 1}}
+	if p.shardsAlongTP() {
+		return topology{stages: p.stages(), wiring: unequalShards{shards: p.p.TP, consumerTP: p.c.TP, period: 1}}
 	}
-	return topology{p.stages(), everyCPRank{p.byHeads(), p.p.PCP, sharded || p.bothHave(featureAllCPRanks)}}
+	split := slices.Contains(p.producer.Features, featureLayerSplit)
+	allSend := split || slices.Contains(p.producer.Features, featureKVSharding) || p.usesAllCPRanks(p.producer)
+	t := topology{stages: p.stages(), wiring: everyCPRank{p.byHeads(), p.p.PCP, allSend}}
+	if split {
+		t.layerOwners = p.p.PCP
+	}
+	return t
 }
 
 // everyCPRank repeats the TP wiring for each of a producer's CP ranks.
 type everyCPRank struct {
 	heads equalShards
 	size  int
-	// allSend says that each sends a part of the tokens. Otherwise the first sends them all.
+	// allSend says that each sends a part of the tokens or layers. Otherwise the first sends it all.
 	allSend bool
 }
 

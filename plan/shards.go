@@ -18,6 +18,9 @@ func (p *pair) byHeads() equalShards { return p.byShards(1, 1) }
 
 func (p *pair) byShards(pcp, dcp int) equalShards {
 	w := equalShards{tp: p.p.TP, pcp: pcp, dcp: dcp, heads: p.heads, fanOut: max(1, p.c.TP/p.p.TP)}
+	if p.hybrid { // Every TP rank has its own part of the state, so none is a mere copy.
+		w.heads = 0
+	}
 	w.width = max(1, p.p.TP/p.c.TP) * w.perTP()
 	return w
 }

@@ -24,6 +24,8 @@ func spec(words string) *engine.Spec {
 	texts := map[string]*string{
 		"role": (*string)(&s.Role), "name": &s.Model.Name, "revision": &s.Model.Revision,
 		"dtype": &s.KV.DType, "layout": &s.KV.Layout, "hash": &s.KV.Hash, "fabric": &s.KV.Fabric,
+		"setting": &s.KV.DTypeSetting, "backend": &s.KV.TransferBackend, "version": &s.KV.EngineVersion, "path": &s.KV.ModelPath,
+		"compute": &s.KV.ModelDType, "attention": &s.KV.AttentionBackend, "draft": &s.KV.Draft,
 	}
 	for word := range strings.FieldsSeq(words) {
 		key, value, assigns := strings.Cut(word, "=")
@@ -38,6 +40,8 @@ func spec(words string) *engine.Spec {
 			}
 		case key == "mla":
 			s.Model.MLA = new(value != "false")
+		case key == "hybrid":
+			s.Model.Hybrid = new(value != "false")
 		case word[0] == '+':
 			s.Features = append(s.Features, word[1:])
 		case assigns:

@@ -63,11 +63,21 @@ func appendKey(key []byte, s *engine.Spec) []byte {
 	if s.Model.MLA != nil {
 		text("mla", strconv.FormatBool(*s.Model.MLA))
 	}
+	if s.Model.Hybrid != nil {
+		text("hybrid", strconv.FormatBool(*s.Model.Hybrid))
+	}
 	text("dtype", s.KV.DType)
 	number("block_size", s.KV.BlockSize, 0)
 	text("layout", s.KV.Layout)
 	text("hash", s.KV.Hash)
 	text("fabric", s.KV.Fabric)
+	text("dtype_setting", s.KV.DTypeSetting)
+	text("transfer_backend", s.KV.TransferBackend)
+	text("engine_version", s.KV.EngineVersion)
+	text("model_path", s.KV.ModelPath)
+	text("model_dtype", s.KV.ModelDType)
+	text("attention_backend", s.KV.AttentionBackend)
+	text("draft", s.KV.Draft)
 	number("pp", s.Parallel.PP, 1)
 	number("tp", s.Parallel.TP, 1)
 	number("pcp", s.Parallel.PCP, 1)

@@ -12,6 +12,8 @@ import (
 type topology struct {
 	stages stages
 	wiring wiring
+	// layerOwners, if above 1, is the number of PCP ranks that divide the producer's layers among them.
+	layerOwners int
 }
 
 // A slot is a producer worker's place in its stage. A consumer worker's is its
@@ -65,6 +67,12 @@ func (t topology) consumersOf(producer engine.Rank) []Peer {
 
 func (t topology) duty(producerStage int, producer slot, consumerStage, consumer int) Duty {
 	layers, ok := t.stages.shared(producerStage, consumerStage)
+	if total := t.stages.producer.layers; t.layerOwners > 1 && total > 0 {
+		// SGLang gives the spare layers to the first ranks.
+		start := func(rank int) int { return rank*(total/t.layerOwners) + min(rank, total%t.layerOwners) }
+		layers = [2]int{start(producer.pcp), start(producer.pcp + 1)}
+		ok = layers[0] < layers[1]
+	}
 	if !ok {
 		return Duty{Action: ActionNotify}
 	}

@@ -66,6 +66,7 @@ func NewTransfer(producer, consumer *engine.Summary, opts TransferOptions) (Tran
 	}
 	p := newPair(&producer.Spec, &consumer.Spec)
 	p.check()
+	p.checkEngineIDs(producer, consumer)
 	if len(p.reasons) > 0 {
 		return Transfer{}, incompatible(p.reasons)
 	}

@@ -60,14 +60,16 @@ func checkJSON(t *testing.T, what string, got any, want string) {
 
 func TestEachConnectorGetsTheRequestsThatItExpects(t *testing.T) {
 	const (
-		request = `{"prompt": "hi", "max_tokens": 50, "max_completion_tokens": 50, "min_tokens": 9, "stream": true, "stream_options": {}}`
-		whole   = `"prompt": "hi", "max_tokens": 50, "max_completion_tokens": 50, "min_tokens": 9, "stream": true, "stream_options": {}`
+		whole = `"prompt": "hi", "max_tokens": 50, "max_completion_tokens": 50, "min_tokens": 9, "stream": true, "stream_options": {},
+			"max_output_tokens": 50, "stop": ["."], "stop_token_ids": [7], "ignore_eos": false`
+		request = "{" + whole + "}"
 		uuid    = "00010203-0405-4607-8809-0a0b0c0d0e0f"
-		prefill = `"prompt": "hi", "max_tokens": 1, "stream": false, "kv_transfer_params": {"do_remote_decode": true, "do_remote_prefill": false`
-		decode  = whole + `, "kv_transfer_params": {"do_remote_decode": false, "do_remote_prefill": true`
-		nulls   = `, "remote_engine_id": null, "remote_block_ids": null, "remote_host": null, "remote_port": null}`
-		named   = `, "remote_engine_id": "p_dp2", "remote_host": "192.0.2.12", "remote_port": 5602`
-		room    = whole + `, "bootstrap_host": "p.example", "bootstrap_port": 8998, "bootstrap_room": 34`
+		prefill = `"prompt": "hi", "max_tokens": 1, "max_output_tokens": 1, "ignore_eos": true, "stream": false,
+			"kv_transfer_params": {"do_remote_decode": true, "do_remote_prefill": false`
+		decode = whole + `, "kv_transfer_params": {"do_remote_decode": false, "do_remote_prefill": true`
+		nulls  = `, "remote_engine_id": null, "remote_block_ids": null, "remote_host": null, "remote_port": null}`
+		named  = `, "remote_engine_id": "p_dp2", "remote_host": "192.0.2.12", "remote_port": 5602`
+		room   = whole + `, "bootstrap_host": "p.example", "bootstrap_port": 8998, "bootstrap_room": 34`
 	)
 	for _, test := range []struct {
 		connector, id      string
@@ -77,9 +79,9 @@ func TestEachConnectorGetsTheRequestsThatItExpects(t *testing.T) {
 		{"generic", "xfer-" + uuid, "sequential", prefill + `, "transfer_id": "ID"}`, decode + named + `, "transfer_id": "ID", "remote_block_ids": [[7]]}`},
 		{"nixl", "xfer-" + uuid, "sequential", prefill + nulls, decode + named + `, "remote_block_ids": [[7]]}`},
 		{"nixl-push", "xfer-" + uuid, "concurrent", prefill + "}", decode + named + `, "remote_request_id": "ID", "tp_size": 4, "pp_size": 1}`},
-		{"mooncake", "xfer-" + uuid, "concurrent", prefill + `, "transfer_id": "ID"}`,
+		{"mooncake", "xfer-" + uuid, "concurrent", prefill + `, "transfer_id": "ID"}, "min_tokens": 1`,
 			decode + `, "transfer_id": "ID", "remote_engine_id": "p_dp2", "remote_bootstrap_addr": "http://p.example:8998"}`},
-		{"flagcx", "fgx-" + uuid, "concurrent", prefill + `, "transfer_id": "ID"}`,
+		{"flagcx", "fgx-" + uuid, "concurrent", prefill + `, "transfer_id": "ID"}, "min_tokens": 1`,
 			decode + `, "transfer_id": "ID", "remote_host": "192.0.2.12", "remote_port": 5602, "remote_tp_size": 4}`},
 		{"ascend", "xfer-" + uuid, "sequential", prefill + nulls + `, "min_tokens": 1`, decode + named + `, "remote_block_ids": [[7]]}`},
 		{"ascend-layerwise", "xfer-" + uuid, "consumer_first", prefill + `, "remote_block_ids": [[7]]}`, decode + `, "metaserver": "` + callback + `"}`},
@@ -193,6 +195,8 @@ func refusals() []refusal {
 		{"mooncake", "no bootstrap server", func(p, _ s, _ o) { p.Bootstrap = nil }, "invalid", "bootstrap"},
 		{"flagcx", "workerless producer", func(p, _ s, _ o) { p.Workerless, p.Replicas = true, nil }, "invalid", "side_channel"},
 		{"sglang", "no bootstrap server", func(p, _ s, _ o) { p.Bootstrap = nil }, "invalid", "bootstrap"},
+		{"ascend", "the consumer's own engine id", func(p, c s, _ o) { p.Replicas[1].EngineID = c.Replicas[0].EngineID }, "incompatible", "its own id"},
+		{"nixl", "the consumer's own engine id", func(p, c s, _ o) { p.Replicas = c.Replicas }, "incompatible", "its own id"},
 		{"ascend-layerwise", "no callback", func(_, _ s, o o) { o.CallbackURL = "" }, "invalid", "callback_url"},
 		{"ascend-layerwise", "callback without a scheme", func(_, _ s, o o) { o.CallbackURL = "router.example:8000/x" }, "invalid", "callback_url"},
 		{"ascend-layerwise", "callback without a host", func(_, _ s, o o) { o.CallbackURL = "http:///x" }, "invalid", "callback_url"},

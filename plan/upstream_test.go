@@ -113,15 +113,25 @@ func TestTheDefaultSplitMatchesVLLM(t *testing.T) {
 	}
 }
 
-func TestVerdictsAndSendersMatchAscendSGLangAndNIXL(t *testing.T) {
+func TestVerdictsAndSendersMatchUpstream(t *testing.T) {
+	checkVerdictsAndSenders(t, "upstream_vectors.jsonl", 904, 0)
+	checkVerdictsAndSenders(t, "newer_vectors.jsonl", 1374, 4)
+}
+
+// checkVerdictsAndSenders lets a given number of the layouts that upstream takes be unsupported, which only warns.
+func checkVerdictsAndSenders(t *testing.T, file string, count, unsupported int) {
 	type vector struct {
 		Shared, Producer, Consumer string
 		Rejected                   bool
 		Sources                    [][]int
 	}
-	for _, v := range readVectors[vector](t, "upstream_vectors.jsonl", 904) {
+	for _, v := range readVectors[vector](t, file, count) {
 		p, c := specs(v.Shared, v.Producer, v.Consumer)
 		got := plan.New(p, c)
+		if !v.Rejected && len(got.Reasons) == 1 && got.Reasons[0].Code == plan.Unsupported {
+			unsupported--
+			continue
+		}
 		if got.Compatible == v.Rejected {
 			t.Errorf("%+v: got the reasons %v", v, got.Reasons)
 			continue
@@ -135,5 +145,8 @@ func TestVerdictsAndSendersMatchAscendSGLangAndNIXL(t *testing.T) {
 		if !slices.EqualFunc(sources, v.Sources, slices.Equal) {
 			t.Errorf("%+v: got %v", v, sources)
 		}
+	}
+	if unsupported != 0 {
+		t.Errorf("%s: the count of unsupported layouts is off by %d", file, -unsupported)
 	}
 }

@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"slices"
 	"strconv"
 
 	"github.com/google/uuid"
@@ -23,11 +24,19 @@ func (r *request) vllm(idPrefix string, order Order) (prefill, decode map[string
 	}
 	prefill = map[string]any{"do_remote_decode": true, "do_remote_prefill": false}
 	decode = map[string]any{"do_remote_decode": false, "do_remote_prefill": true}
-	r.Producer.Body = map[string]any{kvParams: prefill, "max_tokens": 1, "stream": false}
+	// The prefill must end on its length limit, or some connectors drop its blocks. /v1/responses reads max_output_tokens.
+	r.Producer.Body = map[string]any{kvParams: prefill, "max_tokens": 1, "max_output_tokens": 1, "ignore_eos": true, "stream": false}
 	// Each of these would override or contradict the body.
-	r.Producer.Remove = []string{"max_completion_tokens", "min_tokens", "stream_options"}
+	r.Producer.Remove = []string{"max_completion_tokens", "min_tokens", "stop", "stop_token_ids", "stream_options"}
 	r.Consumer.Body[kvParams] = decode
 	return prefill, decode
+}
+
+// maskStopTokens is for the connectors that drop a stopped prefill's blocks. It
+// also covers the stop tokens that the server adds, which a request cannot remove.
+func (r *request) maskStopTokens() {
+	r.Producer.Body["min_tokens"] = 1
+	r.Producer.Remove = slices.DeleteFunc(r.Producer.Remove, func(field string) bool { return field == "min_tokens" })
 }
 
 // pull routes a request whose consumer reads the blocks that the producer's reply names.

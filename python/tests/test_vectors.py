@@ -4,7 +4,7 @@ import copy
 import json
 
 import kvregistry as k
-from kvregistry._wire import decode
+from kvregistry._wire import decode, encode
 from kvregistry.errors import _from_problem
 from registry_process import ROOT
 from samples import Boot
@@ -23,8 +23,9 @@ def exact(value):
 
 def test_pairing_gives_the_same_reasons():
     for case in cases("pairing.jsonl"):
-        reasons = k.mismatches(decode(k.Spec, case["producer"]), decode(k.Spec, case["consumer"]))
-        assert [vars(reason) for reason in reasons] == case["reasons"], case["name"]
+        specs = decode(k.Spec, case["producer"]), decode(k.Spec, case["consumer"])
+        assert [vars(reason) for reason in k.mismatches(*specs)] == case["reasons"], case["name"]
+        assert len(k.failures(*specs)) == case["failures"], case["name"]
 
 
 def test_pools_have_the_same_ids_members_and_reasons_in_any_order():
@@ -68,3 +69,25 @@ def test_local_legs_equal_the_running_servers(client):
     remote = client.transfer("p", "d", **ranks)
     random = bytes.fromhex(remote.transfer_id.removeprefix("fgx-").replace("-", "")) + bytes(16)
     assert k.transfer(p.engine, d.engine, **ranks, randbytes=lambda n: random) == remote
+
+
+def test_a_plan_names_what_is_unchecked_and_a_false_hybrid_is_sent(client):
+    p = Boot(client, "p", connector="sglang", kv=k.KV(block_size=32, transfer_backend="nixl"))
+    Boot(client, "silent", role="decode", connector="sglang")
+    Boot(client, "larger", role="decode", connector="sglang", kv=k.KV(block_size=64))
+    assert p.engine.kv.transfer_backend == "nixl"
+    silent, larger = client.plan("p", "silent"), client.plan("p", "larger")
+    assert silent.compatible
+    assert "kv.block_size" in silent.unchecked
+    assert [reason.code for reason in larger.reasons] == ["kv_mismatch"]
+    assert "kv.block_size" not in larger.unchecked
+    assert json.loads(encode(k.Model("m", hybrid=False)))["hybrid"] is False
+
+
+def test_a_starting_engine_and_an_exit_are_read():
+    fields = {"name": "e", "boot_id": "b", "state": "incomplete", "role": "", "model": {"name": ""}}
+    starting = decode(k.Summary, fields | {"provisional": True, "work": "idle", "endpoint_holder": "f"})
+    assert (starting.provisional, starting.work, starting.endpoint_holder) == (True, "idle", "f")
+    assert k.pools([starting]) == k.Pools()
+    boot = decode(k.Boot, {"boot_id": "b", "generation": 1, "exit_code": 0, "signal": "SIGTERM", "revision": "r"})
+    assert (boot.exit_code, boot.signal, boot.revision) == (0, "SIGTERM", "r")

@@ -1,5 +1,7 @@
 """A producer and a consumer, and the checks that several connectors share. It mirrors the Go package plan."""
 
+import itertools
+
 from .engine import Mismatch, Spec
 
 _OLD_LAYOUT_NAMES = {"HND": "LBHNC", "NHD": "LBNHC"}
@@ -18,6 +20,11 @@ def differ(a: object, b: object) -> bool:
 
 def layer_count(spec: Spec) -> int:
     return spec.model.layers or sum(spec.parallel.pp_layers)
+
+
+def _release_unknown(spec: Spec) -> bool:
+    """Reports whether a feature may be missing only because nobody listed any."""
+    return not spec.kv.engine_version and not spec.features
 
 
 def _layout_name(layout: str) -> str:
@@ -42,8 +49,12 @@ class Pair:
         self.layers = layer_count(producer) or layer_count(consumer)
         self.blocks = (producer.kv.block_size, consumer.kv.block_size)
         self.layouts = (_layout_name(producer.kv.layout), _layout_name(consumer.kv.layout))
-        # Leaves out the refusal that only asks for a layer count.
-        self.allow_unknown_layers = False
+        self.interleaved = tuple(layout in _INTERLEAVED_HEADS for layout in self.layouts)
+        self.hybrid = bool(consumer.model.hybrid if producer.model.hybrid is None else producer.model.hybrid)
+        # Leaves out the refusals that only ask for more to be said.
+        self.only_known = False
+        # Gives every release's features to a side whose release is unknown.
+        self.newest = False
         self.reasons: list[Mismatch] = []
 
     def refuse(self, code: str, field: str, producer: object, consumer: object, rule: str) -> None:
@@ -60,7 +71,30 @@ class Pair:
         self.refuse("kv_mismatch", "kv.layout", self.producer.kv.layout, self.consumer.kv.layout, rule)
 
     def both_have(self, feature: str) -> bool:
-        return feature in self.producer.features and feature in self.consumer.features
+        """Reports whether the two engines have a feature that comes with a release."""
+        return all(
+            feature in spec.features or (self.newest and _release_unknown(spec))
+            for spec in (self.producer, self.consumer)
+        )
+
+    def guesses(self) -> list["Pair"]:
+        """Returns the pair, unchecked, under every reading of what its specs leave open."""
+        a, b = self.producer, self.consumer
+        open_mla = not self.heads and a.model.mla is None and b.model.mla is None
+        open_hybrid = a.model.hybrid is None and b.model.hybrid is None
+        open_release = self.name != "generic" and (_release_unknown(a) or _release_unknown(b))
+        found = []
+        for mla, hybrid, newest in itertools.product({False, open_mla}, {False, open_hybrid}, {False, open_release}):
+            guess = Pair(a, b)
+            if mla:
+                guess.mla, guess.heads = True, 1
+            guess.hybrid |= hybrid
+            guess.newest = newest
+            found.append(guess)
+        return found
+
+    def uses_nixl(self) -> bool:
+        return self.name in ("nixl", "nixl-push")
 
     def replicates(self, tp: int) -> bool:
         """Reports whether this TP size holds copies of a KV head. Connectors never split MLA by head."""
@@ -76,14 +110,10 @@ class Pair:
             return
         if differ(*self.layouts):
             self.refuse_layouts(f"{self.name} needs them equal")
-        elif splits_heads and any(layout in _INTERLEAVED_HEADS for layout in self.layouts):
+        elif splits_heads and any(self.interleaved):
             self.refuse_layouts(
                 f"between tp {self.p.tp} and tp {self.c.tp}, {self.name} needs each head contiguous, as in HND (LBHNC)"
             )
-
-    def check_single_stages(self) -> None:
-        if self.p.pp > 1 or self.c.pp > 1:
-            self.refuse_size("pp_mismatch", "pp", f"{self.name} needs 1 on both")
 
     def check_single_consumer_stage(self) -> None:
         if self.c.pp > 1:
@@ -92,6 +122,8 @@ class Pair:
     def check_same_split(self) -> None:
         if self.p.pp != self.c.pp:
             return
+        if self.only_known and self.name == "sglang" and not (self.p.pp_layers and self.c.pp_layers):
+            return  # The split that stands in for an absent one is vLLM's, and SGLang's own may be the other side's.
         # vLLM gives the spare layers to the stages just before the last one.
         stages = self.p.pp
         even, spare = divmod(self.layers, stages)

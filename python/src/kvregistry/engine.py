@@ -43,7 +43,7 @@ class Model:
     layers: int = 0
     kv_heads: int = 0
     mla: bool | None = None
-    hybrid: bool | None = field(default=None, metadata={"omit_empty": True})
+    hybrid: bool | None = None
     """The model has state-space or linear-attention layers."""
 
 
@@ -161,6 +161,12 @@ class Summary(Spec):
     drain: Drain | None = None
     cordon: Cordon | None = None
     """Set, in any state, while one of the engine's hosts is cordoned."""
+    work: str = ""
+    """Under a drain or a cordon, "busy" or "idle", if an agent watches the engine's work."""
+    endpoint_holder: str = ""
+    """The engine that has taken this one's endpoint."""
+    provisional: bool = False
+    """The spec is only what is known so far. Its role and its model's name may be empty."""
     replicas: tuple[Replica, ...] = ()
     hosts: tuple[str, ...] = ()
 

@@ -7,7 +7,8 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .engine import HostPort, Replica, Summary
+from ._pair import Pair
+from .engine import HostPort, Mismatch, Replica, Summary
 from .errors import Down, Incompatible, Invalid, NotRoutable
 from .pairing import mismatches
 from .replies import Leg, Transfer
@@ -39,7 +40,7 @@ def transfer(
     for side, engine in sides:
         if engine.state != "ready":
             raise NotRoutable(f"the {side} {engine.name} is {engine.state}: pick a ready engine")
-    reasons = mismatches(producer, consumer)
+    reasons = mismatches(producer, consumer) + _shared_engine_id(producer, consumer)
     if reasons:
         incompatible = Incompatible("the engines cannot pair: " + ". ".join(reason.detail for reason in reasons))
         incompatible.reasons = reasons
@@ -66,6 +67,18 @@ def apply_leg(leg: Leg, request: Mapping[str, Any], other_reply: Mapping[str, An
     body = _merge({}, {key: value for key, value in request.items() if key not in leg.remove})
     forwarded = {key: other_reply[key] for key in leg.forward if other_reply and key in other_reply}
     return _merge(_merge(body, leg.body), forwarded)
+
+
+def _shared_engine_id(producer: Summary, consumer: Summary) -> tuple[Mismatch, ...]:
+    """Checks the connectors that assert that a peer's id is not their own."""
+    p = Pair(producer, consumer)
+    if producer.name == consumer.name or not (p.uses_nixl() or p.name in ("ascend", "ascend-layerwise")):
+        return ()
+    own = {replica.engine_id for replica in consumer.replicas}
+    shared = next((r.engine_id for r in producer.replicas if r.engine_id and r.engine_id in own), "")
+    if shared:
+        p.refuse("engine_id_conflict", "engine_id", shared, shared, f"{p.name} refuses a peer with its own id")
+    return tuple(p.reasons)
 
 
 def _merge(base: dict[str, Any], patch: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,11 +157,18 @@ class _Request:
             leg.headers = {"X-Request-Id": self.id, "X-data-parallel-rank": str(leg.dp)}
         prefill = {"do_remote_decode": True, "do_remote_prefill": False}
         decode = {"do_remote_decode": False, "do_remote_prefill": True}
-        self.producer.body = {_PARAMS: prefill, "max_tokens": 1, "stream": False}
+        # The prefill must end on its length limit, or some connectors drop its blocks.
+        limits = {"max_tokens": 1, "max_output_tokens": 1, "ignore_eos": True}
+        self.producer.body = {_PARAMS: prefill, **limits, "stream": False}
         # Each of these would override or contradict the body.
-        self.producer.remove = ("max_completion_tokens", "min_tokens", "stream_options")
+        self.producer.remove = ("max_completion_tokens", "min_tokens", "stop", "stop_token_ids", "stream_options")
         self.consumer.body = {_PARAMS: decode}
         return prefill, decode
+
+    def mask_stop_tokens(self) -> None:
+        """For the connectors that drop a stopped prefill's blocks. It covers the server's own stop tokens too."""
+        self.producer.body["min_tokens"] = 1
+        self.producer.remove = tuple(field for field in self.producer.remove if field != "min_tokens")
 
     def forward_producer(self, decode: dict[str, Any]) -> None:
         """Names the producer as far as it is known, and passes on its reply, which overrides those fields."""
@@ -180,6 +200,7 @@ def _nixl_push(r: _Request) -> None:
 
 def _mooncake(r: _Request) -> None:
     prefill, decode = r.vllm("xfer-", "concurrent")
+    r.mask_stop_tokens()
     prefill["transfer_id"] = decode["transfer_id"] = r.id
     decode["remote_engine_id"] = r.engine_id()
     server = r.bootstrap()
@@ -189,15 +210,14 @@ def _mooncake(r: _Request) -> None:
 
 def _flagcx(r: _Request) -> None:
     prefill, decode = r.vllm("fgx-", "concurrent")
+    r.mask_stop_tokens()
     prefill["transfer_id"] = decode["transfer_id"] = r.id
     decode.update(r.side_channel(), remote_tp_size=r.producer.engine.parallel.tp)
 
 
 def _ascend(r: _Request) -> None:
     _nixl(r)
-    # Blocks are kept only when the prefill ends on its length limit.
-    r.producer.body["min_tokens"] = 1
-    r.producer.remove = ("max_completion_tokens", "stream_options")
+    r.mask_stop_tokens()
 
 
 def _ascend_layerwise(r: _Request) -> None:

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 
+from ._handshake import canonical_dtype, check_settings, skips_hash
 from ._pair import Pair, differ, either_divides, layer_count
-from .engine import Mismatch, Parallel, Spec
+from .engine import Mismatch, Spec
 
 _EQUAL = "they must be equal"
 _PACKED_LAYERS = ("BLHNC", "BLNHC", "BHLNC")
+# NIXL compares the attention kernel's block sizes. vLLM enlarges a hybrid's blocks beyond the largest of those.
+_MAX_KERNEL_BLOCK = 256
 
 
 def mismatches(producer: Spec, consumer: Spec) -> tuple[Mismatch, ...]:
@@ -17,20 +20,15 @@ def mismatches(producer: Spec, consumer: Spec) -> tuple[Mismatch, ...]:
 def failures(producer: Spec, consumer: Spec) -> tuple[Mismatch, ...]:
     """Returns the mismatches for which a transfer is known to fail. Only they should keep an engine out of routing.
 
-    It leaves out "unsupported", and what a value that neither side gives could lift.
+    It leaves out "unsupported", and what a value that the specs do not give could lift.
     """
     p = Pair(producer, consumer)
     found = _failures(p)
-    if found and not p.heads and producer.model.mla is None and consumer.model.mla is None:
-        as_mla = Pair(producer, consumer)
-        as_mla.mla, as_mla.heads = True, 1
-        if not _failures(as_mla):
-            return ()
-    return found
+    return found if found and all(_failures(guess) for guess in p.guesses()) else ()
 
 
 def _failures(p: Pair) -> tuple[Mismatch, ...]:
-    p.allow_unknown_layers = True
+    p.only_known = True
     return tuple(reason for reason in _check(p) if reason.code != "unsupported")
 
 
@@ -40,39 +38,56 @@ def _check(p: Pair) -> tuple[Mismatch, ...]:
         rule = "the producer must be prefill or both, and the consumer decode or both"
         p.refuse("role_mismatch", "role", producer.role, consumer.role, rule)
     other = consumer.connector or "generic"
-    if p.name != other:
+    # Generic is the default, so an engine that has it may run any connector.
+    if p.name != other and not (p.only_known and "generic" in (p.name, other)):
         p.refuse("connector_mismatch", "connector", p.name, other, _EQUAL)
     _model(p)
+    _cache(p)
     _sizes(p)
     if p.name == other:
+        check_settings(p)
         _RULES.get(p.name, _unknown)(p)
     return tuple(p.reasons)
 
 
 def _model(p: Pair) -> None:
-    a, b = p.producer, p.consumer
-    for code, field, x, y, wrong in (
-        ("model_mismatch", "model.name", a.model.name, b.model.name, a.model.name != b.model.name),
-        ("model_mismatch", "model.revision", a.model.revision, b.model.revision, a.model.revision != b.model.revision),
-        ("model_mismatch", "model.layers", layer_count(a), layer_count(b), False),
-        ("model_mismatch", "model.kv_heads", a.model.kv_heads, b.model.kv_heads, False),
-        ("model_mismatch", "model.mla", a.model.mla, b.model.mla, {a.model.mla, b.model.mla} == {True, False}),
-        ("kv_mismatch", "kv.dtype", a.kv.dtype, b.kv.dtype, False),
-        ("kv_mismatch", "kv.hash", a.kv.hash, b.kv.hash, False),
-        ("kv_mismatch", "kv.fabric", a.kv.fabric, b.kv.fabric, False),
+    a, b = p.producer.model, p.consumer.model
+    for field, x, y, wrong in (
+        ("name", a.name, b.name, a.name != b.name),
+        ("revision", a.revision, b.revision, a.revision != b.revision),
+        ("layers", layer_count(p.producer), layer_count(p.consumer), False),
+        ("kv_heads", a.kv_heads, b.kv_heads, False),
+        ("mla", a.mla, b.mla, {a.mla, b.mla} == {True, False}),
+        ("hybrid", a.hybrid, b.hybrid, {a.hybrid, b.hybrid} == {True, False}),
     ):
         if wrong or differ(x, y):
-            p.refuse(code, field, x, y, _EQUAL)
+            p.refuse("model_mismatch", f"model.{field}", x, y, _EQUAL)
+
+
+def _cache(p: Pair) -> None:
+    a, b = p.producer.kv, p.consumer.kv
+    if differ(canonical_dtype(a.dtype), canonical_dtype(b.dtype)):
+        p.refuse("kv_mismatch", "kv.dtype", a.dtype, b.dtype, _EQUAL)
+    if differ(a.hash, b.hash) and not skips_hash(p):
+        p.refuse("kv_mismatch", "kv.hash", a.hash, b.hash, _EQUAL)
+    if differ(a.fabric, b.fabric):
+        p.refuse("kv_mismatch", "kv.fabric", a.fabric, b.fabric, _EQUAL)
 
 
 def _sizes(p: Pair) -> None:
-    if not either_divides(p.p.tp, p.c.tp):
+    any_copy = p.mla and p.p.tp > p.c.tp and p.name in ("ascend", "ascend-layerwise")
+    if any_copy and not either_divides(p.p.tp, p.c.tp):
+        rule = f"{p.name} may take any copy of an MLA cache, but has a known rule only where one divides the other"
+        p.refuse_size("unsupported", "tp", rule)
+    elif not either_divides(p.p.tp, p.c.tp):
         p.refuse_size("tp_not_divisible", "tp", "one must divide the other")
     elif p.p.tp != p.c.tp and p.heads and not (either_divides(p.heads, p.p.tp) and either_divides(p.heads, p.c.tp)):
         p.refuse_size("unsupported", "tp", f"each must divide model.kv_heads ({p.heads}) or be a multiple of it")
-    if p.c.pcp > 1:
+    if p.c.pcp > 1 and p.name in ("mooncake", "flagcx"):
+        p.refuse_size("unsupported", "pcp", f"{p.name} has no known rule for a consumer with PCP")
+    elif p.c.pcp > 1:
         p.refuse_size("consumer_pcp", "pcp", "a consumer must have 1")
-    if not p.layers and not p.allow_unknown_layers and p.p.pp != p.c.pp and min(p.p.pp, p.c.pp) > 1:
+    if not p.layers and not p.only_known and p.p.pp != p.c.pp and min(p.p.pp, p.c.pp) > 1:
         p.refuse_size("pp_mismatch", "pp", "give model.layers, which decides the stages that overlap")
     elif p.layers and max(p.p.pp, p.c.pp) > max(p.layers, layer_count(p.consumer)):
         p.refuse_size("pp_mismatch", "pp", f"neither may exceed model.layers ({p.layers})")
@@ -119,6 +134,8 @@ def _unequal_dcp(p: Pair) -> None:
         _refuse_dcp(p, f"with unequal_dcp, each must be 1 or its engine's whole TP size ({tp * pcp} and {p.c.tp})")
     elif not either_divides(dcp, p.c.dcp):
         _refuse_dcp(p, "one must divide the other")
+    elif p.hybrid and dcp != p.c.dcp:
+        _refuse_dcp(p, "they must be equal for a hybrid model")
     if tp == 1 and dcp > 1 and not either_divides(pcp, p.c.tp):
         detail = (
             f"parallel.pcp is {pcp} on the producer, where it counts as the TP size, "
@@ -131,7 +148,9 @@ def _nixl(p: Pair) -> None:
     _generic(p)
     p.check_single_consumer_stage()
     if p.p.pp > 1:
-        if not p.both_have("pipeline_pull"):
+        if p.hybrid:
+            p.refuse_size("pp_mismatch", "pp", "nixl needs 1 on the producer of a hybrid model")
+        elif not p.both_have("pipeline_pull"):
             rule = "nixl needs 1 on the producer unless both engines list the feature pipeline_pull"
             p.refuse_size("pp_mismatch", "pp", rule)
         elif p.p.dcp > 1 or p.c.dcp > 1:
@@ -147,6 +166,8 @@ def _nixl_push(p: Pair) -> None:
     if p.p.dcp > 1 or p.c.dcp > 1:
         _refuse_dcp(p, "nixl-push needs 1 on both")
     p.check_single_consumer_stage()
+    if p.hybrid and p.p.pp > 1:
+        p.refuse_size("pp_mismatch", "pp", "nixl-push needs 1 on the producer of a hybrid model")
     _nixl_remote(p, "consumer")
     p.check_layouts(p.p.tp != p.c.tp and not p.replicates(p.c.tp))
 
@@ -156,13 +177,13 @@ def _nixl_remote(p: Pair, remote: str) -> None:
     local, verb = ("consumer", "read from") if remote == "producer" else ("producer", "write to")
     tp = {"producer": p.p.tp, "consumer": p.c.tp}
     block = {"producer": p.blocks[0], "consumer": p.blocks[1]}
-    if tp[remote] > tp[local] and p.replicates(tp[remote]):
+    if tp[remote] > tp[local] and p.replicates(tp[remote]) and not p.hybrid:
         rule = f"{p.name} cannot {verb} a larger TP size that exceeds model.kv_heads ({p.heads})"
         p.refuse_size("replicated_heads", "tp", rule)
-    if differ(*p.blocks):
+    if differ(*p.blocks) and not (p.hybrid and max(p.blocks) > _MAX_KERNEL_BLOCK):
         if block[local] % block[remote]:
             p.refuse_blocks(f"{p.name} needs the {local}'s to be a multiple of the {remote}'s")
-        elif tp[remote] > tp[local] and not p.mla:
+        elif tp[remote] > tp[local] and not p.mla and not (p.hybrid and 0 < p.heads <= tp[local]):
             p.refuse_blocks(f"{p.name} needs them equal when the {remote} has the larger TP size")
 
 
@@ -175,7 +196,19 @@ def _mooncake_copy(p: Pair) -> bool:
     elif p.p.dcp > 1 and p.p.tp != p.c.tp:
         p.refuse_size("unsupported", "tp", f"{p.name} ignores DCP, so with dcp {p.p.dcp} they must be equal")
     p.check_equal_blocks()
-    p.check_layouts(p.p.tp != p.c.tp and (not p.heads or min(p.p.tp, p.c.tp) < p.heads))
+    several_heads = not p.heads or min(p.p.tp, p.c.tp) < p.heads
+    if not p.mla and differ(*p.layouts) and (p.interleaved[0] == p.interleaved[1] or not several_heads):
+        # Nothing compares the names, and a block's bytes may be in the same order.
+        rule = f"{p.name} has a known rule only for equal ones"
+        p.refuse("unsupported", "kv.layout", p.producer.kv.layout, p.consumer.kv.layout, rule)
+    else:
+        p.check_layouts(p.p.tp != p.c.tp and several_heads)
+    if p.hybrid:
+        # A hybrid gets the older copy plan in every release, and its state is split even where its heads are not.
+        if p.p.tp != p.c.tp and (p.mla or p.replicates(max(p.p.tp, p.c.tp))):
+            rule = f"{p.name} needs them equal for a hybrid model whose KV heads are replicated"
+            p.refuse_size("replicated_heads", "tp", rule)
+        return False
     return p.c.tp < p.heads if p.replicates(p.p.tp) else p.replicates(p.c.tp)
 
 
@@ -196,22 +229,46 @@ def _flagcx(p: Pair) -> None:
     if _mooncake_copy(p):
         rule = f"only one side exceeds model.kv_heads ({p.heads}), so flagcx would misplace heads"
         p.refuse_size("replicated_heads", "tp", rule)
-    p.check_single_stages()
+    if p.p.pp > 1 or p.c.pp > 1:
+        p.refuse_size("pp_mismatch", "pp", "flagcx needs 1 on both")
 
 
-def _copies(sizes: Parallel, heads: int) -> int:
-    """Returns the copies of the cache in an Ascend stage, or 0 if DCP does not fit the ranks that share a head."""
-    sharing = sizes.tp // heads if heads and sizes.tp % heads == 0 else 1
-    return 0 if sharing % sizes.dcp else sharing // sizes.dcp
+def _has_pcp_replicas(p: Pair) -> bool:
+    return p.name == "ascend" and p.both_have("pcp_replicas")
+
+
+def _only_consumer_has_dcp(p: Pair) -> bool:
+    """Reports whether each consumer worker picks its own blocks out of a whole copy."""
+    return p.p.dcp == 1 and p.c.dcp > 1 and _has_pcp_replicas(p)
+
+
+def _shards(p: Pair) -> int:
+    return p.p.dcp if _has_pcp_replicas(p) else p.p.pcp * p.p.dcp
+
+
+def _copies(p: Pair) -> tuple[int, int]:
+    """Returns each side's copies of the cache in an Ascend stage, or 0 if DCP does not fit the ranks of a head."""
+
+    def count(tp: int, pcp: int, dcp: int) -> int:
+        sharing = pcp * (tp // p.heads if p.heads and tp % p.heads == 0 else 1)
+        return 0 if sharing % dcp else sharing // dcp
+
+    return (
+        count(p.p.tp, p.p.pcp if _has_pcp_replicas(p) else 1, p.p.dcp),
+        count(p.c.tp, 1, 1 if _only_consumer_has_dcp(p) else p.c.dcp),
+    )
 
 
 def _ascend_grids(p: Pair) -> bool:
     """Checks the rules of both Ascend connectors, and returns whether the TP and DCP sizes fit each other."""
     if p.p.tp < p.c.tp and either_divides(p.p.tp, p.c.tp):
         p.refuse_size("tp_not_divisible", "tp", f"{p.name} needs the producer's to be a multiple of the consumer's")
-    if p.p.pcp * p.p.dcp % p.c.dcp:
+    if _has_pcp_replicas(p):
+        if not either_divides(p.p.dcp, p.c.dcp):
+            _refuse_dcp(p, "one must divide the other")
+    elif _shards(p) % p.c.dcp:
         _refuse_dcp(p, f"{p.name} needs the producer's, times its pcp of {p.p.pcp}, to be a multiple of the consumer's")
-    if not _copies(p.p, p.heads) or not _copies(p.c, p.heads):
+    if not all(_copies(p)):
         rule = (
             f"{p.name} needs each to divide the number of TP ranks that share a KV head, by model.kv_heads or model.mla"
         )
@@ -222,30 +279,45 @@ def _ascend_grids(p: Pair) -> bool:
 
 def _ascend(p: Pair) -> None:
     _ascend_grids(p)
+    if _only_consumer_has_dcp(p) and not p.mla:
+        _refuse_dcp(p, "ascend needs model.mla to be true for DCP on the consumer alone")
     p.check_single_consumer_stage()
-    shards = p.p.pcp * p.p.dcp
-    if p.p.pp > 1 and shards > 1:
+    if p.p.pp > 1 and p.p.pcp > 1:
         p.refuse_size("pp_mismatch", "pp", f"ascend needs 1 on a producer with pcp {p.p.pcp} and dcp {p.p.dcp}")
+    elif p.p.pp > 1 and p.p.dcp > 1:
+        p.refuse_size("unsupported", "pp", f"ascend has no known rule for stages on a producer with dcp {p.p.dcp}")
     if differ(*p.blocks):
-        sent, received = p.blocks
-        if not either_divides(sent, received):
-            p.refuse_blocks("ascend needs one to divide the other")
-        elif p.c.dcp > 1 and (received % sent or shards % (received // sent * p.c.dcp)):
-            p.refuse_blocks(
-                "with DCP, ascend needs the consumer's to be the larger, "
-                f"by a factor that divides the ratio of the shard counts ({shards} to {p.c.dcp})"
-            )
+        _ascend_blocks(p)
+
+
+def _ascend_blocks(p: Pair) -> None:
+    (sent, received), shards = p.blocks, _shards(p)
+    if not either_divides(sent, received) and shards == 1 and p.c.dcp == 1:
+        # Without shards it copies the attention kernel's smaller blocks, whose size no spec gives.
+        p.refuse("unsupported", "kv.block_size", *p.blocks, "ascend has a known rule only where one divides the other")
+    elif not either_divides(sent, received):
+        p.refuse_blocks("ascend needs one to divide the other")
+    elif p.c.dcp == 1:
+        pass
+    elif _only_consumer_has_dcp(p):
+        p.refuse_blocks("ascend needs them equal with DCP on the consumer alone")
+    elif received % sent or shards % (received // sent * p.c.dcp):
+        p.refuse_blocks(
+            "with DCP, ascend needs the consumer's to be the larger, "
+            f"by a factor that divides the ratio of the shard counts ({shards} to {p.c.dcp})"
+        )
 
 
 def _ascend_layerwise(p: Pair) -> None:
-    sent, received = _copies(p.p, p.heads), _copies(p.c, p.heads)
+    sent, received = _copies(p)
     if _ascend_grids(p) and sent % received:
         rule = (
             f"ascend-layerwise needs the producer's copies of the cache ({sent}) "
             f"to be a multiple of the consumer's ({received})"
         )
         p.refuse_size("unsupported", "dcp", rule)
-    p.check_single_stages()
+    if p.p.pp > 1 or p.c.pp > 1:
+        p.refuse_size("unsupported", "pp", "ascend-layerwise has no known rule for stages")
     if differ(*p.blocks):
         if p.blocks[1] % p.blocks[0]:
             p.refuse_blocks("ascend-layerwise needs the consumer's to be a multiple of the producer's")
@@ -271,11 +343,15 @@ def _sglang(p: Pair) -> None:
         _refuse_dcp(p, "sglang's DCP needs model.mla to be true, and a producer with neither PCP nor kv_sharding")
 
     if p.p.pcp == 1:
-        if sharded and p.mla and p.p.tp != p.c.tp:
-            p.refuse_size("unsupported", "tp", "sglang needs them equal with kv_sharding")
+        if sharded and (p.mla or "kv_sharding_any_model" in p.consumer.features) and p.p.tp != p.c.tp:
+            p.refuse_size("tp_not_divisible", "tp", "sglang needs them equal with kv_sharding")
     elif "layer_split" in p.producer.features:
-        p.refuse_size("unsupported", "pcp", "with layer_split the spec does not say which layers each CP rank holds")
-    elif not sharded and ("all_cp_ranks" in p.producer.features) != ("all_cp_ranks" in p.consumer.features):
+        if p.p.pp > 1 or sharded:
+            rule = "sglang has no known rule for layer_split with stages or with kv_sharding"
+            p.refuse_size("unsupported", "pcp", rule)
+    elif sharded or (p.hybrid and p.mla):
+        pass  # Every CP rank sends, whatever the features say.
+    elif ("all_cp_ranks" in p.producer.features) != ("all_cp_ranks" in p.consumer.features):
         p.refuse_size("unsupported", "pcp", "the feature all_cp_ranks must be on both engines or on neither")
 
 

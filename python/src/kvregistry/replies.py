@@ -73,6 +73,8 @@ class Link:
 class Plan:
     compatible: bool
     reasons: tuple[Mismatch, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    """The fields, such as "kv.block_size", that the connector's rules need and a side did not give."""
     links: tuple[Link, ...] = ()
     truncated: bool = False
 
@@ -127,6 +129,11 @@ class Boot:
     ended_at: str = ""
     reason: str = ""
     superseded_by: str = ""
+    revision: str = ""
+    """The model's."""
+    exit_code: int | None = None
+    """As a shell gives it, where an agent saw the process end."""
+    signal: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,91 @@
+package plan
+
+import (
+	"cmp"
+	"net"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+// Conflict is something that only one engine can have, and that several live engines claim.
+type Conflict struct {
+	// Kind is "engine_id", "bootstrap" or "worker_address".
+	Kind string `json:"kind"`
+	// Value is the id, or the canonical host and port.
+	Value string `json:"value"`
+	// Engines are sorted names.
+	Engines []string `json:"engines"`
+}
+
+// Conflicts returns what the engines of one namespace claim twice, by kind and value. Down engines
+// claim nothing. It reads each summary once, so of the workers it sees the first of each DP rank.
+// Endpoints are left out, as the registry itself gives each to one engine.
+func Conflicts(engines []*engine.Summary) []Conflict {
+	claimants := map[claim][]string{}
+	for _, e := range engines {
+		if e.State == engine.Down {
+			continue
+		}
+		for _, c := range claimsOf(e) {
+			if names := claimants[c]; len(names) == 0 || names[len(names)-1] != e.Name {
+				claimants[c] = append(names, e.Name)
+			}
+		}
+	}
+	conflicts := []Conflict{}
+	for c, names := range claimants {
+		if len(names) > 1 {
+			slices.Sort(names)
+			conflicts = append(conflicts, Conflict{c.kind, c.value, names})
+		}
+	}
+	slices.SortFunc(conflicts, func(a, b Conflict) int {
+		return cmp.Or(strings.Compare(a.Kind, b.Kind), strings.Compare(a.Value, b.Value), slices.Compare(a.Engines, b.Engines))
+	})
+	return conflicts
+}
+
+type claim struct {
+	kind, value string
+	// dpOffset keeps apart the parts of one server, which rightly share its bootstrap server.
+	dpOffset int
+}
+
+func claimsOf(e *engine.Summary) (claims []claim) {
+	address := func(host string, port int) string {
+		return net.JoinHostPort(engine.CanonicalHost(host), strconv.Itoa(port))
+	}
+	if b := e.Bootstrap; b != nil && e.Role.Produces() {
+		claims = append(claims, claim{"bootstrap", address(b.Host, b.Port), e.Parallel.DPOffset})
+	}
+	for _, replica := range e.Replicas {
+		if replica.EngineID != "" {
+			claims = append(claims, claim{kind: "engine_id", value: replica.EngineID})
+		}
+		for _, port := range replica.Ports {
+			claims = append(claims, claim{kind: "worker_address", value: address(replica.Host, port)})
+		}
+	}
+	return claims
+}
+
+// checkEngineIDs is for the connectors that assert that a peer's id is not their own.
+func (p *pair) checkEngineIDs(producer, consumer *engine.Summary) {
+	asserts := p.usesNIXL() || p.name == engine.Ascend || p.name == engine.AscendLayerwise
+	if !asserts || producer.Name == consumer.Name {
+		return
+	}
+	own := make(map[string]bool, len(consumer.Replicas))
+	for _, replica := range consumer.Replicas {
+		own[replica.EngineID] = true
+	}
+	for _, replica := range producer.Replicas {
+		if id := replica.EngineID; id != "" && own[id] {
+			p.refuseField(EngineIDConflict, "engine_id", id, id, "%s refuses a peer with its own id", p.name)
+			return
+		}
+	}
+}
