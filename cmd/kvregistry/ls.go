@@ -7,6 +7,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/cli/operate"
 )
 
 func lsCommand() *cobra.Command {
@@ -46,10 +47,24 @@ func lsCommand() *cobra.Command {
 				}
 			case len(list.Engines) > 0:
 				op.Engines(list.Engines, op.format == "wide")
+				warnOfConflicts(ctx, op, list.Engines)
 			default:
 				others, _, _ := op.Namespaces(ctx) // Only a hint depends on it.
 				op.NoEngines(op.Namespace(), others)
 			}
 		})
 	}, "wide", "name")
+}
+
+// warnOfConflicts looks beyond the listed engines, since a filter may hide the other claimant.
+func warnOfConflicts(ctx context.Context, op *operator, listed []engine.Summary) {
+	names := make([]string, len(listed))
+	for i := range listed {
+		names[i] = listed[i].Name
+	}
+	conflicts, err := operate.Conflicts(ctx, op.Client, names...)
+	if err != nil {
+		op.Remark("warning: could not look for conflicts: %v", err)
+	}
+	op.Conflicts(conflicts)
 }

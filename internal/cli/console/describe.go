@@ -14,7 +14,10 @@ import (
 func (p *Printer) Description(d *operate.Description) {
 	s := &d.Engine
 	p.Engine(s)
-	if s.State != engine.Down {
+	for _, c := range d.Conflicts {
+		p.field("Conflict", conflict(c))
+	}
+	if s.State != engine.Down && s.Role != "" && s.Model.Name != "" {
 		p.field("Pairs with", cmp.Or(joinFirst(d.PairsWith, 12), "no ready engine; `kvregistry explain` says why not"))
 	}
 	if rows := rankRows(d); len(rows) > 0 {
@@ -26,10 +29,11 @@ func (p *Printer) Description(d *operate.Description) {
 	p.Line("")
 	p.Line("Boots, newest first:")
 	rows := make([][]string, len(d.Boots))
+	revised := slices.ContainsFunc(d.Boots, func(b engine.Boot) bool { return b.Revision != s.Model.Revision })
 	for i, b := range d.Boots {
-		rows[i] = []string{shortID(b.BootID), ago(b.StartedAt), ago(b.EndedAt), outcome(b), joinFirst(b.Hosts, 4)}
+		rows[i] = []string{shortID(b.BootID), ago(b.StartedAt), ago(b.EndedAt), outcome(b), either(revised, b.Revision, ""), joinFirst(b.Hosts, 4)}
 	}
-	p.table("  ", []column{{"BOOT", whole}, {"STARTED", whole}, {"ENDED", optional}, {"OUTCOME", whole}, {"HOSTS", cut}}, rows)
+	p.table("  ", []column{{"BOOT", whole}, {"STARTED", whole}, {"ENDED", optional}, {"OUTCOME", whole}, {"REVISION", optional}, {"HOSTS", cut}}, rows)
 	if d.SplitBoot() {
 		p.Line("")
 		p.paragraph("", fmt.Sprintf("Boot %s is missing ranks, and it superseded boot %s on %s soon after that one started. "+
@@ -41,7 +45,11 @@ func outcome(b engine.Boot) string {
 	if b.Reason == engine.ReasonSuperseded {
 		return b.Reason + unlessZero(" by %s", shortID(b.SupersededBy))
 	}
-	return cmp.Or(b.Reason, "current")
+	exit := ""
+	if b.ExitCode != nil {
+		exit = fmt.Sprintf("exit code %d", *b.ExitCode)
+	}
+	return cmp.Or(b.Reason, "current") + unlessZero(" (%s)", joinNonEmpty(exit, b.Signal))
 }
 
 func rankRows(d *operate.Description) [][]string {

@@ -1,6 +1,7 @@
 package console
 
 import (
+	"cmp"
 	"fmt"
 	"net"
 	"strings"
@@ -11,6 +12,7 @@ import (
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/cli/operate"
+	"github.com/kvregistry/kvregistry/plan"
 )
 
 // Engines writes a table of engines. A wide one has more columns and is never cut.
@@ -27,7 +29,7 @@ func (p *Printer) Engines(engines []engine.Summary, wide bool) {
 			boot, hosts, connector, endpoint, labels = s.BootID, strings.Join(s.Hosts, ","), string(s.Connector), s.Endpoint, keyValues(s.Labels)
 		}
 		rows[i] = []string{
-			s.Name, string(s.Role), string(s.State), modelName(s.Model), shortDuration(time.Since(s.StartedAt)), layout(s.Parallel),
+			s.Name, cmp.Or(string(s.Role), "?"), string(s.State), cmp.Or(modelName(s.Model), "?"), shortDuration(time.Since(s.StartedAt)), knownLayout(s),
 			boot, hosts, connector, endpoint, labels, joinNonEmpty(stateReason(s, 2), strings.Join(s.Warnings, ", ")),
 		}
 	}
@@ -36,6 +38,17 @@ func (p *Printer) Engines(engines []engine.Summary, wide bool) {
 		p.Width = 0
 	}
 	p.table("", columns, rows)
+}
+
+// Conflicts warns of the first few things that several engines claim.
+func (p *Printer) Conflicts(conflicts []plan.Conflict) {
+	const most = 8
+	for _, c := range conflicts[:min(len(conflicts), most)] {
+		p.Remark("warning: %s", conflict(c))
+	}
+	if len(conflicts) > most {
+		p.Remark("warning: and %s; `kvregistry describe` shows an engine's own", count(len(conflicts)-most, "more conflict"))
+	}
 }
 
 // Engine writes one engine's summary.
@@ -55,15 +68,21 @@ func (p *Printer) Engine(s *engine.Summary) {
 		}
 		p.field("Warning", warning)
 	}
-	p.field("Role", string(s.Role))
+	if s.Provisional {
+		p.field("Spec", "provisional: only what is known so far")
+	}
+	p.field("Role", cmp.Or(string(s.Role), "not known yet"))
 	p.field("Connector", joinNonEmpty(string(s.Connector), strings.Join(s.Features, ", ")))
-	p.field("Model", joinNonEmpty(modelName(s.Model), either(s.Model.Layers > 0, count(s.Model.Layers, "layer"), ""),
+	p.field("Model", joinNonEmpty(cmp.Or(modelName(s.Model), "not known yet"), either(s.Model.Layers > 0, count(s.Model.Layers, "layer"), ""),
 		either(s.Model.KVHeads > 0, count(s.Model.KVHeads, "KV head"), ""),
-		either(s.Model.MLA != nil && *s.Model.MLA, "MLA", "")))
+		either(s.Model.MLA != nil && *s.Model.MLA, "MLA", ""), either(s.Model.Hybrid != nil && *s.Model.Hybrid, "hybrid", "")))
 	p.field("KV", joinNonEmpty(s.KV.DType, unlessZero("block size %d", s.KV.BlockSize), s.KV.Layout, unlessZero("hash %s", s.KV.Hash),
 		unlessZero("fabric %s", s.KV.Fabric)))
-	p.field("Layout", joinNonEmpty(layout(s.Parallel), unlessZero("DP offset %d", s.Parallel.DPOffset), either(s.Workerless, "workerless", "")))
-	p.field("Endpoint", s.Endpoint)
+	p.field("Settings", joinNonEmpty(unlessZero("version %s", s.KV.EngineVersion), unlessZero("path %s", s.KV.ModelPath),
+		unlessZero("model dtype %s", s.KV.ModelDType), unlessZero("KV dtype setting %s", s.KV.DTypeSetting),
+		unlessZero("attention %s", s.KV.AttentionBackend), unlessZero("transfer by %s", s.KV.TransferBackend), unlessZero("draft %s", s.KV.Draft)))
+	p.field("Layout", joinNonEmpty(knownLayout(s), unlessZero("DP offset %d", s.Parallel.DPOffset), either(s.Workerless, "workerless", "")))
+	p.field("Endpoint", joinNonEmpty(s.Endpoint, unlessZero("held by %s", s.EndpointHolder)))
 	if b := s.Bootstrap; b != nil {
 		p.field("Bootstrap", net.JoinHostPort(b.Host, fmt.Sprint(b.Port)))
 	}

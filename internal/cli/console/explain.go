@@ -31,6 +31,12 @@ func (p *Printer) Explanation(e *operate.Explanation) {
 	if (!producer.Role.Produces() || !consumer.Role.Consumes()) && consumer.Role.Produces() && producer.Role.Consumes() {
 		p.paragraph("  ", fmt.Sprintf("The producer comes first: try `kvregistry explain %s %s`.", consumer.Name, producer.Name))
 	}
+	if len(e.Plan.Unchecked) > 0 {
+		p.paragraph("  ", "Unchecked, because a side does not give them: "+strings.Join(e.Plan.Unchecked, ", ")+".")
+	}
+	for _, c := range e.Conflicts {
+		p.paragraph("  ", "Conflict: "+conflict(c)+".")
+	}
 
 	p.Line("")
 	p.side("Producer", &e.Producer)
@@ -72,7 +78,7 @@ func (p *Printer) side(title string, m *operate.Match) {
 	if s.State == engine.Draining || s.State == engine.Unready {
 		routed = "so routers skip it"
 	}
-	p.field(title, joinNonEmpty(s.Name, state(s, 2), routed, string(s.Connector), layout(s.Parallel),
+	p.field(title, joinNonEmpty(s.Name, state(s, 2), routed, either(s.Provisional, "its spec is provisional", ""), string(s.Connector), layout(s.Parallel),
 		fmt.Sprintf("boot %s started %s", shortID(s.BootID), ago(s.StartedAt)), strings.Join(s.Warnings, ", "), found))
 }
 

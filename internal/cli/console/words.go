@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/plan"
 )
 
 // shortDuration gives a duration in one unit, or two where that would be too coarse.
@@ -105,14 +106,26 @@ func usedAxes(p engine.Parallel, format string, values ...int) (parts []string) 
 
 // stateReason explains an engine's state in a few words, naming at most the given number of ranks.
 func stateReason(s *engine.Summary, ranks int) string {
-	if s.State != engine.Incomplete {
-		return s.Reason + unlessZero(" by boot %s", shortID(s.SupersededBy))
+	if s.State != engine.Incomplete || len(s.Missing) == 0 || s.Reason == engine.ReasonStarting && len(s.Hosts) == 0 {
+		return joinNonEmpty(s.Reason+unlessZero(" by boot %s", shortID(s.SupersededBy))+unlessZero(" by %s", holder(s)), string(s.Work))
 	}
 	names := make([]string, len(s.Missing))
 	for i, r := range s.Missing {
 		names[i] = rankName(s.Parallel, r)
 	}
-	return "missing " + joinFirst(names, ranks)
+	return joinNonEmpty(s.Reason, "missing "+joinFirst(names, ranks))
+}
+
+// holder names the engine that has this one's endpoint, where that is the reason for its state.
+func holder(s *engine.Summary) string { return either(s.EndpointTaken(), s.EndpointHolder, "") }
+
+// knownLayout is empty while the sizes may be mere defaults.
+func knownLayout(s *engine.Summary) string {
+	return either(s.Provisional && s.Parallel.Size() == 1, "", layout(s.Parallel))
+}
+
+func conflict(c plan.Conflict) string {
+	return fmt.Sprintf("%s each claim the %s %s", joinFirst(c.Engines, 4), strings.ReplaceAll(c.Kind, "_", " "), c.Value)
 }
 
 func state(s *engine.Summary, ranks int) string {

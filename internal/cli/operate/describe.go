@@ -7,6 +7,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/plan"
 )
 
 // Description is all that the registry shows of an engine, except addresses and payloads.
@@ -16,6 +17,8 @@ type Description struct {
 	Boots  []engine.Boot       `json:"boots"`
 	// PairsWith names the ready engines that can pair with it.
 	PairsWith []string `json:"pairs_with"`
+	// Conflicts are what it claims along with another live engine.
+	Conflicts []plan.Conflict `json:"conflicts,omitempty"`
 }
 
 // Describe gathers an engine's description.
@@ -36,6 +39,10 @@ func Describe(ctx context.Context, c *client.Client, name string) (*Description,
 		d := &Description{Engine: ranks.Engine, Ranks: ranks.Ranks, Boots: history.Boots}
 		if d.Engine.State == engine.Down {
 			return d, freshness, nil
+		}
+		d.Conflicts, err = Conflicts(ctx, c, name)
+		if err != nil {
+			return nil, freshness, err
 		}
 		partners, _, err := c.List(ctx, client.ListQuery{PairsWith: name})
 		if err != nil {

@@ -18,6 +18,8 @@ type Explanation struct {
 	Consumer    Match        `json:"consumer"`
 	Differences []Difference `json:"differences"`
 	Plan        plan.Plan    `json:"plan"`
+	// Conflicts are what either engine claims along with another live engine.
+	Conflicts []plan.Conflict `json:"conflicts,omitempty"`
 }
 
 // Difference is a field of the spec with two values, which may be harmless. An
@@ -45,6 +47,10 @@ func Explain(ctx context.Context, c *client.Client, producer, consumer string) (
 	}
 	e := Explanation{Producer: from, Consumer: to, Plan: *verdict}
 	e.CanPair = verdict.Compatible && e.Producer.usable() && e.Consumer.usable()
+	e.Conflicts, err = Conflicts(ctx, c, from.Engine.Name, to.Engine.Name)
+	if err != nil {
+		return nil, freshness, err
+	}
 	theirs := comparedFields(&e.Consumer.Engine.Spec)
 	for i, ours := range comparedFields(&e.Producer.Engine.Spec) {
 		if ours.value != theirs[i].value {
@@ -63,16 +69,22 @@ type specField struct{ name, value string }
 // comparedFields are the fields that pairing depends on, apart from the role.
 func comparedFields(s *engine.Spec) []specField {
 	number := func(n int) string { return strings.TrimPrefix(fmt.Sprint(n), "0") }
-	mla, p := "", s.Parallel
-	if s.Model.MLA != nil {
-		mla = fmt.Sprint(*s.Model.MLA)
+	flag := func(b *bool) string {
+		if b == nil {
+			return ""
+		}
+		return fmt.Sprint(*b)
 	}
+	p := s.Parallel
 	return []specField{
 		{"connector", string(s.Connector)},
 		{"model.name", s.Model.Name}, {"model.revision", s.Model.Revision},
-		{"model.layers", number(s.Model.Layers)}, {"model.kv_heads", number(s.Model.KVHeads)}, {"model.mla", mla},
+		{"model.layers", number(s.Model.Layers)}, {"model.kv_heads", number(s.Model.KVHeads)},
+		{"model.mla", flag(s.Model.MLA)}, {"model.hybrid", flag(s.Model.Hybrid)},
 		{"kv.dtype", s.KV.DType}, {"kv.block_size", number(s.KV.BlockSize)}, {"kv.layout", s.KV.Layout}, {"kv.hash", s.KV.Hash},
-		{"kv.fabric", s.KV.Fabric},
+		{"kv.fabric", s.KV.Fabric}, {"kv.dtype_setting", s.KV.DTypeSetting}, {"kv.transfer_backend", s.KV.TransferBackend},
+		{"kv.engine_version", s.KV.EngineVersion}, {"kv.model_path", s.KV.ModelPath}, {"kv.model_dtype", s.KV.ModelDType},
+		{"kv.attention_backend", s.KV.AttentionBackend}, {"kv.draft", s.KV.Draft},
 		{"parallel.dp", number(p.DP)}, {"parallel.pp", number(p.PP)}, {"parallel.tp", number(p.TP)},
 		{"parallel.pcp", number(p.PCP)}, {"parallel.dcp", number(p.DCP)},
 		{"parallel.pp_layers", strings.Trim(fmt.Sprint(p.PPLayers), "[]")},
