@@ -4,8 +4,6 @@
 package clientfile
 
 import (
-	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -14,9 +12,9 @@ import (
 	"strconv"
 	"strings"
 	"time"
-	"unicode/utf16"
 
 	"github.com/kvregistry/kvregistry/internal/reload"
+	"github.com/kvregistry/kvregistry/internal/textfile"
 )
 
 // quiet is how long a changed file must be left alone, as half of a URL or a list is valid too.
@@ -99,28 +97,9 @@ func isServer(given string) bool {
 
 // lines returns every line, without its comment and the blanks around it.
 func lines(data []byte) []string {
-	all := lineBreak.Split(strings.ReplaceAll(decode(data), "\u00a0", " "), -1)
+	all := lineBreak.Split(strings.ReplaceAll(string(textfile.ToUTF8(data)), "\u00a0", " "), -1)
 	for i, line := range all {
 		all[i] = strings.Trim(comment.ReplaceAllString(strings.TrimPrefix(line, "\ufeff"), ""), " \t")
 	}
 	return all
-}
-
-// decode also reads UTF-16, which Windows PowerShell writes.
-func decode(data []byte) string {
-	var order binary.ByteOrder
-	switch {
-	case bytes.HasPrefix(data, []byte{0xff, 0xfe}):
-		order = binary.LittleEndian
-	case bytes.HasPrefix(data, []byte{0xfe, 0xff}):
-		order = binary.BigEndian
-	}
-	if order == nil || len(data)%2 != 0 {
-		return string(data)
-	}
-	var units []uint16
-	for pair := range slices.Chunk(data, 2) {
-		units = append(units, order.Uint16(pair))
-	}
-	return string(utf16.Decode(units))
 }

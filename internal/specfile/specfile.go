@@ -2,19 +2,17 @@
 package specfile
 
 import (
-	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
 	"strings"
-	"unicode/utf16"
 
 	"github.com/go-json-experiment/json/jsontext"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/textfile"
 )
 
 // maxBytes bounds a file, and what its YAML aliases expand to.
@@ -56,7 +54,7 @@ func parse(text []byte, mustBeJSON bool) (_ *File, err error) {
 	if len(text) > maxBytes {
 		return nil, fmt.Errorf("the file is over %d MiB", maxBytes>>20)
 	}
-	text = toUTF8(text)
+	text = textfile.ToUTF8(text)
 	if !mustBeJSON && !jsontext.Value(text).IsValid(jsontext.AllowDuplicateNames(true)) {
 		text, err = yamlToJSON(text)
 		if err != nil {
@@ -68,24 +66,6 @@ func parse(text []byte, mustBeJSON bool) (_ *File, err error) {
 		return nil, err
 	}
 	return &f, refuseZeros(text)
-}
-
-// toUTF8 drops a byte order mark, and converts the UTF-16 that PowerShell writes.
-func toUTF8(text []byte) []byte {
-	var order binary.ByteOrder
-	switch {
-	case bytes.HasPrefix(text, []byte{0xff, 0xfe}):
-		order = binary.LittleEndian
-	case bytes.HasPrefix(text, []byte{0xfe, 0xff}):
-		order = binary.BigEndian
-	default:
-		return bytes.TrimPrefix(text, []byte("\ufeff"))
-	}
-	units := make([]uint16, len(text)/2-1)
-	for i := range units {
-		units[i] = order.Uint16(text[2+2*i:])
-	}
-	return []byte(string(utf16.Decode(units)))
 }
 
 // refuseZeros catches a written 0, which in a File would pass for "not given".
