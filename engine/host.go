@@ -103,6 +103,11 @@ func CanonicalEndpoint(endpoint string) string {
 	return u.Scheme + "://" + net.JoinHostPort(CanonicalHost(at.Host), strconv.Itoa(at.Port)) + strings.TrimRight(u.Path, "/")
 }
 
+// isMistypedHTTP knows schemes such as htp and htttps. Others, such as grpc, are a router's business.
+func isMistypedHTTP(scheme string) bool {
+	return scheme != "http" && scheme != "https" && strings.Trim(scheme, "htps") == "" && strings.Contains(scheme, "t")
+}
+
 func checkEndpoint(endpoint string) error {
 	if err := checkIdentifier("endpoint", endpoint, 1024); err != nil {
 		return err
@@ -110,6 +115,9 @@ func checkEndpoint(endpoint string) error {
 	u, err := url.Parse(endpoint)
 	if err != nil || u.Scheme == "" || u.Host == "" {
 		return invalid("endpoint", endpoint, "want a URL such as http://192.0.2.10:8100")
+	}
+	if isMistypedHTTP(u.Scheme) {
+		return invalid("endpoint's scheme", u.Scheme, "did you mean http or https?")
 	}
 	if u.User != nil {
 		return invalid("endpoint", u.Redacted(), "every reader sees the endpoint; remove the credentials")

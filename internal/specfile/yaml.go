@@ -8,6 +8,7 @@ import (
 	"io"
 	"math/big"
 	"reflect"
+	"regexp"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -108,6 +109,8 @@ func (c *converter) members(n *yaml.Node, t reflect.Type, depth int, written map
 			merges = append(merges, value)
 		case key.Kind != yaml.ScalarNode:
 			return fmt.Errorf("line %d has a key that is not plain text", key.Line)
+		case value.ShortTag() == "!!null" && value.Value == "" && strings.ContainsAny(key.Value, ":="):
+			return fmt.Errorf("%q on line %d is a key without a value: write key: value, with a space after the colon", key.Value, key.Line)
 		case own[key.Value]:
 			return fmt.Errorf("%q is given twice (line %d): remove one", key.Value, key.Line)
 		case !written[key.Value]:
@@ -151,6 +154,9 @@ func memberType(t reflect.Type, key string) reflect.Type {
 	return nil
 }
 
+// leadingZero matches digits that would lose one as a number. Where no type says otherwise, they are text, such as a commit.
+var leadingZero = regexp.MustCompile(`^[-+]?0[0-9_]`)
+
 // scalar falls back on a string, which decoding then takes or refuses by name.
 func scalar(n *yaml.Node, t reflect.Type) string {
 	kind := reflect.Invalid
@@ -162,6 +168,7 @@ func scalar(n *yaml.Node, t reflect.Type) string {
 	case tag == "!!null":
 		return "null"
 	case kind == reflect.String, kind == reflect.Slice:
+	case t == nil && (tag == "!!int" || tag == "!!float") && leadingZero.MatchString(n.Value):
 	case (kind == reflect.Bool || tag == "!!bool") && n.Decode(&truth) == nil:
 		return fmt.Sprint(truth)
 	case tag == "!!int", tag == "!!float":
