@@ -66,7 +66,7 @@ func (p *publisher) run(ctx context.Context) {
 		p.mu.Lock()
 		p.served = p.served || seen.ready
 		p.mu.Unlock()
-		if p.config.selfRegisters() {
+		if p.config.selfRegisters() && seen.body.Provisional {
 			p.join(ctx, &seen)
 		}
 		p.warnIfUnregistered(&seen)
