@@ -4,14 +4,17 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/url"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/kvregistry/kvregistry/client"
+	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/agent"
 	"github.com/kvregistry/kvregistry/internal/agent/mirror"
 )
@@ -20,6 +23,7 @@ func agentCommand() *cobra.Command {
 	var (
 		config agent.Config
 		kind   string
+		dryRun bool
 	)
 	cmd := &cobra.Command{
 		Use:   "agent [flags] [-- COMMAND...]",
@@ -30,16 +34,21 @@ drains the engine first. An unreachable registry never stops or delays the engin
 
 Without a command it is a sidecar, and tells a restart from the engine's ports and ids.
 
-With no spec at all, the engine is taken to register itself under KVREGISTRY_BOOT_ID.`,
-		Example: `  kvregistry agent --name p0 -f spec.yaml -- ./start-engine
+It learns the spec from the command line of vLLM or SGLang, the engine's own routes and the
+model's config.json. Flags and a file win over that. An engine that tells no role is taken
+to register itself under KVREGISTRY_BOOT_ID.`,
+		Example: `  kvregistry agent -- python -m sglang.launch_server --model-path Qwen/Qwen3-8B \
+    --host 0.0.0.0 --disaggregation-mode prefill
 
-  kvregistry agent --name p0 --role prefill --model qwen3-8b --mirror sglang \
-    --endpoint http://192.0.2.10:30000 -- python -m sglang.launch_server ...
+  kvregistry agent --dry-run -- vllm serve --config prefill.yaml
 
-  kvregistry agent --name d0 --role decode --model qwen3-8b --connector sglang \
-    --endpoint http://192.0.2.20:30000`,
+  kvregistry agent --endpoint http://192.0.2.20:30000 --label zone=a
+
+  kvregistry agent --name p0 -f spec.yaml -- ./start-engine`,
 	}
 	spec, flags := addAgentSpecFlags(cmd), cmd.Flags()
+	flags.BoolVar(&dryRun, "dry-run", false, "print what would be registered and where each value comes from, and start nothing")
+	flags.StringVar(&config.APIKey, "engine-api-key", "", "the `key` for the engine's own routes, if its command line does not show it; prefer the variable, which ps does not show")
 	flags.StringVar(&kind, "mirror", "", "read the ranks from the engine's bootstrap server, of this `kind`: sglang or vllm-mooncake")
 	flags.StringVar(&config.HealthURL, "health-url", "", "the `URL` that answers 2xx while the engine is ready, or none (default: the endpoint's /health)")
 	flags.DurationVar(&config.Interval, "health-interval", time.Second, "the time between probes of the health URL and the bootstrap server")
@@ -64,9 +73,6 @@ With no spec at all, the engine is taken to register itself under KVREGISTRY_BOO
 			config.Mirror, err = mirror.ParseKind(kind)
 		}
 		err = cmp.Or(err, spec.applyTo(&config, cmd))
-		if err == nil {
-			err = config.Prepare()
-		}
 		if err != nil {
 			return usageError(cmd, err)
 		}
@@ -79,14 +85,31 @@ With no spec at all, the engine is taken to register itself under KVREGISTRY_BOO
 		if err != nil {
 			return fmt.Errorf("reading a file again, for the engine, which a pipe does not allow: %w", err)
 		}
+		config.RemoteRegistry = slices.ContainsFunc(settings.Servers, isRemote)
+		if err := config.Prepare(); err != nil {
+			return usageError(cmd, err)
+		}
+		if dryRun {
+			return agent.DryRun(cmd.Context(), &config, cmd.OutOrStdout())
+		}
 		key, _ := os.ReadFile(settings.ClientKey) // There may be none.
-		config.Secret, config.Env = cmp.Or(settings.Token, string(key)), engineVariables(settings, config.Spec.Endpoint)
+		config.Secret = cmp.Or(settings.Token, string(key))
+		config.Env = append(config.Env, engineVariables(settings, config.Spec.Endpoint)...)
 		if code, err := agent.Run(c, &config); code != 0 || err != nil {
 			return exitWith(code, err)
 		}
 		return nil
 	}
 	return cmd
+}
+
+// isRemote reports whether a server's URL, which may lack its scheme, names no loopback host.
+func isRemote(server string) bool {
+	if !strings.Contains(server, "://") {
+		server = "http://" + server
+	}
+	u, err := url.Parse(strings.TrimSpace(server))
+	return err == nil && !engine.IsLoopback(u.Hostname())
 }
 
 // engineVariables lets an engine that is a client too reach the same registry. It gets both the

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/agent"
@@ -29,14 +30,14 @@ type agentSpec struct {
 func addAgentSpecFlags(cmd *cobra.Command) *agentSpec {
 	s, flags := &agentSpec{}, cmd.Flags()
 	flags.SortFlags = false
-	flags.StringVar(&s.name, "name", "", "the engine's stable `name`")
+	flags.StringVar(&s.name, "name", "", "the engine's stable `name` (default: the endpoint's host and port)")
 	flags.StringVarP(&s.file, "file", "f", "", "a JSON or YAML `file` with a registration's body, without ids; flags override it")
 	flags.StringVar(&s.role, "role", "", "the engine's `role`: prefill, decode or both")
 	flags.StringVar(&s.model, "model", "", "the model's `name`")
 	flags.StringVar(&s.revision, "revision", "", "the model's `revision`")
-	flags.StringVar(&s.connector, "connector", "", "the connector's `name` (default: the mirror's, or generic)")
+	flags.StringVar(&s.connector, "connector", "", "the connector's `name`")
 	flags.StringVar(&s.endpoint, "endpoint", "", "the `URL` that routers send requests to")
-	flags.StringVar(&s.bootstrap, "bootstrap", "", "the bootstrap server's `host:port`, or a port on the endpoint's host (default with --mirror: 8998)")
+	flags.StringVar(&s.bootstrap, "bootstrap", "", "the bootstrap server's `host:port`, or a port on the endpoint's host")
 	flags.IntVar(&s.dp, "dp", 0, "the data-parallel `size`")
 	flags.IntVar(&s.pp, "pp", 0, "the pipeline-parallel `size`")
 	flags.IntVar(&s.tp, "tp", 0, "the tensor-parallel `size`")
@@ -60,8 +61,33 @@ func (s *agentSpec) applyTo(config *agent.Config, cmd *cobra.Command) (err error
 	if err := s.override(&f.Registration, cmd); err != nil {
 		return err
 	}
+	config.Sources = s.sources(cmd)
+	config.AwaitsRanks = cmd.Flags().Changed("workerless") && !s.workerless && config.Mirror == ""
 	config.Name, config.Spec, config.Workers, config.TTLSeconds = cmp.Or(s.name, f.Name), f.Spec, f.Workers, f.TTLSeconds
 	return nil
+}
+
+// sources names the flag or variable behind each field that one gave, and under "" the file.
+func (s *agentSpec) sources(cmd *cobra.Command) map[string]string {
+	fields := map[string][]string{
+		"name": {"name"}, "role": {"role"}, "connector": {"connector"}, "endpoint": {"endpoint"}, "workerless": {"workerless"},
+		"model": {"model.name"}, "revision": {"model.revision"}, "bootstrap": {"bootstrap.host", "bootstrap.port"},
+		"dp": {"parallel.dp"}, "pp": {"parallel.pp"}, "tp": {"parallel.tp"},
+	}
+	labels, _ := operate.ParseLabels(s.labels) // override has checked them.
+	for key := range labels {
+		fields["label"] = append(fields["label"], "labels."+key)
+	}
+	sources := map[string]string{"": s.file}
+	cmd.Flags().Visit(func(f *pflag.Flag) {
+		for _, field := range fields[f.Name] {
+			sources[field] = "--" + f.Name
+			if fromVariable(cmd, f.Name) {
+				sources[field] = f.Annotations[fromVariableKey][0]
+			}
+		}
+	})
+	return sources
 }
 
 func (s *agentSpec) override(r *engine.Registration, cmd *cobra.Command) error {
@@ -81,8 +107,6 @@ func (s *agentSpec) override(r *engine.Registration, cmd *cobra.Command) error {
 	r.Parallel.DP, r.Parallel.PP, r.Parallel.TP = cmp.Or(s.dp, r.Parallel.DP), cmp.Or(s.pp, r.Parallel.PP), cmp.Or(s.tp, r.Parallel.TP)
 	if changed("workerless") {
 		r.Workerless = s.workerless
-	} else if role, _ := engine.ParseRole("role", string(r.Role)); role == engine.Decode && len(r.Workers) == 0 {
-		r.Workerless = true
 	}
 	labels, err := operate.ParseLabels(s.labels)
 	if err != nil {
@@ -93,20 +117,19 @@ func (s *agentSpec) override(r *engine.Registration, cmd *cobra.Command) error {
 	}
 	maps.Copy(r.Labels, labels)
 	if s.bootstrap != "" {
-		r.Bootstrap, err = parseBootstrap(s.bootstrap, &r.Spec)
+		r.Bootstrap, err = parseBootstrap(s.bootstrap)
 	}
 	return err
 }
 
-func parseBootstrap(given string, spec *engine.Spec) (*engine.HostPort, error) {
+// parseBootstrap leaves the host empty for the endpoint's.
+func parseBootstrap(given string) (*engine.HostPort, error) {
 	host, digits, err := net.SplitHostPort(given)
 	if err != nil {
 		digits = given
 	}
-	at, _ := spec.EndpointAddress()
 	port, err := strconv.Atoi(digits)
-	host = cmp.Or(host, at.Host)
-	if err != nil || host == "" {
+	if err != nil || port == 0 {
 		return nil, fmt.Errorf("--bootstrap is %q: want host:port, or a port when there is an endpoint", given)
 	}
 	return &engine.HostPort{Host: host, Port: port}, nil

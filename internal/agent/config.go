@@ -4,18 +4,23 @@ package agent
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"net/url"
+	"os"
 	"reflect"
+	"regexp"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/google/uuid"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/agent/learn"
 	"github.com/kvregistry/kvregistry/internal/agent/mirror"
 )
 
@@ -24,12 +29,16 @@ const NoHealthURL = "none"
 
 // Config says which engine to register, and how to observe it.
 type Config struct {
+	// Name defaults to the endpoint's host and port.
 	Name string
-	// Spec has no defaults filled in, as a mirror may supply sizes. Without a role,
-	// the engine registers itself and the agent joins that boot.
-	Spec       engine.Spec
-	Workers    []engine.Worker
-	TTLSeconds int
+	// Spec has what the operator gave, with no defaults filled in. The agent learns the rest.
+	Spec engine.Spec
+	// Sources names the flag that gave each field of Spec, and under "" the file that gave the others.
+	Sources map[string]string
+	Workers []engine.Worker
+	// AwaitsRanks says that the engine's own processes register its ranks.
+	AwaitsRanks bool
+	TTLSeconds  int
 	// Mirror, if set, names the bootstrap server that has the workers.
 	Mirror mirror.Kind
 
@@ -53,21 +62,52 @@ type Config struct {
 	NodeRank int
 	// Secret is the agent's credential, from which a sidecar derives its lease.
 	Secret string
-	Log    *slog.Logger
+	// RemoteRegistry says that the registry seems to be on another machine, so that it will refuse a loopback endpoint.
+	RemoteRegistry bool
+	Log            *slog.Logger
+
+	// engine is what the command line tells, and warnings what else was amiss before the start.
+	engine   *learn.Engine
+	warnings []string
+	logged   map[string]bool
 }
 
-func (c *Config) selfRegisters() bool { return c.Spec.Role == "" }
-func (c *Config) isSidecar() bool     { return len(c.Command) == 0 }
+func (c *Config) isSidecar() bool { return len(c.Command) == 0 }
+
+// selfRegisters reports whether the engine may register its own spec, under the agent's boot id.
+func (c *Config) selfRegisters() bool {
+	return c.engine.Registrar == learn.Itself || c.engine.Registrar == learn.MaybeItself && c.Spec.Role == ""
+}
+
+// hasSpec reports whether the operator gave enough to register the engine.
+func (c *Config) hasSpec() bool { return c.Spec.Role != "" && c.Spec.Model.Name != "" }
+
+// isLiteral reports whether the spec is registered just as it was given. Other
+// processes may register ranks under such a spec, and must send the same one.
+func (c *Config) isLiteral() bool {
+	if !c.hasSpec() || c.Mirror != "" || c.Spec.Workerless {
+		return false
+	}
+	return len(c.Workers) > 0 || c.AwaitsRanks || c.Spec.Role.Produces() && c.engine.Registrar != learn.Agent
+}
+
+// canAsk reports whether the agent can tell when the engine is up, and where to ask it.
+func (c *Config) canAsk() bool {
+	return c.HealthURL != "" && strings.HasPrefix(strings.ToLower(c.Spec.Endpoint), "http") && c.engine.Registrar != learn.Itself && c.NodeRank == 0
+}
+
+func (c *Config) logOnce(warnings []string) {
+	for _, warning := range warnings {
+		if !c.logged[warning] {
+			c.Log.Warn(warning)
+		}
+		c.logged[warning] = true
+	}
+}
 
 // Prepare fills in defaults, and refuses what could never be registered. It must
 // succeed before Run, so that a mistake shows before the engine has loaded.
 func (c *Config) Prepare() error {
-	if c.Name == "" {
-		return errors.New("the engine has no name: give --name, or name in the file")
-	}
-	if err := engine.CheckName("--name", c.Name); err != nil {
-		return err
-	}
 	switch {
 	case c.Interval <= 0:
 		return fmt.Errorf("--health-interval is %v: want more than 0", c.Interval)
@@ -76,12 +116,76 @@ func (c *Config) Prepare() error {
 	case c.DrainTimeout < 0:
 		return fmt.Errorf("--drain-timeout is %v: want 0 or more", c.DrainTimeout)
 	}
-	for _, step := range []func() error{c.prepareBoot, c.prepareMirror, c.checkSpec, c.prepareHealth} {
+	c.logged = map[string]bool{}
+	for _, step := range []func() error{
+		c.readCommand, c.prepareBoot, c.prepareEndpoint, c.prepareGiven, c.prepareName, c.prepareHealth, c.checkSpec, c.prepareEnv,
+	} {
 		if err := step(); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (c *Config) readCommand() (err error) {
+	c.engine, err = learn.Read(c.Command, os.Getenv)
+	if err != nil && c.Name == "" {
+		return err
+	}
+	if err != nil { // The engine may read more than we do, and the operator has said what to call it.
+		c.engine, c.warnings = learn.Unknown(os.Getenv), append(c.warnings, err.Error())
+	}
+	c.APIKey, c.NodeRank = cmp.Or(c.APIKey, c.engine.APIKey), cmp.Or(c.NodeRank, c.engine.NodeRank)
+	return nil
+}
+
+func (c *Config) prepareEndpoint() error {
+	if c.Spec.Endpoint != "" {
+		return nil
+	}
+	endpoint, err := c.engine.Endpoint()
+	if err != nil && c.engine.Recognized() && c.NodeRank == 0 && c.Name == "" {
+		return fmt.Errorf("give --endpoint: %w", err)
+	}
+	if err != nil || c.NodeRank > 0 {
+		return nil // A named engine can do without an endpoint.
+	}
+	c.Spec.Endpoint, c.Sources["endpoint"] = endpoint.String(), endpoint.Source
+	if at, _ := c.Spec.EndpointAddress(); engine.IsLoopback(at.Host) && c.RemoteRegistry {
+		c.warnings = append(c.warnings, fmt.Sprintf("no other machine can reach %s: give the engine --host, or the agent --endpoint", endpoint))
+		if c.hasSpec() || c.engine.Registrar != learn.Agent { // These can be registered without it.
+			c.Spec.Endpoint = ""
+		}
+	}
+	return nil
+}
+
+var notInName = regexp.MustCompile(`[^A-Za-z0-9.]+`)
+
+// prepareName gives the name that kvregistry's vLLM connector would. No two live engines share an endpoint.
+func (c *Config) prepareName() error {
+	at, hasEndpoint := c.Spec.EndpointAddress()
+	switch {
+	case c.Name != "":
+	case c.engine.Name != "":
+		c.Name, c.Sources["name"] = strings.TrimSpace(c.engine.Name), "the connector's settings"
+	case hasEndpoint:
+		address := fmt.Sprintf("%s-%d", strings.ToLower(at.Host), at.Port)
+		c.Name, c.Sources["name"] = strings.TrimLeft(notInName.ReplaceAllString(address, "-"), "-"), "the endpoint"
+	default:
+		return errors.New("the engine has no name, and no endpoint to name it after: give --endpoint or --name, the same on all its nodes")
+	}
+	return engine.CheckName("--name", c.Name)
+}
+
+func (c *Config) prepareEnv() error {
+	c.Env = append(c.Env, c.engine.Env(&c.Spec)...)
+	if len(c.Spec.Labels) == 0 || !c.selfRegisters() {
+		return nil
+	}
+	labels, err := json.Marshal(c.Spec.Labels)
+	c.Env = append(c.Env, "KVREGISTRY_LABELS="+string(labels))
+	return err
 }
 
 func (c *Config) prepareBoot() error {
@@ -110,59 +214,87 @@ func (c *Config) prepareBoot() error {
 	return nil
 }
 
-func (c *Config) prepareMirror() error {
-	if c.Mirror == "" || c.selfRegisters() {
-		return nil
-	}
+// prepareGiven checks the given spec by itself, and brings it to the form in which it is compared with the engine's.
+func (c *Config) prepareGiven() (err error) {
 	s := &c.Spec
-	role, err := engine.ParseRole("role", string(s.Role))
-	if err != nil {
+	if s.Role != "" {
+		s.Role, err = engine.ParseRole("role", string(s.Role))
+		if err != nil {
+			return err
+		}
+	}
+	s.Connector = engine.Connector(strings.ToLower(strings.TrimSpace(string(s.Connector))))
+	if b := s.Bootstrap; b != nil && b.Host == "" {
+		at, ok := s.EndpointAddress()
+		if !ok {
+			return fmt.Errorf("--bootstrap is %d: want host:port, or a port when there is an endpoint", b.Port)
+		}
+		b.Host = at.Host
+	}
+	if _, err := c.registration(engine.Spec{Endpoint: s.Endpoint}, nil, true); err != nil {
 		return err
 	}
-	s.Connector = cmp.Or(s.Connector, c.Mirror.Connector())
+	if !c.hasSpec() && (len(c.Workers) > 0 || c.AwaitsRanks) {
+		return errors.New("an engine whose ranks are listed, or register themselves, is registered just as given: give --role and --model too")
+	}
+	if c.Mirror == "" {
+		return nil
+	}
+	if s.Connector == "" {
+		s.Connector, c.Sources["connector"] = c.Mirror.Connector(), "--mirror"
+	}
 	switch {
-	case !strings.EqualFold(strings.TrimSpace(string(s.Connector)), string(c.Mirror.Connector())):
+	case s.Connector != c.Mirror.Connector():
 		return fmt.Errorf("connector is %q, but --mirror %s is for %s", s.Connector, c.Mirror, c.Mirror.Connector())
 	case len(c.Workers) > 0:
 		return errors.New("the file lists workers, but --mirror reads them from the engine: remove one or the other")
-	case role == engine.Decode: // Only prefill engines have a bootstrap server.
-		c.Mirror, s.Workerless = "", true
-		return nil
+	case s.Role == engine.Decode: // Only prefill engines have a bootstrap server.
 	case s.Workerless:
 		return errors.New("a workerless engine has no ranks for --mirror to read: remove one or the other")
-	case c.Mirror == mirror.Mooncake && s.Parallel.TP == 0:
+	case c.Mirror == mirror.Mooncake && s.Parallel.TP == 0 && !c.engine.Recognized():
 		return errors.New("--mirror vllm-mooncake needs the engine's sizes, as its server does not tell them: give --tp, and --dp and --pp if they are over 1")
-	case s.Bootstrap != nil:
-		return nil
 	}
-	at, ok := s.EndpointAddress()
-	if !ok {
-		return errors.New("--mirror needs the bootstrap server's address: give --bootstrap, or an --endpoint such as http://192.0.2.10:8100")
-	}
-	s.Bootstrap = &engine.HostPort{Host: at.Host, Port: mirror.DefaultPort}
 	return nil
 }
 
+// checkSpec asks by name for what neither the command line nor the running engine can tell.
 func (c *Config) checkSpec() error {
-	spec := c.Spec
-	if c.selfRegisters() {
-		switch {
-		case c.Mirror != "" || len(c.Workers) > 0 || !reflect.DeepEqual(spec, engine.Spec{Endpoint: spec.Endpoint}):
-			return errors.New("the engine has no role: give --role, or no spec at all for an engine that registers itself")
-		case c.isSidecar():
-			return errors.New("a sidecar needs a spec: give -f, or --role and --model; or put an engine command after --")
-		}
-		spec.Role, spec.Model.Name = engine.Both, "not known yet" // The endpoint and TTL are still checked.
+	d, err := c.draft(c.engine, mirror.Reading{})
+	if err != nil {
+		return err
 	}
-	_, err := c.registration(spec, c.Workers)
-	return err
+	beyondLabels := !reflect.DeepEqual(c.Spec, engine.Spec{Endpoint: c.Spec.Endpoint, Labels: c.Spec.Labels})
+	switch {
+	case c.engine.Registrar == learn.Itself && beyondLabels:
+		c.warnings = append(c.warnings, "kvregistry's connector registers this engine, so of the given spec only the endpoint and the labels count")
+	case c.engine.Registrar == learn.Itself, c.NodeRank > 0:
+	case d.spec.Role == "" && c.engine.Registrar == learn.Agent:
+		return fmt.Errorf("the engine has no role, as %s: add that, or give --role", d.noRole)
+	case c.canAsk():
+	case c.isSidecar() && !d.isWhole():
+		return errors.New("a sidecar needs a spec, or an engine to ask: give --endpoint, or -f, or --role and --model; or put an engine command after --")
+	case d.spec.Role == "" && beyondLabels:
+		return errors.New("the engine has no role: give --role or --endpoint, or no spec at all for an engine that registers itself")
+	case d.spec.Role != "" && !d.isWhole():
+		return errors.New("model.name is not known: give --model, or an --endpoint at which to ask the engine")
+	}
+	if c.isSidecar() && c.HealthURL == "" && d.mirror == "" {
+		return errors.New("a sidecar could not tell that the engine has died: give --endpoint, --health-url or --mirror")
+	}
+	if _, err := c.registration(d.spec, d.workers, !d.isWhole()); err != nil {
+		return err
+	}
+	c.logOnce(slices.Concat(c.warnings, d.warnings))
+	return nil
 }
 
 // registration checks and normalizes a body. Its ids are placeholders, and limits
 // on size are left to the server, whose flags set them.
-func (c *Config) registration(spec engine.Spec, workers []engine.Worker) (engine.Registration, error) {
-	r := engine.Registration{BootID: uuid.NewString(), Lease: uuid.NewString(), TTLSeconds: c.TTLSeconds, Spec: spec}
-	r.Workers = append(r.Workers, workers...)
+func (c *Config) registration(spec engine.Spec, workers []engine.Worker, provisional bool) (engine.Registration, error) {
+	r := engine.Registration{BootID: uuid.NewString(), Lease: uuid.NewString(), TTLSeconds: c.TTLSeconds, Spec: spec, Provisional: provisional}
+	if !provisional {
+		r.Workers = slices.Clone(workers)
+	}
 	err := r.Normalize(engine.Limits{Workers: 1 << 20, Addresses: 1 << 30, PayloadBytes: 1 << 30})
 	return r, err
 }
@@ -176,9 +308,6 @@ func (c *Config) prepareHealth() error {
 		c.HealthURL = ""
 	}
 	if c.HealthURL == "" {
-		if c.isSidecar() && c.Mirror == "" {
-			return errors.New("a sidecar could not tell that the engine has died: give --endpoint, --health-url or --mirror")
-		}
 		return nil
 	}
 	if u, err := url.Parse(c.HealthURL); err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {

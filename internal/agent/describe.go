@@ -3,11 +3,13 @@ package agent
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/agent/learn"
 	"github.com/kvregistry/kvregistry/internal/agent/mirror"
 	"github.com/kvregistry/kvregistry/internal/agent/monitor"
 )
@@ -26,39 +28,102 @@ type description struct {
 	switched bool
 }
 
+// askTries is how often a healthy engine may fail to answer, before it is registered with what is known.
+const askTries = 5
+
 // describer learns the engine's spec and ranks. Each boot has a new one.
 type describer struct {
-	config  *Config
-	log     *changeLog
-	reader  mirror.Reader
-	reading mirror.Reading
+	config *Config
+	log    *changeLog
+	server learn.Server
+
+	engine *learn.Engine
+	// asked says that the engine has told all that it will, and askErr why that is not everything.
+	asked    bool
+	askErr   error
+	failures int
+
+	reader   mirror.Reader
+	readerAt engine.HostPort
+	reading  mirror.Reading
+	readErr  error
+
+	// fixed is the first spec that was not provisional.
+	fixed *draft
 }
 
 func newDescriber(c *Config, log *changeLog) *describer {
-	d := &describer{config: c, log: log}
-	if c.Mirror != "" {
-		d.reader = c.Mirror.NewReader(newProbeClient(), *c.Spec.Bootstrap)
+	return &describer{
+		config: c, log: log, engine: c.engine, asked: !c.canAsk(),
+		server: learn.Server{Client: newProbeClient(), Endpoint: c.Spec.Endpoint, APIKey: c.APIKey},
 	}
-	return d
 }
 
-// describe asks the engine. Its second argument says whether the engine has just passed a health check.
-func (d *describer) describe(ctx context.Context, _ bool) description {
+// describe asks the engine. healthy says whether it has just passed a health check.
+func (d *describer) describe(ctx context.Context, healthy bool) description {
 	var found description
-	if d.reader != nil {
-		reading, err := d.reader.Read(ctx)
-		if ctx.Err() != nil {
-			return description{body: d.known()}
-		}
-		found.mirrored, found.port = true, monitor.PortOf(err)
-		if found.port != monitor.PortUnknown {
-			found.restarted = !continues(d.reading.Workers, reading.Workers)
-			d.reading = reading
-		}
-		d.log.change("cannot read the bootstrap server", "reading the bootstrap server", err)
+	switch {
+	case !healthy || !d.config.canAsk():
+	case !d.asked:
+		d.ask(ctx)
+	case d.engine.HasSwitched(ctx, d.server):
+		return description{body: d.known(), switched: true}
+	}
+	// A bootstrap server that was not named may be another engine's, until ours has started.
+	if d.asked || d.config.Mirror != "" {
+		d.readMirror(ctx, &found)
 	}
 	found.body = d.known()
 	return found
+}
+
+func (d *describer) ask(ctx context.Context) {
+	told, err := d.config.engine.Ask(ctx, d.server)
+	if ctx.Err() != nil {
+		return
+	}
+	d.engine = told
+	d.failures++
+	now, _ := d.draft()
+	d.asked = err == nil || errors.Is(err, learn.ErrNeedsKey) || d.failures >= askTries && now.isWhole()
+	d.askErr = nil
+	if err != nil && (d.asked || d.failures >= askTries) {
+		d.askErr = fmt.Errorf("part of the spec stays unknown: %w", err)
+	}
+}
+
+func (d *describer) readMirror(ctx context.Context, found *description) {
+	now, _ := d.draft()
+	if now.mirror == "" {
+		d.reader, d.reading, d.readErr = nil, mirror.Reading{}, nil
+		return
+	}
+	if at := *now.spec.Bootstrap; d.reader == nil || at != d.readerAt {
+		d.reader, d.readerAt, d.reading = now.mirror.NewReader(d.server.Client, at), at, mirror.Reading{}
+	}
+	reading, err := d.reader.Read(ctx)
+	if ctx.Err() != nil {
+		return
+	}
+	// The engine's life is judged by a port only if the operator has named the mirror.
+	found.mirrored, found.port = d.config.Mirror != "", monitor.PortOf(err)
+	if found.port != monitor.PortUnknown {
+		found.restarted = !continues(d.reading.Workers, reading.Workers)
+		d.reading = reading
+	}
+	d.readErr = err
+	d.log.change("cannot read the bootstrap server", "reading the bootstrap server", err)
+}
+
+// draft has the fixed spec once there is one, with the present warnings.
+func (d *describer) draft() (draft, error) {
+	now, err := d.config.draft(d.engine, d.reading)
+	if d.fixed == nil {
+		return now, err
+	}
+	fixed := *d.fixed
+	fixed.warnings = now.warnings
+	return fixed, nil
 }
 
 // continues reports whether now can be a later state of the same boot. A
@@ -75,47 +140,67 @@ func isAt(w engine.Worker, host string, ports map[string]int, engineID string) b
 	return w.Host == host && w.EngineID == engineID && maps.Equal(w.Ports, ports)
 }
 
-// known joins the configured spec and the last reading, without a request to the engine.
-// When they disagree, it has no workers, so that the engine is incomplete rather than wrong.
+// known joins what was given and what has been learned, without a request to the engine.
+// When they disagree on the ranks, it has no workers, so that the engine is incomplete rather than wrong.
 func (d *describer) known() engine.Registration {
-	body, problem := d.join()
+	now, problem := d.draft()
+	body, err := d.body(&now)
+	problem = cmp.Or(problem, err)
 	d.log.change("publishing no ranks", "", problem)
+
+	warnings := slices.Concat(d.config.warnings, now.warnings)
+	if d.askErr != nil {
+		warnings = append(warnings, d.askErr.Error())
+	}
+	if d.asked && now.spec.Role == "" && now.noRole != "" && d.config.isSidecar() {
+		warnings = append(warnings, now.noRole+": give --role")
+	}
+	d.config.logOnce(warnings)
 	if problem != nil {
 		body.Warnings = append(body.Warnings, problem.Error())
 	}
+	if d.readErr != nil && d.engine.Answered() {
+		body.Warnings = append(body.Warnings, "cannot read the bootstrap server: "+d.readErr.Error())
+	}
+	body.Warnings = append(body.Warnings, warnings...)
 	return body
 }
 
-func (d *describer) join() (engine.Registration, error) {
-	c, r := d.config, d.reading
-	spec, workers := c.Spec, c.Workers
-	suggestion := engine.Registration{Spec: spec, Provisional: true}
-	if c.selfRegisters() {
-		return suggestion, nil
+func (d *describer) body(now *draft) (engine.Registration, error) {
+	c := d.config
+	body, err := c.registration(now.spec, nil, !d.isFinal(now))
+	if err != nil {
+		return engine.Registration{Spec: c.Spec, Provisional: true}, err
 	}
-	if c.Mirror != "" {
-		workers = r.Workers
+	if body.Provisional {
+		return body, nil
 	}
-	if p := &spec.Parallel; c.Mirror == mirror.SGLang && max(p.DP, p.PP, p.TP, p.PCP) == 0 {
-		if r.Parallel.TP == 0 {
-			return suggestion, nil
-		}
-		p.DP, p.PP, p.TP, p.PCP = r.Parallel.DP, r.Parallel.PP, r.Parallel.TP, r.Parallel.PCP
-		spec.KV.DType, spec.KV.BlockSize = cmp.Or(spec.KV.DType, r.KV.DType), cmp.Or(spec.KV.BlockSize, r.KV.BlockSize)
+	d.fixed = now
+	workers := now.workers
+	if now.mirror != "" {
+		workers = d.reading.Workers
 	}
-	body, problem := c.registration(spec, workers)
-	problem = cmp.Or(disagreement(spec, r), problem)
-	if problem != nil {
-		var err error
-		body, err = c.registration(spec, nil)
-		if err != nil {
-			return suggestion, err
-		}
+	whole, err := c.registration(now.spec, workers, false)
+	if err := cmp.Or(disagreement(now.spec, d.reading), err); err != nil {
+		return body, err
 	}
-	if c.Mirror != "" && c.NodeRank > 0 { // Node 0 holds the whole engine's ranks.
-		body.Workers = nil
+	return whole, nil
+}
+
+// isFinal reports whether there is nothing more to learn, and the spec is ours to register.
+func (d *describer) isFinal(now *draft) bool {
+	c := d.config
+	switch {
+	case d.fixed != nil:
+		return true
+	case !now.isWhole() || c.engine.Registrar == learn.Itself:
+		return false
+	case c.isLiteral():
+		return true
+	case c.NodeRank > 0 || !d.asked:
+		return false
 	}
-	return body, problem
+	return now.mirror != mirror.SGLang || d.reading.Parallel.TP != 0 || d.engine.Answered()
 }
 
 func disagreement(spec engine.Spec, r mirror.Reading) error {

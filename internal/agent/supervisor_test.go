@@ -89,7 +89,7 @@ func TestReadinessFollowsTheHealthURL(t *testing.T) {
 	fleet, _ := newFleet(t)
 	o := enginetest.NewOptions(t, engine.Decode, engine.NIXL)
 	fleet.Agent("d0", o.Flags(), shell("true"+idle))
-	first := fleet.Await("d0", engine.Unready)
+	first := fleet.Await("d0", engine.Incomplete, because(engine.ReasonStarting))
 	e := enginetest.Start(t, o)
 	fleet.Await("d0", engine.Ready)
 	e.Unhealthy.Store(true)
@@ -143,7 +143,7 @@ func TestWhenTheSignalIsPassedOn(t *testing.T) {
 		signal syscall.Signal
 	}{
 		"after-the-delay": {[]string{"--drain-delay", "200ms"}, engine.Ready, syscall.SIGTERM},
-		"never-ready":     {[]string{"--drain-delay", "1h", "--endpoint", "http://" + testkit.FreeAddress(t)}, engine.Unready, syscall.SIGTERM},
+		"never-ready":     {[]string{"--drain-delay", "1h", "--endpoint", "http://" + testkit.FreeAddress(t)}, engine.Incomplete, syscall.SIGTERM},
 		"interrupted":     {[]string{"--drain-delay", "1h"}, engine.Ready, syscall.SIGINT},
 	} {
 		agent := fleet.Agent(name, decoder(c.flags...), []string{"sleep", "600"})
@@ -233,7 +233,7 @@ func TestAMirrorThatDoesNotFitTheSpecStaysIncomplete(t *testing.T) {
 	}{
 		"half-registered": {engine.Mooncake, []string{"--dp", "3"}, "the engine is ready", 1},
 		"too-many":        {engine.Mooncake, nil, "parallel.dp is 1.*publishing no ranks", 1},
-		"other-sizes":     {engine.SGLang, []string{"--tp", "2"}, "the spec has dp 1, pp 1, tp 2, pcp 1, but the engine has dp 2, pp 1, tp 1", 2},
+		"other-sizes":     {engine.SGLang, []string{"--tp", "2"}, "the spec has dp 2, pp 1, tp 2, pcp 1, but the engine has dp 2, pp 1, tp 1", 4},
 	} {
 		o := enginetest.NewOptions(t, engine.Prefill, c.connector)
 		o.DP = 2

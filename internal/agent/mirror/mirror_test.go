@@ -79,7 +79,7 @@ func TestRecordedSGLangServers(t *testing.T) {
 		want        Reading
 	}{
 		{"sglang_current.jsonl", "sentinel with 3 of 4", Reading{}},
-		{"sglang_current.jsonl", "rank query dp1 tp1", Reading{sizes, engine.KV{DType: "bfloat16", BlockSize: 64}, all}},
+		{"sglang_current.jsonl", "rank query dp1 tp1", Reading{sizes, engine.KV{DType: "bfloat16", DTypeSetting: "bfloat16", BlockSize: 64}, all}},
 		{"sglang_legacy.jsonl", "sentinel before any registration", Reading{}},
 		{"sglang_legacy.jsonl", "rank query dp1 tp1", Reading{sizes, engine.KV{BlockSize: 64}, all}},
 	} {

@@ -87,10 +87,11 @@ func (s *sglangReader) topology(ctx context.Context) (Reading, error) {
 	if min(p.DP, p.PP, p.TP, p.PCP) < 1 || max(p.DP, p.PP, p.TP, p.PCP) > most || p.Size() > most {
 		return Reading{}, fmt.Errorf("%s reports dp %d x pp %d x tp %d x cp %d: want 1 to %d ranks", s.address, p.DP, p.PP, p.TP, p.PCP, most)
 	}
-	if t.DType == "auto" { // It means "the model's", and would equal no peer's real dtype.
-		t.DType = ""
+	kv := engine.KV{DTypeSetting: t.DType, BlockSize: cmp.Or(t.PageSize, t.PrefixedPageSize)}
+	if t.DType != "auto" { // That means "the model's", and would equal no peer's real dtype.
+		kv.DType = t.DType
 	}
-	return Reading{Parallel: p, KV: engine.KV{DType: t.DType, BlockSize: cmp.Or(t.PageSize, t.PrefixedPageSize)}}, nil
+	return Reading{Parallel: p, KV: kv}, nil
 }
 
 func (s *sglangReader) ranks(ctx context.Context, p engine.Parallel) ([]engine.Worker, error) {

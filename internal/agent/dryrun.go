@@ -1,0 +1,90 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"unicode"
+
+	"github.com/kvregistry/kvregistry/internal/agent/learn"
+)
+
+// DryRun prints what a prepared Config would register, and where each value comes from.
+// It starts nothing and does not call the registry. Only a sidecar asks the engine, which is then running.
+func DryRun(ctx context.Context, c *Config, out io.Writer) error {
+	o := newObserver(c)
+	defer o.monitor.Close()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	seen := o.starting()
+	if c.isSidecar() {
+		seen = o.observe(ctx)
+	}
+	d, err := o.describer.draft()
+	if err := cmp.Or(ctx.Err(), err); err != nil {
+		return err
+	}
+
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	row := func(field, value, source string) {
+		fmt.Fprintf(table, "%s\t%s\t%s\n", printable(field), printable(value), printable(source))
+	}
+	row("FIELD", "VALUE", "FROM")
+	row("name", c.Name, cmp.Or(c.Sources["name"], c.Sources[""]))
+	for _, field := range slices.Sorted(maps.Keys(d.facts)) {
+		row(field, d.facts[field].String(), d.facts[field].Source)
+	}
+	switch {
+	case d.mirror != "" && len(seen.body.Workers) == 0:
+		row("workers", "not read yet", "the bootstrap server")
+	case d.mirror != "":
+		row("workers", strconv.Itoa(len(seen.body.Workers)), "the bootstrap server")
+	case len(c.Workers) > 0:
+		row("workers", strconv.Itoa(len(c.Workers)), c.Sources[""])
+	case len(d.workers) > 0:
+		row("workers", strconv.Itoa(len(d.workers)), "the engine's command line")
+	}
+	if err := table.Flush(); err != nil {
+		return err
+	}
+	for _, note := range c.dryRunNotes(&d, seen.body.Provisional && !o.describer.asked) {
+		if _, err := fmt.Fprintf(out, "\n%s\n", printable(note)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *Config) dryRunNotes(d *draft, willAsk bool) (notes []string) {
+	for _, variable := range c.Env {
+		if !c.isSidecar() {
+			notes = append(notes, "The engine gets "+variable)
+		}
+	}
+	if c.engine.Registrar == learn.Itself {
+		return append(notes, "kvregistry's connector registers the final spec and the ranks.")
+	}
+	unknown := slices.DeleteFunc([]string{"role", "connector", "model.name", "model.layers", "model.kv_heads", "kv.dtype", "kv.block_size"},
+		func(field string) bool { return d.facts.Text(field) != "" })
+	if len(unknown) > 0 {
+		notes = append(notes, "Not known: "+strings.Join(unknown, ", ")+".")
+	}
+	if willAsk {
+		notes = append(notes, "The agent asks the engine once it is healthy, which may add to these values and correct them.")
+	}
+	return notes
+}
+
+// printable keeps text from an engine or a file from steering the terminal.
+func printable(text string) string {
+	if strings.ContainsFunc(text, unicode.IsControl) {
+		return strconv.Quote(text)
+	}
+	return text
+}

@@ -1,0 +1,213 @@
+package learn
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// grammar has the flags of an engine that the agent reads. Each entry lists one flag's
+// spellings, after the key of its setting and a colon if that is not the first spelling.
+//
+// Python's argparse takes any unique prefix for a flag. In a command that the engine accepts,
+// a prefix of one of these flags therefore means that flag, unless it is another flag in full.
+// So of the engine's other flags, only those that are such a prefix need an entry.
+type grammar struct {
+	single, lists, switches []string
+}
+
+type arity int
+
+const (
+	noValue arity = iota
+	oneValue
+	manyValues
+)
+
+type option struct {
+	key   string
+	arity arity
+	// state is what a switch sets.
+	state string
+}
+
+func (g grammar) options() map[string]option {
+	all := map[string]option{}
+	for takes, entries := range map[arity][]string{noValue: g.switches, oneValue: g.single, manyValues: g.lists} {
+		for _, entry := range entries {
+			spellings := strings.Fields(entry)
+			key := strings.ReplaceAll(strings.Trim(spellings[0], "-:"), "-", "_")
+			for _, spelling := range spellings {
+				all[spelling] = option{key, takes, "true"}
+				if name, long := strings.CutPrefix(spelling, "--"); long && takes == noValue {
+					all["--no-"+name] = option{key, takes, "false"}
+				}
+			}
+		}
+	}
+	return all
+}
+
+// parser reads arguments as vLLM's parser does, which accepts all that SGLang's does.
+type parser struct {
+	options    map[string]option
+	settings   settings
+	positional []string
+	// dotted has the objects that flags such as --kv-transfer-config.kv_role build. Each replaces the flag's plain value.
+	dotted map[string]map[string]any
+}
+
+// parse reads a command line over its --config file.
+func (g grammar) parse(args []string) (s settings, positional []string, err error) {
+	p := &parser{options: g.options(), settings: settings{}, dotted: map[string]map[string]any{}}
+	// Neither engine opens the file for --config=FILE or an abbreviation.
+	if i := slices.Index(args, "--config"); i >= 0 {
+		if i == len(args)-1 {
+			return nil, nil, errors.New("--config names no file")
+		}
+		entries, err := readConfigFile(args[i+1])
+		if err != nil {
+			return nil, nil, err
+		}
+		for _, entry := range entries {
+			p.readEntry(entry, args[i+1])
+		}
+		args = slices.Concat(args[:i], args[i+2:])
+	}
+	p.read(args, func(flag string) string { return "the engine's " + flag })
+	for key, object := range p.dotted {
+		text, _ := json.Marshal(object) // It was decoded from JSON.
+		p.settings.set(key, p.settings.source(key), string(text))
+	}
+	return p.settings, p.positional, nil
+}
+
+func (p *parser) readEntry(entry configEntry, path string) {
+	source := func(string) string { return fmt.Sprintf("%s in %s", entry.key, path) }
+	if o, ok := p.find("--" + entry.key); ok && o.arity == noValue && !isTrue(entry.values[0]) {
+		p.settings.set(o.key, source(""), "false")
+		return
+	}
+	p.read(append([]string{"--" + entry.key}, entry.values...), source)
+	p.positional = nil
+}
+
+func (p *parser) read(args []string, source func(flag string) string) {
+	for len(args) > 0 {
+		word := args[0]
+		args = args[1:]
+		if !isFlag(word) {
+			p.positional = append(p.positional, word)
+			continue
+		}
+		flag, attached, isAttached := strings.Cut(word, "=")
+		flag, path, isDotted := strings.Cut(flag, ".")
+		o, known := p.find(flag)
+		values := []string{attached}
+		if !isAttached {
+			n := valueCount(args, o, known)
+			values, args = args[:n], args[n:]
+		}
+		switch {
+		case !known:
+		case o.arity == noValue:
+			p.settings.set(o.key, source(flag), o.state)
+		case len(values) == 0:
+		case isDotted:
+			p.settings.set(o.key, source(flag))
+			p.dotted[o.key] = withMember(p.dotted[o.key], path, values[0])
+		default:
+			p.settings.set(o.key, source(flag), values...)
+		}
+	}
+}
+
+// valueCount gives an unknown flag all the words up to the next flag.
+func valueCount(args []string, o option, known bool) int {
+	n := slices.IndexFunc(args, isFlag)
+	if n < 0 {
+		n = len(args)
+	}
+	if known && o.arity != manyValues {
+		return min(n, int(o.arity))
+	}
+	return n
+}
+
+func isFlag(word string) bool {
+	name, _, _ := strings.Cut(word, "=")
+	return len(name) > 1 && name[0] == '-' && (name[1] < '0' || name[1] > '9') && !strings.Contains(name, " ")
+}
+
+func (p *parser) find(flag string) (found option, ok bool) {
+	flag = strings.ReplaceAll(flag, "_", "-")
+	if o, exact := p.options[flag]; exact || !strings.HasPrefix(flag, "--") {
+		return o, exact
+	}
+	for spelling := range p.options {
+		if !strings.HasPrefix(spelling, flag) {
+			continue
+		}
+		if ok && p.options[spelling] != found {
+			return option{}, false
+		}
+		found, ok = p.options[spelling], true
+	}
+	return found, ok
+}
+
+// withMember sets a member by its dotted path. The value is JSON or else text, and a final + appends to a list.
+func withMember(object map[string]any, path, text string) map[string]any {
+	if object == nil {
+		object = map[string]any{}
+	}
+	key, rest, nested := strings.Cut(path, ".")
+	key, appends := strings.CutSuffix(key, "+")
+	var value any
+	switch {
+	case nested:
+		inner, _ := object[key].(map[string]any)
+		value = withMember(inner, rest, text)
+	case appends:
+		var list []any
+		for item := range strings.SplitSeq(text, ",") {
+			list = append(list, item)
+		}
+		value = list
+	case json.Unmarshal([]byte(text), &value) != nil:
+		value = text
+	}
+	if nested {
+		object[key] = value
+	} else {
+		object[key] = merged(object[key], value)
+	}
+	return object
+}
+
+// merged joins two objects or two lists. Otherwise the later value stands.
+func merged(earlier, later any) any {
+	switch old := earlier.(type) {
+	case map[string]any:
+		if members, ok := later.(map[string]any); ok {
+			for key, value := range members {
+				old[key] = merged(old[key], value)
+			}
+			return old
+		}
+	case []any:
+		if items, ok := later.([]any); ok {
+			return append(old, items...)
+		}
+	}
+	return later
+}
+
+// setModel lets a positional model win over the flag, as both engines do.
+func (s settings) setModel(positional []string) {
+	if len(positional) > 0 {
+		s.set(modelKey, "the engine's model argument", positional[0])
+	}
+}
