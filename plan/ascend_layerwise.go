@@ -13,7 +13,11 @@ type ascendLayerwise struct{}
 func (ascendLayerwise) check(p *pair) {
 	w := p.byReplicas()
 	if p.checkAscendGrids(w) && w.from.replicas%w.to.replicas != 0 {
-		p.refuseDCP(Unsupported, "ascend-layerwise needs the producer's copies of the cache (%d) to be a multiple of the consumer's (%d)", w.from.replicas, w.to.replicas)
+		code := Unsupported
+		if w.from.replicas < w.to.replicas { // Upstream asserts only that each of the consumer's gets one.
+			code = DCPMismatch
+		}
+		p.refuseDCP(code, "ascend-layerwise needs the producer's copies of the cache (%d) to be a multiple of the consumer's (%d)", w.from.replicas, w.to.replicas)
 	}
 	if p.p.PP > 1 || p.c.PP > 1 {
 		p.refusePP(Unsupported, "ascend-layerwise has no known rule for stages")

@@ -127,7 +127,8 @@ func pairingCases() []pairingCase {
 
 		{"ascend-layerwise", "tp=2", "tp=4", "tp_not_divisible parallel.tp"},
 		{"ascend-layerwise", "pp=2", "", "unsupported parallel.pp"},
-		{"ascend-layerwise mla tp=2", "dcp=2", "", "unsupported parallel.dcp"},
+		{"ascend-layerwise mla tp=2", "dcp=2", "", "dcp_mismatch parallel.dcp"},
+		{"ascend-layerwise mla", "tp=6 dcp=2", "tp=2", "unsupported parallel.dcp"},
 		{"ascend-layerwise", "block=16", "block=32", ""},
 		{"ascend-layerwise", "block=32", "block=16", "kv_mismatch kv.block_size"},
 		{"ascend-layerwise", "block=16 pcp=2", "block=32", "kv_mismatch kv.block_size"},

@@ -128,6 +128,10 @@ func checkVerdictsAndSenders(t *testing.T, file string, count, unsupported int) 
 	for _, v := range readVectors[vector](t, file, count) {
 		p, c := specs(v.Shared, v.Producer, v.Consumer)
 		got := plan.New(p, c)
+		// With nothing left unsaid, exactly what upstream refuses is kept out of routing.
+		if failures := plan.Failures(specs("version=1 hybrid=false "+v.Shared, v.Producer, v.Consumer)); v.Rejected != (len(failures) > 0) {
+			t.Errorf("%+v: got the failures %v", v, failures)
+		}
 		if !v.Rejected && len(got.Reasons) == 1 && got.Reasons[0].Code == plan.Unsupported {
 			unsupported--
 			continue

@@ -315,7 +315,8 @@ def _ascend_layerwise(p: Pair) -> None:
             f"ascend-layerwise needs the producer's copies of the cache ({sent}) "
             f"to be a multiple of the consumer's ({received})"
         )
-        p.refuse_size("unsupported", "dcp", rule)
+        # Upstream asserts only that each of the consumer's gets one.
+        p.refuse_size("dcp_mismatch" if sent < received else "unsupported", "dcp", rule)
     if p.p.pp > 1 or p.c.pp > 1:
         p.refuse_size("unsupported", "pp", "ascend-layerwise has no known rule for stages")
     if differ(*p.blocks):
