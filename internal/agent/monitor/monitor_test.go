@@ -173,3 +173,31 @@ func TestAnUnknownEngineIsLeftAlone(t *testing.T) {
 		t.Errorf("got %v, after %d questions", err, s.count("/load"))
 	}
 }
+
+func watchSGLang(t *testing.T) (*standIn, *monitor.Monitor) {
+	return watch(t, "/health", map[string]reply{"/ready": {200, ""}, "/v1/loads": {200, recorded(t, "sglang-idle.json")}})
+}
+
+func TestSGLangGeneratesNoTokenForAProbeAfterTheFirst(t *testing.T) {
+	s, m := watchSGLang(t)
+	good := m.Check(t.Context())
+	s.set("/ready", 503, "")
+	if paused := m.Check(t.Context()); !good.Ready || paused.Ready || s.count("/health") != 1 {
+		t.Errorf("got %+v and %+v, with %d requests for /health", good, paused, s.count("/health"))
+	}
+	s.set("/ready", 404, "")
+	if older := m.Check(t.Context()); !older.Ready {
+		t.Errorf("without /ready: %+v", older)
+	}
+}
+
+func TestSGLangsWork(t *testing.T) {
+	s, m := watchSGLang(t)
+	expectWork(t, s, m, "/v1/loads", map[string]bool{
+		"sglang-idle.json": false, "sglang-streaming.json": true, "sglang-unfetched.json": true, "sglang-fetched.json": false,
+	})
+	s.set("/v1/loads", 401, "")
+	if _, err := m.Busy(t.Context()); !errors.Is(err, monitor.ErrWorkUnknown) {
+		t.Errorf("without its key: %v", err)
+	}
+}

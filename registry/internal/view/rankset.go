@@ -27,7 +27,7 @@ func BuildRankSet(spec *engine.Spec, leases iter.Seq[*store.LeaseRecord]) RankSe
 	slots := make([]*store.WorkerMeta, spec.Parallel.Size())
 	for l := range leases {
 		r.Leases++
-		r.notes.add(l)
+		r.add(l)
 		for i := range l.Workers {
 			w := &l.Workers[i]
 			if !spec.Parallel.Contains(w.Rank) {
