@@ -150,10 +150,15 @@ func (c *Config) prepareEndpoint() error {
 	if err != nil || c.NodeRank > 0 {
 		return nil // A named engine can do without an endpoint.
 	}
+	// An engine that can be registered without an endpoint is not put at risk for one.
+	optional := c.Name != "" && (c.hasSpec() || c.engine.Registrar != learn.Agent)
+	if optional && strings.HasPrefix(endpoint.String(), "https:") {
+		return nil // Its certificate may not fit the address, and the engine would then never be ready.
+	}
 	c.Spec.Endpoint, c.Sources["endpoint"] = endpoint.String(), endpoint.Source
 	if at, _ := c.Spec.EndpointAddress(); engine.IsLoopback(at.Host) && c.RemoteRegistry {
 		c.warnings = append(c.warnings, fmt.Sprintf("no other machine can reach %s: give the engine --host, or the agent --endpoint", endpoint))
-		if c.hasSpec() || c.engine.Registrar != learn.Agent { // These can be registered without it.
+		if optional {
 			c.Spec.Endpoint = ""
 		}
 	}
@@ -300,10 +305,9 @@ func (c *Config) registration(spec engine.Spec, workers []engine.Worker, provisi
 }
 
 func (c *Config) prepareHealth() error {
-	endpoint := strings.TrimRight(strings.TrimSpace(c.Spec.Endpoint), "/")
 	switch {
-	case c.HealthURL == "" && endpoint != "":
-		c.HealthURL = endpoint + "/health"
+	case c.HealthURL == "" && c.Spec.Endpoint != "":
+		c.HealthURL = healthURLOf(c.Spec.Endpoint)
 	case strings.EqualFold(c.HealthURL, NoHealthURL):
 		c.HealthURL = ""
 	}

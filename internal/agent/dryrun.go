@@ -67,6 +67,11 @@ func (c *Config) dryRunNotes(d *draft, willAsk bool) (notes []string) {
 			notes = append(notes, "The engine gets "+variable)
 		}
 	}
+	if servers := c.servers(); servers[0] != c {
+		for _, server := range servers {
+			notes = append(notes, fmt.Sprintf("A DP rank is registered as %s, at %s.", server.Name, server.Spec.Endpoint))
+		}
+	}
 	if c.engine.Registrar == learn.Itself {
 		return append(notes, "kvregistry's connector registers the final spec and the ranks.")
 	}

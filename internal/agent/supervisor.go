@@ -39,9 +39,10 @@ func Run(c *client.Client, config *Config) (exitCode int, err error) {
 // supervisor is the agent as the engine's parent. The boot lasts as long as the engine's process.
 type supervisor struct {
 	*Config
-	client    *client.Client
-	signals   <-chan os.Signal
-	publisher *publisher
+	client  *client.Client
+	signals <-chan os.Signal
+	// publishers has one for each API server of the engine.
+	publishers []*publisher
 	// background runs all that talks to the registry or the engine, so that no signal waits for it.
 	background sync.WaitGroup
 }
@@ -64,13 +65,17 @@ func (s *supervisor) run() (int, error) {
 			return exitSignalBase + int(by), nil
 		}
 	}
-	s.publisher = newPublisher(s.client, s.Config, bootID)
+	for _, server := range s.servers() {
+		s.publishers = append(s.publishers, newPublisher(s.client, server, bootID))
+	}
 	child, err := startProcess(s.Command, append(slices.Clone(s.Env), "KVREGISTRY_BOOT_ID="+bootID, "KVREGISTRY_NAME="+s.Name))
 	if err != nil {
 		return exitCodeOfFailedStart(err), fmt.Errorf("starting the engine: %w", err)
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	s.background.Go(func() { s.publisher.run(ctx) })
+	for _, p := range s.publishers {
+		s.background.Go(func() { p.run(ctx) })
+	}
 	end, asked := s.forwardSignals(ctx, child, closeRendezvous)
 	if asked != 0 && end.signal == asked {
 		child.stopGroup(asked, s.signals)
@@ -80,7 +85,10 @@ func (s *supervisor) run() (int, error) {
 	s.background.Wait()
 
 	exit, doubtful := s.judge(end, asked)
-	s.publisher.endAll(s.publisher.held(), exit, doubtful)
+	for _, p := range s.publishers {
+		s.background.Go(func() { p.endAll(p.held(), exit, doubtful) })
+	}
+	s.background.Wait()
 	s.Log.Info("the engine has exited", "code", end.code)
 	return end.code, nil
 }
@@ -118,18 +126,28 @@ func (s *supervisor) forwardSignals(ctx context.Context, child *process, onStop 
 // drain takes the engine out of routing. It returns a channel that is closed when the
 // engine may get its SIGTERM, or nil if the signal must not wait.
 func (s *supervisor) drain(ctx context.Context, sig syscall.Signal) <-chan struct{} {
-	leases, served := s.publisher.close()
-	for _, l := range leases {
-		s.background.Go(func() { l.drain(ctx) })
+	var serving []*publisher
+	for _, p := range s.publishers {
+		leases, served := p.close()
+		for _, l := range leases {
+			s.background.Go(func() { l.drain(ctx) })
+		}
+		if served {
+			serving = append(serving, p)
+		}
 	}
-	if sig != syscall.SIGTERM || !served { // Nothing was ever routed to an engine that is still loading.
+	if sig != syscall.SIGTERM || len(serving) == 0 { // Nothing was ever routed to an engine that is still loading.
 		return nil
 	}
 	s.Log.Info("draining before the engine gets SIGTERM", "delay", s.DrainDelay.String(), "timeout", s.DrainTimeout.String())
 	idle := make(chan struct{})
 	s.background.Go(func() {
 		defer close(idle)
-		awaitIdle(ctx, s.Config, s.publisher.observer.monitor, s.publisher.endpoints())
+		var waiting sync.WaitGroup
+		for _, p := range serving {
+			waiting.Go(func() { awaitIdle(ctx, p.config, p.observer.monitor, p.endpoints()) })
+		}
+		waiting.Wait()
 	})
 	return idle
 }
@@ -138,7 +156,7 @@ func (s *supervisor) drain(ctx context.Context, sig syscall.Signal) <-chan struc
 // engine that exits so after a crash too. It counts as a stop if an operator had drained the engine.
 func (s *supervisor) judge(end ending, asked syscall.Signal) (exit engine.Exit, doubtful bool) {
 	exit = engine.Exit{Reason: engine.ReasonCrashed, Code: &end.code, Signal: unix.SignalName(end.signal)}
-	doubtful = end.code == 0 && asked == 0 && s.publisher.observer.monitor.HidesCrashes()
+	doubtful = end.code == 0 && asked == 0 && s.publishers[0].observer.monitor.HidesCrashes()
 	if end.code == 0 && !doubtful || asked != 0 && end.code == exitSignalBase+int(asked) {
 		exit.Reason = engine.ReasonStopped
 	}

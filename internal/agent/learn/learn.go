@@ -83,6 +83,9 @@ func (r *Report) warn(format string, args ...any) {
 // wrapper matches the programs that run a command on this machine, with its files, ports and environment.
 var wrapper = regexp.MustCompile(`^(python[0-9.]*|env|uv|conda|micromamba|numactl|taskset|nice|nohup|stdbuf|time|tini|dumb-init)$`)
 
+// elsewhere matches the programs that run a command with other files, ports or variables than ours.
+var elsewhere = regexp.MustCompile(`^(docker|podman|nerdctl|apptainer|singularity|enroot|kubectl|ssh|srun)$`)
+
 // Unknown returns an engine whose command line tells nothing.
 func Unknown(getenv func(string) string) *Engine {
 	return &Engine{Launch: Launch{APIKey: getenv("VLLM_API_KEY")}, settings: settings{}, getenv: getenv}
@@ -108,7 +111,7 @@ func Read(command []string, getenv func(string) string) (*Engine, error) {
 				return e, nil
 			}
 		}
-		if !wrapper.MatchString(filepath.Base(command[0])) {
+		if !wrapper.MatchString(filepath.Base(command[0])) || elsewhere.MatchString(filepath.Base(word)) {
 			break
 		}
 		if name, value, ok := strings.Cut(word, "="); ok {
