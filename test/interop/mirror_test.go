@@ -72,7 +72,7 @@ func putRoute(ctx context.Context, url string, p engine.Parallel, w engine.Worke
 
 func TestMirrorsSGLang(t *testing.T) {
 	t.Parallel()
-	kv := engine.KV{DType: "bfloat16", BlockSize: 64}
+	kv := engine.KV{DType: "bfloat16", DTypeSetting: "bfloat16", BlockSize: 64}
 	for _, c := range []bootstrapCase{
 		{wheel: "sglang-0.4.7", parallel: engine.Parallel{DP: 2, TP: 3}, early: true},
 		{wheel: "sglang-0.5.6", parallel: engine.Parallel{DP: 2, PP: 2, TP: 3}, early: true},

@@ -43,8 +43,11 @@ type Options struct {
 	// Model is served in place of the constant of that name, and Revision is its revision.
 	// A decoder fails, and counts, a request whose producer has another of either.
 	Model, Revision string
-	// APIKey, if set, is needed for the routes under /v1, as in vLLM.
+	// APIKey, if set, is needed for the routes under /v1, as in vLLM, and for SGLang's recorded ones.
 	APIKey string
+	// Recorded, if not nil, makes the stand-in describe itself with a real engine's replies. Its
+	// members replace those of the same name in SGLang's replies, or in the labels of vLLM's cache metric.
+	Recorded map[string]any
 	// HealthTime is how long /health takes.
 	HealthTime time.Duration
 }
@@ -61,6 +64,7 @@ type Engine struct {
 	// Unhealthy makes /health answer 503.
 	Unhealthy atomic.Bool
 
+	switched atomic.Value
 	id       string
 	rankPort int
 	served   atomic.Int64
@@ -83,8 +87,8 @@ func Start(t testing.TB, o Options) *Engine {
 func listen(o Options) (*Engine, error) {
 	o.DP, o.Model = cmp.Or(o.DP, 1), cmp.Or(o.Model, Model)
 	e := &Engine{Options: o, id: uuid.NewString(), rankPort: 1024 + (os.Getpid()+int(starts.Add(1))*o.DP)%60000}
-	err := e.serve(o.Port, e.guard(e.api()))
-	if err == nil && o.BootstrapPort != 0 {
+	err := e.serve(o.Port, e.guard(e.withRecorded(e.api())))
+	if err == nil && o.BootstrapPort != 0 && o.BootstrapPort != o.Port {
 		err = e.serve(o.BootstrapPort, e.bootstrap())
 	}
 	if err != nil {
@@ -122,7 +126,8 @@ func (e *Engine) Wrong() int { return int(e.wrong.Load()) }
 
 func (e *Engine) guard(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if e.APIKey != "" && strings.HasPrefix(r.URL.Path, "/v1/") && r.Header.Get("Authorization") != "Bearer "+e.APIKey {
+		guarded := strings.HasPrefix(r.URL.Path, "/v1/") || e.Recorded != nil && strings.HasSuffix(r.URL.Path, "_info")
+		if e.APIKey != "" && guarded && r.Header.Get("Authorization") != "Bearer "+e.APIKey {
 			http.Error(w, "the API key is missing or wrong", http.StatusUnauthorized)
 			return
 		}
@@ -262,6 +267,9 @@ func (e *Engine) bootstrap() http.Handler {
 	reply(mux, "GET /route", func(r *http.Request) any {
 		if dp, _ := strconv.Atoi(r.FormValue("prefill_dp_rank")); dp >= 0 {
 			return object{"rank_ip": "127.0.0.1", "rank_port": e.RankPort(dp)}
+		}
+		if e.Recorded != nil {
+			return e.recorded("sglang-route.json")
 		}
 		return object{"attn_tp_size": 1, "attn_cp_size": 1, "dp_size": e.DP, "pp_size": 1, "page_size": 64, "kv_cache_dtype": "bfloat16"}
 	})
