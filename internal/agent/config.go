@@ -236,7 +236,7 @@ func (c *Config) prepareGiven() (err error) {
 		}
 		b.Host = at.Host
 	}
-	if _, err := c.registration(engine.Spec{Endpoint: s.Endpoint}, nil, true); err != nil {
+	if _, err := c.registration(engine.Spec{Endpoint: s.Endpoint, Model: s.Model, Labels: s.Labels}, nil, true); err != nil {
 		return err
 	}
 	if !c.hasSpec() && (len(c.Workers) > 0 || c.AwaitsRanks) {

@@ -72,13 +72,14 @@ func FactsOf(spec engine.Spec, source func(field string) string) Facts {
 	for _, name := range spec.Features {
 		f.addFeature(name, true, source("features"))
 	}
-	spec.Features = nil
+	f.Set("extra", spec.Extra, source("extra"))
+	spec.Features, spec.Extra = nil, nil
 	var members map[string]json.RawMessage
-	text, _ := json.Marshal(spec) // Extra was decoded from JSON, and the rest always encodes.
+	text, _ := json.Marshal(spec) // Without Extra it always encodes.
 	_ = json.Unmarshal(text, &members)
 	for key, member := range members {
 		inner := map[string]json.RawMessage{}
-		if key == "extra" || json.Unmarshal(member, &inner) != nil {
+		if json.Unmarshal(member, &inner) != nil {
 			f.setJSON(key, member, source(key))
 		}
 		for name, value := range inner {
@@ -106,6 +107,10 @@ func (f Facts) Spec() (spec engine.Spec, err error) {
 			continue
 		}
 		value := f[field].Value
+		if extra, ok := value.(json.RawMessage); ok && field == "extra" { // Encoding would respell it.
+			spec.Extra = extra
+			continue
+		}
 		key, name, nested := strings.Cut(field, ".")
 		if nested {
 			value = map[string]any{name: value}
