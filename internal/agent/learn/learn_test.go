@@ -143,7 +143,7 @@ func TestModelConfigs(t *testing.T) {
 	} {
 		folder := t.TempDir()
 		testkit.WriteFile(t, folder, "config.json", text)
-		expect(t, read(t, "sglang serve "+folder+" --pp 4"), text, facts)
+		expect(t, read(t, "sglang serve "+folder+" --pp-size 4"), text, facts)
 	}
 	folder := t.TempDir()
 	testkit.WriteFile(t, folder, "config.json", `{"num_hidden_layers": 8}`)
@@ -240,6 +240,13 @@ func TestOtherSpellingsContradictNothing(t *testing.T) {
 	given := engine.Spec{Role: engine.Decode, Model: engine.Model{Name: "b"}, KV: engine.KV{DType: "BF16"}, Parallel: engine.Parallel{TP: 2}}
 	got := Contradictions(FactsOf(given, func(string) string { return "a flag" }), learned)
 	if len(got) != 1 || !strings.HasPrefix(got[0], "parallel.tp ") {
+		t.Errorf("got %q", got)
+	}
+}
+
+func TestAMisspelledConnectorIsNamed(t *testing.T) {
+	got := read(t, kv+`{"kv_connector":"nixlconnector","kv_role":"kv_both"}`).Describe(&engine.Spec{}).Warnings
+	if len(got) != 1 || !strings.Contains(got[0], `"nixlconnector"`) {
 		t.Errorf("got %q", got)
 	}
 }

@@ -86,6 +86,10 @@ func (e *Engine) describeTransfer(given *engine.Spec, r *Report) {
 	if e.recognized && f.Text("role") == "" {
 		r.NoRole = "vLLM runs without a --kv-transfer-config that has a kv_role and a connector between engines"
 	}
+	// A connector from another module may register itself, but none of vLLM's own does.
+	if t.Name != "" && t.Module == "" && t.connector() == "" && given.Role == "" {
+		r.warn("the agent does not know the connector %q: check its spelling, or give --role unless the engine registers itself", t.Name)
+	}
 	if t.Role == "kv_both" {
 		f.allow("role", string(engine.Prefill), string(engine.Decode))
 	}
