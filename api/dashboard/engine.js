@@ -9,7 +9,7 @@ import { enginePicker } from "./pair.js";
 import { ago, notice, panelHead, section, stateBadge, unconfirmedNote, unknownEngine } from "./components.js";
 import { pairLink } from "./route.js";
 import { rankGrid } from "./ranks.js";
-import { layout, modelName, sentence, shortList, stateReason } from "./format.js";
+import { conflictText, layout, modelName, sentence, shortList, stateReason, warningText } from "./format.js";
 
 export function enginePanel(view) {
   const engine = view.engines.get(view.route.engine);
@@ -34,7 +34,10 @@ function notices(view, engine) {
     drain && notice("info", "Drained ", ago(drain.at), drain.by && ` by ${drain.by}`, drain.sticky && ", across restarts", drain.reason ? `: ${drain.reason}` : "."),
     cordon && notice("info", `Its host ${cordon.host} was cordoned `, ago(cordon.at), cordon.by && ` by ${cordon.by}`, cordon.reason && ` (${cordon.reason})`,
       ". Nothing there is routed to until ", h("code", `kvregistry uncordon ${cordon.host}`), "."),
-    engine.warnings.includes("engine_id_reused") && notice("warn", "It reuses an earlier boot's engine id, so peers that cache by id will not notice the restart."),
+    engine.work && notice("info", engine.work === "busy" ? "It still has work." : "It has no work left."),
+    engine.provisional && notice("info", "Its spec is provisional: only what is known so far."),
+    engine.warnings.map((warning) => notice("warn", warningText(warning))),
+    view.session.conflicts(engine).slice(0, 4).map((conflict) => notice("warn", conflictText(conflict))),
   ];
 }
 
@@ -52,10 +55,10 @@ function actions(view, engine) {
 
 function facts(engine) {
   const given = (object) => Object.entries(object ?? {}).filter(([, value]) => value !== undefined).map(([key, value]) => h("code.chip", `${key}=${value}`));
-  const { layers, kv_heads, mla } = engine.model;
+  const { layers, kv_heads, mla, hybrid } = engine.model;
   const rows = {
-    Role: `${engine.role}, by ${engine.connector}`,
-    Model: [modelName(engine.model), " ", given({ layers, kv_heads, mla })],
+    Role: engine.role ? `${engine.role}, by ${engine.connector}` : "not known yet",
+    Model: [modelName(engine.model), " ", given({ layers, kv_heads, mla, hybrid })],
     Layout: layout(engine.parallel) + (engine.parallel.dp_offset ? `, from DP rank ${engine.parallel.dp_offset}` : ""),
     KV: given(engine.kv),
     Features: engine.features?.join(", "),

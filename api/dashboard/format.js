@@ -6,7 +6,8 @@ export const byText = new Intl.Collator("en", { numeric: true }).compare;
 export const shortID = (id) => id.slice(0, 8);
 export const number = new Intl.NumberFormat("en").format;
 export const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
-export const modelName = (model) => (model.revision ? `${model.name}@${model.revision}` : model.name);
+export const UNKNOWN_MODEL = "Model not known yet";
+export const modelName = (model) => (model.name || UNKNOWN_MODEL) + (model.revision ? `@${model.revision}` : "");
 export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}${text.endsWith(".") ? "" : "."}`;
 
 export function duration(ms) {
@@ -39,8 +40,15 @@ const cordonNote = ({ host, reason }) => `host ${host} is cordoned${reason ? `: 
 
 /** Explains an engine's state in a few words, naming at most so many ranks. */
 export function stateReason(engine, ranks = 2) {
+  if (engine.reason === "starting" && (engine.hosts.length === 0 || engine.missing.length === 0)) return "starting";
   if (engine.state === "incomplete") return `missing ${shortList(engine.missing, ranks, (rank) => rankName(engine.parallel, rank))}`;
-  if (engine.state === "draining" && engine.cordon) return [engine.drain?.reason, cordonNote(engine.cordon)].filter(Boolean).join("; ");
+  if (engine.state === "draining") return [engine.drain?.reason, engine.cordon && cordonNote(engine.cordon), engine.work].filter(Boolean).join("; ");
   if (engine.state !== "unready") return engine.reason ?? "";
-  return engine.reason === "endpoint_taken" ? "a later boot has its endpoint" : "it reports not ready";
+  return engine.reason === "endpoint_taken" ? `a later boot${engine.endpoint_holder ? `, of ${engine.endpoint_holder},` : ""} has its endpoint` : "it reports not ready";
 }
+
+/** A warning is a known code, or else an agent's own words. */
+export const warningText = (warning) =>
+  (warning === "engine_id_reused" ? "It reuses an earlier boot's engine id, so peers that cache by id will not notice the restart." : warning);
+
+export const conflictText = ({ kind, value, engines }) => `${shortList(engines, 4)} each claim the ${kind.replace("_", " ")} ${value}.`;

@@ -5,7 +5,7 @@ import { MAX_HISTORIES, MAX_PLANS } from "./findings.js";
 import { missingSidesText, needsAttention } from "./groups.js";
 import { ago, engineAnchor, section } from "./components.js";
 import { link, pairLink } from "./route.js";
-import { modelName, number, sentence, shortList, stateReason } from "./format.js";
+import { conflictText, modelName, number, sentence, shortList, stateReason, warningText } from "./format.js";
 
 const MAX_PER_KIND = 6;
 
@@ -37,8 +37,10 @@ function problems(view) {
     ...inState("incomplete", "warn"),
     ...inState("down", "bad"),
     ...inState("unready", "warn"),
-    ...firstFew(engines.filter((e) => e.state !== "down" && e.warnings.length > 0), "reused ids", (e) =>
-      item("warn", `reused ${e.name}`, [engineAnchor(view, e), " reuses an engine id"], "Peers that cache by it will not notice the restart.")),
+    ...firstFew(engines.filter((e) => e.state !== "down" && e.warnings.length > 0), "with warnings", (e) =>
+      item("warn", `warned ${e.name}`, [engineAnchor(view, e), e.warnings.includes("engine_id_reused") ? " reuses an engine id" : " has a warning"], e.warnings.map(warningText).join(" "))),
+    ...firstFew(session.conflicts(), "conflicts", (conflict) =>
+      item("warn", `conflict ${conflict.value} ${conflict.engines[0]}`, conflictText(conflict), "Peers may reach the wrong engine.")),
   ];
   const sure = session.live && session.fleet.settled && !mismatches.pending;
   return [

@@ -5,7 +5,7 @@ import { groupKey, servesAs } from "./groups.js";
 import { linkDrawing } from "./links.js";
 import { engineAnchor, notice, panelHead, placeholder, section, stateBadge, unknownEngine } from "./components.js";
 import { pairLink } from "./route.js";
-import { layout, modelName, stateReason } from "./format.js";
+import { conflictText, layout, modelName, stateReason } from "./format.js";
 
 // The last column says whether two values are meant to be equal.
 const FIELDS = [
@@ -17,11 +17,19 @@ const FIELDS = [
   ["layers", (e) => e.model.layers, true],
   ["KV heads", (e) => e.model.kv_heads, true],
   ["MLA", (e) => e.model.mla, true],
+  ["hybrid", (e) => e.model.hybrid, true],
   ["KV dtype", (e) => e.kv?.dtype, true],
   ["block size", (e) => e.kv?.block_size, true],
   ["KV layout", (e) => e.kv?.layout, true],
   ["KV hash", (e) => e.kv?.hash, true],
   ["KV fabric", (e) => e.kv?.fabric, true],
+  ["KV dtype setting", (e) => e.kv?.dtype_setting, true],
+  ["transfer backend", (e) => e.kv?.transfer_backend, true],
+  ["engine version", (e) => e.kv?.engine_version, true],
+  ["model path", (e) => e.kv?.model_path, true],
+  ["model dtype", (e) => e.kv?.model_dtype, true],
+  ["attention backend", (e) => e.kv?.attention_backend, true],
+  ["draft", (e) => e.kv?.draft, true],
   ["features", (e) => e.features?.join(", "), true],
 ];
 
@@ -43,9 +51,14 @@ export function pairPanel(view) {
 function planResult(view, plan, producer, consumer) {
   const unroutable = [...new Set([producer, consumer])].filter((engine) => engine.state !== "ready").map((engine) =>
     notice("warn", engineAnchor(view, engine), ` is ${engine.state}${stateReason(engine) ? ` (${stateReason(engine, 4)})` : ""}, so nothing is routed to it.`));
-  if (plan.compatible) return [notice("good", h("b", "Their specs can pair.")), unroutable, section("Links", linkDrawing(plan, producer, consumer))];
+  const caveats = [
+    plan.unchecked?.length > 0 && notice("info", h("b", "Unchecked"), `, because a side does not give them: ${plan.unchecked.join(", ")}.`),
+    view.session.conflicts(producer, consumer).slice(0, 4).map((conflict) => notice("warn", conflictText(conflict))),
+    unroutable,
+  ];
+  if (plan.compatible) return [notice("good", h("b", "Their specs can pair.")), caveats, section("Links", linkDrawing(plan, producer, consumer))];
   const reasons = plan.reasons.map(({ code, detail }) => h("li.bad", h("code", code), h("div", detail)));
-  return [notice("bad", h("b", "They cannot pair.")), unroutable, section("Reasons", h("ul.findings", reasons))];
+  return [notice("bad", h("b", "They cannot pair.")), caveats, section("Reasons", h("ul.findings", reasons))];
 }
 
 function comparison(view, ...engines) {

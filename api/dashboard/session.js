@@ -57,7 +57,16 @@ export class Session {
 
   plan(producer, consumer) {
     const path = `${namespacePath(this.namespace)}/plan?producer=${producer.name}&consumer=${consumer.name}`;
-    return this.replies.read(path, { subject: `${producer.boot_id} ${consumer.boot_id}` });
+    // A provisional spec may change within a boot, and engine ids come with the workers.
+    const stamp = JSON.stringify([producer, consumer].map((e) => [e.version, e.provisional && e]));
+    return this.replies.read(path, { subject: `${producer.boot_id} ${consumer.boot_id}`, stamp });
+  }
+
+  /** What several live engines claim, or only what the given ones have a part in. */
+  conflicts(...engines) {
+    if (!this.live) return [];
+    const all = this.replies.read(`${namespacePath(this.namespace)}/pools`, { maxAge: 5000 }).value?.conflicts ?? [];
+    return engines.length === 0 ? all : all.filter((conflict) => engines.some(({ name }) => conflict.engines.includes(name)));
   }
 
   /** The stream says that the registry is unsettled; only the status says why. */

@@ -5,7 +5,7 @@ import { SIDES, missingSidesText, needsAttention, servesAs, wasShutDown } from "
 import { stateBadge, unconfirmedNote } from "./components.js";
 import { engineLink, link } from "./route.js";
 import { matcher } from "./search.js";
-import { age, layout, number, shortList, stateReason } from "./format.js";
+import { UNKNOWN_MODEL, age, layout, number, shortList, stateReason } from "./format.js";
 
 const STATES = ["ready", "incomplete", "unready", "draining", "down"];
 const COLUMNS = ["engine", "state", "role", "layout", "hosts", "age", "note"];
@@ -45,7 +45,7 @@ function groupTable(view, group, engines) {
     h("span.side", h("b", number(group.ready[name].length)), `/${number(group.engines.filter((e) => servesAs(e, name) && !wasShutDown(e)).length)} ${name}`);
   return h("section.group", { key: group.key },
     h("div.head",
-      h("h2", group.model.name, group.model.revision && [" ", h("code", group.model.revision)]),
+      h("h2", group.model.name || UNKNOWN_MODEL, group.model.revision && [" ", h("code", group.model.revision)]),
       group.lacks.length > 0 && h("span.lack", missingSidesText(group)),
       h("span.sides", SIDES.map(side), " ready")),
     h("table",
@@ -69,7 +69,8 @@ const rows = new WeakMap();
 function row(view, engine) {
   const restart = view.restarts.found.get(engine.name);
   const restarted = restart && (restart.times > 1 ? `${restart.times} restarts` : "restarted");
-  const note = [unconfirmedNote(view, engine), stateReason(engine), restarted, engine.warnings.length > 0 && "engine id reused"].filter(Boolean).join(" · ");
+  const warnings = engine.warnings.map((warning) => (warning === "engine_id_reused" ? "engine id reused" : warning));
+  const note = [unconfirmedNote(view, engine), stateReason(engine), restarted, ...warnings].filter(Boolean).join(" · ");
   const context = { note, open: isOpen(view, engine), age: engine.state === "down" ? "" : age(engine.started_at) };
   const stamp = [...Object.values(context), view.route.ns, view.route.q, view.route.state].join("\n");
   if (rows.get(engine)?.stamp !== stamp) rows.set(engine, { stamp, row: makeRow(view, engine, context) });
@@ -82,7 +83,7 @@ function makeRow(view, engine, { note, open, age }) {
     h("th.engine-cell", { scope: "row" }, h("a", { href: engineLink(view.route, engine.name), title: engine.name }, engine.name)),
     h("td.state-cell", stateBadge(engine)),
     h("td.role-cell", engine.role),
-    h("td.layout-cell", layout(engine.parallel)),
+    h("td.layout-cell", engine.role && layout(engine.parallel)),
     h("td.hosts-cell", { title: hosts }, hosts),
     h("td.age-cell", age),
     h("td.note-cell", { title: note, class: needsAttention(engine) && "troubled" }, note));

@@ -1,5 +1,6 @@
 """Registrations that stand in for engines, made over the registry's own HTTP API."""
 
+import itertools
 import json
 import subprocess
 import urllib.error
@@ -7,6 +8,9 @@ import urllib.request
 import uuid
 
 from registry_process import PATIENCE, binary, clean_environment
+
+# Engines on one host need ports of their own, or they are flagged for claiming the same.
+_ports = itertools.cycle(range(5600, 65536))
 
 
 def make_token(file, name: str, role: str, namespace: str = "*") -> str:
@@ -25,7 +29,12 @@ def registration(role="prefill", *, model="qwen3-8b", revision="b968826", host="
         for tp in range(sizes["tp"])
     ]
     workers = [
-        {"rank": rank, "host": host, "ports": {"side_channel": 5600 + i}, "engine_id": f"{boot_id[:8]}-dp{rank['dp']}"}
+        {
+            "rank": rank,
+            "host": host,
+            "ports": {"side_channel": next(_ports)},
+            "engine_id": f"{boot_id[:8]}-dp{rank['dp']}",
+        }
         for i, rank in enumerate(ranks)
         if i not in absent
     ]
