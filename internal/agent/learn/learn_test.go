@@ -78,7 +78,6 @@ func TestCommandLines(t *testing.T) {
 		launch + "--tp 8 --dp 2 --disaggregation-mo=decode":                   "parallel.tp=8 parallel.dp=2 role=decode connector=sglang",
 		launch + "--tp 8 --dp 4 --enable-dp-attention":                        "parallel.tp=2 parallel.dp=4",
 		launch + "--tensor-parallel-size 8 --attn-dp-size 2 --attn-cp-size 2": "parallel.tp=2 parallel.dp=2 parallel.pcp=2",
-		launch + "--tp 4 --attn-cp-size 4 --enable-cp-tp-group-sharing":       "parallel.tp=4 parallel.pcp=1",
 		launch + "--enable-dsa-cache-layer-split --enable-kv-cache-sharding":  "features.layer_split=true features.kv_sharding=true",
 		launch + "--speculative-algorithm EAGLE":                              "kv.draft=none",
 		launch + "--speculative-algo dflash":                                  "kv.draft=dflash",
@@ -249,4 +248,14 @@ func TestAMisspelledConnectorIsNamed(t *testing.T) {
 	if len(got) != 1 || !strings.Contains(got[0], `"nixlconnector"`) {
 		t.Errorf("got %q", got)
 	}
+}
+
+func TestCPRanksThatShareTheTPGroupCountAsTPRanks(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = w.Write([]byte(`{"tp_size": 4, "attn_cp_size": 4, "enable_cp_tp_group_sharing": true}`))
+	}))
+	defer server.Close()
+	told, err := Unknown(noVariables).Ask(t.Context(), Server{Client: server.Client(), Endpoint: server.URL})
+	testkit.Check(t, err)
+	expect(t, told, "/server_info", "parallel.tp=4 parallel.pcp=1")
 }

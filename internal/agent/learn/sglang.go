@@ -34,7 +34,7 @@ func (sglang) grammar() grammar {
 		},
 		switches: []string{
 			"grpc: --grpc-mode", "--enable-dp-attention", "--enable-pd-role-switch",
-			"--enable-kv-cache-sharding", "--enable-dsa-cache-layer-split", "--enable-cp-tp-group-sharing",
+			"--enable-kv-cache-sharding", "--enable-dsa-cache-layer-split",
 		},
 	}
 }
@@ -71,7 +71,7 @@ func (k sglang) ask(ctx context.Context, at Server, s settings) error {
 		return cmp.Or(err, errOtherKind)
 	}
 	s.set(versionKey, "/server_info")
-	keys := []string{versionKey}
+	keys := []string{versionKey, "enable_cp_tp_group_sharing"} // These have no flag.
 	for _, o := range k.grammar().options() {
 		keys = append(keys, o.key)
 	}
