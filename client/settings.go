@@ -13,8 +13,8 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/kvregistry/kvregistry/internal/clientfile"
 	"github.com/kvregistry/kvregistry/internal/reload"
+	"github.com/kvregistry/kvregistry/internal/reload/clientfile"
 )
 
 const (

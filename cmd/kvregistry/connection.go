@@ -6,8 +6,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kvregistry/kvregistry/client"
-	"github.com/kvregistry/kvregistry/internal/clientfile"
 	"github.com/kvregistry/kvregistry/internal/reload"
+	"github.com/kvregistry/kvregistry/internal/reload/clientfile"
 )
 
 // connection holds the flags by which a command reaches the registry.

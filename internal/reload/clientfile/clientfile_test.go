@@ -19,7 +19,7 @@ func TestSharedVectors(t *testing.T) {
 		Token   []vector[string]
 		Servers []vector[[]string]
 	}
-	testkit.Check(t, json.Unmarshal([]byte(testkit.ReadFile(t, "../../testdata/client-files.json")), &file))
+	testkit.Check(t, json.Unmarshal([]byte(testkit.ReadFile(t, "../../../testdata/client-files.json")), &file))
 	check(t, file.Token, parseToken)
 	check(t, file.Servers, parseServers)
 }
