@@ -1,7 +1,9 @@
 """Refusing and dropping peers, with a real registry and a stand-in for vLLM's worker."""
 
+import json
 import queue
 import threading
+import urllib.request
 import uuid
 from types import SimpleNamespace
 
@@ -46,6 +48,15 @@ def boot(client, name, engine_id, ttl=300, **options):
     settings, spec, workers = declare(config({"name": name}, **options), engine_id)
     client.register(name, spec, workers, boot_id=str(uuid.uuid4()), lease=str(uuid.uuid4()), ttl=ttl)
     return settings
+
+
+def list_as_starting(registry, client, name):
+    """Does what an agent does before its engine registers."""
+    body = {"boot_id": str(uuid.uuid4()), "lease": str(uuid.uuid4()), "ttl_seconds": 300, "provisional": True}
+    url = f"{registry.url}/v1/namespaces/{client.namespace}/engines/{name}"
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"}, method="PUT")
+    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60).close()
+    assert client.engine(name).reason == "starting"
 
 
 @pytest.fixture
@@ -149,6 +160,29 @@ def test_a_live_peer_is_not_refused_for_the_end_of_the_askers_own_boot(client, g
     client.evict("d", client.engine("d").boot_id)
     worker.meet("p-1")
     assert "p-1" in worker._remote_agents
+
+
+def test_a_peer_is_dropped_and_refused_once_its_successor_is_starting(registry, client, guarded):
+    worker, _ = guarded(client)
+    boot(client, "p", "p-1")
+    worker.meet("p-1")
+    list_as_starting(registry, client, "p")
+    assert eventually(lambda: worker.dropped) == ["p-1"]
+    with pytest.raises(PeerRefused, match="p-1: superseded"):
+        worker.meet("p-1")
+    worker.meet("p-2")
+    assert worker._remote_agents.keys() == {"p-2"}
+
+
+def test_an_asker_that_is_starting_refuses_only_peers_that_have_ended(registry, client, guarded):
+    boot(client, "p", "p-1")
+    boot(client, "p", "p-2")
+    worker, _ = guarded(client)
+    list_as_starting(registry, client, "d")
+    worker.meet("p-2")
+    with pytest.raises(PeerRefused, match="superseded"):
+        worker.meet("p-1")
+    assert worker._remote_agents.keys() == {"p-2"}
 
 
 def test_nothing_is_dropped_or_refused_with_the_registry_away(own_registry, guarded):

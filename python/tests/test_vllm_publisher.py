@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from types import SimpleNamespace
 
 import pytest
 from vllm_stand_ins import config, declare
@@ -53,6 +54,42 @@ def test_the_default_revision_pairs_with_main_and_no_other(client, revision, com
         published(client, *declare(config({"name": "d"}, kv_role="kv_consumer"), "d")),
     ):
         assert client.plan("p", "d").compatible is compatible
+
+
+@pytest.mark.parametrize("hybrid", [True, False])
+def test_only_a_hybrid_pairs_with_fewer_ranks_when_its_heads_are_replicated(client, hybrid):
+    prefill, decode = config({"name": "p"}, tensor_parallel_size=4), config({"name": "d"}, kv_role="kv_consumer")
+    for engine in (prefill, decode):
+        engine.model_config.get_total_num_kv_heads = lambda: 2
+    with (
+        published(client, *declare(prefill, keys=[(0, rank) for rank in range(4)], hybrid=hybrid)),
+        published(client, *declare(decode, "d", hybrid=hybrid)),
+    ):
+        assert client.plan("p", "d").compatible is hybrid
+
+
+def test_engines_on_different_fabrics_do_not_pair(client):
+    with (
+        published(client, *declare(config({"name": "p", "fabric": "ib-1"}))),
+        published(client, *declare(config({"name": "d", "fabric": "ib-2"}, kv_role="kv_consumer"), "d")),
+    ):
+        assert not client.plan("p", "d").compatible
+
+
+@pytest.mark.parametrize(
+    ("speculative", "draft"),
+    [
+        (None, "none"),
+        (SimpleNamespace(method="ngram", uses_target_hidden_states=False), "none"),
+        (SimpleNamespace(method="mtp", uses_target_hidden_states=True), "mtp"),
+        (SimpleNamespace(method="eagle3", use_eagle=lambda: True), "eagle3"),
+    ],
+)
+def test_a_draft_is_published_if_the_peer_must_share_it(client, speculative, draft):
+    engine = config({"name": "p"})
+    engine.speculative_config = speculative
+    with published(client, *declare(engine)) as summary:
+        assert summary.kv.draft == draft
 
 
 def test_an_engine_is_ready_only_while_its_api_server_listens(client):

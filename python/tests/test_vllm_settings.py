@@ -70,6 +70,8 @@ def test_the_role_follows_kv_role_unless_given(kv_role, given, role):
         ({"name": "p", "ttl_seconds": 1}, None, "ttl_seconds is 1"),
         ({"name": "p", "role": "kv_producer"}, None, "want prefill, decode or both"),
         ({"name": "p", "labels": {"rack": 4}}, None, "labels.rack is 4"),
+        ({"name": "p", "labels": ["a"]}, None, "want an object of strings"),
+        ({"name": "p", "fabric": 4}, None, "fabric is 4"),
         ({"name": "p", "probe_endpoint": "false"}, None, "want true or false"),
         ({"endpoint": "192.0.2.10:8100"}, None, "want a URL"),
         ({"endpoint": "http://192.0.2.10:99999"}, None, "out of range"),
@@ -82,3 +84,29 @@ def test_the_role_follows_kv_role_unless_given(kv_role, given, role):
 def test_a_wrong_setting_is_named(given, extra, message):
     with pytest.raises(Invalid, match=message):
         read(config(given, extra=extra), {})
+
+
+def test_the_agents_labels_and_fabric_win():
+    engine = config({"name": "p", "labels": {"zone": "a", "rack": "4"}, "fabric": "ib-1"})
+    assert read(engine, {"KVREGISTRY_LABELS": ""}).fabric == "ib-1"
+    settings = read(engine, {"KVREGISTRY_LABELS": '{"zone": "b", "job": "7"}', "KVREGISTRY_FABRIC": "ib-2"})
+    assert (settings.labels, settings.fabric) == ({"zone": "b", "rack": "4", "job": "7"}, "ib-2")
+
+
+@pytest.mark.parametrize("text", ["zone=a", '["a"]', '{"rack": 4}'])
+def test_wrong_labels_in_the_environment_are_named(text):
+    with pytest.raises(Invalid, match=r"KVREGISTRY_LABELS.*want"):
+        read(config({"name": "p"}), {"KVREGISTRY_LABELS": text})
+
+
+@pytest.mark.parametrize(
+    ("base", "endpoint", "probe", "name"),
+    [
+        ("http://node:8100/", "http://node:8102/", ("node", 8102), "node-8100-dp6"),
+        ("https://[2001:db8::1]", "https://[2001:db8::1]:445", ("2001:db8::1", 445), "2001-db8-1-443-dp6"),
+    ],
+)
+def test_a_dp_engine_with_a_port_of_its_own_is_named_after_the_base_port(base, endpoint, probe, name):
+    engine = config({"endpoint": base}, engine_id="e_dp6", data_parallel_index=6, data_parallel_external_lb=True)
+    settings = read(engine, {}, port_offset=2)
+    assert (settings.endpoint, settings.probe, settings.name) == (endpoint, probe, name)

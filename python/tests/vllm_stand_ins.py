@@ -25,7 +25,9 @@ def config(settings=None, *, kv_role="kv_producer", engine_id="e", revision=None
         ),
         parallel_config=SimpleNamespace(**sizes | parallel),
         cache_config=SimpleNamespace(cache_dtype="auto"),
+        speculative_config=None,
         model_config=SimpleNamespace(
+            model="org/m",
             served_model_name="m",
             revision=revision,
             dtype="torch.bfloat16",
@@ -36,7 +38,7 @@ def config(settings=None, *, kv_role="kv_producer", engine_id="e", revision=None
     )
 
 
-def declare(config, engine_id="e", keys=((0, 0),), pp_partition=None):
+def declare(config, engine_id="e", keys=((0, 0),), pp_partition=None, hybrid=False):
     """Returns the settings, spec and workers of an engine whose records have the given (stage, rank) keys."""
     records = [
         _declaration.Record(
@@ -50,11 +52,14 @@ def declare(config, engine_id="e", keys=((0, 0),), pp_partition=None):
                 "block_lens": [4096],
                 "block_size": 16,
                 "kv_cache_layout": "LBHNC",
+                "attn_backend_name": "FLASH_ATTN",
             },
         )
         for stage, rank in keys
     ]
     settings = _settings.read(config, {})
-    spec = _declaration.spec(config, settings, records[0], pp_partition=pp_partition, pipeline_pull=False)
+    spec = _declaration.spec(
+        config, settings, records[0], version="0.35.0", hybrid=hybrid, pp_partition=pp_partition, pipeline_pull=False
+    )
     workers = _declaration.workers(records, config.parallel_config.tensor_parallel_size, "127.0.0.1", 5600)
     return settings, spec, workers

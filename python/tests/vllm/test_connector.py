@@ -1,10 +1,13 @@
 """The connector inside vLLM's real engine core, with real NIXL transfers and a real registry."""
 
 import signal
+import sys
 import uuid
+from types import SimpleNamespace
 
 import msgspec
 import pytest
+import vllm
 import zmq
 from model import MODEL
 from modelless import BLOCK, Engine
@@ -12,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import GET_META_
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
 
 import kvregistry
+from kvregistry.vllm._connector import _port_offset
 from kvregistry.vllm._hooks import UnsupportedVllm
 from registry_process import eventually
 
@@ -62,10 +66,32 @@ def test_the_registry_holds_what_the_side_channel_serves(start, client):
     assert worker.kv_base_addrs == tuple(cache.data_ptr() for cache in prefill.executor.caches.values())
     assert worker.block_lens == tuple(cache[0].nbytes for cache in prefill.executor.caches.values())
     assert (found.engine.role, found.engine.connector) == ("prefill", "nixl")
-    assert found.engine.model == kvregistry.Model(MODEL, layers=30, kv_heads=3, mla=False)
+    assert found.engine.model == kvregistry.Model(MODEL, layers=30, kv_heads=3, mla=False, hybrid=False)
     assert found.engine.kv == kvregistry.KV(
-        dtype="bfloat16", block_size=BLOCK, layout="LBHNC", hash=prefill.worker.compat_hash
+        dtype="bfloat16",
+        block_size=BLOCK,
+        layout="LBHNC",
+        hash=prefill.worker.compat_hash,
+        dtype_setting="auto",
+        engine_version=vllm.__version__,
+        model_path=prefill.core.vllm_config.model_config.model,
+        model_dtype="bfloat16",
+        attention_backend="CPU_ATTN",
+        draft="none",
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "offset"),
+    [
+        ("-dp 8 -dpl 4 --data-parallel-start-rank 3 --data-parallel-multi-port-external-lb", 3),
+        ("-dp 8 --data_parallel_size_local=4 --node-rank 1 -dpm", 2),
+        ("-dp 8 --data-parallel-rank 6", 0),
+    ],
+)
+def test_the_port_of_dp_rank_6_follows_from_the_command_line(monkeypatch, flags, offset):
+    monkeypatch.setattr(sys, "argv", ["vllm", "serve", MODEL, *flags.split()])
+    assert _port_offset(SimpleNamespace(data_parallel_external_lb=True, data_parallel_index=6)) == offset
 
 
 def test_a_boot_id_and_a_name_that_are_handed_down_are_used(start, client, monkeypatch):
@@ -110,7 +136,7 @@ def test_a_read_under_way_finishes_before_its_peer_is_dropped(start, client):
     decode.submit(params)
     decode.step()
     client.evict("p", client.engine("p").boot_id)
-    eventually(lambda: decode.executor.connector._guard._due)
+    eventually(lambda: decode.executor.connector._guard._pending_drops)
     assert decode.step() is None
     assert decode.peers() == {prefill.connector.engine_id}
 

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import sys
 import uuid
 from typing import Any
 
@@ -48,7 +49,8 @@ class NixlConnector(StockConnector):  # type: ignore[misc]
         _require(ReqMeta, _hooks.REQUEST)
         _require(RemoteMeta, _hooks.REMOTE)
         with _hooks.reading(vllm.__version__):
-            self._settings = _settings.read(vllm_config, os.environ)
+            self._settings = _settings.read(vllm_config, os.environ, _port_offset(vllm_config.parallel_config))
+            self._hybrid = bool(kv_cache_config.has_mamba_layers)
         self._publisher: Publisher | None = None
         self._guard: Guard | None = None
         super().__init__(vllm_config, role, kv_cache_config)
@@ -109,6 +111,8 @@ class NixlConnector(StockConnector):  # type: ignore[misc]
             self._config,
             self._settings,
             records[0],
+            version=vllm.__version__,
+            hybrid=self._hybrid,
             pp_partition=envs.VLLM_PP_LAYER_PARTITION,
             pipeline_pull=hasattr(NixlPullConnectorWorker, "_check_remote_pp_supported"),
         )
@@ -123,6 +127,26 @@ class NixlConnector(StockConnector):  # type: ignore[misc]
     def _bind_device(self) -> None:
         if not self.connector_worker.use_host_buffer:
             current_platform.set_device(self.connector_worker.device_id)
+
+
+def _port_offset(parallel: Any) -> int:
+    """Returns the local DP rank under --data-parallel-multi-port-external-lb, which vLLM adds to --port, else 0.
+
+    vLLM clears that flag from each engine's configuration. Only the command line, which its processes inherit, has it.
+    """
+    if not parallel.data_parallel_external_lb or sys.argv[1:2] != ["serve"]:
+        return 0
+    # These load the whole API server, which other engines are spared.
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.entrypoints.launchers.dp_supervisor import infer_multi_port_external_lb_start_rank
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser()
+    ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+    args = parser.parse_args(sys.argv[1:])
+    if not args.data_parallel_multi_port_external_lb:
+        return 0
+    return int(parallel.data_parallel_index - infer_multi_port_external_lb_start_rank(args))
 
 
 def _require(target: object, hooks: _hooks.Hooks) -> None:

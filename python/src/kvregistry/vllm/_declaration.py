@@ -21,16 +21,27 @@ class Record:
     """The bytes that the side channel sends."""
 
 
-def spec(config: Any, settings: Settings, record: Record, *, pp_partition: str | None, pipeline_pull: bool) -> Spec:
+def spec(
+    config: Any,
+    settings: Settings,
+    record: Record,
+    *,
+    version: str,
+    hybrid: bool,
+    pp_partition: str | None,
+    pipeline_pull: bool,
+) -> Spec:
     """Describes the engine of a VllmConfig. The cache's format comes from a record, as the workers choose it."""
     model, parallel = config.model_config, config.parallel_config
     stages = parallel.pipeline_parallel_size
-    dtype = config.cache_config.cache_dtype
+    dtype, model_dtype = config.cache_config.cache_dtype, str(model.dtype).removeprefix("torch.")
     features = ["unequal_dcp"]
     if pipeline_pull:
         features.append("pipeline_pull")
     if config.kv_transfer_config.enable_permute_local_kv:
         features.append("permute_local_kv")
+    if not settings.enforce_compatibility:
+        features.append("skip_compat_hash")
     return Spec(
         role=settings.role,
         connector="nixl",
@@ -44,12 +55,20 @@ def spec(config: Any, settings: Settings, record: Record, *, pp_partition: str |
             layers=model.get_total_num_hidden_layers(),
             kv_heads=model.get_total_num_kv_heads(),
             mla=model.use_mla,
+            hybrid=hybrid,
         ),
         kv=KV(
-            dtype=str(model.dtype).removeprefix("torch.") if dtype == "auto" else dtype,
+            dtype=model_dtype if dtype == "auto" else dtype,
             block_size=record.metadata["block_size"],
             layout=record.metadata["kv_cache_layout"],
             hash=record.compatibility_hash if settings.enforce_compatibility else "",
+            fabric=settings.fabric,
+            dtype_setting=dtype,
+            engine_version=version,
+            model_path=model.model,
+            model_dtype=model_dtype,
+            attention_backend=record.metadata["attn_backend_name"],
+            draft=_draft(config.speculative_config),
         ),
         parallel=Parallel(
             pp=stages,
@@ -60,6 +79,18 @@ def spec(config: Any, settings: Settings, record: Record, *, pp_partition: str |
             dp_offset=settings.dp_offset,
         ),
     )
+
+
+def _draft(speculative: Any) -> str:
+    """Returns the speculative method if vLLM's compatibility hash covers it."""
+    if speculative is None:
+        return "none"
+    # Earlier releases, such as 0.32, ask use_eagle().
+    if hasattr(speculative, "uses_target_hidden_states"):
+        hashed = speculative.uses_target_hidden_states
+    else:
+        hashed = speculative.use_eagle()
+    return str(speculative.method) if hashed else "none"
 
 
 def workers(records: Sequence[Record], tp_size: int, host: str, port: int) -> list[Worker]:

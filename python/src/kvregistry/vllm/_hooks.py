@@ -41,7 +41,9 @@ WORKER = Hooks(
 REQUEST = Hooks(attributes=("remote",))
 REMOTE = Hooks(attributes=("engine_id",))
 PAYLOAD = Hooks(attributes=("compatibility_hash", "agent_metadata_bytes"))
-AGENT_METADATA = Hooks(attributes=("engine_id", "kv_caches_base_addr", "block_lens", "block_size", "kv_cache_layout"))
+AGENT_METADATA = Hooks(
+    attributes=("engine_id", "kv_caches_base_addr", "block_lens", "block_size", "kv_cache_layout", "attn_backend_name")
+)
 
 
 class UnsupportedVllm(RuntimeError):

@@ -1,6 +1,7 @@
 """The connector's settings, from kv_connector_extra_config and the environment."""
 
 import difflib
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from ..client import _check_name
 from ..errors import Invalid
 
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
-_KEYS = ("name", "endpoint", "role", "labels", "ttl_seconds", "probe_endpoint")
+_KEYS = ("name", "endpoint", "role", "labels", "fabric", "ttl_seconds", "probe_endpoint")
 _WHERE = "kv_connector_extra_config.kvregistry"
 
 
@@ -22,6 +23,7 @@ class Settings:
     role: str
     endpoint: str
     labels: Mapping[str, str]
+    fabric: str
     ttl: int
     probe: tuple[str, int] | None
     """The address that must accept connections for the engine to be ready."""
@@ -29,8 +31,11 @@ class Settings:
     enforce_compatibility: bool
 
 
-def read(config: Any, environ: Mapping[str, str]) -> Settings:
-    """Reads the settings of one DP engine from its VllmConfig. Raises Invalid for the first that is wrong."""
+def read(config: Any, environ: Mapping[str, str], port_offset: int = 0) -> Settings:
+    """Reads the settings of one DP engine from its VllmConfig. Raises Invalid for the first that is wrong.
+
+    port_offset is how far above the given endpoint's port this engine's API server listens.
+    """
     transfer = config.kv_transfer_config
     extra = transfer.kv_connector_extra_config
     mode = extra.get("transfer_mode", "pull")
@@ -51,14 +56,13 @@ def read(config: Any, environ: Mapping[str, str]) -> Settings:
     suffix = f"dp{config.parallel_config.data_parallel_index}"
     if transfer.engine_id.endswith(f"_{suffix}"):
         name = f"{name}-{suffix}"
+    if address is not None and port_offset:
+        endpoint = _with_port(endpoint, address[1] + port_offset)
+        address = _address(endpoint)
 
     role = _typed(given, "role", _ROLES[transfer.kv_role], "a string")
     if role not in _ROLES.values():
         raise Invalid(f"{_WHERE}.role is {role!r}: want prefill, decode or both")
-    labels = _typed(given, "labels", {}, "an object of strings")
-    for key, value in labels.items():
-        if not isinstance(value, str):
-            raise Invalid(f"{_WHERE}.labels.{key} is {value!r}: want a string")
     ttl = _typed(given, "ttl_seconds", 10, "a whole number from 2 to 300")
     if not 2 <= ttl <= 300:
         raise Invalid(f"{_WHERE}.ttl_seconds is {ttl}: want a whole number from 2 to 300")
@@ -67,7 +71,8 @@ def read(config: Any, environ: Mapping[str, str]) -> Settings:
         name=_check_name("the engine's name", name),
         role=role,
         endpoint=endpoint,
-        labels=labels,
+        labels=_labels(f"{_WHERE}.labels", given.get("labels")) | _labels_from(environ),
+        fabric=environ.get("KVREGISTRY_FABRIC", "").strip() or _typed(given, "fabric", "", "a string").strip(),
         ttl=ttl,
         probe=address if _typed(given, "probe_endpoint", True, "true or false") else None,
         dp_offset=_dp_offset(config.parallel_config),
@@ -100,6 +105,31 @@ def _typed(given: Mapping[str, Any], key: str, default: Any, want: str) -> Any:
     if type(value) is not type(default):
         raise Invalid(f"{_WHERE}.{key} is {value!r}: want {want}")
     return value
+
+
+def _labels_from(environ: Mapping[str, str]) -> dict[str, str]:
+    text = environ.get("KVREGISTRY_LABELS", "").strip()
+    try:
+        return _labels("KVREGISTRY_LABELS", json.loads(text) if text else None)
+    except json.JSONDecodeError:
+        raise Invalid(f'KVREGISTRY_LABELS is {text!r}: want a JSON object such as {{"zone": "a"}}') from None
+
+
+def _labels(where: str, labels: object) -> dict[str, str]:
+    if labels is None:
+        return {}
+    if not isinstance(labels, dict):
+        raise Invalid(f"{where} is {labels!r}: want an object of strings")
+    for key, value in labels.items():
+        if not isinstance(value, str):
+            raise Invalid(f"{where}.{key} is {value!r}: want a string")
+    return labels
+
+
+def _with_port(endpoint: str, port: int) -> str:
+    url = urlsplit(endpoint)
+    host = re.sub(r":\d*$", "", url.netloc)
+    return url._replace(netloc=f"{host}:{port}").geturl()
 
 
 def _address(endpoint: str) -> tuple[str, int]:
