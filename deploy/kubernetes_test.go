@@ -7,11 +7,13 @@ import (
 	"errors"
 	"io"
 	"maps"
+	"os"
 	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"go.yaml.in/yaml/v3"
 
@@ -32,6 +34,7 @@ type manifest struct {
 			Metadata struct{ Labels map[string]any }
 			Spec     struct {
 				EnableServiceLinks *bool `yaml:"enableServiceLinks"`
+				GraceSeconds       int   `yaml:"terminationGracePeriodSeconds"`
 				Containers         []container
 			}
 		}
@@ -46,7 +49,6 @@ type container struct {
 			FieldRef struct {
 				FieldPath string `yaml:"fieldPath"`
 			} `yaml:"fieldRef"`
-			SecretKeyRef struct{ Name string } `yaml:"secretKeyRef"`
 		} `yaml:"valueFrom"`
 	}
 	Readiness *probe `yaml:"readinessProbe"`
@@ -71,11 +73,11 @@ func readManifests(t *testing.T, path string, replacements ...string) map[string
 	}
 }
 
-// runPod stands in for a kubelet. It takes the values of fields and secrets from known.
+// runPod stands in for a kubelet. It takes the values of fields from known.
 func runPod(t *testing.T, m *manifest, url string, env []string, known map[string]string) *testkit.Child {
 	c, values := m.Spec.Template.Spec.Containers[0], map[string]string{}
 	for _, e := range c.Env {
-		values[e.Name] = cmp.Or(e.Value, known[e.ValueFrom.FieldRef.FieldPath], known[e.ValueFrom.SecretKeyRef.Name])
+		values[e.Name] = cmp.Or(e.Value, known[e.ValueFrom.FieldRef.FieldPath])
 		env = append(env, e.Name+"="+values[e.Name])
 	}
 	args := c.Args
@@ -122,6 +124,22 @@ func TestManifestsAgreeWithEachOther(t *testing.T) {
 	}
 }
 
+func TestGracePeriodsCoverTheDrainAndTheEnginesOwnStop(t *testing.T) {
+	t.Parallel()
+	help := testkit.Run(t, nil, registrytest.Binary(t), "agent", "--help")
+	help.Wait()
+	timeout, err := time.ParseDuration(regexp.MustCompile(`--drain-timeout .*\(default (\w+)\)`).FindStringSubmatch(help.Output())[1])
+	testkit.Check(t, err)
+	job, err := strconv.Atoi(regexp.MustCompile(`--signal=TERM@(\d+)`).FindStringSubmatch(testkit.ReadFile(t, "slurm/engine.sbatch"))[1])
+	testkit.Check(t, err)
+	pod := readManifests(t, "kubernetes/engine.yaml")["StatefulSet"].Spec.Template.Spec.GraceSeconds
+	for name, seconds := range map[string]int{"job": job, "pod": pod} {
+		if left := time.Duration(seconds)*time.Second - timeout; left < time.Minute {
+			t.Errorf("after the drain, the %s leaves its engine %s to stop", name, left)
+		}
+	}
+}
+
 func TestPodsCommandLinesMakeAWorkingFleet(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
@@ -133,13 +151,16 @@ func TestPodsCommandLinesMakeAWorkingFleet(t *testing.T) {
 		"etcd-0.etcd:2379,etcd-1.etcd:2379,etcd-2.etcd:2379", store)
 	replica := runPod(t, registry["Deployment"], "http://"+listen, nil, nil)
 	fleet := connect(t, "http://"+listen, secret)
+	mounted := t.TempDir()
+	testkit.Check(t, os.WriteFile(filepath.Join(mounted, "token"), []byte(secret), 0o600))
 
 	for _, role := range []engine.Role{engine.Prefill, engine.Decode} {
 		o, name := enginetest.NewOptions(t, role, engine.SGLang), string(role)+"-0"
 		engines := readManifests(t, "kubernetes/engine.yaml", "prefill", string(role), "kvregistry:7600", listen,
+			"/etc/kvregistry", mounted,
 			"30000", strconv.Itoa(o.Port), "8998", strconv.Itoa(cmp.Or(o.BootstrapPort, testkit.FreePort(t))))
 		pod := runPod(t, engines["StatefulSet"], o.URL(), standInEnv(t, o), map[string]string{
-			"metadata.name": name, "status.podIP": "127.0.0.1", "spec.nodeName": "node-7", "kvregistry-worker": secret,
+			"metadata.name": name, "status.podIP": "127.0.0.1", "spec.nodeName": "node-7",
 		})
 		if s := fleet.Await(name, engine.Ready); s.Role != role || s.Labels["node"] != "node-7" {
 			t.Errorf("registered as %+v", s)

@@ -16,7 +16,7 @@ spec:
     spec:
       # Or the registry's Service would fill the KVREGISTRY_ variables, from which flags are read.
       enableServiceLinks: false
-      # The agent's drain delay, and then the engine's own shutdown.
+      # From SIGTERM, the agent's --drain-timeout of 60 s, and then as long again for the engine's own shutdown.
       terminationGracePeriodSeconds: 120
       containers:
         - name: engine
@@ -46,8 +46,8 @@ spec:
           env:
             - {name: MODEL, value: Qwen/Qwen3-8B}
             - {name: KVREGISTRY_SERVER, value: "http://kvregistry:7600"}
-            - name: KVREGISTRY_TOKEN
-              valueFrom: {secretKeyRef: {name: kvregistry-worker, key: token}}
+            # A file follows the Secret, so a new token restarts no engine.
+            - {name: KVREGISTRY_TOKEN_FILE, value: /etc/kvregistry/token}
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_IP
@@ -64,6 +64,9 @@ spec:
             limits: {nvidia.com/gpu: "1"}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
+            - {name: token, mountPath: /etc/kvregistry, readOnly: true}
       volumes:
         - name: shm
           emptyDir: {medium: Memory}
+        - name: token
+          secret: {secretName: kvregistry-worker}

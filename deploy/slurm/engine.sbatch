@@ -1,13 +1,14 @@
 #!/bin/bash
 # One stock SGLang engine across the job's nodes, with an agent on each. The job's name is the engine's.
 #
-#   export KVREGISTRY_SERVER=http://registry.example:7600 KVREGISTRY_TOKEN=...
+#   export KVREGISTRY_SERVER=http://registry.example:7600 KVREGISTRY_TOKEN_FILE=~/kvregistry-token
 #   sbatch --job-name prefill-0 engine.sbatch prefill Qwen/Qwen3-8B --tp-size 16
 #
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+# Time for the agent's --drain-timeout of 60 s, and as long again for the engine's own shutdown.
 #SBATCH --signal=TERM@120
 set -euo pipefail
 
