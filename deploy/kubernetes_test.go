@@ -156,13 +156,14 @@ func TestPodsCommandLinesMakeAWorkingFleet(t *testing.T) {
 
 	for _, role := range []engine.Role{engine.Prefill, engine.Decode} {
 		o, name := enginetest.NewOptions(t, role, engine.SGLang), string(role)+"-0"
+		o.Recorded = map[string]any{"host": "0.0.0.0"}
 		engines := readManifests(t, "kubernetes/engine.yaml", "prefill", string(role), "kvregistry:7600", listen,
 			"/etc/kvregistry", mounted,
 			"30000", strconv.Itoa(o.Port), "8998", strconv.Itoa(cmp.Or(o.BootstrapPort, testkit.FreePort(t))))
 		pod := runPod(t, engines["StatefulSet"], o.URL(), standInEnv(t, o), map[string]string{
 			"metadata.name": name, "status.podIP": "127.0.0.1", "spec.nodeName": "node-7",
 		})
-		if s := fleet.Await(name, engine.Ready); s.Role != role || s.Labels["node"] != "node-7" {
+		if s := fleet.Await(name, engine.Ready); s.Role != role || s.Endpoint != o.URL() || s.KV.BlockSize != 32 || s.Labels["node"] != "node-7" {
 			t.Errorf("registered as %+v", s)
 		}
 		pod.Await("sglang.launch_server .* --enable-metrics")

@@ -17,6 +17,7 @@ func TestSlurmJobIsOneBootOnTwoNodesAndAnotherWhenRequeued(t *testing.T) {
 	t.Parallel()
 	url := registrytest.Start(t, registrytest.Options{}).URL
 	fleet, o := enginetest.NewFleet(t, url), enginetest.NewOptions(t, engine.Prefill, engine.SGLang)
+	o.Recorded = map[string]any{"served_model_name": "a model"}
 	env := append(standInEnv(t, o), "KVREGISTRY_SERVER="+url, "KVREGISTRY_DRAIN_DELAY=0s",
 		"PORT="+strconv.Itoa(o.Port), "BOOTSTRAP_PORT="+strconv.Itoa(o.BootstrapPort),
 		"SLURM_JOB_NAME=prefill-0", "SLURM_JOB_ID=41", "SLURM_JOB_NUM_NODES=2", "SLURM_JOB_NODELIST=127.0.0.1,127.0.0.2")

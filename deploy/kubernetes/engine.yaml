@@ -27,11 +27,6 @@ spec:
             - kvregistry
             - agent
             - --name=$(POD_NAME)
-            - --role=prefill
-            - --model=$(MODEL)
-            - --endpoint=http://$(POD_IP):30000
-            - --mirror=sglang
-            - --bootstrap=8998
             - --label=node=$(NODE_NAME)
             - --
             - python3
@@ -50,7 +45,8 @@ spec:
             - {name: KVREGISTRY_TOKEN_FILE, value: /etc/kvregistry/token}
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
-            - name: POD_IP
+            # SGLang and the agent give this address to peers and routers.
+            - name: SGLANG_HOST_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}

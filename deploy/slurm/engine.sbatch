@@ -21,8 +21,7 @@ fi
 node() {
   local role=$1 model=$2 port=${PORT:-30000} bootstrap=${BOOTSTRAP_PORT:-8998}
   shift 2
-  exec kvregistry agent --name "$SLURM_JOB_NAME" --role "$role" --model "$model" --node-rank "$SLURM_NODEID" \
-    --endpoint "http://$HEAD_NODE:$port" --mirror sglang --bootstrap "$bootstrap" --label "job=$SLURM_JOB_ID" -- \
+  exec kvregistry agent --name "$SLURM_JOB_NAME" --endpoint "http://$HEAD_NODE:$port" --label "job=$SLURM_JOB_ID" -- \
     python3 -m sglang.launch_server --model-path "$model" --host 0.0.0.0 --port "$port" --enable-metrics \
     --disaggregation-mode "$role" --disaggregation-bootstrap-port "$bootstrap" \
     --nnodes "$SLURM_JOB_NUM_NODES" --node-rank "$SLURM_NODEID" --dist-init-addr "$HEAD_NODE:20000" "$@"
