@@ -8,8 +8,8 @@ PIP := pip -q --disable-pip-version-check
 # The tests that start real processes all use this one build.
 export KVREGISTRY_TEST_BINARY := $(CURDIR)/bin/kvregistry
 
-.PHONY: build run dist lint clean test test-go test-python test-compat test-transfer test-vllm test-dashboard \
-	test-openapi test-deploy test-interop test-interop-ci test-mutants chaos bench bench-smoke
+.PHONY: build run dist lint clean test test-go test-python test-compat test-transfer test-vllm test-engines \
+	test-dashboard test-openapi test-deploy test-interop test-interop-ci test-mutants chaos bench bench-smoke
 
 build:
 	go build -o bin/kvregistry ./cmd/kvregistry
@@ -52,6 +52,9 @@ test-compat: build
 	go test -count=1 -tags compat ./test/compat/...
 
 test-transfer test-vllm: build
+	$(MAKE) -C python $@
+
+test-engines: build test/interop/.venv/ready
 	$(MAKE) -C python $@
 
 test-dashboard test-openapi: build
