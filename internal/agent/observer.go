@@ -14,8 +14,7 @@ import (
 
 const (
 	// probeTimeout is long, as SGLang's /health generates a token.
-	probeTimeout  = 10 * time.Second
-	maxProbeBytes = 1 << 16
+	probeTimeout = 10 * time.Second
 	// deepEvery is how many probes go by between two that reach past the API server.
 	deepEvery = 5
 )

@@ -18,7 +18,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/agent/mirror"
+	"github.com/kvregistry/kvregistry/internal/agent/fetch"
 )
 
 const (
@@ -88,7 +88,7 @@ func awaitBootID(c *Config, namespace string, signals <-chan os.Signal) (bootID 
 func askBootID(url string) (string, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), readTimeout)
 	defer cancel()
-	status, body, err := mirror.Get(ctx, newProbeClient(), url, maxProbeBytes)
+	status, body, err := fetch.Get(ctx, newProbeClient(), url, "")
 	if err != nil || status != http.StatusOK {
 		return "", cmp.Or(err, fmt.Errorf("node 0 answered %d %.100q", status, body))
 	}

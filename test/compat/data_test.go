@@ -47,7 +47,7 @@ func writeFleet(s server, namespace string) fleet {
 	wide := newBoot(namespace, "wide", "both") // Its record is large enough to be gzipped.
 	workers := make([]object, 1024)
 	for i := range workers {
-		workers[i] = worker(i)
+		workers[i] = worker("prefill", i)
 	}
 	maps.Copy(wide.body, object{"connector": "generic", "parallel": object{"tp": len(workers)}, "workers": workers})
 

@@ -73,13 +73,13 @@ func newBoot(namespace, name, role string) boot {
 	return boot{"/v1/namespaces/" + namespace, name, object{
 		"boot_id": uuid.NewString(), "lease": uuid.NewString(), "ttl_seconds": 300, "seq": 7,
 		"role": role, "connector": "nixl", "endpoint": "http://" + name + "." + namespace + ".example:8000",
-		"model": object{"name": "org/model", "layers": 4, "kv_heads": 8}, "workers": []object{worker(0)},
+		"model": object{"name": "org/model", "layers": 4, "kv_heads": 8}, "workers": []object{worker(role, 0)},
 	}}
 }
 
-func worker(tp int) object {
+func worker(role string, tp int) object {
 	return object{
-		"rank": object{"tp": tp}, "host": "192.0.2.10", "ports": object{"side_channel": 5600 + tp}, "engine_id": "id-0",
+		"rank": object{"tp": tp}, "host": "192.0.2.10", "ports": object{"side_channel": 5600 + tp}, "engine_id": "id-" + role,
 		"kv_base_addrs": []string{"0x7f3a00000000", "0xffffffffffffffff"}, "block_lens": []int{4096, 8192}, "memory_epoch": 3,
 	}
 }

@@ -5,13 +5,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"strings"
-)
 
-// maxReplyBytes has room for the metrics of an engine with many DP ranks.
-const maxReplyBytes = 16 << 20
+	"github.com/kvregistry/kvregistry/internal/agent/fetch"
+)
 
 var (
 	// ErrNeedsKey means that asking again will not help.
@@ -29,21 +27,10 @@ type Server struct {
 
 // get never quotes a reply, which may repeat the engine's key.
 func (s Server) get(ctx context.Context, path string) ([]byte, error) {
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, strings.TrimRight(s.Endpoint, "/")+path, nil)
-	if err != nil {
-		return nil, err
-	}
-	if s.APIKey != "" {
-		req.Header.Set("Authorization", "Bearer "+s.APIKey)
-	}
-	resp, err := s.Client.Do(req)
-	if err != nil {
-		return nil, err
-	}
-	defer resp.Body.Close()
-	switch status := resp.StatusCode; {
-	case status == http.StatusOK:
-		return io.ReadAll(io.LimitReader(resp.Body, maxReplyBytes))
+	status, body, err := fetch.Get(ctx, s.Client, strings.TrimRight(s.Endpoint, "/")+path, s.APIKey)
+	switch {
+	case err != nil, status == http.StatusOK:
+		return body, err
 	case status == http.StatusUnauthorized, status == http.StatusForbidden:
 		return nil, fmt.Errorf("%s answered %d: %w", path, status, ErrNeedsKey)
 	case status < http.StatusInternalServerError && status != http.StatusTooManyRequests, status == http.StatusNotImplemented:

@@ -5,7 +5,6 @@ package mirror
 import (
 	"context"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"net/url"
@@ -13,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/agent/fetch"
 )
 
 // Kind names a bootstrap server's protocol.
@@ -27,11 +27,8 @@ const (
 // DefaultPort is where both kinds of server listen unless told otherwise.
 const DefaultPort = 8998
 
-const (
-	// portName is what the sglang and mooncake connectors call a rank's port.
-	portName      = "zmq"
-	maxReplyBytes = 4 << 20
-)
+// portName is what the sglang and mooncake connectors call a rank's port.
+const portName = "zmq"
 
 // ParseKind returns the Kind that s names.
 func ParseKind(s string) (Kind, error) {
@@ -88,22 +85,7 @@ type server struct {
 
 func (s server) get(ctx context.Context, path string, query url.Values) (status int, body []byte, err error) {
 	u := url.URL{Scheme: "http", Host: s.address, Path: path, RawQuery: query.Encode()}
-	return Get(ctx, s.client, u.String(), maxReplyBytes)
-}
-
-// Get returns the status of an HTTP GET, and at most limit bytes of its body.
-func Get(ctx context.Context, client *http.Client, url string, limit int64) (status int, body []byte, err error) {
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
-	if err != nil {
-		return 0, nil, err
-	}
-	resp, err := client.Do(req)
-	if err != nil {
-		return 0, nil, err
-	}
-	defer resp.Body.Close()
-	body, err = io.ReadAll(io.LimitReader(resp.Body, limit))
-	return resp.StatusCode, body, err
+	return fetch.Get(ctx, s.client, u.String(), "")
 }
 
 func (s server) unexpected(k Kind, status int, body []byte) error {

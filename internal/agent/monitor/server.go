@@ -5,13 +5,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"syscall"
-)
 
-// maxReplyBytes has room for the metrics of an engine with many DP ranks.
-const maxReplyBytes = 16 << 20
+	"github.com/kvregistry/kvregistry/internal/agent/fetch"
+)
 
 // errCannotServe marks an answer that needs no second opinion.
 var errCannotServe = errors.New("the engine says that it cannot serve")
@@ -39,12 +37,9 @@ func PortOf(err error) Port {
 }
 
 // statusError is an answer other than 2xx.
-type statusError struct {
-	path   string
-	status int
-}
+type statusError struct{ status int }
 
-func (e statusError) Error() string { return fmt.Sprintf("%s answered %d", e.path, e.status) }
+func (e statusError) Error() string { return fmt.Sprintf("the engine answered %d", e.status) }
 
 // statusOf returns the status of a statusError, or 0.
 func statusOf(err error) int {
@@ -62,21 +57,9 @@ type server struct {
 
 // get returns the body with a statusError too.
 func (s server) get(ctx context.Context, path string) ([]byte, error) {
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, s.base+path, nil)
-	if err != nil {
-		return nil, err
-	}
-	if s.apiKey != "" {
-		req.Header.Set("Authorization", "Bearer "+s.apiKey)
-	}
-	resp, err := s.client.Do(req)
-	if err != nil {
-		return nil, err
-	}
-	defer resp.Body.Close()
-	body, err := io.ReadAll(io.LimitReader(resp.Body, maxReplyBytes))
-	if err == nil && resp.StatusCode/100 != 2 {
-		err = statusError{req.URL.Path, resp.StatusCode}
+	status, body, err := fetch.Get(ctx, s.client, s.base+path, s.apiKey)
+	if err == nil && status/100 != 2 {
+		err = statusError{status}
 	}
 	return body, err
 }
