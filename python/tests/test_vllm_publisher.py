@@ -92,6 +92,26 @@ def test_a_draft_is_published_if_the_peer_must_share_it(client, speculative, dra
         assert summary.kv.draft == draft
 
 
+SNAPSHOT = "/cache/hub/models--org--m/snapshots/12fd25f"
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        (["org/m"], "org/m"),
+        (["--model=org/m"], "org/m"),
+        ([SNAPSHOT], SNAPSHOT),
+        ([SNAPSHOT, "--tokenizer", "org/m"], SNAPSHOT),
+    ],
+)
+def test_an_offline_engine_names_its_model_as_its_api_server_does(client, monkeypatch, words, name):
+    monkeypatch.setattr("sys.argv", ["vllm", "serve", *words])
+    engine = config({"name": "p"})
+    engine.model_config.model = engine.model_config.served_model_name = SNAPSHOT
+    with published(client, *declare(engine)) as summary:
+        assert (summary.model.name, summary.kv.model_path) == (name, name)
+
+
 def test_an_engine_is_ready_only_while_its_api_server_listens(client):
     with socket.socket() as api:
         api.bind(("127.0.0.1", 0))  # as vLLM does, long before it listens

@@ -1,5 +1,7 @@
 """Turns vLLM's configuration and handshake records into a spec and workers."""
 
+import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -49,7 +51,7 @@ def spec(
         labels=settings.labels,
         features=tuple(features),
         model=Model(
-            name=model.served_model_name,
+            name=_as_typed(model.served_model_name),
             # Without --revision, vLLM has "main" if it reached the hub and None if it did not.
             revision="" if model.revision in (None, "main") else str(model.revision),
             layers=model.get_total_num_hidden_layers(),
@@ -65,7 +67,7 @@ def spec(
             fabric=settings.fabric,
             dtype_setting=dtype,
             engine_version=version,
-            model_path=model.model,
+            model_path=_as_typed(model.model),
             model_dtype=model_dtype,
             attention_backend=record.metadata["attn_backend_name"],
             draft=_draft(config.speculative_config),
@@ -79,6 +81,19 @@ def spec(
             dp_offset=settings.dp_offset,
         ),
     )
+
+
+def _as_typed(model: str) -> str:
+    """Returns a model's name as the API server gives it, from the command line that vLLM's processes inherit.
+
+    With HF_HUB_OFFLINE, the engine's configuration has the cache's folder in place of a repository's id.
+    """
+    cached = re.search(r"/models--([^/]+)/snapshots/[^/]+$", model)
+    if cached is None:
+        return model
+    repository = cached[1].replace("--", "/")
+    typed = {word.rpartition("=")[2] for word in sys.argv}
+    return repository if repository in typed and model not in typed else model
 
 
 def _draft(speculative: Any) -> str:
