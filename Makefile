@@ -40,8 +40,10 @@ test: test-go test-python
 
 # The tests mostly wait for leases and timeouts, so more run at once than there
 # are cores. The cluster's go last and alone, as a starved etcd is one long fault.
+# plan starts no goroutine, and the race detector would only slow its property tests tenfold.
 test-go: build
-	go test -race -p 4 -parallel 8 $$(go list ./... | grep -v '/test/chaos$$')
+	go test ./plan
+	go test -race -p 4 -parallel 8 $$(go list ./... | grep -v '/plan$$\|/test/chaos$$')
 	go test -race -parallel 8 ./test/chaos
 
 test-python: build

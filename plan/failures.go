@@ -14,6 +14,10 @@ func Failures(producer, consumer *engine.Spec) []engine.Mismatch {
 	if len(failures) == 0 {
 		return nil
 	}
+	// No guess lifts this one, and it is the commonest, as in a rollout.
+	if slices.ContainsFunc(failures, func(r engine.Mismatch) bool { return r.Code == ModelMismatch }) {
+		return failures
+	}
 	for _, guess := range guesses(producer, consumer) {
 		if len(guess.failures()) == 0 {
 			return nil

@@ -85,6 +85,7 @@ func randomFleet(r *rand.Rand, tag, shared string) []*engine.Summary {
 }
 
 func checkFleets(t *testing.T, property func(*rapid.T, *rand.Rand, []*engine.Summary)) {
+	t.Parallel()
 	rapid.Check(t, func(t *rapid.T) {
 		r := rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), 0))
 		for range 20 {
