@@ -102,12 +102,12 @@ func (c *committer) commit(ctx context.Context, at store.Ref, decide decision) (
 
 // attempts is what one commit knows of the transactions that it has sent.
 type attempts struct {
-	// mayHaveLanded is set once one of them was, or may have been, stored at this fence.
+	// mayHaveLanded is set once one that is not repeatable was, or may have been, stored at this fence.
 	mayHaveLanded bool
 	fence         int64
 }
 
-// errOvertaken keeps a write from being applied a second time, over a later one.
+// errOvertaken keeps a write that may be stored from being applied again over a later one, or reported as refused.
 var errOvertaken = errors.New("its reply was lost, and another write has followed")
 
 // try reports whether the view shows the decision's change, or none was needed.
@@ -124,12 +124,12 @@ func (c *committer) try(ctx context.Context, at store.Ref, decide decision, curr
 		change, err = decide(s, e)
 	})
 	switch {
+	case sent.mayHaveLanded && fence != sent.fence && (change != nil || err != nil):
+		return false, errOvertaken
 	case change == nil && current:
 		return true, err
 	case change == nil:
 		return false, nil
-	case sent.mayHaveLanded && fence != sent.fence && !change.Repeatable():
-		return false, errOvertaken
 	}
 	if format, what := change.Needs(); format > seen.Format && seen.Revision > 0 {
 		return false, c.upgrade(ctx, format, what)
@@ -137,7 +137,7 @@ func (c *committer) try(ctx context.Context, at store.Ref, decide decision, curr
 	began := time.Now()
 	revision, err := c.store.Commit(ctx, seen.Head, at, fence, change)
 	// A hedged second try loses the fence to the first, if that was stored.
-	if revision != 0 || time.Since(began) >= store.SlowHedge {
+	if !change.Repeatable() && (revision != 0 || time.Since(began) >= store.SlowHedge) {
 		*sent = attempts{mayHaveLanded: true, fence: fence}
 	}
 	if revision == 0 {

@@ -36,10 +36,14 @@ func (l *lostReply) Do(ctx context.Context, op clientv3.Op) (clientv3.OpResponse
 	return resp, err
 }
 
-func TestAWriteWhoseReplyIsLostIsNotAppliedAgainOverALaterOne(t *testing.T) {
+func TestAWriteWhoseReplyIsLostIsNeitherAppliedAgainNorRefused(t *testing.T) {
 	admin := registry.Caller{Admin: true}
 	drain := func(r *rig) error {
 		_, err := r.Drain(r.t.Context(), "default", "p", engine.DrainRequest{}, admin)
+		return err
+	}
+	drainBoot := func(r *rig) error {
+		_, err := r.Drain(r.t.Context(), "default", "p", engine.DrainRequest{BootID: r.get("p").Summary().BootID}, admin)
 		return err
 	}
 	undrain := func(r *rig) error {
@@ -59,12 +63,13 @@ func TestAWriteWhoseReplyIsLostIsNotAppliedAgainOverALaterOne(t *testing.T) {
 		code                 engine.Code
 		state                engine.State
 	}{
-		"a drain, then an undrain":    {nothing, drain, undrain, engine.CodeUnavailable, engine.Ready},
-		"an undrain, then a drain":    {drain, undrain, drain, engine.CodeUnavailable, engine.Draining},
-		"an uncordon, then a cordon":  {cordon, uncordon, cordon, engine.CodeUnavailable, engine.Draining},
-		"an eviction, then a restart": {nothing, evict, restart, engine.CodeUnavailable, engine.Ready},
-		"a drain alone":               {nothing, drain, nothing, "", engine.Draining},
-		"a registration alone":        {nothing, restart, nothing, "", engine.Ready},
+		"a drain, then an undrain":       {nothing, drain, undrain, engine.CodeUnavailable, engine.Ready},
+		"an undrain, then a drain":       {drain, undrain, drain, engine.CodeUnavailable, engine.Draining},
+		"an uncordon, then a cordon":     {cordon, uncordon, cordon, engine.CodeUnavailable, engine.Draining},
+		"an eviction, then a restart":    {nothing, evict, restart, engine.CodeUnavailable, engine.Ready},
+		"a pinned drain, then a restart": {nothing, drainBoot, restart, engine.CodeUnavailable, engine.Ready},
+		"a drain alone":                  {nothing, drain, nothing, "", engine.Draining},
+		"a registration alone":           {nothing, restart, nothing, "", engine.Ready},
 	} {
 		t.Run(name, func(t *testing.T) {
 			other := newRig(t, etcd.EmbedOptions{})
