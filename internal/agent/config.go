@@ -22,6 +22,7 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/agent/learn"
 	"github.com/kvregistry/kvregistry/internal/agent/mirror"
+	"github.com/kvregistry/kvregistry/internal/agent/monitor"
 )
 
 // NoHealthURL is the HealthURL of an engine that is always ready.
@@ -307,7 +308,7 @@ func (c *Config) registration(spec engine.Spec, workers []engine.Worker, provisi
 func (c *Config) prepareHealth() error {
 	switch {
 	case c.HealthURL == "" && c.Spec.Endpoint != "":
-		c.HealthURL = healthURLOf(c.Spec.Endpoint)
+		c.HealthURL = monitor.DefaultHealthURL(c.Spec.Endpoint)
 	case strings.EqualFold(c.HealthURL, NoHealthURL):
 		c.HealthURL = ""
 	}

@@ -112,9 +112,6 @@ func (p *publisher) publish(ctx context.Context, body engine.Registration) {
 // join takes a lease in each registration that the engine has made, for the health, the drain and the exit.
 func (p *publisher) join(ctx context.Context, seen *observation) {
 	fresh := p.search.next(ctx, p.bootID, seen.ready)
-	if len(p.search.found) > 0 {
-		seen.body.Provisional = true
-	}
 	for _, e := range fresh {
 		if e.Name != p.config.Name {
 			p.add(e.Name, e.Generation, seen.body)

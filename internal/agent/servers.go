@@ -6,7 +6,8 @@ import (
 	"net"
 	"net/url"
 	"strconv"
-	"strings"
+
+	"github.com/kvregistry/kvregistry/internal/agent/monitor"
 )
 
 // servers returns a Config for each API server that the agent registers. There are several where vLLM
@@ -23,12 +24,10 @@ func (c *Config) servers() []*Config {
 		u.Host = net.JoinHostPort(at.Host, strconv.Itoa(at.Port+local))
 		server := *c
 		server.Name, server.Spec.Endpoint, server.logged = fmt.Sprintf("%s-dp%d", c.Name, rank), u.String(), maps.Clone(c.logged)
-		if c.HealthURL == healthURLOf(c.Spec.Endpoint) {
-			server.HealthURL = healthURLOf(server.Spec.Endpoint)
+		if c.HealthURL == monitor.DefaultHealthURL(c.Spec.Endpoint) {
+			server.HealthURL = monitor.DefaultHealthURL(server.Spec.Endpoint)
 		}
 		all = append(all, &server)
 	}
 	return all
 }
-
-func healthURLOf(endpoint string) string { return strings.TrimRight(endpoint, "/") + "/health" }

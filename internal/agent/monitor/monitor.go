@@ -102,8 +102,11 @@ func (m *Monitor) Check(ctx context.Context) Health {
 	return h
 }
 
+// DefaultHealthURL is the health URL of an engine for which the operator names none.
+func DefaultHealthURL(endpoint string) string { return strings.TrimRight(endpoint, "/") + "/health" }
+
 // usesOwnHealth is false when the operator has named another health URL, which then alone decides.
-func (m *Monitor) usesOwnHealth() bool { return m.opts.HealthURL == m.server.base+"/health" }
+func (m *Monitor) usesOwnHealth() bool { return m.opts.HealthURL == DefaultHealthURL(m.opts.Endpoint) }
 
 func (m *Monitor) probe(ctx context.Context) error {
 	if k := m.known(); k != nil && m.usesOwnHealth() {
