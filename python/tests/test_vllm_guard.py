@@ -11,8 +11,8 @@ import pytest
 from vllm_stand_ins import config, declare
 
 import kvregistry
-from kvregistry.vllm._guard import Guard, PeerRefused
-from kvregistry.vllm._peer_checker import PeerChecker
+from kvregistry.plugins.peers import PeerRefused
+from kvregistry.vllm._guard import Guard
 from registry_process import eventually
 
 
@@ -66,7 +66,7 @@ def guarded():
     def guarded(client):
         worker = StandInWorker()
         guards.append(Guard(worker, client, boot(client, "d", "d-1", kv_role="kv_consumer"), lambda: None))
-        guards[-1].checker.table.wait(timeout=60)
+        guards[-1].peers.watch.table.wait(timeout=60)
         return worker, guards[-1]
 
     yield guarded
@@ -192,7 +192,7 @@ def test_nothing_is_dropped_or_refused_with_the_registry_away(own_registry, guar
     worker.meet("p-1")
     own_registry.kill()
     worker.meet("p-2")
-    eventually(lambda: guard.checker.table.error)
+    eventually(lambda: guard.peers.watch.table.error)
     worker.meet("p-3")
     worker.read("r", "p-1")
     worker.get_transfer_results()
@@ -210,17 +210,3 @@ def test_a_drop_that_fails_does_not_reach_the_engines_loop(client, guarded, capl
     worker._recving_metadata.clear()
     assert worker.get_transfer_results() == "results"
     assert "could not drop peer p-1" in caplog.text
-
-
-def test_only_the_last_ended_ids_are_remembered(client):
-    gone = []
-    settings = boot(client, "d", "d-1", kv_role="kv_consumer")
-    checker = PeerChecker(client, settings, lambda engine_id, why: gone.append(engine_id), remember=2)
-    try:
-        checker.table.wait(timeout=60)
-        for i in range(5):
-            boot(client, "p", f"p-{i}")
-        eventually(lambda: "p-3" in gone)
-        assert [i for i in range(5) if checker.ended(f"p-{i}")] == [2, 3]
-    finally:
-        checker.close()

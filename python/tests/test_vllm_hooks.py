@@ -3,7 +3,8 @@ import dataclasses
 import pytest
 
 import kvregistry.vllm
-from kvregistry.vllm._hooks import Hooks, UnsupportedVllm, is_tested, reading, require
+from kvregistry.plugins.hooks import Hooks, HooksDiffer, require
+from kvregistry.vllm._hooks import UnsupportedVllm, is_tested, reading
 
 
 class Worker:
@@ -14,14 +15,14 @@ class Worker:
 
 def test_every_difference_is_named_and_an_added_parameter_is_none():
     hooks = Hooks(methods={"read": ("req_id", "meta"), "drop": ()}, attributes=("agents", "lock"))
-    with pytest.raises(UnsupportedVllm, match=r"vLLM 9\.0: Worker\.lock is missing; Worker\.drop\(\) is missing\. It"):
-        require("9.0", Worker(), hooks)
+    with pytest.raises(HooksDiffer, match=r"^Worker\.lock is missing; Worker\.drop\(\) is missing$"):
+        require(Worker(), hooks)
 
 
 @pytest.mark.parametrize("target", [Worker, Worker()])
 def test_reordered_parameters_are_named(target):
-    with pytest.raises(UnsupportedVllm, match=r"read takes \(req_id, meta, added_later\), not \(meta, req_id\)"):
-        require("9.0", target, Hooks(methods={"read": ("meta", "req_id")}))
+    with pytest.raises(HooksDiffer, match=r"read takes \(req_id, meta, added_later\), not \(meta, req_id\)"):
+        require(target, Hooks(methods={"read": ("meta", "req_id")}))
 
 
 def test_a_missing_field_of_the_configuration_is_named():
@@ -31,8 +32,8 @@ def test_a_missing_field_of_the_configuration_is_named():
 
 def test_a_record_is_checked_by_its_fields():
     record = dataclasses.make_dataclass("Record", ["engine_id"])
-    with pytest.raises(UnsupportedVllm, match=r"9\.0: Record\.block_lens is missing\. It"):
-        require("9.0", record, Hooks(attributes=("engine_id", "block_lens")))
+    with pytest.raises(HooksDiffer, match=r"^Record\.block_lens is missing$"):
+        require(record, Hooks(attributes=("engine_id", "block_lens")))
 
 
 @pytest.mark.parametrize(

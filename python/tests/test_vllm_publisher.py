@@ -8,7 +8,7 @@ import pytest
 from vllm_stand_ins import config, declare
 
 from kvregistry import Rank
-from kvregistry.vllm._publisher import Publisher
+from kvregistry.plugins.publisher import Publisher
 from registry_process import eventually
 
 
@@ -41,9 +41,10 @@ def test_the_ranks_that_vllm_reports_make_a_complete_engine(client, sizes, ranks
         }
 
 
-def test_labels_and_an_uneven_pipeline_split_are_published(client):
+def test_labels_and_an_uneven_pipeline_split_are_published(client, monkeypatch):
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "10,20")
     engine = config({"name": "p", "labels": {"zone": "a"}}, pipeline_parallel_size=2)
-    with published(client, *declare(engine, keys=[(0, 0), (1, 0)], pp_partition="10,20")) as summary:
+    with published(client, *declare(engine, keys=[(0, 0), (1, 0)])) as summary:
         assert (summary.labels, summary.parallel.pp_layers) == ({"zone": "a"}, (10, 20))
 
 

@@ -2,7 +2,7 @@ import pytest
 from vllm_stand_ins import config
 
 from kvregistry import Invalid
-from kvregistry.vllm._settings import read
+from kvregistry.plugins.nixl_records import settings as read
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,8 @@ def test_wrong_labels_in_the_environment_are_named(text):
         ("https://[2001:db8::1]", "https://[2001:db8::1]:445", ("2001:db8::1", 445), "2001-db8-1-443-dp6"),
     ],
 )
-def test_a_dp_engine_with_a_port_of_its_own_is_named_after_the_base_port(base, endpoint, probe, name):
+def test_a_dp_engine_with_a_port_of_its_own_is_named_after_the_base_port(monkeypatch, base, endpoint, probe, name):
     engine = config({"endpoint": base}, engine_id="e_dp6", data_parallel_index=6, data_parallel_external_lb=True)
-    settings = read(engine, {}, port_offset=2)
+    monkeypatch.setattr("kvregistry.plugins.vllm_config._port_offset", lambda parallel: 2)
+    settings = read(engine, {})
     assert (settings.endpoint, settings.probe, settings.name) == (endpoint, probe, name)

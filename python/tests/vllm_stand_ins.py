@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from kvregistry.vllm import _declaration, _settings
+from kvregistry.plugins import nixl_records
 
 
 def config(settings=None, *, kv_role="kv_producer", engine_id="e", revision=None, extra=None, **parallel):
@@ -38,10 +38,10 @@ def config(settings=None, *, kv_role="kv_producer", engine_id="e", revision=None
     )
 
 
-def declare(config, engine_id="e", keys=((0, 0),), pp_partition=None, hybrid=False):
+def declare(config, engine_id="e", keys=((0, 0),), hybrid=False):
     """Returns the settings, spec and workers of an engine whose records have the given (stage, rank) keys."""
     records = [
-        _declaration.Record(
+        nixl_records.Record(
             stage=stage,
             rank=rank,
             compatibility_hash="9f2c",
@@ -57,9 +57,7 @@ def declare(config, engine_id="e", keys=((0, 0),), pp_partition=None, hybrid=Fal
         )
         for stage, rank in keys
     ]
-    settings = _settings.read(config, {})
-    spec = _declaration.spec(
-        config, settings, records[0], version="0.35.0", hybrid=hybrid, pp_partition=pp_partition, pipeline_pull=False
-    )
-    workers = _declaration.workers(records, config.parallel_config.tensor_parallel_size, "127.0.0.1", 5600)
+    settings = nixl_records.settings(config, {})
+    spec = nixl_records.spec(config, settings, records[0], version="0.35.0", hybrid=hybrid, pipeline_pull=False)
+    workers = nixl_records.workers(records, config.parallel_config.tensor_parallel_size, "127.0.0.1", 5600)
     return settings, spec, workers

@@ -72,10 +72,12 @@ class _Fetch:
 class _CacheTable(Table):
     """A table that changes under its cache's lock, so that a boot that has left the table is never a hit."""
 
-    def __init__(self, client: Client, silence: float, cache: "PeerCache") -> None:
+    def __init__(
+        self, client: Client, silence: float, cache: "PeerCache", on_change: Callable[[Change], object] | None
+    ) -> None:
         self._cache = cache
         self._drops: list[_Peer] = []
-        super().__init__(client, silence=silence)
+        super().__init__(client, on_change=on_change, silence=silence)
 
     def _apply(self, event: Event) -> list[Change]:
         with self._cache._lock:
@@ -86,6 +88,7 @@ class _CacheTable(Table):
     def _after_event(self, event: Event | None, changes: list[Change]) -> None:
         drops, self._drops = self._drops, []
         self._cache._call_on_drop(drops)
+        super()._after_event(event, changes)
         self._cache._confirm_all(event)
 
 
@@ -94,7 +97,7 @@ class PeerCache:
 
     on_drop is called once for each peer that leaves the cache, after its last holder has let go. It runs on the
     watch's thread or on the caller's, with no lock held, and the lookup that fetches a successor waits for it.
-    close() does not call it. A forked child starts empty.
+    close() does not call it. on_change is the table's. A forked child starts empty.
     """
 
     def __init__(
@@ -104,6 +107,7 @@ class PeerCache:
         max_entries: int = 16384,
         max_bytes: int = 256 << 20,
         on_drop: Callable[[Drop], object] | None = None,
+        on_change: Callable[[Change], object] | None = None,
         silence: float = 12.0,
     ) -> None:
         if max_entries < 1 or max_bytes < 1:
@@ -115,7 +119,7 @@ class PeerCache:
         self._closed = False
         self._after_fork()
         with self._lock:  # keeps the watch's thread out until table is set
-            self.table: Table = _CacheTable(client, silence, self)
+            self.table: Table = _CacheTable(client, silence, self, on_change)
         _fork.track(self)
 
     def _after_fork(self) -> None:
@@ -182,11 +186,15 @@ class PeerCache:
         boot_id: str | None = None,
         version: str | None = None,
         wait: float = 0,
+        fetch: bool = True,
     ) -> Handshake:
-        """Caches Client.handshake."""
+        """Caches Client.handshake. With fetch false it never blocks, and a miss raises NotFound."""
         own, other = (producer, consumer) if asker == "producer" else (consumer, producer)
         key = (own, other, asker, pp, tp, pcp, peer_dp, peer_engine_id, boot_id, version)
-        return self._hit(key) or self._fetch(
+        hit: Handshake | None = self._hit(key)
+        if hit is None and not fetch:
+            raise NotFound("the handshake is not in this cache")
+        return hit or self._fetch(
             key,
             wait,
             lambda left: self._client.handshake(

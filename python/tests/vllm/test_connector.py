@@ -15,7 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import GET_META_
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
 
 import kvregistry
-from kvregistry.vllm._connector import _port_offset
+from kvregistry.plugins.vllm_config import _port_offset
 from kvregistry.vllm._hooks import UnsupportedVllm
 from registry_process import eventually
 
@@ -43,7 +43,7 @@ def start(env, client, monkeypatch):
 
 
 def table(engine):
-    return engine.executor.connector._guard.checker.table
+    return engine.executor.connector._guard.peers.watch.table
 
 
 def watched(engine, name):

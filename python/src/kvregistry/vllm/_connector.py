@@ -2,21 +2,20 @@
 
 import dataclasses
 import logging
-import os
-import sys
 import uuid
 from typing import Any
 
 import vllm
 
 from ..client import Client
-from . import _declaration, _hooks, _settings
+from ..plugins import log_through, nixl_records
+from ..plugins.hooks import Hooks, require
+from ..plugins.publisher import Publisher
+from . import _hooks
 from ._guard import Guard
-from ._publisher import Publisher
 
 try:
     import msgspec
-    from vllm import envs
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlConnector as StockConnector
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import (
         NixlAgentMetadata,
@@ -42,14 +41,14 @@ class NixlConnector(StockConnector):  # type: ignore[misc]
     """
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        _log_through_vllm()
+        log_through("vllm")
         _require(StockConnector, _hooks.CONNECTOR)
         _require(NixlHandshakePayload, _hooks.PAYLOAD)
         _require(NixlAgentMetadata, _hooks.AGENT_METADATA)
         _require(ReqMeta, _hooks.REQUEST)
         _require(RemoteMeta, _hooks.REMOTE)
         with _hooks.reading(vllm.__version__):
-            self._settings = _settings.read(vllm_config, os.environ, _port_offset(vllm_config.parallel_config))
+            self._settings = nixl_records.settings(vllm_config)
             self._hybrid = bool(kv_cache_config.has_mamba_layers)
         self._publisher: Publisher | None = None
         self._guard: Guard | None = None
@@ -80,7 +79,7 @@ class NixlConnector(StockConnector):  # type: ignore[misc]
             fields = msgspec.msgpack.decode(payload.agent_metadata_bytes) | {"engine_id": self.engine_id}
             renamed[stage, rank] = dataclasses.replace(payload, agent_metadata_bytes=msgspec.msgpack.encode(fields))
             records.append(
-                _declaration.Record(
+                nixl_records.Record(
                     stage=stage,
                     rank=rank,
                     compatibility_hash=payload.compatibility_hash,
@@ -101,62 +100,27 @@ class NixlConnector(StockConnector):  # type: ignore[misc]
             self._guard.close()
         super().shutdown()
 
-    def _publish(self, records: list[_declaration.Record]) -> None:
+    def _publish(self, records: list[nixl_records.Record]) -> None:
         scheduler, tp_size = self.connector_scheduler, self._config.parallel_config.tensor_parallel_size
-        workers = _declaration.workers(records, tp_size, scheduler.side_channel_host, scheduler.side_channel_port)
+        workers = nixl_records.workers(records, tp_size, scheduler.side_channel_host, scheduler.side_channel_port)
         if self._publisher is not None:
             self._publisher.registration.update(workers=workers)
             return
-        spec = _declaration.spec(
+        spec = nixl_records.spec(
             self._config,
             self._settings,
             records[0],
             version=vllm.__version__,
             hybrid=self._hybrid,
-            pp_partition=envs.VLLM_PP_LAYER_PARTITION,
             pipeline_pull=hasattr(NixlPullConnectorWorker, "_check_remote_pp_supported"),
         )
         self._publisher = Publisher(self._client, self._settings, spec, workers)
-        _log.info(
-            "kvregistry: registering %s as boot %s with engine id %s",
-            self._settings.name,
-            self._publisher.registration.boot_id,
-            self.engine_id,
-        )
 
     def _bind_device(self) -> None:
         if not self.connector_worker.use_host_buffer:
             current_platform.set_device(self.connector_worker.device_id)
 
 
-def _port_offset(parallel: Any) -> int:
-    """Returns the local DP rank under --data-parallel-multi-port-external-lb, which vLLM adds to --port, else 0.
-
-    vLLM clears that flag from each engine's configuration. Only the command line, which its processes inherit, has it.
-    """
-    if not parallel.data_parallel_external_lb or sys.argv[1:2] != ["serve"]:
-        return 0
-    # These load the whole API server, which other engines are spared.
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.entrypoints.launchers.dp_supervisor import infer_multi_port_external_lb_start_rank
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    parser = FlexibleArgumentParser()
-    ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-    args = parser.parse_args(sys.argv[1:])
-    if not args.data_parallel_multi_port_external_lb:
-        return 0
-    return int(parallel.data_parallel_index - infer_multi_port_external_lb_start_rank(args))
-
-
-def _require(target: object, hooks: _hooks.Hooks) -> None:
-    _hooks.require(vllm.__version__, target, hooks)
-
-
-def _log_through_vllm() -> None:
-    """vLLM configures only its own logger, which would leave ours without a format and silent below warnings."""
-    theirs = logging.getLogger("vllm")
-    if not logging.getLogger().handlers and all(isinstance(h, logging.NullHandler) for h in _log.handlers):
-        _log.setLevel(theirs.level)
-        for handler in theirs.handlers:
-            _log.addHandler(handler)
+def _require(target: object, hooks: Hooks) -> None:
+    with _hooks.reading(vllm.__version__):
+        require(target, hooks)

@@ -7,17 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ..client import Client
-from ._peer_checker import PeerChecker
-from ._settings import Settings
+from ..plugins.peers import Gone, PeerRefused, Peers
+from ..plugins.settings import Settings
 
 _log = logging.getLogger("kvregistry")
 
 # The engine's loop reaches the worker's peers through these. The last two came with sleep mode, in vLLM 0.33.
 _STEPS = ("start_load_kv", "get_transfer_results", "unregister_kv_caches", "restore_kv_caches")
-
-
-class PeerRefused(RuntimeError):
-    """Fails a handshake, which vLLM turns into a failed KV load for each request that waits for it."""
 
 
 class Guard:
@@ -34,7 +30,7 @@ class Guard:
         self._lock = threading.RLock()
         self._pending_drops: dict[str, str] = {}
         self._closed = False
-        self.checker = PeerChecker(client, settings, self._gone)
+        self.peers = Peers(settings, side="consumer", by="engine_id", drop=self._gone, unique_keys=True, client=client)
 
         self._stock_handshake, worker._nixl_handshake = worker._nixl_handshake, self._handshake
         self._stock_read, worker._read_blocks_for_req = worker._read_blocks_for_req, self._read
@@ -46,21 +42,20 @@ class Guard:
         """Leaves the worker alone from here on, so that it can shut down."""
         with self._lock:
             self._closed = True
-        self.checker.close()
+        self.peers.close()
 
     def _handshake(
         self, host: str, port: int, remote_tp_size: int, expected_engine_id: str, *args: Any, **kwargs: Any
     ) -> Any:
         # vLLM runs this on its handshake thread.
-        why = self.checker.refusal(expected_engine_id)
-        if why:
-            raise PeerRefused(f"kvregistry refuses peer {expected_engine_id}: {why}")
+        self.peers.fetch(expected_engine_id)
         return self._stock_handshake(host, port, remote_tp_size, expected_engine_id, *args, **kwargs)
 
     def _read(self, req_id: str, meta: Any, *args: Any, **kwargs: Any) -> Any:
-        why = self.checker.ended(meta.remote.engine_id)
-        if why:
-            _log.warning("kvregistry refuses peer %s for request %s: %s", meta.remote.engine_id, req_id, why)
+        try:
+            self.peers.check(meta.remote.engine_id)
+        except PeerRefused as refusal:
+            _log.warning("request %s fails: %s", req_id, refusal)
             self._worker._failed_recv_reqs.put(req_id)
             return None
         return self._stock_read(req_id, meta, *args, **kwargs)
@@ -71,8 +66,8 @@ class Guard:
             self._drop_unused()
             return result
 
-    def _gone(self, engine_id: str, why: str) -> None:
-        worker = self._worker
+    def _gone(self, gone: Gone) -> None:
+        worker, engine_id, why = self._worker, gone.key, gone.why
         with self._lock:
             with worker._handshake_lock:
                 if engine_id not in worker._remote_agents and engine_id not in worker._handshake_futures:

@@ -1,21 +1,11 @@
-"""The parts of vLLM that the connector relies on, most of them private, and the check that they are there."""
+"""The parts of vLLM that the connector relies on, most of them private."""
 
 import contextlib
-import inspect
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+
+from ..plugins.hooks import Hooks, HooksDiffer
 
 TESTED = ("0.32", "0.33", "0.34", "0.35")
-
-
-@dataclass(frozen=True)
-class Hooks:
-    """What one of vLLM's objects must have."""
-
-    methods: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """The leading parameters of each. Any that follow are passed on untouched."""
-    attributes: tuple[str, ...] = ()
-
 
 CONNECTOR = Hooks(methods={"set_xfer_handshake_metadata_pp_aware": ("metadata",), "shutdown": ()})
 SCHEDULER = Hooks(attributes=("engine_id", "side_channel_host", "side_channel_port"))
@@ -61,28 +51,9 @@ def reading(version: str) -> Iterator[None]:
     """Wraps start-up code that reads vLLM's configuration, where an absent field means a vLLM that does not fit."""
     try:
         yield
-    except AttributeError as error:
+    except (AttributeError, HooksDiffer) as error:
         raise UnsupportedVllm(version, str(error)) from error
 
 
 def is_tested(version: str) -> bool:
     return ".".join(version.split(".")[:2]) in TESTED
-
-
-def require(version: str, target: object, hooks: Hooks) -> None:
-    """Raises UnsupportedVllm with every way in which an object, or a class's methods or fields, differ."""
-    owner = target.__name__ if isinstance(target, type) else type(target).__name__
-    fields = getattr(target, "__dataclass_fields__", ())
-    problems = [
-        f"{owner}.{name} is missing" for name in hooks.attributes if not hasattr(target, name) and name not in fields
-    ]
-    for name, wanted in hooks.methods.items():
-        method = getattr(target, name, None)
-        if not callable(method):
-            problems.append(f"{owner}.{name}() is missing")
-            continue
-        taken = tuple(p for p in inspect.signature(method).parameters if p != "self")
-        if taken[: len(wanted)] != wanted:
-            problems.append(f"{owner}.{name} takes ({', '.join(taken)}), not ({', '.join(wanted)})")
-    if problems:
-        raise UnsupportedVllm(version, "; ".join(problems))

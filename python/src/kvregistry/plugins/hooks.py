@@ -1,0 +1,65 @@
+"""Checks the private parts of an engine that a plug-in relies on, and leaves the engine as stock if they differ."""
+
+import contextlib
+import inspect
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from . import publisher, settings
+
+_log = logging.getLogger("kvregistry")
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """What one of the engine's classes, objects or modules must have."""
+
+    methods: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The leading parameters of each. Any that follow are passed on untouched."""
+    attributes: tuple[str, ...] = ()
+
+
+class HooksDiffer(RuntimeError):
+    """The installed engine lacks something that a plug-in relies on."""
+
+
+def require(target: object, hooks: Hooks) -> None:
+    """Raises HooksDiffer with every way in which an object, or a class's methods or fields, differ."""
+    owner = getattr(target, "__name__", type(target).__name__)
+    fields = getattr(target, "__dataclass_fields__", ())
+    problems = [
+        f"{owner}.{name} is missing" for name in hooks.attributes if not hasattr(target, name) and name not in fields
+    ]
+    for name, wanted in hooks.methods.items():
+        method = getattr(target, name, None)
+        if not callable(method):
+            problems.append(f"{owner}.{name}() is missing")
+            continue
+        taken = tuple(p for p in inspect.signature(method).parameters if p != "self")
+        if taken[: len(wanted)] != wanted:
+            problems.append(f"{owner}.{name} takes ({', '.join(taken)}), not ({', '.join(wanted)})")
+    if problems:
+        raise HooksDiffer("; ".join(problems))
+
+
+@contextlib.contextmanager
+def or_stock(what: str) -> Iterator[None]:
+    """Wraps a plug-in's start-up code. Any exception ends the block, but not the engine, which then runs as stock.
+
+    what names the connector and the engine's version. The cause goes to the log, and into the engine's warnings in
+    the registry. Check all hooks and settings before changing anything, since nothing is undone. Keep calls to the
+    engine's own start-up outside the block, so that its errors still stop it.
+    """
+    try:
+        yield
+    except Exception as error:
+        text = f"kvregistry's plug-in is off, and {what} runs as stock: {error}"
+        _log.warning("%s", text, exc_info=not isinstance(error, HooksDiffer | ValueError))
+        # The setting that was wrong must not also stop its report.
+        names = {key: os.environ.get(key, "") for key in ("KVREGISTRY_NAME", "KVREGISTRY_ENDPOINT")}
+        try:
+            publisher.warn(settings.read(names, role=""), text)
+        except Exception as failure:
+            _log.warning("the registry is not told of that: %s", failure)

@@ -1,0 +1,318 @@
+"""Gives a worker its peers' addresses, refuses those that are dead or incompatible, and drops those that have ended."""
+
+import contextlib
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from .._fleet import ended_for_good
+from ..client import Client
+from ..engine import Rank, Spec, Summary
+from ..errors import Down, Incompatible, NotFound, RegistryError, Superseded
+from ..pairing import failures
+from ..replies import LinkedWorker
+from .ahead import Ahead, Job
+from .settings import Settings
+from .watch import Gone, PeerWatch, Target, address, describe_end
+
+__all__ = ["Gone", "Peer", "PeerRefused", "Peers", "address"]
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+_log = logging.getLogger("kvregistry")
+
+# A connector may have one handshake thread for all peers, so a registry that hangs must not hold it for long.
+_TIMEOUT = 2.0
+_ASK_AGAIN_SECONDS = 5.0
+_MAX_NOTES = 4096
+_FIRST_RANK = Rank()
+
+
+class PeerRefused(RuntimeError):
+    """The peer is dead or incompatible. Fail the request with this text, and leave the engine running."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    """One DP rank of a live boot."""
+
+    key: str
+    engine: Summary
+    dp: int
+    workers: tuple[LinkedWorker, ...]
+    """Those that the asking rank is linked to, each with its host, ports, KV base addresses and payload."""
+
+
+@dataclass(eq=False)
+class _Holds:
+    """The transfers under way with the boot that a key named when they began."""
+
+    count: int = 0
+    gone: list[Gone] = field(default_factory=list)
+
+
+class Peers:
+    """One worker's view of its peers. Only fetch() and close() may wait for the registry.
+
+    side is this worker's part in a transfer, and rank its place in its engine. by says what the connector's keys are:
+
+        "engine_id"    the engine id of one of the peer's DP ranks
+        "bootstrap"    address(host, port) of the peer's bootstrap server. The request then gives the DP rank
+        a port's name  address(host, port) of that port, such as "rpc", on any of the peer's ranks
+
+    drop(gone) must forget a key, and do nothing for one that the connector does not hold. It is called once the key's
+    holds are released, on the watch's thread or the last holder's. Of the keys of a port's name it gets those of each
+    DP rank's first worker, and those of every Peer that was handed out.
+
+    connect(peer) must do the connector's handshake, and raise if that fails, to be tried again later. It is called on
+    a background thread, within the settings' bounds, for each DP rank of each compatible peer that is ready or about
+    to be. It never runs before the drop of the key's last boot. Without it, the addresses are only fetched ahead.
+
+    spec is this engine's, and lets incompatible peers be refused before its own registration has arrived.
+    unique_keys says that no later boot has the same key. Other keys are refused as dead only while the watch is
+    current, since a successor that it has not seen may have them. Both callbacks can run before this returns.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        side: Literal["consumer", "producer"],
+        by: str,
+        drop: Callable[[Gone], object],
+        connect: Callable[[Peer], object] | None = None,
+        rank: Rank = _FIRST_RANK,
+        spec: Spec | None = None,
+        unique_keys: bool = False,
+        client: Client | None = None,
+    ) -> None:
+        self._settings, self._side, self._by, self._rank = settings, side, by, rank
+        self._drop, self._connect = drop, connect
+        self._spec, self._unique_keys = spec, unique_keys
+        self._client = client or Client(timeout=_TIMEOUT)
+        self._lock = threading.Lock()
+        self._holds: dict[str, _Holds] = {}
+        self._undropped: dict[str, int] = {}
+        self._verdicts: dict[str, tuple[Spec, Summary, str]] = {}
+        self._asked: dict[Hashable, float] = {}
+        self._warned: dict[str, str] = {}
+        self._ahead = Ahead(self._wanted, settings.connect_ahead, settings.connect_concurrency)
+        self.watch = PeerWatch(self._client, by, self._gone, self._ahead.refresh)
+        self._ahead.start()
+
+    def close(self) -> None:
+        self._ahead.close()
+        self.watch.close()
+        self._client.close()
+
+    def check(self, key: str) -> None:
+        """Raises PeerRefused for a peer that is known to be dead or incompatible. It is cheap enough for each request.
+
+        A peer whose lease has expired is not refused, as it may only be cut off from the registry.
+        """
+        target = self.watch.find(key)
+        if target is not None:
+            self._refuse(key, self._incompatibility(target.engine))
+        elif self._unique_keys or self.watch.table.settled:
+            self._refuse(key, self.watch.ended(key))
+
+    def get(self, key: str, dp: int | None = None) -> Peer | None:
+        """Checks a peer and returns it from the cache. None means: use the stock side channel.
+
+        It is for the engine's loop. A miss is fetched in the background, for a later call. dp is the peer's own DP
+        rank, and is needed only with a bootstrap address.
+        """
+        self.check(key)
+        target = self.watch.find(key)
+        if target is not None:
+            with contextlib.suppress(NotFound):
+                return self._peer(key, target, dp, fetch=False)
+        now = time.monotonic()
+        if now >= self._asked.get((key, dp), now):
+            _note(self._asked, (key, dp), now + _ASK_AGAIN_SECONDS)
+            self._ahead.submit((key, dp), functools.partial(self._prefetch, key, dp))
+        return None
+
+    def fetch(self, key: str, dp: int | None = None) -> Peer | None:
+        """Does what get does, but waits for a miss: up to 2 s for each of the registry's URLs, unless it is known
+        to be away. It is for a connector's handshake thread.
+        """
+        self.check(key)
+        away = self.watch.table.error is not None
+        try:
+            target = self.watch.find(key) or (None if away else self._resolve(key))
+            if target is not None:
+                self._refuse(key, self._incompatibility(target.engine))
+                return self._peer(key, target, dp, fetch=not away)
+        except (Superseded, Down) as error:
+            if self._unique_keys and (isinstance(error, Superseded) or ended_for_good(error)):
+                self.watch.note_ended(key, "", str(error))
+                self._refuse(key, str(error))
+        except (NotFound, Incompatible):
+            pass  # No known failure was found, and the engine's own handshake is the judge of the rest.
+        except RegistryError as error:
+            _log.warning("kvregistry has no answer on peer %s, so the side channel is used: %s", key, error)
+        self.check(key)
+        return None
+
+    def hold(self, key: str) -> Callable[[], None]:
+        """Marks a transfer as under way, and returns the function that ends it. The key's drop waits for that."""
+        with self._lock:
+            holds = self._holds.setdefault(key, _Holds())
+            holds.count += 1
+        holding = [holds]
+
+        def release() -> None:
+            with self._lock:
+                if not holding:
+                    return
+                holding.pop().count -= 1
+                if holds.count:
+                    return
+                if self._holds.get(key) is holds:
+                    del self._holds[key]
+            for gone in holds.gone:
+                self._call_drop(gone)
+
+        return release
+
+    def _gone(self, gone: Gone) -> None:
+        with self._lock:
+            self._undropped[gone.key] = self._undropped.get(gone.key, 0) + 1
+            # Later holds are a successor's, and must not put the drop off for ever.
+            holds = self._holds.pop(gone.key, None)
+            if holds is not None:
+                holds.gone.append(gone)
+                return
+        self._call_drop(gone)
+
+    def _call_drop(self, gone: Gone) -> None:
+        try:
+            self._drop(gone)
+        except Exception:
+            _log.exception("kvregistry could not drop peer %s", gone.key)
+        with self._lock:
+            self._undropped[gone.key] -= 1
+            if not self._undropped[gone.key]:
+                del self._undropped[gone.key]
+        self._ahead.refresh()
+
+    def _refuse(self, key: str, why: str | None) -> None:
+        if not why:
+            return
+        if self._settings.refuse:
+            raise PeerRefused(f"kvregistry refuses peer {key}: {why}")
+        if self._warned.get(key) != why:
+            _note(self._warned, key, why)
+            _log.warning("kvregistry would refuse peer %s, but KVREGISTRY_REFUSALS is warn: %s", key, why)
+
+    def _incompatibility(self, peer: Summary) -> str:
+        own = self._spec or self._registered()
+        if own is None or peer.provisional or not self._settings.enforce_compatibility:
+            return ""
+        known = self._verdicts.get(peer.name)
+        if known is None or known[0] is not own or known[1] is not peer:
+            reasons = failures(peer, own) if self._side == "consumer" else failures(own, peer)
+            details = "; ".join(f"{reason.code}: {reason.detail}" for reason in reasons)
+            known = (own, peer, details and f"{peer.name} is incompatible: {details}")
+            _note(self._verdicts, peer.name, known)
+        return known[2]
+
+    def _registered(self) -> Summary | None:
+        own = self.watch.table.get(self._settings.name)
+        return None if own is None or own.provisional else own
+
+    def _resolve(self, key: str) -> Target | None:
+        """Asks for a key that the watch does not know: a new one, an earlier boot's, or that of a later rank."""
+        by_id = self._by == "engine_id"
+        listing = self._client.engines(state="all", engine_id=key if by_id else None, address=None if by_id else key)
+        engines = sorted(listing.engines, key=lambda engine: (engine.state != "down", engine.generation))
+        if not engines:
+            if by_id:  # Only this route looks into the history, and raises Superseded.
+                own = self._settings.name
+                producer, consumer = (None, own) if self._side == "consumer" else (own, None)
+                self._client.handshake(producer=producer, consumer=consumer, asker=self._side, peer_engine_id=key)
+            return None
+        engine = engines[-1]
+        if engine.state == "down":
+            if ended_for_good(engine):
+                self.watch.note_ended(key, engine.name, describe_end(engine, engine.reason))
+            return None
+        keys = self.watch.keys(engine)
+        if key not in keys and not engine.workerless:
+            workers = self.watch.cache.lookup(engine.name, boot_id=engine.boot_id).workers
+            self.watch.learn(engine, workers)
+            keys = self.watch.keys(engine, workers)
+        return Target(engine, keys[key]) if key in keys else None
+
+    def _peer(self, key: str, target: Target, dp: int | None, fetch: bool) -> Peer | None:
+        engine = target.engine
+        dp = target.dp if target.dp is not None else 0 if engine.parallel.dp == 1 else dp
+        if dp is None or engine.workerless:
+            return None
+        own, consumes = self._settings.name, self._side == "consumer"
+        reply = self.watch.cache.handshake(
+            producer=engine.name if consumes else own,
+            consumer=own if consumes else engine.name,
+            asker=self._side,
+            pp=self._rank.pp,
+            tp=self._rank.tp,
+            pcp=self._rank.pcp,
+            peer_dp=dp,
+            boot_id=engine.boot_id,
+            fetch=fetch,
+        )
+        if fetch:
+            self.watch.learn(reply.engine, reply.workers)
+        return Peer(key, reply.engine, dp, reply.workers)
+
+    def _prefetch(self, key: str, dp: int | None) -> None:
+        with contextlib.suppress(PeerRefused):
+            self.fetch(key, dp)
+
+    def _wanted(self) -> dict[Hashable, Job]:
+        if self._registered() is None:  # The registry plans a handshake from both specs.
+            return {}
+        role = "prefill" if self._side == "consumer" else "decode"
+        jobs: dict[Hashable, Job] = {}
+        for key, target in self.watch.targets().items():
+            engine = target.engine
+            if engine.role not in (role, "both") or engine.name == self._settings.name or engine.workerless:
+                continue
+            # Routers hear of readiness when we do, so the handshake is ahead only if it begins while the peer starts.
+            if engine.state != "ready" and (engine.state != "unready" or engine.reason not in ("", "starting")):
+                continue
+            if key in self._undropped or key not in self.watch.keys(engine) or self._incompatibility(engine):
+                continue
+            for dp in range(engine.parallel.dp) if target.dp is None else [target.dp]:
+                jobs[target.claim, dp] = functools.partial(self._connect_ahead, key, target, dp)
+        return jobs
+
+    def _connect_ahead(self, key: str, target: Target, dp: int) -> None:
+        release = self.hold(key)
+        try:
+            now = self.watch.find(key)
+            if now is None or now.claim is not target.claim:
+                return
+            peer = self._peer(key, target, dp, fetch=True)
+            if peer is not None and self._connect is not None:
+                self._connect(peer)
+                _log.info("kvregistry connected ahead to peer %s of %s", key, target.engine.name)
+        except Incompatible:
+            pass  # The registry has no plan for a layout that upstream may still accept.
+        except Exception as error:
+            raise RuntimeError(f"peer {key} of {target.engine.name}: {error}") from error
+        finally:
+            release()
+
+
+def _note(notes: dict[K, V], key: K, value: V) -> None:
+    """Keeps notes that are cheap to make again within a bound."""
+    if len(notes) >= _MAX_NOTES:
+        notes.clear()
+    notes[key] = value

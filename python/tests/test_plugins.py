@@ -1,0 +1,232 @@
+"""The base that all plug-ins share, against a real registry."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import threading
+import uuid
+
+import pytest
+
+import kvregistry
+from kvregistry import HostPort, Invalid, Rank, plugins
+from kvregistry.plugins import hooks, settings
+from kvregistry.plugins.peers import PeerRefused, Peers
+from kvregistry.plugins.publisher import Publisher
+from kvregistry.plugins.watch import PeerWatch
+from registry_process import SOURCE, eventually
+from samples import Boot, spec, worker
+
+BOOTSTRAP = {"bootstrap": HostPort("192.0.2.10", 8998)}
+
+
+class Connector:
+    """Stands in for a connector of the engine named "own", and records what it is told."""
+
+    def __init__(self, client, side="consumer", by="engine_id", connect=None, tp=1, unique_keys=False, **given):
+        role = "decode" if side == "consumer" else "prefill"
+        Boot(client, "own", role=role, tp=tp)
+        self.dropped, self.connected = [], []
+        self.peers = Peers(
+            settings.Settings(name="own", role=role, **given),
+            side=side,
+            by=by,
+            rank=Rank(tp=tp - 1),
+            drop=self.dropped.append,
+            connect=connect or self.connected.append,
+            unique_keys=unique_keys,
+            client=client,
+        )
+        self.peers.watch.table.wait(lambda: self.peers.watch.table.settled, timeout=60)
+
+    def sees(self, key):
+        return eventually(lambda: self.peers.watch.find(key))
+
+
+@pytest.fixture
+def connector():
+    made = []
+    yield lambda *args, **options: made.append(Connector(*args, **options)) or made[-1]
+    for each in made:
+        each.peers.close()
+
+
+@pytest.mark.parametrize("switch", ["", "off", "yes"])
+def test_the_entry_point_imports_nothing_more_unless_it_is_asked_for(switch):
+    code = (
+        "import sys, kvregistry.plugins.vllm as entry; before = set(sys.modules); entry.register(); "
+        "assert set(sys.modules) == before and 'kvregistry.plugins.peers' not in before"
+    )
+    env = {"PYTHONPATH": str(SOURCE), "KVREGISTRY_PLUGINS": switch}
+    subprocess.run([sys.executable, "-c", code], env=env, check=True)
+
+
+def test_the_first_process_makes_the_boot_id_that_no_agent_gave(monkeypatch):
+    monkeypatch.setenv("KVREGISTRY_PLUGINS", "On")
+    monkeypatch.setenv("KVREGISTRY_BOOT_ID", "")
+    assert plugins.activate()
+    made = uuid.UUID(os.environ["KVREGISTRY_BOOT_ID"])
+    assert plugins.activate()
+    assert os.environ["KVREGISTRY_BOOT_ID"] == str(made)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"), [("REFUSALS", "no"), ("CONNECT_AHEAD", "-1"), ("CONNECT_CONCURRENCY", "0")]
+)
+def test_a_wrong_setting_is_named(variable, value):
+    with pytest.raises(Invalid, match=f"KVREGISTRY_{variable} is '{value}'"):
+        settings.read({"KVREGISTRY_NAME": "p", f"KVREGISTRY_{variable}": value}, "prefill")
+
+
+def test_hooks_that_differ_become_a_warning_and_leave_the_spec_to_the_agent(client, env, monkeypatch, caplog):
+    boot_id = str(uuid.uuid4())
+    for key, value in (env | {"KVREGISTRY_NAME": "p", "KVREGISTRY_BOOT_ID": boot_id}).items():
+        monkeypatch.setenv(key, value)
+    at_exit = []
+    monkeypatch.setattr("atexit.register", at_exit.append)
+    with hooks.or_stock("Example 9.0"):
+        hooks.require(object(), hooks.Hooks(attributes=tuple(f"field_{i}" for i in range(40))))
+    (warning,) = eventually(lambda: client.engines().engines)[0].warnings
+    assert "Example 9.0 runs as stock: object.field_0 is missing" in warning
+    assert warning in caplog.text
+
+    engine = client.register("p", spec(workerless=True), boot_id=boot_id, lease=str(uuid.uuid4())).engine
+    assert (engine.state, engine.warnings) == ("ready", (warning,))
+    at_exit.pop()()
+
+
+def test_ranks_that_publish_for_themselves_make_one_engine(client, monkeypatch):
+    monkeypatch.setenv("KVREGISTRY_BOOT_ID", str(uuid.uuid4()))
+    given = settings.Settings(name="p", role="prefill")
+    ranks = [Publisher(client, given, spec(tp=2), [worker(0x1000 + tp, tp)]) for tp in range(2)]
+    assert [w.kv_base_addrs for w in client.lookup("p", wait=30).workers] == [(0x1000,), (0x1001,)]
+    for rank in ranks:
+        rank.close()
+    assert client.engine("p").reason == "stopped"
+
+
+def test_a_miss_is_fetched_in_the_background_and_has_the_askers_share(client, connector):
+    d = connector(client, tp=2, connect_ahead=0)
+    key = Boot(client, "p", tp=4, dp=2).engine_id(dp=1)
+    assert d.peers.get(key) is None
+    peer = eventually(lambda: d.peers.get(key))
+    assert [(w.rank, w.kv_base_addrs) for w in peer.workers] == [(Rank(dp=1, tp=t), (0x1000 + t,)) for t in (2, 3)]
+    assert (d.peers.fetch("unknown"), d.connected) == (None, [])
+
+
+def test_a_bootstrap_address_takes_the_dp_rank_from_the_caller_and_passes_to_a_successor(client, connector):
+    d, key = connector(client, by="bootstrap"), "192.0.2.10:8998"
+    old = Boot(client, "p", dp=2, **BOOTSTRAP)
+    assert d.peers.fetch(key, dp=1).workers[0].rank == Rank(dp=1)
+    assert d.peers.fetch(key) is None
+    eventually(lambda: sorted(peer.dp for peer in d.connected) == [0, 1])
+    old.stop("crashed")
+    assert eventually(lambda: d.dropped)[0].for_good
+    with pytest.raises(PeerRefused, match=f"{key}: crashed: boot {old.id} of p"):
+        d.peers.check(key)
+    Boot(client, "p", 0x2000, **BOOTSTRAP)
+    d.sees(key)
+    assert d.peers.fetch(key).workers[0].kv_base_addrs == (0x2000,)
+
+
+def test_a_producer_knows_any_rank_of_a_consumer_by_its_port(client, connector):
+    p = connector(client, side="producer", by="rpc", connect_ahead=0)
+    workers = [dataclasses.replace(worker(0x1000 + tp, tp), ports={"rpc": 7000 + tp}) for tp in range(2)]
+    lease = str(uuid.uuid4())
+    client.register("d", spec("decode", tp=2), workers, boot_id=str(uuid.uuid4()), lease=lease, ttl=300)
+    p.sees("192.0.2.10:7000")
+    assert len(p.peers.fetch("192.0.2.10:7001").workers) == 2
+    client.release(lease)
+    eventually(lambda: [gone.key for gone in p.dropped] == ["192.0.2.10:7000", "192.0.2.10:7001"])
+
+
+@pytest.mark.parametrize("refuse", [True, False])
+def test_an_incompatible_peer_is_refused_without_the_network_or_only_logged(client, connector, caplog, refuse):
+    d = connector(client, refuse=refuse)
+    key = Boot(client, "p", revision="b968826").engine_id()
+    d.sees(key)
+    if refuse:
+        with pytest.raises(PeerRefused, match=r"p is incompatible: model_mismatch.*b968826"):
+            d.peers.check(key)
+    else:
+        assert (d.peers.get(key), d.peers.fetch(key)) == (None, None)
+        assert caplog.text.count("b968826") == 1
+    good = Boot(client, "q").engine_id()
+    assert [peer.key for peer in eventually(lambda: d.connected)] == [good]
+
+
+def test_a_drop_waits_for_transfers_and_the_successors_handshake_for_the_drop(client, connector):
+    d, key = connector(client, by="bootstrap"), "192.0.2.10:8998"
+    Boot(client, "p", **BOOTSTRAP)
+    eventually(lambda: d.connected)
+    release = d.peers.hold(key)
+    new = Boot(client, "p", **BOOTSTRAP)
+    eventually(lambda: d.sees(key).engine.boot_id == new.id)
+    d.peers.hold(key)
+    assert (d.dropped, len(d.connected)) == ([], 1)
+    release()
+    release()
+    eventually(lambda: d.connected[-1].engine.boot_id == new.id)
+    assert len(d.dropped) == 1
+
+
+def test_memory_that_is_registered_again_is_dropped_and_connected_again(client, connector):
+    d, p = connector(client), Boot(client, "p")
+    eventually(lambda: d.connected)
+    p.publish(0x2000)
+    eventually(lambda: d.connected[-1].workers[0].kv_base_addrs == (0x2000,))
+    assert [gone.for_good for gone in d.dropped] == [False]
+
+
+def test_connecting_ahead_is_bounded_in_number_and_concurrency(client, connector):
+    entered, go = [], threading.Event()
+    d = connector(client, connect=lambda peer: (entered.append(peer.engine.name), go.wait(60)), connect_ahead=3)
+    boots = {name: Boot(client, name) for name in "abcde"}
+    d.sees(boots["e"].engine_id())
+    eventually(lambda: len(entered) == 2)
+    assert d.peers.fetch(boots["e"].engine_id()) and len(entered) == 2
+    go.set()
+    eventually(lambda: len(entered) == 3)
+    assert d.peers.fetch(boots["d"].engine_id()) and len(entered) == 3
+    boots[entered[0]].stop()
+    eventually(lambda: len(entered) == 4)
+
+
+def test_a_handshake_ahead_that_fails_is_tried_again(client, connector, caplog):
+    tries = []
+    connector(client, connect=lambda peer: (tries.append(peer), 1 / (len(tries) - 1)))
+    Boot(client, "p")
+    eventually(lambda: len(tries) == 2)
+    assert "of p: division by zero" in caplog.text
+
+
+@pytest.mark.parametrize("unique_keys", [True, False])
+def test_with_the_registry_away_the_cache_answers_and_only_unique_keys_stay_refused(
+    own_registry, connector, unique_keys
+):
+    client = kvregistry.Client(own_registry.url, timeout=30)
+    d = connector(client, unique_keys=unique_keys)
+    old, new = Boot(client, "p"), Boot(client, "p")
+    eventually(lambda: new.engine_id() in [peer.key for peer in d.connected])
+    own_registry.kill()
+    eventually(lambda: d.peers.watch.table.error)
+    assert d.peers.fetch(new.engine_id()).engine.boot_id == new.id
+    assert d.peers.fetch("unknown") is None
+    if unique_keys:
+        with pytest.raises(PeerRefused, match="superseded"):
+            d.peers.get(old.engine_id())
+    else:
+        assert d.peers.get(old.engine_id()) is None
+
+
+def test_only_the_last_ended_keys_are_remembered(client):
+    gone = []
+    watch = PeerWatch(client, "engine_id", gone.append, lambda: None, remember=2)
+    try:
+        watch.table.wait(timeout=60)
+        keys = [Boot(client, "p").engine_id() for _ in range(5)]
+        eventually(lambda: len(gone) == 4)
+        assert [key for key in keys if watch.ended(key)] == keys[2:4]
+    finally:
+        watch.close()
