@@ -71,6 +71,8 @@ type Config struct {
 	engine   *learn.Engine
 	warnings []string
 	logged   map[string]bool
+	// plugins says that a plug-in in the engine may register its spec and ranks.
+	plugins bool
 }
 
 func (c *Config) isSidecar() bool { return len(c.Command) == 0 }
@@ -82,6 +84,11 @@ func (c *Config) selfRegisters() bool {
 
 // hasSpec reports whether the operator gave enough to register the engine.
 func (c *Config) hasSpec() bool { return c.Spec.Role != "" && c.Spec.Model.Name != "" }
+
+// givesMoreThanLabels reports whether the operator gave any of the spec but the endpoint and labels.
+func (c *Config) givesMoreThanLabels() bool {
+	return !reflect.DeepEqual(c.Spec, engine.Spec{Endpoint: c.Spec.Endpoint, Labels: c.Spec.Labels})
+}
 
 // isLiteral reports whether the spec is registered just as it was given. Other
 // processes may register ranks under such a spec, and must send the same one.
@@ -119,7 +126,8 @@ func (c *Config) Prepare() error {
 	}
 	c.logged = map[string]bool{}
 	for _, step := range []func() error{
-		c.readCommand, c.prepareBoot, c.prepareEndpoint, c.prepareGiven, c.prepareName, c.prepareHealth, c.checkSpec, c.prepareEnv,
+		c.readCommand, c.prepareBoot, c.prepareEndpoint, c.prepareGiven, c.prepareName, c.prepareHealth, c.checkSpec,
+		c.preparePlugins, c.prepareEnv,
 	} {
 		if err := step(); err != nil {
 			return err
@@ -186,7 +194,7 @@ func (c *Config) prepareName() error {
 
 func (c *Config) prepareEnv() error {
 	c.Env = append(c.Env, c.engine.Env(&c.Spec)...)
-	if len(c.Spec.Labels) == 0 || !c.selfRegisters() {
+	if len(c.Spec.Labels) == 0 || !c.selfRegisters() && !c.plugins {
 		return nil
 	}
 	labels, err := json.Marshal(c.Spec.Labels)
@@ -269,7 +277,7 @@ func (c *Config) checkSpec() error {
 	if err != nil {
 		return err
 	}
-	beyondLabels := !reflect.DeepEqual(c.Spec, engine.Spec{Endpoint: c.Spec.Endpoint, Labels: c.Spec.Labels})
+	beyondLabels := c.givesMoreThanLabels()
 	switch {
 	case c.engine.Registrar == learn.Itself && beyondLabels:
 		c.warnings = append(c.warnings, "kvregistry's connector registers this engine, so of the given spec only the endpoint and the labels count")

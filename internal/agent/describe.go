@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/agent/learn"
@@ -26,6 +27,8 @@ type description struct {
 	restarted bool
 	// switched means that the running engine now has another spec, as after a switch of role.
 	switched bool
+	// learned means that the agent could register the spec, if no plug-in does.
+	learned bool
 }
 
 // askTries is how often a healthy engine may fail to answer, before it is registered with what is known.
@@ -50,13 +53,21 @@ type describer struct {
 
 	// fixed is the first spec that was not provisional.
 	fixed *draft
+	// The spec stays provisional unless registrar is byAgent.
+	registrar registrar
+	// warnings hold for this boot alone.
+	warnings []string
 }
 
 func newDescriber(c *Config, log *changeLog) *describer {
-	return &describer{
+	d := &describer{
 		config: c, log: log, engine: c.engine, asked: !c.canAsk(),
 		server: learn.Server{Client: newProbeClient(), Endpoint: c.Spec.Endpoint, APIKey: c.APIKey},
 	}
+	if c.plugins {
+		d.registrar = undecided
+	}
+	return d
 }
 
 // describe asks the engine. healthy says whether it has just passed a health check.
@@ -70,10 +81,11 @@ func (d *describer) describe(ctx context.Context, healthy bool) description {
 		return description{body: d.known(), switched: true}
 	}
 	// A bootstrap server that was not named may be another engine's, until ours has started.
-	if d.asked || d.config.Mirror != "" {
+	if d.asked && d.registrar == byAgent || d.config.Mirror != "" {
 		d.readMirror(ctx, &found)
 	}
-	found.body = d.known()
+	now, _ := d.draft()
+	found.body, found.learned = d.known(), d.asked && now.isWhole() && d.config.canAsk()
 	return found
 }
 
@@ -148,7 +160,10 @@ func (d *describer) known() engine.Registration {
 	problem = cmp.Or(problem, err)
 	d.log.change("publishing no ranks", "", problem)
 
-	warnings := slices.Concat(d.config.warnings, now.warnings)
+	warnings := slices.Concat(d.config.warnings, d.warnings, now.warnings)
+	if d.registrar == byPlugins {
+		warnings = slices.DeleteFunc(warnings, func(w string) bool { return strings.HasPrefix(w, learn.NoRanks) })
+	}
 	if d.askErr != nil {
 		warnings = append(warnings, d.askErr.Error())
 	}
@@ -193,7 +208,7 @@ func (d *describer) isFinal(now *draft) bool {
 	switch {
 	case d.fixed != nil:
 		return true
-	case !now.isWhole() || c.engine.Registrar == learn.Itself:
+	case !now.isWhole() || c.engine.Registrar == learn.Itself || d.registrar != byAgent:
 		return false
 	case c.isLiteral():
 		return true

@@ -20,12 +20,15 @@ type search struct {
 	client *client.Client
 	log    *changeLog
 	found  []engine.Summary
-	due    time.Time
-	pause  time.Duration
+	// latest has the live registrations of the last answer, and failedAt is when there last was no answer.
+	latest   []engine.Summary
+	failedAt time.Time
+	due      time.Time
+	pause    time.Duration
 }
 
-// next returns the registrations that are new. Once the engine serves and some are known, it asks ever more rarely.
-func (s *search) next(ctx context.Context, bootID string, serving bool) (fresh []engine.Summary) {
+// next returns the registrations that are new. Unless it is eager, it asks ever more rarely once some are known.
+func (s *search) next(ctx context.Context, bootID string, eager bool) (fresh []engine.Summary) {
 	if time.Now().Before(s.due) {
 		return nil
 	}
@@ -36,11 +39,14 @@ func (s *search) next(ctx context.Context, bootID string, serving bool) (fresh [
 		s.log.change("cannot look for the engine's own registration", "", err)
 	}
 	if err == nil {
-		fresh = slices.DeleteFunc(list.Engines, func(e engine.Summary) bool { return !s.isOurs(&e) || s.has(e.Name) })
+		s.latest = slices.DeleteFunc(list.Engines, func(e engine.Summary) bool { return !s.isOurs(&e) })
+		fresh = slices.DeleteFunc(slices.Clone(s.latest), func(e engine.Summary) bool { return s.has(e.Name) })
+	} else {
+		s.failedAt = time.Now()
 	}
 	s.found = append(s.found, fresh...)
 	s.pause = min(max(2*s.pause, s.config.Interval), maxSearchPause)
-	if err == nil && (!serving || len(fresh) > 0 || len(s.found) == 0) {
+	if eager || err == nil && (len(fresh) > 0 || len(s.found) == 0) {
 		s.pause = 0
 	}
 	s.due = time.Now().Add(s.pause)

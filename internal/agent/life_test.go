@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"regexp"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -154,7 +155,7 @@ func TestDrainWaitReturnsWhenTheAgentSeesNoWork(t *testing.T) {
 		v.running.Store(1)
 		fleet.Agent(name, decoder("--endpoint", v.URL, "--drain-delay", "0s", "--ttl", "3s"), c.command)
 		fleet.Await(name, engine.Ready)
-		if late := fleet.Run(append(c.drain, "--yes", "--wait", "--timeout", "1s")...); late.Wait() != 1 || !strings.Contains(late.Output(), "left in "+name) {
+		if late := fleet.Run(append(c.drain, "--yes", "--wait", "--timeout", "1s")...); late.Wait() != 1 || !regexp.MustCompile("left in .*"+name).MatchString(late.Output()) {
 			t.Errorf("at the timeout: exit %d, %s", late.Wait(), late.Output())
 		}
 		waiting := fleet.Run(append(c.drain, "--yes", "--wait")...)

@@ -28,6 +28,12 @@ type publisher struct {
 	bootID   string
 	// unregisteredProbes counts those that found the engine healthy, and its spec still provisional.
 	unregisteredProbes int
+	// incompleteProbes counts those that found the engine healthy, and ranks of its plug-in missing.
+	incompleteProbes int
+	// pluginBootID is the boot that a plug-in registers under. It differs from bootID once the agent has given up on that.
+	pluginBootID string
+	// replaced says that another start of the engine has superseded ours.
+	replaced bool
 
 	mu sync.Mutex
 	// leases has one for each name of the engine.
@@ -42,7 +48,7 @@ type publisher struct {
 func newPublisher(c *client.Client, config *Config, bootID string) *publisher {
 	o := newObserver(config)
 	return &publisher{
-		config: config, client: c, observer: o, bootID: bootID, occupant: findOccupant(c, config, bootID),
+		config: config, client: c, observer: o, bootID: bootID, pluginBootID: bootID, occupant: findOccupant(c, config, bootID),
 		search: &search{config: config, client: c, log: o.log}, work: workWatch{config: config, monitor: o.monitor},
 	}
 }
@@ -60,14 +66,20 @@ func (p *publisher) run(ctx context.Context) {
 			return
 		}
 		if seen.switched {
-			p.switchBoot()
+			p.switchBoot(nextBootID(p.pluginBootID))
+		}
+		if seen.switched || p.config.plugins && p.followPlugins(ctx) {
 			seen = p.observer.starting()
 		}
 		p.mu.Lock()
 		p.served = p.served || seen.ready
 		p.mu.Unlock()
-		if p.config.selfRegisters() && seen.body.Provisional {
-			p.join(ctx, &seen)
+		registrar := p.observer.describer.registrar
+		if (p.config.selfRegisters() || registrar != byAgent) && seen.body.Provisional {
+			p.join(ctx, &seen, !seen.ready || registrar == undecided && seen.learned)
+		}
+		if registrar == undecided && seen.learned && p.decideRegistrar() {
+			continue
 		}
 		p.warnIfUnregistered(&seen)
 		p.publish(ctx, seen.body)
@@ -110,8 +122,8 @@ func (p *publisher) publish(ctx context.Context, body engine.Registration) {
 }
 
 // join takes a lease in each registration that the engine has made, for the health, the drain and the exit.
-func (p *publisher) join(ctx context.Context, seen *observation) {
-	fresh := p.search.next(ctx, p.bootID, seen.ready)
+func (p *publisher) join(ctx context.Context, seen *observation, eager bool) {
+	fresh := p.search.next(ctx, p.bootID, eager)
 	for _, e := range fresh {
 		if e.Name != p.config.Name {
 			p.add(e.Name, e.Generation, seen.body)
@@ -144,10 +156,20 @@ func (p *publisher) warnIfUnregistered(seen *observation) {
 }
 
 // switchBoot makes a new boot of a running engine whose spec has changed, since a boot's spec is fixed.
-func (p *publisher) switchBoot() {
+func (p *publisher) switchBoot(id string) {
 	p.config.Log.Info("the engine's spec has changed, so it gets a new boot")
+	hadPlugins := len(p.search.found) > 0
+	p.pluginBootID = id
+	p.newBoot(id)
+	if hadPlugins { // The engine is healthy already, and its plug-in may not have got through yet.
+		p.search.failedAt = time.Now()
+	}
+}
+
+func (p *publisher) newBoot(id string) {
 	p.endAll(p.take(func(*lease) bool { return true }), engine.Exit{Reason: engine.ReasonStopped}, false)
-	p.bootID = uuid.NewString()
+	p.bootID, p.incompleteProbes = id, 0
+	p.search = &search{config: p.config, client: p.client, log: p.observer.log}
 	p.observer.newBoot()
 }
 

@@ -132,6 +132,9 @@ func after(words []string, beginnings ...string) (rest []string, ok bool) {
 	return nil, false
 }
 
+// Getenv returns a variable as the engine will see it, after any assignment in its command line.
+func (e *Engine) Getenv(name string) string { return e.getenv(name) }
+
 // Recognized reports whether the command line is that of a known kind of engine.
 func (e *Engine) Recognized() bool { return e.recognized }
 

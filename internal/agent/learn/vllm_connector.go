@@ -16,6 +16,9 @@ const (
 	sideChannelPort = 5600
 )
 
+// NoRanks begins the warning about a producer whose ranks are needed and cannot be learned.
+const NoRanks = "POST /transfers cannot name this producer, as "
+
 // transfer is vLLM's --kv-transfer-config.
 type transfer struct {
 	Name     string `json:"kv_connector"`
@@ -185,13 +188,12 @@ func (e *Engine) describeWorkers(given *engine.Spec, r *Report) {
 	port, _ := strconv.Atoi(e.getenv(variable))
 	sizes := engine.Parallel{DP: s.size("dp"), PP: s.size("pp"), TP: s.size("tp")}.WithDefaults()
 	spread := s.size("nnodes") > 1 || s.has("dp_local") || s.has("dp_rank") || s.text("dp_backend") == "ray" || s.text("distributed_executor_backend") == "ray"
-	const cost = "POST /transfers cannot name this producer, as "
 	switch most := (engine.Limits{}).WithDefaults().Workers; {
 	case pushes && t.EngineID == "":
-		r.warn(cost + "vLLM keeps a random engine id to itself: put an engine_id that is new at each start into --kv-transfer-config")
+		r.warn(NoRanks + "vLLM keeps a random engine id to itself: put an engine_id that is new at each start into --kv-transfer-config")
 		return
 	case spread || host == "" || max(sizes.DP, sizes.PP, sizes.TP) > most || sizes.Size() > most:
-		r.warn(cost + "the command line does not say where its ranks are: list the workers in a file")
+		r.warn(NoRanks + "the command line does not say where its ranks are: list the workers in a file")
 		return
 	}
 	for i := range sizes.Size() {
