@@ -5,14 +5,16 @@ import queue
 import threading
 import urllib.request
 import uuid
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from vllm_stand_ins import config, declare
 
 import kvregistry
+from kvregistry.plugins.nixl.guard import Guard
+from kvregistry.plugins.nixl.side_channel import SideChannel
 from kvregistry.plugins.peers import PeerRefused
-from kvregistry.vllm._guard import Guard
 from registry_process import eventually
 
 
@@ -21,6 +23,7 @@ class StandInWorker:
         self._remote_agents, self._handshake_futures, self._recving_metadata = {}, {}, {}
         self._handshake_lock = threading.RLock()
         self._failed_recv_reqs = queue.Queue()
+        self.tp_rank = 0
         self.dropped = []
 
     def _nixl_handshake(self, host, port, remote_tp_size, expected_engine_id):
@@ -65,7 +68,8 @@ def guarded():
 
     def guarded(client):
         worker = StandInWorker()
-        guards.append(Guard(worker, client, boot(client, "d", "d-1", kv_role="kv_consumer"), lambda: None))
+        settings = replace(boot(client, "d", "d-1", kv_role="kv_consumer"), connect_ahead=0)
+        guards.append(Guard(worker, settings, SideChannel(None, None), lambda: None, client))
         guards[-1].peers.watch.table.wait(timeout=60)
         return worker, guards[-1]
 

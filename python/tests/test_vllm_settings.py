@@ -2,7 +2,7 @@ import pytest
 from vllm_stand_ins import config
 
 from kvregistry import Invalid
-from kvregistry.plugins.nixl_records import settings as read
+from kvregistry.plugins.nixl.records import settings as read
 
 
 @pytest.mark.parametrize(

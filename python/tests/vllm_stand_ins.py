@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from kvregistry.plugins import nixl_records
+from kvregistry.plugins.nixl import records as nixl_records
 
 
 def config(settings=None, *, kv_role="kv_producer", engine_id="e", revision=None, extra=None, **parallel):

@@ -114,10 +114,10 @@ class StandInExecutor(Executor):
 
 
 class Engine:
-    def __init__(self, name, kv_role, *, fill=0, served_as=MODEL, **extra):
+    def __init__(self, name, kv_role, *, fill=0, served_as=MODEL, module=None, **extra):
         transfer = KVTransferConfig(
             kv_connector="NixlConnector",
-            kv_connector_module_path="kvregistry.vllm",
+            kv_connector_module_path=module,
             kv_role=kv_role,
             kv_buffer_device="cpu",
             engine_id=name,

@@ -1,9 +1,11 @@
 """The connector inside vLLM's real engine core, with real NIXL transfers and a real registry."""
 
+import os
 import signal
 import sys
 import uuid
 from types import SimpleNamespace
+from unittest import mock
 
 import msgspec
 import pytest
@@ -11,24 +13,39 @@ import vllm
 import zmq
 from model import MODEL
 from modelless import BLOCK, Engine
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlPullConnector
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import GET_META_MSG
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
 
 import kvregistry
+from kvregistry.plugins import vllm as entry_point
 from kvregistry.plugins.vllm_config import _port_offset
 from kvregistry.vllm._hooks import UnsupportedVllm
 from registry_process import eventually
 
+BOTH_WAYS = pytest.mark.parametrize("module", [None, "kvregistry.vllm"], ids=["plug-in", "class"])
+
 
 @pytest.fixture
-def start(env, client, monkeypatch):
+def module():
+    return None
+
+
+@pytest.fixture
+def start(env, client, monkeypatch, module):
     """Starts engines in the test's namespace, and waits until the registry and their own watch have them."""
+    monkeypatch.setattr(KVConnectorFactory, "get_connector_class", vars(KVConnectorFactory)["get_connector_class"])
+    if module is None:
+        with mock.patch.dict(os.environ, KVREGISTRY_PLUGINS="on"):  # Each engine here makes its own boot id.
+            entry_point._extended.cache_clear()
+            entry_point.register()
     for key, value in env.items():
         monkeypatch.setenv(key, value)
     engines = []
 
     def start(name, kv_role, *, wait=True, **options):
-        engine = Engine(name, kv_role, **options)
+        engine = Engine(name, kv_role, module=module, **options)
         engines.append(engine)
         if wait:
             engine.connector._publisher.registration.wait(60)
@@ -51,6 +68,7 @@ def watched(engine, name):
     return summary and summary.replicas[0].engine_id
 
 
+@BOTH_WAYS
 def test_the_registry_holds_what_the_side_channel_serves(start, client):
     prefill = start("p", "kv_producer")
     params = prefill.prefill()
@@ -94,6 +112,7 @@ def test_the_port_of_dp_rank_6_follows_from_the_command_line(monkeypatch, flags,
     assert _port_offset(SimpleNamespace(data_parallel_external_lb=True, data_parallel_index=6)) == offset
 
 
+@BOTH_WAYS
 def test_a_boot_id_and_a_name_that_are_handed_down_are_used(start, client, monkeypatch):
     boot_id = str(uuid.uuid4())
     monkeypatch.setenv("KVREGISTRY_BOOT_ID", boot_id)
@@ -102,6 +121,7 @@ def test_a_boot_id_and_a_name_that_are_handed_down_are_used(start, client, monke
     assert client.engine("handed-down").boot_id == boot_id
 
 
+@BOTH_WAYS
 def test_a_superseded_peer_is_dropped_and_refused_although_it_still_runs(start, caplog):
     caplog.set_level("INFO", "kvregistry")
     decode, old = start("d", "kv_consumer"), start("p", "kv_producer", fill=1)
@@ -158,6 +178,7 @@ def test_an_evicted_decode_engine_still_serves_what_reaches_it(start, client):
     assert decode.decode(prefill.prefill()) == {1}
 
 
+@BOTH_WAYS
 def test_shutdown_ends_the_boot(start, client):
     start("p", "kv_producer").close()
     assert client.engine("p").reason == "stopped"
@@ -185,7 +206,79 @@ def test_engines_start_and_transfer_with_the_registry_away_and_register_later(st
     eventually(lambda: watched(decode, "p") == prefill.connector.engine_id)
 
 
-def test_hooks_that_differ_are_named_at_start_up(start, monkeypatch):
+@pytest.mark.parametrize("module", ["kvregistry.vllm"])
+def test_hooks_that_differ_stop_the_class_at_start_up(start, monkeypatch):
     monkeypatch.setattr(NixlPullConnectorWorker, "_read_blocks_for_req", lambda self, batch: None)
     with pytest.raises(UnsupportedVllm, match=r"_read_blocks_for_req takes \(batch\), not \(req_id, meta\)"):
         start("d", "kv_consumer")
+
+
+def test_hooks_that_differ_leave_the_plug_in_off_with_a_warning(start, client, monkeypatch):
+    stock = NixlPullConnectorWorker._read_blocks_for_req
+    monkeypatch.setattr(NixlPullConnectorWorker, "_read_blocks_for_req", lambda self, id_, m: stock(self, id_, m))
+    monkeypatch.setenv("KVREGISTRY_NAME", "d")
+    decode, prefill = start("d", "kv_consumer", wait=False), start("p", "kv_producer", fill=1, wait=False)
+    assert type(decode.connector) is type(decode.executor.connector) is NixlPullConnector
+    assert decode.decode(prefill.prefill()) == {1}
+    (warning,) = eventually(lambda: client.engines().engines)[0].warnings
+    assert f"NixlConnector of vLLM {vllm.__version__} runs as stock" in warning
+    assert "_read_blocks_for_req takes (id_, m), not (req_id, meta)" in warning
+
+
+def test_a_wrong_setting_leaves_the_plug_in_off_with_a_warning(start, client, monkeypatch):
+    monkeypatch.setenv("KVREGISTRY_NAME", "d")
+    monkeypatch.setenv("KVREGISTRY_CONNECT_AHEAD", "many")
+    decode, prefill = start("d", "kv_consumer", wait=False), start("p", "kv_producer", fill=1, wait=False)
+    assert decode.decode(prefill.prefill()) == {1}
+    assert "KVREGISTRY_CONNECT_AHEAD is 'many'" in eventually(lambda: client.engines().engines)[0].warnings[0]
+
+
+def test_both_roles_publish_their_memory(start, client):
+    decode = start("d", "kv_consumer")
+    (worker,) = client.lookup("d").workers
+    assert worker.kv_base_addrs == tuple(cache.data_ptr() for cache in decode.executor.caches.values())
+
+
+def count_handshakes(engine):
+    engine.worker._nixl_handshake = mock.Mock(wraps=engine.worker._nixl_handshake)
+    return engine.worker._nixl_handshake
+
+
+@pytest.mark.parametrize(("limit", "on_the_path"), [("", 0), ("0", 1)], ids=["ahead", "turned off"])
+def test_the_first_request_has_no_handshake_after_a_scale_up_or_a_restart(start, monkeypatch, limit, on_the_path):
+    monkeypatch.setenv("KVREGISTRY_CONNECT_AHEAD", limit)
+    decode = start("d", "kv_consumer")
+    for fill in (1, 2):
+        prefill = start("p", "kv_producer", fill=fill)
+        if not on_the_path:  # with no step in between
+            eventually(lambda prefill=prefill: decode.peers() == {prefill.connector.engine_id})
+        handshakes = count_handshakes(decode)
+        assert decode.decode(prefill.prefill()) == {fill}
+        assert handshakes.call_count == on_the_path
+
+
+@pytest.mark.parametrize("both_ways", [False, True], ids=["one way", "bidirectional"])
+def test_the_side_channel_is_asked_only_for_the_clock_that_vllm_needs(start, monkeypatch, caplog, both_ways):
+    caplog.set_level("INFO", "kvregistry")
+    monkeypatch.setenv("KVREGISTRY_CONNECT_AHEAD", "0")
+    decode, prefill = start("d", "kv_consumer", bidirectional_kv_xfer=both_ways), start("p", "kv_producer", fill=1)
+    needs_clock = both_ways or not vllm.__version__.startswith("0.32.")
+    if not needs_clock:
+        prefill.connector.connector_scheduler.shutdown()  # closes the side channel
+    assert decode.decode(prefill.prefill()) == {1}
+    assert f"{int(not needs_clock)} answers from the registry and {int(needs_clock)} from the side" in caplog.text
+
+
+def test_a_peer_that_the_registry_does_not_know_is_reached_by_the_side_channel(start, monkeypatch, caplog):
+    caplog.set_level("INFO", "kvregistry")
+    decode = start("d", "kv_consumer")
+    monkeypatch.setenv("KVREGISTRY_NAMESPACE", "elsewhere")
+    assert decode.decode(start("p", "kv_producer", fill=1, wait=False).prefill()) == {1}
+    assert "0 answers from the registry and 1 from the side channel" in caplog.text
+
+
+def test_refusals_can_be_warnings(start, monkeypatch, caplog):
+    monkeypatch.setenv("KVREGISTRY_REFUSALS", "warn")
+    decode = start("d", "kv_consumer")
+    assert decode.decode(start("other", "kv_producer", fill=1, served_as="other-weights").prefill()) == {1}
+    assert "would refuse peer" in caplog.text

@@ -9,7 +9,10 @@ from . import activate, log_through
 # The kv_connector of a --kv-transfer-config, and the module of this package that extends it. The module has
 # extend(stock: type) -> type, which checks the hooks of the stock class and returns a subclass under the same name.
 # If importing the module or that call raises, the engine gets the stock class and a warning.
-CONNECTORS: dict[str, str] = {}
+CONNECTORS = {
+    "NixlConnector": "nixl",
+    "NixlPullConnector": "nixl",
+}
 
 
 def register() -> None:

@@ -1,39 +1,11 @@
-"""The parts of vLLM that the connector relies on, most of them private."""
+"""Stops the start on a vLLM that the connector does not fit."""
 
 import contextlib
 from collections.abc import Iterator
 
-from ..plugins.hooks import Hooks, HooksDiffer
+from ..plugins.hooks import HooksDiffer
 
 TESTED = ("0.32", "0.33", "0.34", "0.35")
-
-CONNECTOR = Hooks(methods={"set_xfer_handshake_metadata_pp_aware": ("metadata",), "shutdown": ()})
-SCHEDULER = Hooks(attributes=("engine_id", "side_channel_host", "side_channel_port"))
-WORKER = Hooks(
-    methods={
-        "start_load_kv": (),
-        "get_transfer_results": (),
-        "shutdown": (),
-        "_nixl_handshake": ("host", "port", "remote_tp_size", "expected_engine_id"),
-        "_read_blocks_for_req": ("req_id", "meta"),
-        "_cleanup_remote_engine": ("engine_id", "log_eviction"),
-    },
-    attributes=(
-        "_remote_agents",
-        "_handshake_futures",
-        "_handshake_lock",
-        "_recving_metadata",
-        "_failed_recv_reqs",
-        "device_id",
-        "use_host_buffer",
-    ),
-)
-REQUEST = Hooks(attributes=("remote",))
-REMOTE = Hooks(attributes=("engine_id",))
-PAYLOAD = Hooks(attributes=("compatibility_hash", "agent_metadata_bytes"))
-AGENT_METADATA = Hooks(
-    attributes=("engine_id", "kv_caches_base_addr", "block_lens", "block_size", "kv_cache_layout", "attn_backend_name")
-)
 
 
 class UnsupportedVllm(RuntimeError):
@@ -51,7 +23,7 @@ def reading(version: str) -> Iterator[None]:
     """Wraps start-up code that reads vLLM's configuration, where an absent field means a vLLM that does not fit."""
     try:
         yield
-    except (AttributeError, HooksDiffer) as error:
+    except (AttributeError, ImportError, HooksDiffer) as error:
         raise UnsupportedVllm(version, str(error)) from error
 
 

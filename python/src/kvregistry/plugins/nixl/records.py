@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..engine import Rank, Spec, Worker
-from ..errors import Invalid
-from . import vllm_config
-from .settings import Settings
+from ...engine import Rank, Spec, Worker
+from ...errors import Invalid
+from .. import vllm_config
+from ..settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ def settings(config: Any, environ: Mapping[str, str] = os.environ) -> Settings:
     extra = config.kv_transfer_config.kv_connector_extra_config
     mode = extra.get("transfer_mode", "pull")
     if mode != "pull":
-        raise Invalid(f"kv_connector_extra_config.transfer_mode is {mode!r}: kvregistry.vllm only has 'pull'")
+        raise Invalid(f"kv_connector_extra_config.transfer_mode is {mode!r}: kvregistry only has 'pull'")
     enforce = bool(extra.get("enforce_handshake_compat", True))
     return replace(vllm_config.settings(config, environ), enforce_compatibility=enforce)
 
@@ -55,7 +55,7 @@ def spec(config: Any, settings: Settings, record: Record, *, version: str, hybri
     )
 
 
-def workers(records: Sequence[Record], tp_size: int, host: str, port: int) -> list[Worker]:
+def workers(records: Sequence[Record], tp_size: int, host: str, port: int, memory_epoch: int = 0) -> list[Worker]:
     """Returns the workers in rank order. All ranks of a DP engine share its side channel."""
     found = [
         Worker(
@@ -67,7 +67,13 @@ def workers(records: Sequence[Record], tp_size: int, host: str, port: int) -> li
             kv_base_addrs=tuple(record.metadata["kv_caches_base_addr"]),
             block_lens=tuple(record.metadata["block_lens"]),
             payload=record.payload,
+            memory_epoch=memory_epoch,
         )
         for record in records
     ]
     return sorted(found, key=lambda worker: worker.rank)
+
+
+def payloads(workers: Sequence[Worker], tp_size: int) -> dict[tuple[int, int], bytes]:
+    """Returns the workers' payloads under the stage and rank by which the side channel knows them."""
+    return {(w.rank.pp, w.rank.pcp * tp_size + w.rank.tp): w.payload for w in workers if w.payload}
