@@ -9,16 +9,19 @@ import time
 import urllib.request
 from pathlib import Path
 
+import tomllib
 from serving import REQUEST_PATIENCE, START_PATIENCE, free_port, get, question
 
 import kvregistry
-from registry_process import ROOT, RegistryProcess, binary, clean_environment, eventually
+from registry_process import ROOT, SOURCE, RegistryProcess, binary, clean_environment, eventually
 
 ROUTERS = ROOT / "test" / "interop" / ".venv" / "bin"
 IDLE = "the engine has no work left"
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
 _ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+# Compiling an engine's modules takes most of a boot, so it is done once even where the environment forbids it.
+_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(ROOT / "bin" / "pycache")}
 # Only the wait for work can save a request, and it lasts as long as a slow machine needs.
 _DRAIN = {"KVREGISTRY_DRAIN_DELAY": "100ms", "KVREGISTRY_DRAIN_TIMEOUT": "10m"}
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -39,6 +42,28 @@ def descendants(pid):
     for parent in found:
         found += [child for child in parents if parents[child] == parent]
     return found[1:]
+
+
+def _kill_all(pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def declare_distribution(directory, name, version, entry_points):
+    info = directory / f"{name}-{version}.dist-info"
+    info.mkdir(exist_ok=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    with (info / "entry_points.txt").open("w") as file:
+        for group, points in entry_points.items():
+            print(f"[{group}]", *(f"{key} = {target}" for key, target in points.items()), sep="\n", file=file)
+
+
+def installed(directory):
+    """Returns a PYTHONPATH with which this tree's package counts as installed, with its entry points."""
+    project = tomllib.loads((SOURCE.parent / "pyproject.toml").read_text())["project"]
+    declare_distribution(directory, project["name"], project["version"], project["entry-points"])
+    return f"{directory}:{SOURCE}"
 
 
 @contextlib.contextmanager
@@ -77,24 +102,54 @@ class Program:
 
     def kill(self):
         if self.process.poll() is None:
-            for pid in [self.process.pid, *descendants(self.process.pid)]:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            _kill_all([self.process.pid, *descendants(self.process.pid)])
             self.process.wait()
 
 
-class Engine(Program):
+class Server(Program):
+    """An engine by itself, of which the registry knows nothing."""
+
+    def __init__(self, fleet, label, command, port, env):
+        self.fleet, self.label, self.command, self.port, self.env = fleet, label, command, port, env
+        self.url = f"http://127.0.0.1:{port}"
+        whole = [*command, "--host", "0.0.0.0", "--port", str(port)]
+        super().__init__(fleet.directory / f"{label}.log", *self._wrap(whole, _ON_CPU | _BYTECODE | env))
+
+    def _wrap(self, command, env):
+        return command, env
+
+    def again(self):
+        """Starts the next boot, with the same command and ports."""
+        return self.fleet.own(type(self)(self.fleet, f"{self.label}-again", self.command, self.port, self.env))
+
+    def await_healthy(self):
+        def healthy():
+            with contextlib.suppress(OSError):
+                return get(f"{self.url}/health") == ""
+            time.sleep(0.5)
+            return False
+
+        self.eventually(healthy, START_PATIENCE)
+        return self
+
+
+class Engine(Server):
     """An engine's agent. The agent chooses the name, so the engine is known by its port."""
 
     def __init__(self, fleet, label, command, port, env):
-        self.fleet, self.url = fleet, f"http://127.0.0.1:{port}"
-        agent = [binary(), "agent", "--", *command, "--host", "0.0.0.0", "--port", str(port)]
-        super().__init__(fleet.directory / f"{label}.log", agent, fleet.env | _ON_CPU | _DRAIN | env)
-        self.command, self.port, self.env = command, port, env
+        self._earlier_boots = {summary.boot_id for summary in fleet.seen}
+        super().__init__(fleet, label, command, port, env)
+
+    def _wrap(self, command, env):
+        return [binary(), "agent", "--", *command], self.fleet.env | _DRAIN | env
 
     def seen(self):
-        """Returns each summary of this endpoint that a watcher has got."""
-        return [summary for summary in self.fleet.seen if summary.endpoint == self.url]
+        """Returns each summary of this endpoint that a watcher has got, without those of earlier agents' boots."""
+        return [s for s in self.fleet.seen if s.endpoint == self.url and s.boot_id not in self._earlier_boots]
+
+    def crash(self):
+        """kill -9 of the engine's processes, which its agent outlives."""
+        _kill_all(descendants(self.process.pid))
 
     def summary(self):
         return self.fleet.client.engine(eventually(self.seen)[0].name)
@@ -136,13 +191,16 @@ class Fleet(contextlib.ExitStack):
         flags = ["--host", "127.0.0.1", "--port", str(port), "--prometheus-port", str(free_port())]
         # These would hide a request that failed.
         flags += ["--disable-retries", "--disable-circuit-breaker"]
-        self._own(Program(self.directory / "router.log", [ROUTERS / router[0], *router[1:], *flags], {}))
-        self.feed = self._own(Program(self.directory / "feed.log", [binary(), "feed", kind, self.router], self.env))
+        self.own(Program(self.directory / "router.log", [ROUTERS / router[0], *router[1:], *flags], {}))
+        self.feed = self.own(Program(self.directory / "feed.log", [binary(), "feed", kind, self.router], self.env))
 
     def engine(self, label, command, env, port=None):
-        return self._own(Engine(self, label, command, port or free_port(), env))
+        return self.own(Engine(self, label, command, port or free_port(), env))
 
-    def _own(self, program):
+    def server(self, label, command, env):
+        return self.own(Server(self, label, command, free_port(), env))
+
+    def own(self, program):
         self.callback(program.kill)
         return program
 
@@ -155,6 +213,10 @@ class Fleet(contextlib.ExitStack):
                 return sorted(w["url"] for w in workers if w.get("is_healthy", True))
 
         self.feed.eventually(lambda: routed() == sorted(engine.url for engine in engines))
+
+    def await_held_back(self, engine):
+        name = engine.summary().name
+        self.feed.eventually(lambda: any("held back" in line and name in line for line in self.feed.log().splitlines()))
 
     def check_a_stream_outlasts_sigterm(self, decode):
         """Sends SIGTERM to a decode engine's agent at the first of 300 tokens that come through the router."""
