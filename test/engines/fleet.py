@@ -80,9 +80,8 @@ class Program:
     def __init__(self, log_path, command, env):
         self.log_path = log_path
         with log_path.open("w") as log:
-            self.process = subprocess.Popen(
-                command, env=clean_environment() | _OFFLINE | env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+            env = clean_environment() | _OFFLINE | _BYTECODE | env
+            self.process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
     def log(self):
         return self.log_path.read_text(errors="replace")
@@ -113,7 +112,7 @@ class Server(Program):
         self.fleet, self.label, self.command, self.port, self.env = fleet, label, command, port, env
         self.url = f"http://127.0.0.1:{port}"
         whole = [*command, "--host", "0.0.0.0", "--port", str(port)]
-        super().__init__(fleet.directory / f"{label}.log", *self._wrap(whole, _ON_CPU | _BYTECODE | env))
+        super().__init__(fleet.directory / f"{label}.log", *self._wrap(whole, _ON_CPU | env))
 
     def _wrap(self, command, env):
         return command, env

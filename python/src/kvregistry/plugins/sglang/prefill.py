@@ -1,0 +1,170 @@
+"""A prefill rank's decoders, which introduce themselves by the address of their ZMQ socket and a Mooncake session."""
+
+import ctypes
+import functools
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.disaggregation.base.conn import KVPoll
+
+from ...engine import Rank, Spec
+from ..hooks import Hooks, require
+from ..peers import Gone, Peer, PeerRefused, Peers, address
+from ..settings import Settings
+from . import ending
+
+_log = logging.getLogger("kvregistry")
+
+_BY_SESSION = ("decode_kv_args_table", "_peers", "state_layout_rejections")
+_MANAGER_HOOKS = Hooks(
+    methods={
+        "_on_register": ("decode_kv_args",),
+        "_on_transfer": ("info",),
+        "_connect": ("endpoint", "is_ipv6"),
+        "_send_probe": ("session_id",),
+        "_unblacklist_session": ("session_id",),
+        "conclude_failure": ("bootstrap_room", "failure_reason", "targets"),
+    },
+    attributes=(
+        *_BY_SESSION,
+        *("session_lock", "failed_sessions", "state_strides_validated", "_peer_sessions", "_peer_wire_versions"),
+        *("_socket_lock", "_socket_cache", "_monitor_cache", "_socket_send_locks"),
+        *("engine", "transfer_infos", "request_status", "_staging_outstanding"),
+    ),
+)
+
+
+class Decoders:
+    """Takes over some of one manager's methods. They run on its control thread, and none on the scheduler's."""
+
+    def __init__(self, manager: Any, settings: Settings, spec: Spec, rank: Rank) -> None:
+        require(manager, _MANAGER_HOOKS)
+        self._manager = manager
+        self._stock_register, self._stock_transfer = manager._on_register, manager._on_transfer
+        self._read_a_byte = _byte_reader(manager.engine) if settings.connect_ahead else None
+        self._refused: dict[str, str] = {}
+        self._detached = threading.Event()
+        # Keeps a decoder's messages apart from its drop.
+        self._lock = threading.Lock()
+        self.peers = Peers(
+            settings, side="producer", by="zmq", rank=rank, spec=spec, drop=self._drop, connect=self._connect
+        )
+        manager._on_register, manager._on_transfer = self._on_register, self._on_transfer
+
+    def detach(self) -> None:
+        with self._lock:
+            self._detached.set()
+
+    def _on_register(self, decoder: Any) -> None:
+        with self._lock:
+            self._stock_register(decoder)
+        self._refusal(_key(decoder))
+
+    def _on_transfer(self, request: Any) -> None:
+        manager, session = self._manager, request.mooncake_session_id
+        why = self._refusal(_key(request))
+        with self._lock:
+            # The transfer worker fails a room for either mark. It would die of a session that it does not know.
+            with manager.session_lock:
+                if session not in manager.decode_kv_args_table:
+                    manager.failed_sessions.add(session)
+                earlier = self._refused.pop(session, None)
+                if earlier and manager.state_layout_rejections.get(session) == earlier:
+                    del manager.state_layout_rejections[session]
+                if why:
+                    self._refused[session] = why
+                    manager.state_layout_rejections.setdefault(session, why)
+            self._stock_transfer(request)
+
+    def _refusal(self, key: str) -> str:
+        """Says why a decoder is incompatible. Asking also has the watch learn a later rank's key."""
+        try:
+            self.peers.get(key)
+        except PeerRefused as refusal:
+            if self.peers.watch.find(key):  # A rank that has just sent a message is not dead.
+                return str(refusal)
+        return ""
+
+    def _connect(self, peer: Peer) -> None:
+        """Opens the socket for a transfer's status, and Mooncake's segment of the decoder."""
+        for worker in peer.workers:
+            if not {"zmq", "rpc"} <= worker.ports.keys():
+                continue
+            session = address(worker.host, worker.ports["rpc"])
+            if self._manager._send_probe(session) != 0:
+                raise ConnectionError(f"Mooncake gets no answer from rank {worker.rank}")
+            if worker.kv_base_addrs and self._read_a_byte and not self._read_a_byte(session, worker.kv_base_addrs[0]):
+                _log.warning("kvregistry could not open Mooncake's segment %s, so the first transfer will", session)
+            with self._lock:
+                if not self._detached.is_set():
+                    self._manager._connect(f"tcp://{address(worker.host, worker.ports['zmq'])}", ":" in worker.host)
+
+    def _drop(self, gone: Gone) -> None:
+        with self._lock:
+            held = self._sessions(gone.key) or f"tcp://{gone.key}" in self._manager._socket_cache
+        if held:
+            host, _, port = gone.key.rpartition(":")
+            rank = host.strip("[]"), int(port)
+            ending.follow(gone, rank, self._detached, functools.partial(self._try_drop, gone, rank, set()))
+
+    def _try_drop(self, gone: Gone, rank: tuple[str, int], rooms: set[int], dead: bool) -> bool:
+        """Fails the decoder's requests, and forgets it once no transfer worker is writing to it."""
+        manager = self._manager
+        with self._lock:
+            if not dead or self._detached.is_set():
+                return False
+            for room, requests in list(manager.transfer_infos.items()):
+                if any(_key(request) == gone.key for request in list(requests.values())):
+                    rooms.add(room)
+                    if manager.request_status.get(room) != KVPoll.Success:
+                        why = f"kvregistry dropped decoder {gone.key}: {gone.why}"
+                        manager.conclude_failure(bootstrap_room=room, failure_reason=why, targets=[])
+            if any(manager._staging_outstanding.get(room) for room in rooms):
+                return False
+            self._forget_sessions(gone.key, rank)
+        self._close_socket(f"tcp://{gone.key}")
+        _log.info("kvregistry dropped decoder %s: %s", gone.key, gone.why)
+        return True
+
+    def _forget_sessions(self, key: str, rank: tuple[str, int]) -> None:
+        manager = self._manager
+        manager._peer_sessions.pop(rank, None)
+        (manager._peer_wire_versions or {}).pop(rank, None)
+        with manager.session_lock:
+            for session in self._sessions(key):
+                manager._unblacklist_session(session)
+                manager.state_strides_validated.discard(session)
+                for table in (self._refused, *(getattr(manager, name) for name in _BY_SESSION)):
+                    table.pop(session, None)
+
+    def _close_socket(self, endpoint: str) -> None:
+        manager = self._manager
+        with manager._socket_lock:
+            sockets = [cache.pop(endpoint, None) for cache in (manager._socket_cache, manager._monitor_cache)]
+            sending = manager._socket_send_locks.pop(endpoint, None) or threading.Lock()
+        with sending:
+            for each in filter(None, sockets):
+                each.close(linger=0)
+
+    def _sessions(self, key: str) -> list[str]:
+        """A successor may have the same session, which then has another key."""
+        return [session for session, decoder in self._manager.decode_kv_args_table.items() if _key(decoder) == key]
+
+
+@functools.cache
+def _byte_reader(shared_engine: Any) -> Callable[[str, int], bool] | None:
+    """Returns a function that reads one byte of a peer's memory, unless the transport cannot.
+
+    Mooncake opens a segment at the first transfer. Its call that only opens one would hold the GIL over the network.
+    """
+    scratch = ctypes.create_string_buffer(4096)
+    engine: Any = getattr(shared_engine, "engine", None)
+    if not hasattr(engine, "transfer_sync_read") or engine.register_memory(ctypes.addressof(scratch), len(scratch)):
+        return None
+    return lambda session, remote: engine.transfer_sync_read(session, ctypes.addressof(scratch), remote, 1) == 0
+
+
+def _key(message: Any) -> str:
+    return address(message.endpoint, message.dst_port)

@@ -1,0 +1,75 @@
+"""Attaches to each Mooncake KV manager that a scheduler builds: one at its start, and one at each switch of role."""
+
+import functools
+import os
+import threading
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from sglang.srt.disaggregation.decode import DecodePreallocQueue
+from sglang.srt.disaggregation.mooncake.conn import MooncakeKVManager, MooncakeKVReceiver
+from sglang.srt.disaggregation.prefill import PrefillBootstrapQueue
+
+from ...client import Client
+from .. import hooks
+from ..publisher import Publisher
+from . import decode, prefill, spec
+
+_QUEUE_HOOKS = hooks.Hooks(methods={"_init_kv_manager": ()})
+_MANAGER_HOOKS = hooks.Hooks(methods={"teardown": ()})
+
+
+def install(what: str) -> None:
+    """Wraps the queues and not the manager's constructor, since they go on setting a manager up after that."""
+    queues = (PrefillBootstrapQueue, DecodePreallocQueue)
+    for queue in queues:
+        hooks.require(queue, _QUEUE_HOOKS)
+    hooks.require(MooncakeKVManager, _MANAGER_HOOKS)
+    hooks.require(MooncakeKVReceiver, decode.RECEIVER_HOOKS)
+    boot_ids = _boot_ids(uuid.UUID(os.environ["KVREGISTRY_BOOT_ID"].strip()))
+
+    def attaching(stock: Any) -> Any:
+        @functools.wraps(stock)
+        def init_kv_manager(queue: Any, *args: Any, **kwargs: Any) -> Any:
+            manager = stock(queue, *args, **kwargs)
+            if type(manager) is MooncakeKVManager:  # Ascend's backend is a subclass, with another transport.
+                with hooks.or_stock(what):
+                    _attach(manager, next(boot_ids), queue.scheduler.model_config)
+            return manager
+
+        return init_kv_manager
+
+    decode.extend(MooncakeKVReceiver)
+    for queue in queues:
+        queue._init_kv_manager = attaching(queue._init_kv_manager)
+
+
+def _boot_ids(boot_id: uuid.UUID) -> Iterator[str]:
+    """A boot's role is fixed, so each switch begins another. All ranks and the agent derive the same ids."""
+    while True:
+        yield str(boot_id)
+        boot_id = uuid.uuid5(boot_id, "role switch")
+
+
+def _attach(manager: Any, boot_id: str, model_config: Any) -> None:
+    settings, declared, worker = spec.declare(manager, model_config)
+    client = Client()
+    side: decode.Prefills | prefill.Decoders
+    if declared.role == "decode":
+        side = decode.Prefills(manager, MooncakeKVReceiver, settings, declared, worker.rank)
+    else:
+        side = prefill.Decoders(manager, settings, declared, worker.rank)
+    publisher = Publisher(client, settings, declared, [worker], boot_id)
+    stock_teardown = manager.teardown
+
+    def close() -> None:
+        publisher.close()
+        side.peers.close()
+
+    def teardown() -> None:
+        side.detach()
+        threading.Thread(target=close, name="kvregistry-close", daemon=True).start()
+        stock_teardown()
+
+    manager.teardown = teardown
