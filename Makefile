@@ -8,8 +8,8 @@ PIP := pip -q --disable-pip-version-check
 # The tests that start real processes all use this one build.
 export KVREGISTRY_TEST_BINARY := $(CURDIR)/bin/kvregistry
 
-.PHONY: build run dist lint clean test test-go test-python test-compat test-transfer test-vllm test-engines \
-	test-dashboard test-openapi test-deploy test-interop test-interop-ci test-mutants chaos bench bench-smoke
+.PHONY: build run dist lint clean test test-go test-python test-compat test-transfer test-vllm test-sglang \
+	test-dist test-dashboard test-openapi test-deploy test-interop test-interop-ci test-mutants chaos bench bench-smoke
 
 build:
 	go build -o bin/kvregistry ./cmd/kvregistry
@@ -23,7 +23,7 @@ dist:
 	  CGO_ENABLED=0 GOOS=linux GOARCH=$$arch go build -trimpath -o dist/kvregistry-linux-$$arch \
 	    -ldflags "-s -w -X $$(go list -m)/internal/version.stamped=$(VERSION)" ./cmd/kvregistry || exit; \
 	done
-	$(MAKE) -C python wheel
+	$(MAKE) -j1 -C python wheel wheel-amd64 wheel-arm64
 	cd dist && shasum=$$(command -v sha256sum || echo shasum -a 256) && $$shasum kvregistry* > SHA256SUMS
 
 lint: $(GOLANGCI_LINT)
@@ -53,10 +53,14 @@ test-python: build
 test-compat: build
 	go test -count=1 -tags compat ./test/compat/...
 
-test-transfer test-vllm: build
+test-transfer: build
 	$(MAKE) -C python $@
 
-test-engines: build test/interop/.venv/ready
+# These two also need the routers.
+test-sglang test-vllm: build test/interop/.venv/ready
+	$(MAKE) -C python $@
+
+test-dist: dist
 	$(MAKE) -C python $@
 
 test-dashboard test-openapi: build

@@ -6,7 +6,7 @@ export KVREGISTRY_TEST_BINARY ?= $(abspath ../bin/kvregistry)
 # Most tests sleep through a TTL or an outage, so more of them run at once than there are cores.
 TEST_WORKERS ?= 6
 
-.PHONY: test lint format test-transfer test-vllm test-vllm-release test-vllm-cpu test-engines wheel binary
+.PHONY: test lint format test-transfer test-vllm test-vllm-release test-vllm-cpu test-vllm-stack test-sglang test-dist wheel binary
 
 test: .venv/ready binary
 	$(TOOLS)/pytest -q -n $(TEST_WORKERS) --maxschedchunk 1 $(PYTEST_FLAGS)
@@ -23,9 +23,22 @@ format: .venv/ready
 test-transfer: .venv-transfer/ready binary
 	.venv-transfer/bin/python tests/transfer/loopback_only.py .venv-transfer/bin/pytest -q tests/transfer $(PYTEST_FLAGS)
 
+BUILD_WHEEL := $(TOOLS)/python -m build --wheel --outdir ../dist
+
 wheel: .venv/ready
 	rm -rf build
-	$(TOOLS)/python -m build --wheel --outdir ../dist .
+	$(BUILD_WHEEL) .
+
+# wheel-amd64 and wheel-arm64 add the static binary that `make dist` has built.
+MACHINE_amd64 := x86_64
+MACHINE_arm64 := aarch64
+wheel-%: .venv/ready
+	rm -rf build
+	install -D ../dist/kvregistry-linux-$* build/binary/kvregistry
+	$(BUILD_WHEEL) -C=--build-option=--plat-name=manylinux2014_$(MACHINE_$*) .; status=$$?; rm -rf build; exit $$status
+
+test-dist: .venv/ready
+	$(TOOLS)/pytest -q ../test/dist $(PYTEST_FLAGS)
 
 # A binary that the caller names is used as it is.
 binary:
@@ -57,7 +70,7 @@ vllm_pytest = export PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(abspath ../b
 	$(1)/bin/python tests/vllm/model.py && \
 	$(1)/bin/python tests/transfer/loopback_only.py nice $(1)/bin/pytest -q $(PYTEST_FLAGS)
 
-test-vllm: test-vllm-release test-vllm-cpu
+test-vllm: test-vllm-release test-vllm-cpu test-vllm-stack
 
 test-vllm-release: $(VLLM_RELEASE)/ready binary
 	$(call vllm_pytest,$(VLLM_RELEASE)) tests/vllm/test_connector.py
@@ -81,10 +94,15 @@ $(VLLM_CPU)/ready: .venv-uv/ready tests/vllm/requirements-cpu.txt tests/vllm/ove
 	$(VLLM_INSTALL) -p $(VLLM_CPU) -r tests/vllm/requirements-cpu.txt --override tests/vllm/overrides-cpu.txt
 	touch $@
 
-# make test-engines, from the root, which installs the routers: real vLLM and SGLang under the agent.
-test-engines: .venv/ready $(VLLM_CPU)/ready .venv-sglang/ready binary
-	$(VLLM_CPU)/bin/python tests/vllm/model.py
-	$(TOOLS)/python tests/transfer/loopback_only.py $(TOOLS)/pytest -q -s ../test/engines $(PYTEST_FLAGS)
+# The whole stack on real engines, from the environment $(1). The root's makefile installs the routers.
+engines_pytest = $(1)/bin/python tests/vllm/model.py && \
+	$(TOOLS)/python tests/transfer/loopback_only.py $(TOOLS)/pytest -q -s $(PYTEST_FLAGS)
+
+test-vllm-stack: .venv/ready $(VLLM_CPU)/ready binary
+	$(call engines_pytest,$(VLLM_CPU)) ../test/engines/test_vllm*.py
+
+test-sglang: .venv/ready .venv-sglang/ready binary
+	$(call engines_pytest,.venv-sglang) ../test/engines/test_sglang*.py
 
 .venv-sglang/ready: .venv-uv/ready ../test/engines/requirements-sglang.txt
 	$(PYTHON) -m venv --clear --without-pip .venv-sglang
