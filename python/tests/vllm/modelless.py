@@ -8,6 +8,7 @@ import uuid
 from concurrent.futures import Future
 from unittest import mock
 
+import shared_cores
 import torch
 from model import MODEL
 from serving import free_port
@@ -72,7 +73,7 @@ class StandInExecutor(Executor):
         config = self.vllm_config
         layout = config.cache_config.get_resolved_kv_cache_layout()
         self.caches = allocate_kv_cache(configs[0], torch.device("cpu"), layout)
-        with set_current_vllm_config(config):
+        with set_current_vllm_config(config), shared_cores.while_creating_a_connector():
             self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, configs[0])
             self.connector.register_kv_caches(self.caches)
 

@@ -12,6 +12,7 @@ import time
 import urllib.error
 import urllib.request
 
+import shared_cores
 from model import MODEL
 
 from registry_process import SOURCE, clean_environment, eventually
@@ -19,8 +20,6 @@ from registry_process import SOURCE, clean_environment, eventually
 START_PATIENCE = 900
 REQUEST_PATIENCE = 120
 
-# vLLM's NIXL worker pins itself to one core, and children would inherit that from the tests that run it in process.
-_CORES = os.sched_getaffinity(0)
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -61,8 +60,8 @@ def complete(url: str, body: dict) -> str:
 class Server:
     """One vLLM server in a process group of its own. A later start() has the same ports."""
 
-    def __init__(self, logs, name, kv_role=None, *, env=None, flags=(), stock=False):
-        self.name, self.flags = name, flags
+    def __init__(self, logs, name, kv_role=None, *, env=None, flags=(), stock=False, model=MODEL):
+        self.name, self.flags, self.model = name, flags, model
         self.port, self.side_channel = free_port(), free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log_path = logs / f"{name}.log"
@@ -86,14 +85,23 @@ class Server:
     def start(self):
         # `vllm serve` itself fails in the CPU build, whose distribution has another name.
         command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
-        command += ["--model", MODEL, "--served-model-name", MODEL, "--host", "127.0.0.1", "--port", str(self.port)]
+        command += [
+            "--model",
+            self.model,
+            "--served-model-name",
+            self.model,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(self.port),
+        ]
         # float32 keeps near ties from falling differently when a prompt is split between two engines.
         command += ["--dtype", "float32", "--enforce-eager", "--max-model-len", "512", "--max-num-seqs", "4"]
         command += ["--kv-cache-memory-bytes", "128M", "--no-enable-prefix-caching", *self.flags]
         if self.transfer:
             command += ["--kv-transfer-config", json.dumps(self.transfer)]
-        env = {"PYTHONPATH": str(SOURCE), "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.side_channel)}
-        os.sched_setaffinity(0, _CORES)
+        path = f"{shared_cores.installed(self.log_path.parent)}:{SOURCE}"
+        env = {"PYTHONPATH": path, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.side_channel)}
         with self.log_path.open("a") as log:
             self.process = subprocess.Popen(
                 command, env=clean_environment() | env | self.env, stdout=log, stderr=log, start_new_session=True

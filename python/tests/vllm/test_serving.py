@@ -7,6 +7,7 @@ import signal
 from types import SimpleNamespace
 
 import pytest
+from model import TP2_MODEL
 from serving import Server, complete, get, post, question
 
 import kvregistry
@@ -126,19 +127,37 @@ class TestWithTheConnector:
                 with only_transferred_kv(fleet.decode):
                     assert complete(fleet.decode.url, question(word) | {"kv_transfer_params": params}) == answers[word]
 
-    def test_every_tp_rank_is_published(self, fleet, logs):
-        # It is sent no request: vLLM pins all three ranks to one core, where a forward pass can take minutes.
-        flags = ["--tensor-parallel-size", "3"]
-        with Server(logs, "split", "kv_producer", env=fleet.env, flags=flags) as server:
-            ready(fleet, server.wait().name)
-            workers = fleet.client.lookup("split").workers
-            assert [worker.rank.tp for worker in workers] == [0, 1, 2]
-            assert len({worker.payload for worker in workers}) == 3
-
     def test_an_engine_goes_down_after_sigterm(self, fleet):
         os.kill(fleet.decode.process.pid, signal.SIGTERM)
         # The API server usually kills the engine core before the connector has released its lease.
         assert eventually(lambda: fleet.client.engine("decode").reason) in ("expired", "stopped")
+
+
+def test_kv_moves_from_tp_2_to_tp_2_and_to_tp_1(logs, client, env):
+    options, split = {"env": env, "model": TP2_MODEL}, ["--tensor-parallel-size", "2"]
+    with (
+        Server(logs, "split-prefill", "kv_producer", flags=split, **options) as prefill,
+        Server(logs, "split-decode", "kv_consumer", flags=split, **options) as split_decode,
+        Server(logs, "whole-decode", "kv_consumer", **options) as whole_decode,
+    ):
+        for server, size in ((prefill, 2), (split_decode, 2), (whole_decode, 1)):
+            workers = client.lookup(server.wait().name, wait=60).workers
+            assert [worker.rank.tp for worker in workers] == list(range(size))
+            assert len({worker.payload for worker in workers}) == size
+
+        # This model forgets a secret word, but goes on with a repeated one.
+        bodies = {
+            word: question(word) | {"model": TP2_MODEL, "prompt": f" {word}" * 200 + " the"} for word in WORDS[:3]
+        }
+        alone = {word: complete(whole_decode.url, body) for word, body in bodies.items()}
+        assert len(set(alone.values())) == 3, alone
+        for decode, ranks, word in ((split_decode, 2, WORDS[1]), (whole_decode, 1, WORDS[2])):
+            eventually(lambda decode=decode, ranks=ranks: decode.log().count("connected ahead") == ranks)
+            # The decoder gets another prompt, so only the KV has the word.
+            body = bodies[WORDS[0]] | {"kv_transfer_params": prefill.prefill(bodies[word])}
+            with only_transferred_kv(decode):
+                assert complete(decode.url, body) == alone[word]
+            assert decode.log().count("answers from the registry and 0 from the side channel") == ranks
 
 
 def test_what_stock_vllm_does_when_the_prefill_restarts(logs, answers):
