@@ -71,7 +71,8 @@ class Peers:
 
     connect(peer) must do the connector's handshake, and raise if that fails, to be tried again later. It is called on
     a background thread, within the settings' bounds, for each DP rank of each compatible peer that is ready or about
-    to be. It never runs before the drop of the key's last boot. Without it, the addresses are only fetched ahead.
+    to be. It never runs before the drop of the key's last boot, and may run again for a peer that is connected.
+    Without it, the addresses are only fetched ahead.
 
     spec is this engine's, and lets incompatible peers be refused before its own registration has arrived.
     unique_keys says that no later boot has the same key. Other keys are refused as dead only while the watch is
