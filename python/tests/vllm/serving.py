@@ -57,6 +57,13 @@ def complete(url: str, body: dict) -> str:
     return reply["choices"][0]["text"]
 
 
+def first_leg(url: str, body: dict, headers=None) -> dict:
+    """Sends a request's first leg, and returns the kv_transfer_params for its second."""
+    status, reply = post(url, body | {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}, headers)
+    assert status == 200, reply
+    return reply["kv_transfer_params"]
+
+
 class Server:
     """One vLLM server in a process group of its own. A later start() has the same ports."""
 
@@ -134,10 +141,3 @@ class Server:
         samples = re.findall(rf"^vllm:{name}{{.*{label}.*}} (\S+)$", get(f"{self.url}/metrics"), re.MULTILINE)
         assert samples, f"no metric {name} with {label!r}"
         return sum(map(float, samples))
-
-    def prefill(self, body: dict, headers=None) -> dict:
-        """Sends a request's first leg, and returns the kv_transfer_params for its second."""
-        leg = body | {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
-        status, reply = post(self.url, leg, headers)
-        assert status == 200, reply
-        return reply["kv_transfer_params"]

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from model import TP2_MODEL
-from serving import Server, complete, get, post, question
+from serving import Server, complete, first_leg, get, post, question
 
 import kvregistry
 from registry_process import EXAMPLES, Child, RegistryProcess, eventually
@@ -79,12 +79,12 @@ class TestWithTheConnector:
             assert complete(fleet.router, question("apple")) == answers["apple"]
 
     def test_the_answer_comes_from_the_kv_and_not_from_the_decode_engines_prompt(self, fleet, answers):
-        params = fleet.prefill.prefill(question("tiger"))
+        params = first_leg(fleet.prefill.url, question("tiger"))
         assert complete(fleet.decode.url, question("apple") | {"kv_transfer_params": params}) == answers["tiger"]
 
     def test_output_is_the_same_after_the_prefill_is_killed_and_restarted(self, fleet, answers):
         assert complete(fleet.router, question("garden")) == answers["garden"]
-        old, late = ready(fleet, "prefill"), fleet.prefill.prefill(question("garden"))
+        old, late = ready(fleet, "prefill"), first_leg(fleet.prefill.url, question("garden"))
         fleet.prefill.kill()
         fleet.prefill.start().wait()
         new = ready(fleet, "prefill", after=old)
@@ -121,7 +121,7 @@ class TestWithTheConnector:
                 engine = ready(fleet, f"wide-dp{rank}")
                 assert (engine.parallel.dp_offset, engine.endpoint) == (rank, server.url)
                 leg = fleet.client.transfer(engine.name, "decode").producer
-                params = server.prefill(question(word), leg.headers)
+                params = first_leg(server.url, question(word), leg.headers)
                 assert params["remote_engine_id"] == engine.replicas[0].engine_id
                 assert params["remote_port"] == engine.replicas[0].ports["side_channel"]
                 with only_transferred_kv(fleet.decode):
@@ -154,7 +154,7 @@ def test_kv_moves_from_tp_2_to_tp_2_and_to_tp_1(logs, client, env):
         for decode, ranks, word in ((split_decode, 2, WORDS[1]), (whole_decode, 1, WORDS[2])):
             eventually(lambda decode=decode, ranks=ranks: decode.log().count("connected ahead") == ranks)
             # The decoder gets another prompt, so only the KV has the word.
-            body = bodies[WORDS[0]] | {"kv_transfer_params": prefill.prefill(bodies[word])}
+            body = bodies[WORDS[0]] | {"kv_transfer_params": first_leg(prefill.url, bodies[word])}
             with only_transferred_kv(decode):
                 assert complete(decode.url, body) == alone[word]
             assert decode.log().count("answers from the registry and 0 from the side channel") == ranks
@@ -167,7 +167,9 @@ def test_what_stock_vllm_does_when_the_prefill_restarts(logs, answers):
     ):
 
         def outcome(word):
-            status, reply = post(decode.url, question(word) | {"kv_transfer_params": prefill.prefill(question(word))})
+            status, reply = post(
+                decode.url, question(word) | {"kv_transfer_params": first_leg(prefill.url, question(word))}
+            )
             return status if status != 200 else "right" if reply["choices"][0]["text"] == answers[word] else "wrong"
 
         prefill.wait()
