@@ -82,14 +82,13 @@ class Traffic:
     def failures(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.failure]
 
-    def await_more(self, short: int = 8, streams: int = 0) -> None:
-        """Waits for the end of so many requests that are sent from now on."""
+    def await_more(self, count: int = 8) -> None:
+        """Waits for the end of so many short requests that are sent from now on."""
         now = time.monotonic()
 
         def enough() -> bool:
             assert all(client.is_alive() for client in self._clients)
-            keys = [outcome.key for outcome in self.outcomes if outcome.sent > now]
-            return sum(key in SHORT for key in keys) >= short and sum(key in STREAMS for key in keys) >= streams
+            return sum(outcome.key in SHORT and outcome.sent > now for outcome in self.outcomes) >= count
 
         eventually(enough, 5 * REQUEST_PATIENCE)
 

@@ -10,10 +10,12 @@ import statistics
 import time
 
 from fleet import Engine, Fleet, Server
-from serving import START_PATIENCE, question
+from serving import START_PATIENCE, complete, question
 from traffic import Traffic, answers_of
 
 _WARM_REQUESTS = 9
+# The handshake is as large a part of this request as it can be. It fills no block, so no cache speeds up a repeat.
+_BRIEF = question("apple") | {"prompt": "The river runs past the old", "max_tokens": 2}
 
 
 class Recipe(abc.ABC):
@@ -55,6 +57,7 @@ class Stack:
         self.add("decode")
         self.expected = answers_of(single.await_healthy().url)
         assert len(set(self.expected.values())) == len(self.expected), "a swap of two requests' KV would go unseen"
+        self._brief_answer = complete(single.url, _BRIEF)
         single.kill()
         self.stock.await_healthy()
         self.await_serving()
@@ -81,16 +84,14 @@ class Stack:
         """Prints the time of each decoder's first request with a new prefill boot, over that of its later ones."""
         ours = self.decodes[0]
         ours.eventually(lambda: self.recipe.is_connected(prefill, ours))
-        # Two tokens, so that the handshake is as large a part of the request as it can be.
-        body = question("apple") | {"max_tokens": 2}
         for _ in range(3):
-            self.recipe.warm_up(prefill, body)
+            self.recipe.warm_up(prefill, _BRIEF)
 
         def seconds(via: Engine, decode: Server) -> float:
             start = time.perf_counter()
-            text = self.recipe.ask(via, decode, body)
+            text = self.recipe.ask(via, decode, _BRIEF)
             took = time.perf_counter() - start
-            assert text and self.expected["apple"].startswith(text)
+            assert text == self._brief_answer
             return took
 
         for label, decode in (("the plug-in", ours), ("stock", self.stock)):
@@ -109,7 +110,7 @@ class Stack:
             victim.crash()
             self.fleet.await_routed(*(engine for engine in self.prefills + self.decodes if engine is not victim))
             removed = time.monotonic()
-            traffic.await_more(streams=1)
+            traffic.await_more()
         assert victim.await_end()["reason"] == "crashed"
         assert [failure for failure in traffic.failures() if failure.ended < killed or failure.sent > removed] == []
 
