@@ -16,6 +16,12 @@ for point in distribution("kvregistry").entry_points:
     point.load()()
     print(point.group)
 """
+FIND_ITSELF = """
+import kvregistry
+with kvregistry.Table(kvregistry.Client()) as table:
+    table.wait(lambda: table.get("d0"), timeout=60)
+    print(table.get("d0").role)
+"""
 
 
 def run(*command) -> str:
@@ -45,8 +51,7 @@ def test_one_install_gives_the_server_the_agent_and_the_plugins(tmp_path):
     with Process(serve, output="stderr") as server:
         url = json.loads(server.line_matching('"listening"'))["url"]
         agent = [tools / "kvregistry", "agent", "--server", url, "--name", "d0", "--role", "decode", "--model", "m"]
-        ask = "import kvregistry; print(kvregistry.Client().lookup('d0', wait=30).engine.role)"
-        assert run(*agent, "--", tools / "python", "-I", "-c", ask) == "decode\n"
+        assert run(*agent, "--", tools / "python", "-I", "-c", FIND_ITSELF) == "decode\n"
 
 
 def test_an_install_from_a_git_url_gives_the_package_alone(tmp_path):
