@@ -6,7 +6,7 @@ export KVREGISTRY_TEST_BINARY ?= $(abspath ../bin/kvregistry)
 # Most tests sleep through a TTL or an outage, so more of them run at once than there are cores.
 TEST_WORKERS ?= 6
 
-.PHONY: test lint format test-transfer test-vllm test-vllm-release test-vllm-cpu test-vllm-stack test-sglang test-dist wheel binary
+.PHONY: test lint format test-transfer test-connectors test-vllm test-vllm-release test-vllm-cpu test-vllm-stack test-sglang test-dist wheel binary
 
 test: .venv/ready binary
 	$(TOOLS)/pytest -q -n $(TEST_WORKERS) --maxschedchunk 1 $(PYTEST_FLAGS)
@@ -92,6 +92,20 @@ $(VLLM_RELEASE)/ready: .venv-uv/ready
 $(VLLM_CPU)/ready: .venv-uv/ready tests/vllm/requirements-cpu.txt tests/vllm/overrides-cpu.txt
 	$(PYTHON) -m venv --clear --without-pip $(VLLM_CPU)
 	$(VLLM_INSTALL) -p $(VLLM_CPU) -r tests/vllm/requirements-cpu.txt --override tests/vllm/overrides-cpu.txt
+	touch $@
+
+# make test-connectors: the plug-ins on the real workers of vLLM's and vllm-ascend's Mooncake connectors.
+# The package is installed for its entry point. Compiling vLLM's modules is slow, so their bytecode is kept.
+test-connectors: .venv-connectors/ready binary
+	PYTHONDONTWRITEBYTECODE= .venv-connectors/bin/python tests/transfer/loopback_only.py \
+	  .venv-connectors/bin/pytest -q tests/connectors $(PYTEST_FLAGS)
+
+# vllm-ascend's dependencies need an NPU, and its connectors import without them.
+.venv-connectors/ready: .venv-uv/ready requirements-transfer.txt pyproject.toml
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	.venv-uv/bin/uv pip install -q -p $(@D) -c requirements-dev.txt -c requirements-transfer.txt \
+	  pytest vllm==0.35.0 mooncake-transfer-engine-non-cuda
+	.venv-uv/bin/uv pip install -q -p $(@D) --no-deps vllm-ascend==0.35.0rc1 -e .
 	touch $@
 
 # The whole stack on real engines, from the environment $(1). The root's makefile installs the routers.

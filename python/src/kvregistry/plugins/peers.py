@@ -77,6 +77,7 @@ class Peers:
     spec is this engine's, and lets incompatible peers be refused before its own registration has arrived.
     unique_keys says that no later boot has the same key. Other keys are refused as dead only while the watch is
     current, since a successor that it has not seen may have them. Both callbacks can run before this returns.
+    ready_only puts connecting off until both engines are ready.
     """
 
     def __init__(
@@ -90,11 +91,12 @@ class Peers:
         rank: Rank = _FIRST_RANK,
         spec: Spec | None = None,
         unique_keys: bool = False,
+        ready_only: bool = False,
         client: Client | None = None,
     ) -> None:
         self._settings, self._side, self._by, self._rank = settings, side, by, rank
         self._drop, self._connect = drop, connect
-        self._spec, self._unique_keys = spec, unique_keys
+        self._spec, self._unique_keys, self._ready_only = spec, unique_keys, ready_only
         self._client = client or Client(timeout=_TIMEOUT)
         self._lock = threading.Lock()
         self._holds: dict[str, _Holds] = {}
@@ -277,7 +279,8 @@ class Peers:
             self.fetch(key, dp)
 
     def _wanted(self) -> dict[Hashable, Job]:
-        if self._registered() is None:  # The registry plans a handshake from both specs.
+        own = self._registered()
+        if own is None:  # The registry plans a handshake from both specs.
             return {}
         role = "prefill" if self._side == "consumer" else "decode"
         jobs: dict[Hashable, Job] = {}
@@ -287,6 +290,8 @@ class Peers:
                 continue
             # Routers hear of readiness when we do, so the handshake is ahead only if it begins while the peer starts.
             if engine.state != "ready" and (engine.state != "unready" or engine.reason not in ("", "starting")):
+                continue
+            if self._ready_only and (own.state, engine.state) != ("ready", "ready"):
                 continue
             if key in self._undropped or key not in self.watch.keys(engine) or self._incompatibility(engine):
                 continue

@@ -12,6 +12,11 @@ from . import activate, log_through
 CONNECTORS = {
     "NixlConnector": "nixl",
     "NixlPullConnector": "nixl",
+    "MooncakeConnector": "mooncake",
+    "MooncakeConnectorV1": "ascend",
+    "MooncakeLayerwiseConnector": "ascend_layerwise",
+    "FlagCXConnector": "flagcx",
+    "FlagcxConnector": "flagcx",
 }
 
 
