@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"strconv"
+	"syscall"
 	"testing"
 )
 
@@ -26,12 +27,27 @@ func ReservePort() (*Port, error) {
 		if err != nil {
 			continue
 		}
-		if l, err := net.Listen("tcp", addr); err == nil && l.Close() == nil {
+		if canBind(number) {
 			return &Port{Number: number, Addr: addr, claim: claim}, nil
 		}
 		_ = claim.Close()
 	}
 	return nil, errors.New("found no free port on loopback")
+}
+
+// canBind tries the TCP port without listening on it. A child that is being
+// forked holds a copy of every socket until its exec, and a copy of a listener
+// would keep the port from the caller.
+func canBind(port int) bool {
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM, 0)
+	if err != nil {
+		return false
+	}
+	defer syscall.Close(fd) //nolint:errcheck // It never carried data.
+	return syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1) == nil &&
+		syscall.Bind(fd, &syscall.SockaddrInet4{Port: port, Addr: [4]byte{127, 0, 0, 1}}) == nil
 }
 
 // Close gives the port back.
