@@ -29,11 +29,20 @@ func (s *Server) checkToken(c *call, role Role, operation string) error {
 	case g == nil:
 		return engine.Errorf(engine.CodeUnauthenticated, "the token is not in this registry's token file: ask its operator for one from `kvregistry token`")
 	case c.namespace != "" && !g.covers(c.namespace):
-		return engine.Errorf(engine.CodeForbidden, "token %s is for the namespaces %v, not %.128q", g.Name, g.Namespaces, c.namespace)
+		return c.checkCovers(c.namespace)
 	case !g.Role.Includes(role):
 		return engine.Errorf(engine.CodeForbidden, "token %s has the role %s, and %s needs the role %s", g.Name, g.Role, operation, role)
 	}
 	return nil
+}
+
+func (c *call) covers(namespace string) bool { return c.grant == nil || c.grant.covers(namespace) }
+
+func (c *call) checkCovers(namespace string) error {
+	if c.covers(namespace) {
+		return nil
+	}
+	return engine.Errorf(engine.CodeForbidden, "token %s is for the namespaces %v, not %.128q", c.grant.Name, c.grant.Namespaces, namespace)
 }
 
 // checkBrowser keeps web pages out of a server that has no tokens. A page on

@@ -9,6 +9,7 @@ import (
 	"log"
 	"net"
 	"net/http"
+	"runtime"
 	"strings"
 	"time"
 
@@ -16,6 +17,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/server/admission"
 	"github.com/kvregistry/kvregistry/registry"
 )
 
@@ -32,10 +34,14 @@ type Options struct {
 	MaxRequestBytes int64
 	// MaxWriteRate is the writes a second in one namespace; twice as many may come at once.
 	MaxWriteRate int
+	// MaxConnections bounds the connections of Serve. The limit on open files may lower it.
+	MaxConnections int
 	// ClientTimeout is how long a client may take to send a request, or to take a reply.
 	ClientTimeout time.Duration
 
 	Log zerolog.Logger
+	// LostLogLines, if set, is exported as a metric.
+	LostLogLines func() int64
 }
 
 // WithDefaults returns o with its zero fields filled in.
@@ -43,6 +49,7 @@ func (o Options) WithDefaults() Options {
 	o.Limits = o.Limits.WithDefaults()
 	o.MaxRequestBytes = cmp.Or(o.MaxRequestBytes, 32<<20)
 	o.MaxWriteRate = cmp.Or(o.MaxWriteRate, 10000)
+	o.MaxConnections = cmp.Or(o.MaxConnections, 100000)
 	o.ClientTimeout = cmp.Or(o.ClientTimeout, 30*time.Second)
 	return o
 }
@@ -53,7 +60,11 @@ type Server struct {
 	registry *registry.Registry
 	echo     *echo.Echo
 	metrics  *metrics
-	rates    *writeRates
+
+	rates       *admission.Rates
+	connections *admission.Connections
+	// builds keeps one namespace's large replies from taking every core.
+	builds *admission.Queue
 	// refusals is sampled, so that a stranger cannot fill the disk.
 	refusals zerolog.Logger
 
@@ -68,10 +79,13 @@ var errStopping = errors.New("this replica is shutting down")
 // New returns the API of r.
 func New(r *registry.Registry, opts Options) *Server {
 	opts = opts.WithDefaults()
+	cores := runtime.GOMAXPROCS(0)
 	s := &Server{
-		opts: opts, registry: r, echo: echo.New(), metrics: newMetrics(r), rates: newWriteRates(opts.MaxWriteRate),
+		opts: opts, registry: r, echo: echo.New(), rates: admission.NewRates(opts.MaxWriteRate),
+		connections: admission.NewConnections(connectionLimit(opts.MaxConnections)), builds: admission.NewQueue(cores+1, cores/2),
 		refusals: opts.Log.Sample(&zerolog.BurstSampler{Burst: 100, Period: time.Second}),
 	}
+	s.metrics = newMetrics(r, s.connections, opts.LostLogLines)
 	s.streams, s.endStreams = context.WithCancelCause(context.Background())
 	s.echo.HTTPErrorHandler = s.unrouted
 	for _, rt := range s.routes() {
@@ -101,8 +115,11 @@ func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 		WriteTimeout:   s.opts.ClientTimeout + maxWait,
 		IdleTimeout:    2 * time.Minute,
 		MaxHeaderBytes: 32 << 10,
-		ConnContext:    rememberConn,
 		ErrorLog:       log.New(httpLog{s.opts.Log.Sample(&zerolog.BurstSampler{Burst: 10, Period: time.Second})}, "", 0),
+	}
+	trackConnections(server, s.connections)
+	if limit := connectionLimit(s.opts.MaxConnections); limit < s.opts.MaxConnections {
+		s.opts.Log.Info().Int("connections", limit).Msg("the limit on open files lowers --max-connections")
 	}
 	server.RegisterOnShutdown(func() { s.endStreams(errStopping) })
 	served := make(chan error, 1)

@@ -12,12 +12,15 @@ import (
 // A body is held as read, decoded, encoded, and as etcd's request.
 const bodyCopies = 5
 
+// urgentBody is how much of an urgent request's body needs no claim. Any drain fits.
+const urgentBody = 8 << 10
+
 // readBody ignores the content type, as `curl -d` sends a wrong one. It claims
 // memory as bytes arrive, so that announcing a large body holds none.
 func (s *Server) readBody(c *call) ([]byte, error) {
 	r, most := c.Request(), s.opts.MaxRequestBytes
 	tooLarge := func() error {
-		return engine.Errorf(engine.CodeTooLarge, "the body is over the limit of %d bytes (--max-request-bytes): spread the workers over several leases", most)
+		return engine.OverLimit(engine.CodeTooLarge, "the body is over the limit of %d bytes (--max-request-bytes): spread the workers over several leases", most)
 	}
 	if r.ContentLength > most {
 		return nil, tooLarge()
@@ -32,7 +35,9 @@ func (s *Server) readBody(c *call) ([]byte, error) {
 	for {
 		if len(body) == cap(body) {
 			more := min(max(len(body), 64<<10), int(most)+1-len(body))
-			if err := s.reserve(c, int64(more)*bodyCopies); err != nil {
+			if c.lane == urgent && len(body) == 0 {
+				more = min(more, urgentBody)
+			} else if err := c.memory.Add(int64(more) * bodyCopies); err != nil {
 				return nil, err
 			}
 			body = slices.Grow(body, more)

@@ -17,9 +17,6 @@ func (c *call) host() string {
 
 func (s *Server) cordon(c *call) error {
 	var req engine.CordonRequest
-	if err := s.rates.take(c.namespace); err != nil {
-		return err
-	}
 	if err := s.decodeBody(c, &req, true); err != nil {
 		return err
 	}
@@ -28,13 +25,10 @@ func (s *Server) cordon(c *call) error {
 	if err != nil {
 		return err
 	}
-	return s.reply(c, cordon)
+	return s.sendWritten(c, cordon)
 }
 
 func (s *Server) uncordon(c *call) error {
-	if err := s.rates.take(c.namespace); err != nil {
-		return err
-	}
 	err := s.registry.Uncordon(c.detachedContext(), c.namespace, c.host(), c.caller())
 	s.audit(c, err).Str("host", c.host()).Msg("uncordon")
 	if err != nil {
@@ -47,6 +41,10 @@ func (s *Server) cordons(c *call) error {
 	consistency := c.query.consistency()
 	if c.query.err != nil {
 		return c.query.err
+	}
+	_, count := s.registry.Size(c.namespace)
+	if err := c.memory.AddEstimate(int64(count) * itemBytes); err != nil {
+		return err
 	}
 	cordons, freshness, err := s.registry.Cordons(c.namespace, consistency)
 	c.setFreshness(freshness)

@@ -1,7 +1,6 @@
 package api
 
 import (
-	"context"
 	"net"
 	"net/http"
 	"sync"
@@ -47,16 +46,12 @@ func (c *joiningConn) Write(p []byte) (int, error) {
 	return max(int(n)-httpBuffer, 0), err
 }
 
-type connKey struct{}
-
-func rememberConn(ctx context.Context, conn net.Conn) context.Context {
-	return context.WithValue(ctx, connKey{}, conn)
-}
-
 // joinWrites is for a handler that is about to write a body of the given size.
 // As that is over one buffer, a second write is sure to follow the first.
 func joinWrites(r *http.Request, size int) {
-	if conn, ok := r.Context().Value(connKey{}).(*joiningConn); ok && size > httpBuffer && r.Method != http.MethodHead {
-		conn.holdNext = true
+	if c := connectionOf(r); c != nil && size > httpBuffer && r.Method != http.MethodHead {
+		if conn, ok := c.Conn.(*joiningConn); ok {
+			conn.holdNext = true
+		}
 	}
 }

@@ -45,8 +45,9 @@ func TestSizeLimits(t *testing.T) {
 	c.put("p", heavy(4000)).refused(http.StatusRequestEntityTooLarge, engine.CodeTooLarge, "--max-request-bytes")
 	unannounced := io.MultiReader(strings.NewReader(strings.Repeat(" ", 4001)))
 	c.do(http.MethodPut, "engines/p", unannounced).refused(http.StatusRequestEntityTooLarge, engine.CodeTooLarge, "4000")
-	c.put("p", heavy(101)).refused(http.StatusRequestEntityTooLarge, engine.CodeTooLarge, "payload has 101")
-	c.put("p", newBoot(5, 1)).refused(http.StatusRequestEntityTooLarge, engine.CodeTooLarge, "4 workers")
+	c.put("p", heavy(101)).refused(http.StatusRequestEntityTooLarge, engine.CodeTooLarge, "payload has 101", "--max-payload-bytes")
+	c.put("p", newBoot(5, 1)).refused(http.StatusRequestEntityTooLarge, engine.CodeTooLarge, "4 workers", "--max-workers")
+	same(t, "refusals by --max-workers", c.metric(`kvregistry_limit_refusals_total{limit="max-workers"}`), "1")
 	c.register("p", heavy(100))
 	c.register("q", newBoot(4, 1))
 }
@@ -74,7 +75,7 @@ func TestNamespaceLimitsSpareRestartsAndOtherTenants(t *testing.T) {
 	(<-waiting).is(http.StatusOK)
 }
 
-func TestRenewalsPassWhenWritesAreLimited(t *testing.T) {
+func TestUrgentRequestsPassWhenWritesAreLimited(t *testing.T) {
 	c := newCaller(t, registrytest.Options{API: api.Options{MaxWriteRate: 1}})
 	boot := newBoot(1, 1)
 	var last answer
@@ -85,7 +86,45 @@ func TestRenewalsPassWhenWritesAreLimited(t *testing.T) {
 		c.renew(boot).is(http.StatusOK)
 	}
 	c.in("other").register("p", boot)
+	c.do(http.MethodPut, "engines/p/drain", nil).is(http.StatusOK)
+	c.do(http.MethodPut, "cordons/node-0.example", nil).is(http.StatusOK)
 	c.release(boot, "stopped")
+	c.do(http.MethodDelete, "engines/p", nil).is(http.StatusNoContent)
+}
+
+func TestNamespacesOfStoppedEnginesMakeRoom(t *testing.T) {
+	c := newCaller(t, registrytest.Options{Registry: registry.Options{MaxNamespaces: 2}})
+	for i := range 5 {
+		boot := newBoot(1, 1)
+		c.in(fmt.Sprint("job-", i)).register("p", boot)
+		c.in(fmt.Sprint("job-", i)).release(boot, "stopped")
+	}
+}
+
+func TestOneNamespaceCannotTakeTheWholeView(t *testing.T) {
+	c := newCaller(t, registrytest.Options{Registry: registry.Options{MaxViewBytes: 256 << 10}})
+	last := c.put("p", newBoot(1, 1))
+	for i := 0; last.status == http.StatusOK && i < 100; i++ {
+		last = c.put(fmt.Sprint("p-", i), newBoot(1, 1))
+	}
+	last.refused(http.StatusTooManyRequests, engine.CodeRateLimited, "--max-view-bytes")
+	c.register("p", newBoot(1, 1))
+	c.in("other").register("p", newBoot(1, 1))
+}
+
+func TestOnlyTheReplyToAWideEnginesProcessIsCut(t *testing.T) {
+	c := newCaller(t, registrytest.Options{})
+	w, boot := c.watch(""), process(newBoot(200, 1), 7)
+	registered := decoded[engine.Registered](c.put("p", boot))
+	same(t, "the reply", fmt.Sprint(registered.Truncated, len(registered.Engine.Missing)), "true 64")
+	for what, missing := range map[string][]engine.Rank{
+		"the summary": c.summary("p").Missing, "the list": decoded[engine.List](c.get("engines")).Engines[0].Missing,
+		"the event": w.expect(boot, "incomplete").Missing, "the snapshot": c.watch("").snapshot.Engines[0].Missing,
+		"the ranks":   decoded[engine.Ranks](c.get("engines/p/ranks")).Engine.Missing,
+		"the refusal": c.get("engines/p/workers").refused(http.StatusConflict, engine.CodeIncomplete, "lacks 199", "195 more").Missing,
+	} {
+		same(t, what, fmt.Sprint(len(missing), missing[6].TP, missing[7].TP), "199 6 8")
+	}
 }
 
 func TestRequestsInFlightShareOneMemoryBudget(t *testing.T) {
@@ -103,6 +142,8 @@ func TestRequestsInFlightShareOneMemoryBudget(t *testing.T) {
 	})
 	c.put("p", boot).refused(http.StatusTooManyRequests, engine.CodeRateLimited, "--max-in-flight-bytes")
 	c.renew(boot).is(http.StatusOK)
+	c.do(http.MethodPut, "engines/p/drain", engine.DrainRequest{Reason: strings.Repeat("x", 500)}).is(http.StatusOK)
+	c.in("other").register("p", heavy(20<<10))
 	_ = hog.Close()
 	testkit.Eventually(t, "the memory is given back", func() bool { return c.put("p", boot).status == http.StatusOK })
 }

@@ -59,7 +59,14 @@ func (s *Server) answer(c *call, ask func(context.Context, registry.LookupOption
 	if held := c.Request().Header["If-None-Match"]; len(held) > 0 && matches(strings.Join(held, ","), etag) {
 		return c.NoContent(http.StatusNotModified)
 	}
-	return s.send(c, workers.JSON[:]...)
+	// The bytes are the cache's, which may drop them while a slow client holds them.
+	if cached := workers.JSON[2]; len(cached) > largeReply {
+		if err := c.memory.Share(cached); err != nil {
+			return err
+		}
+	}
+	s.send(c, workers.JSON[:]...)
+	return nil
 }
 
 // matches also takes a tag whose quotes a shell has eaten.

@@ -220,6 +220,7 @@ func (w *witness) agent() {
 	w.want(409, "plan", "?producer=p&consumer=p", nil)
 	w.want(204, "release", fmt.Sprint(starting["lease"], "?scope=boot&exit_code=143&signal=SIGTERM"), nil)
 	w.want(200, "history", "p", nil)
+	w.want(200, "export", "", nil)
 
 	watched := w.boot("prefill", 1, 1, jsonObject{"watches_work": true})
 	w.want(200, "register", "p", watched)
@@ -274,14 +275,14 @@ func (w *witness) pairing() {
 
 func (w *witness) access() {
 	file := filepath.Join(w.t.TempDir(), "tokens.yaml")
-	bearer := func(name, namespace string) http.Header {
-		secret, err := token.Add(file, api.Grant{Name: name, Role: api.Admin, Namespaces: []string{namespace}})
+	bearer := func(name, namespace string, role api.Role) http.Header {
+		secret, err := token.Add(file, api.Grant{Name: name, Role: role, Namespaces: []string{namespace}})
 		if err != nil {
 			w.t.Fatal(err)
 		}
 		return http.Header{"Authorization": {"Bearer " + secret}}
 	}
-	admin, stranger := bearer("ops", "default"), bearer("stranger", "other")
+	admin, stranger := bearer("ops", "default", api.Admin), bearer("stranger", "other", api.Admin)
 	guarded := registrytest.Start(w.t, registrytest.Options{TokenFile: file}).URL
 	open := registrytest.Start(w.t, registrytest.Options{}).URL
 	for operation, op := range w.operations {
@@ -305,6 +306,19 @@ func (w *witness) access() {
 	w.want(200, "cordons", "", nil)
 	w.want(200, "get", "p", nil)
 	w.want(204, "uncordon", "192.0.2.10", nil)
+	w.want(200, "cordon", "192.0.2.11", nil)
+	w.want(200, "register", "wide", w.boot("prefill", 128, 1, nil))
+	w.header = bearer("nodes", "default", api.Worker)
+	own := w.boot("prefill", 1, 1, nil)
+	testkit.Eventually(w.t, "the new token is read", func() bool { res, _ := w.try("register", "wide", own); return res.StatusCode == http.StatusOK })
+	w.want(200, "drain", "wide", jsonObject{"boot_id": own["boot_id"]})
+	w.want(403, "export", "", nil)
+	w.want(403, "import", "", nil)
+	w.header = admin
+	var exported jsonObject
+	_, body := w.try("export", "", nil)
+	testkit.Check(w.t, json.Unmarshal(body, &exported))
+	w.want(200, "import", "", exported)
 	w.url, w.header = open, http.Header{"Origin": {"http://other.example"}}
 	for _, operation := range []string{"metrics", "status", "namespaces"} {
 		w.want(403, operation, "", nil)

@@ -17,7 +17,8 @@ func (s *Server) plan(c *call) error {
 			return engine.Errorf(engine.CodeIncomplete, "%s is starting, and its role and model are not known yet: wait for it", known.Name)
 		}
 	}
-	return s.reply(c, plan.Between(pair[0].Summary(), pair[1].Summary()))
+	producer, consumer := pair[0].Summary(), pair[1].Summary()
+	return s.build(c, plan.MostLinks(&producer.Spec, &consumer.Spec)*itemBytes, func() any { return plan.Between(producer, consumer) })
 }
 
 func (s *Server) pools(c *call) error {
@@ -25,15 +26,17 @@ func (s *Server) pools(c *call) error {
 	if err != nil {
 		return err
 	}
-	summaries := make([]*engine.Summary, len(engines))
-	for i, e := range engines {
-		summaries[i] = e.Summary()
-	}
-	return s.reply(c, struct {
-		plan.Pools
-		Conflicts []plan.Conflict `json:"conflicts,omitempty"`
-		Settled   bool            `json:"settled"`
-	}{plan.NewPools(summaries), plan.Conflicts(summaries), freshness.Settled})
+	return s.build(c, bytesToDescribe(engines), func() any {
+		summaries := make([]*engine.Summary, len(engines))
+		for i, e := range engines {
+			summaries[i] = e.Summary()
+		}
+		return struct {
+			plan.Pools
+			Conflicts []plan.Conflict `json:"conflicts,omitempty"`
+			Settled   bool            `json:"settled"`
+		}{plan.NewPools(summaries), plan.Conflicts(summaries), freshness.Settled}
+	})
 }
 
 func (s *Server) transfer(c *call) error {

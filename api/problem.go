@@ -51,6 +51,9 @@ func (s *Server) refuse(c echo.Context, err error) engine.Code {
 		s.refusals.Error().Err(err).Str("route", c.Path()).Msg("a request failed")
 		e = engine.Errorf(engine.CodeUnavailable, "the request failed inside the server (%v): try again", err)
 	}
+	if e.Limit != "" {
+		s.metrics.limits.WithLabelValues(e.Limit).Inc()
+	}
 	writeProblem(c, statusOf(e.Code), e)
 	return e.Code
 }

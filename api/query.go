@@ -15,8 +15,8 @@ import (
 
 const maxWait = time.Minute
 
-// query reads a request's parameters. An empty one counts as absent. The first
-// error is kept in err, to be checked once all are read.
+// query reads a request's parameters. An empty one counts as absent, unless it picks
+// out engines. The first error is kept in err, to be checked once all are read.
 type query struct {
 	values url.Values
 	err    error
@@ -129,6 +129,12 @@ func (q *query) wait() time.Duration {
 }
 
 func (q *query) filter() registry.Filter {
+	// An empty value is likely an unset shell variable, and would select the whole fleet.
+	for _, name := range [...]string{"address", "host", "boot_id", "engine_id", "pairs_with"} {
+		if q.values.Has(name) && q.text(name) == "" {
+			q.reject(name, "", "a value, or no "+name+" at all for every engine")
+		}
+	}
 	f := registry.Filter{
 		Model: q.text("model"), Revision: q.text("revision"),
 		BootID: q.bootID(), EngineID: q.text("engine_id"), Host: q.text("host"), PairsWith: q.name("pairs_with", false),

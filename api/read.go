@@ -13,9 +13,20 @@ func (s *Server) engines(c *call) ([]registry.Engine, registry.Freshness, error)
 	if c.query.err != nil {
 		return nil, registry.Freshness{}, c.query.err
 	}
+	if err := s.claimSelection(c); err != nil {
+		return nil, registry.Freshness{}, err
+	}
 	engines, freshness, err := s.registry.Engines(c.namespace, filter, consistency)
 	c.setFreshness(freshness)
 	return engines, freshness, err
+}
+
+// bytesToDescribe bounds the memory of a reply that has a part of each engine's summary.
+func bytesToDescribe(engines []registry.Engine) (n int) {
+	for _, e := range engines {
+		n += 2*itemBytes + replyCopies*e.StoredSize()
+	}
+	return n
 }
 
 // named reads engines by name.
@@ -29,25 +40,25 @@ func (s *Server) named(c *call, names ...string) ([]registry.Engine, registry.Fr
 	return engines, freshness, err
 }
 
-func (s *Server) list(c *call) error {
-	engines, freshness, err := s.engines(c)
-	if err != nil {
-		return err
-	}
-	return s.send(c, append(listPieces(engines, freshness.Settled), newline)...)
-}
-
 func (s *Server) get(c *call) error {
 	engines, _, err := s.named(c, c.name)
 	if err != nil {
 		return err
 	}
-	return s.send(c, engines[0].JSON(), newline)
+	if err := c.memory.AddEstimate(int64(engines[0].JSONSize())); err != nil {
+		return err
+	}
+	s.send(c, engines[0].JSON(), newline)
+	return nil
 }
 
 func (s *Server) ranks(c *call) error {
 	engines, freshness, err := s.named(c, c.name)
 	if err != nil {
+		return err
+	}
+	// It waits for etcd and not for a core, so it takes no turn among the large replies.
+	if err := c.memory.AddEstimate(int64(engines[0].Summary().Parallel.Size()*itemBytes + bytesToDescribe(engines))); err != nil {
 		return err
 	}
 	return s.reply(c, s.registry.Ranks(c.ctx, engines[0], freshness))
@@ -58,7 +69,7 @@ func (s *Server) history(c *call) error {
 	if err != nil {
 		return err
 	}
-	return s.reply(c, s.registry.History(engines[0]))
+	return s.build(c, bytesToDescribe(engines), func() any { return s.registry.History(engines[0]) })
 }
 
 func (s *Server) namespaces(c *call) error {
@@ -71,7 +82,7 @@ func (s *Server) namespaces(c *call) error {
 	if err != nil {
 		return err
 	}
-	all = slices.DeleteFunc(all, func(n engine.Namespace) bool { return c.grant != nil && !c.grant.covers(n.Name) })
+	all = slices.DeleteFunc(all, func(n engine.Namespace) bool { return !c.covers(n.Name) })
 	return s.reply(c, engine.Namespaces{Namespaces: all})
 }
 

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"context"
 	"math"
 	"net/http"
 	"strconv"
@@ -14,37 +15,71 @@ import (
 	"github.com/kvregistry/kvregistry/registry"
 )
 
-// Replies above this size count towards the memory in flight, as a slow client can hold them.
-const largeReply = 256 << 10
-
-var (
-	newline = []byte("\n")
-	comma   = []byte(",")
+const (
+	// largeReply is the size from which a reply takes long to build, or to send.
+	largeReply = 256 << 10
+	// itemBytes bounds the memory of one small item of a reply, such as a link or a rank, built and encoded.
+	itemBytes = 640
+	// replyCopies bounds the memory of building a reply by its size: the values, and a buffer that doubles.
+	replyCopies = 4
+	// buildTimeout is how long a large reply may wait to be built.
+	buildTimeout = 10 * time.Second
 )
+
+var newline = []byte("\n")
 
 func encode(v any) ([]byte, error) {
 	return json.Marshal(v, json.Deterministic(true), jsontext.AllowInvalidUTF8(true))
 }
 
-// reply sends a value as JSON.
-func (s *Server) reply(c *call, v any) error {
-	body, err := encode(v)
+// build claims an upper bound of the memory that a reply takes, and then builds and sends it.
+func (s *Server) build(c *call, bytes int, reply func() any) error {
+	body, err := s.encodeInTurn(c, bytes, reply)
 	if err != nil {
 		return err
 	}
-	return s.send(c, body, newline)
+	if err := c.memory.Set(int64(len(body))); err != nil {
+		return err
+	}
+	s.send(c, body, newline)
+	return nil
+}
+
+// encodeInTurn claims nothing while a large reply waits for its turn.
+func (s *Server) encodeInTurn(c *call, bytes int, reply func() any) ([]byte, error) {
+	if bytes > largeReply {
+		ctx, cancel := context.WithTimeout(c.ctx, buildTimeout)
+		defer cancel()
+		leave, err := s.builds.Enter(ctx, c.tenant, 1)
+		if err != nil {
+			return nil, engine.Errorf(engine.CodeRateLimited, "this namespace asks for more large replies than its share of the cores can build in %v: try again", buildTimeout)
+		}
+		defer leave()
+	}
+	if err := c.memory.AddEstimate(int64(bytes)); err != nil {
+		return nil, err
+	}
+	return encode(reply())
+}
+
+// reply sends a value whose memory is small, or has been claimed.
+func (s *Server) reply(c *call, v any) error { return s.build(c, 0, func() any { return v }) }
+
+// sendWritten answers a write. That has happened, so no limit may refuse the reply.
+func (s *Server) sendWritten(c *call, v any) error {
+	body, err := encode(v)
+	if err == nil {
+		s.send(c, body, newline)
+	}
+	return err
 }
 
 // send writes pieces of encoded JSON as one reply, without joining them.
-func (s *Server) send(c *call, pieces ...[]byte) error {
-	if size := sizeOf(pieces); size > largeReply {
-		if err := s.reserve(c, int64(size)); err != nil {
-			return err
-		}
+func (s *Server) send(c *call, pieces ...[]byte) {
+	if sizeOf(pieces) > largeReply {
 		s.extendWriteDeadline(c)
 	}
 	write(c, http.StatusOK, "application/json", pieces...)
-	return nil
 }
 
 // extendWriteDeadline gives the client its timeout, from now, to take what is written.
@@ -53,18 +88,21 @@ func (s *Server) extendWriteDeadline(c *call) {
 }
 
 func write(c echo.Context, status int, contentType string, pieces ...[]byte) {
-	w, size := c.Response(), sizeOf(pieces)
-	joinWrites(c.Request(), size)
-	// With a length, net/http does not chunk, which halves the cost of a large reply.
-	values := []string{contentType, strconv.Itoa(size), "no-store"}
-	header := w.Header()
-	header["Content-Type"], header["Content-Length"], header["Cache-Control"] = values[0:1:1], values[1:2:2], values[2:]
-	w.WriteHeader(status)
+	writeHeader(c, status, contentType, sizeOf(pieces))
 	for _, piece := range pieces {
-		if _, err := w.Write(piece); err != nil {
+		if _, err := c.Response().Write(piece); err != nil {
 			return // The client has gone.
 		}
 	}
+}
+
+func writeHeader(c echo.Context, status int, contentType string, size int) {
+	joinWrites(c.Request(), size)
+	// With a length, net/http does not chunk, which halves the cost of a large reply.
+	values := []string{contentType, strconv.Itoa(size), "no-store"}
+	header := c.Response().Header()
+	header["Content-Type"], header["Content-Length"], header["Cache-Control"] = values[0:1:1], values[1:2:2], values[2:]
+	c.Response().WriteHeader(status)
 }
 
 func sizeOf(pieces [][]byte) (n int) {
@@ -82,16 +120,4 @@ func (c *call) setFreshness(f registry.Freshness) {
 	if !f.Settled {
 		c.Response().Header().Set(engine.HeaderSettled, "false")
 	}
-}
-
-// listPieces is the JSON of an engine.List.
-func listPieces(engines []registry.Engine, settled bool) [][]byte {
-	pieces := append(make([][]byte, 0, 2*len(engines)+3), []byte(`{"engines":[`))
-	for i, e := range engines {
-		if i > 0 {
-			pieces = append(pieces, comma)
-		}
-		pieces = append(pieces, e.JSON())
-	}
-	return append(pieces, []byte(`],"settled":`+strconv.FormatBool(settled)+`}`))
 }

@@ -17,9 +17,22 @@ type route struct {
 	method, path string
 	operation    string
 	role         Role
+	lane         lane
 	params       string
 	handle       func(*call) error
 }
+
+// lane says which limits apply to a route.
+type lane int
+
+const (
+	// shared routes get their namespace's share of connections and memory.
+	shared lane = iota
+	// counted routes also count towards the write rate.
+	counted
+	// urgent routes keep dead or drained engines out of traffic, and live ones in it. No limit refuses them.
+	urgent
+)
 
 func (s *Server) routes() []route {
 	const (
@@ -31,30 +44,32 @@ func (s *Server) routes() []route {
 		lookup = read + "boot_id version wait pp tp pcp "
 	)
 	return []route{
-		{http.MethodPut, named, "register", Worker, "", s.register},
-		{http.MethodPost, ns + "/leases/:lease/renew", "renew", Worker, "", s.renew},
-		{http.MethodDelete, ns + "/leases/:lease", "release", Worker, "reason scope exit_code signal", s.release},
-		{http.MethodPut, named + "/drain", "drain", Worker, "", s.drain},
-		{http.MethodDelete, named + "/drain", "undrain", Worker, "", s.undrain},
-		{http.MethodDelete, named, "evict", Admin, "boot_id", s.evict},
-		{http.MethodPut, ns + "/cordons/:host", "cordon", Admin, "", s.cordon},
-		{http.MethodDelete, ns + "/cordons/:host", "uncordon", Admin, "", s.uncordon},
+		{http.MethodPut, named, "register", Worker, counted, "", s.register},
+		{http.MethodPost, ns + "/leases/:lease/renew", "renew", Worker, urgent, "", s.renew},
+		{http.MethodDelete, ns + "/leases/:lease", "release", Worker, urgent, "reason scope exit_code signal", s.release},
+		{http.MethodPut, named + "/drain", "drain", Worker, urgent, "", s.drain},
+		{http.MethodDelete, named + "/drain", "undrain", Worker, counted, "", s.undrain},
+		{http.MethodDelete, named, "evict", Admin, urgent, "boot_id", s.evict},
+		{http.MethodPut, ns + "/cordons/:host", "cordon", Admin, urgent, "", s.cordon},
+		{http.MethodDelete, ns + "/cordons/:host", "uncordon", Admin, counted, "", s.uncordon},
 
-		{http.MethodGet, named + "/workers", "lookup", Worker, lookup + "dp", s.lookup},
-		{http.MethodGet, ns + "/handshake", "handshake", Worker, lookup + "producer consumer for producer_dp consumer_dp peer_engine_id", s.handshake},
+		{http.MethodGet, named + "/workers", "lookup", Worker, shared, lookup + "dp", s.lookup},
+		{http.MethodGet, ns + "/handshake", "handshake", Worker, shared, lookup + "producer consumer for producer_dp consumer_dp peer_engine_id", s.handshake},
 
-		{http.MethodGet, ns + "/engines", "list", Router, list, s.list},
-		{http.MethodGet, ns + "/targets", "targets", Router, list, s.targets},
-		{http.MethodGet, named, "get", Router, read, s.get},
-		{http.MethodGet, named + "/ranks", "ranks", Router, read, s.ranks},
-		{http.MethodGet, named + "/history", "history", Router, read, s.history},
-		{http.MethodGet, ns + "/watch", "watch", Router, spec, s.watch},
-		{http.MethodGet, ns + "/pools", "pools", Router, spec, s.pools},
-		{http.MethodGet, ns + "/cordons", "cordons", Router, read, s.cordons},
-		{http.MethodGet, ns + "/plan", "plan", Router, read + "producer consumer", s.plan},
-		{http.MethodPost, ns + "/transfers", "transfer", Router, read, s.transfer},
-		{http.MethodGet, "/v1/namespaces", "namespaces", Router, read, s.namespaces},
-		{http.MethodGet, "/v1/status", "status", Router, read, s.status},
+		{http.MethodGet, ns + "/engines", "list", Router, shared, list, s.list},
+		{http.MethodGet, ns + "/targets", "targets", Router, shared, list, s.targets},
+		{http.MethodGet, named, "get", Router, shared, read, s.get},
+		{http.MethodGet, named + "/ranks", "ranks", Router, shared, read, s.ranks},
+		{http.MethodGet, named + "/history", "history", Router, shared, read, s.history},
+		{http.MethodGet, ns + "/watch", "watch", Router, shared, spec, s.watch},
+		{http.MethodGet, ns + "/pools", "pools", Router, shared, spec, s.pools},
+		{http.MethodGet, ns + "/cordons", "cordons", Router, shared, read, s.cordons},
+		{http.MethodGet, ns + "/plan", "plan", Router, shared, read + "producer consumer", s.plan},
+		{http.MethodPost, ns + "/transfers", "transfer", Router, shared, read, s.transfer},
+		{http.MethodGet, "/v1/namespaces", "namespaces", Router, shared, read, s.namespaces},
+		{http.MethodGet, "/v1/status", "status", Router, shared, read, s.status},
+		{http.MethodGet, "/v1/export", "export", Admin, shared, read + "namespace", s.export},
+		{http.MethodPost, "/v1/import", "import", Admin, counted, "dry_run", s.importExport},
 	}
 }
 
@@ -66,8 +81,11 @@ type call struct {
 	query           query
 	// grant is nil on a server without tokens.
 	grant *Grant
-	// reserved is the memory claimed until the request ends.
-	reserved int64
+	lane  lane
+	// tenant is whose share the request uses: its namespace's or, outside the namespaces, its token's.
+	tenant string
+	// memory is claimed until the request ends.
+	memory registry.Claim
 }
 
 func (c *call) caller() registry.Caller {
@@ -83,11 +101,7 @@ func (s *Server) serve(rt route) echo.HandlerFunc {
 	return func(ec echo.Context) error {
 		began := time.Now()
 		c := &call{Context: ec, ctx: ec.Request().Context(), namespace: ec.Param("ns"), name: ec.Param("name")}
-		defer func() {
-			if c.reserved > 0 {
-				s.registry.Unreserve(c.reserved)
-			}
-		}()
+		defer c.memory.Release()
 		err := s.admit(c, &rt, params)
 		if err == nil {
 			err = rt.handle(c)
@@ -125,15 +139,23 @@ func (s *Server) admit(c *call, rt *route, params []string) (err error) {
 			return err
 		}
 	}
-	return c.query.parse(c.Request().URL.RawQuery, params)
-}
-
-func (s *Server) reserve(c *call, bytes int64) error {
-	if err := s.registry.Reserve(c.reserved, bytes); err != nil {
-		return err
+	c.tenant = c.namespace
+	if c.tenant == "" {
+		c.tenant = "token " + c.caller().Name
 	}
-	c.reserved += bytes
-	return nil
+	c.lane, c.memory = rt.lane, s.registry.Claim(c.tenant)
+	if conn := connectionOf(c.Request()); conn != nil {
+		if err := conn.Admit(c.tenant, c.lane == urgent); err != nil {
+			c.Response().Header().Set("Connection", "close")
+			return err
+		}
+	}
+	if c.lane == counted {
+		if err := s.rates.Take(c.tenant); err != nil {
+			return err
+		}
+	}
+	return c.query.parse(c.Request().URL.RawQuery, params)
 }
 
 // streamContext ends with the request, or when the server shuts down.

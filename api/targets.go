@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry"
 )
 
 // targetGroup is an entry of Prometheus's HTTP service discovery.
@@ -16,7 +17,6 @@ type targetGroup struct {
 	Labels  map[string]string `json:"labels"`
 }
 
-// targets lists each endpoint once, under the first name that has it.
 func (s *Server) targets(c *call) error {
 	engines, freshness, err := s.engines(c)
 	if err != nil {
@@ -26,7 +26,11 @@ func (s *Server) targets(c *call) error {
 		// Prometheus keeps its last list on an error, and would take a short one at its word.
 		return engine.Errorf(engine.CodeUnavailable, "the registry is not settled, so live engines may be missing: keep the last list")
 	}
-	var groups []targetGroup
+	return s.build(c, bytesToDescribe(engines), func() any { return targetGroups(engines) })
+}
+
+// targetGroups lists each endpoint once, under the first name that has it.
+func targetGroups(engines []registry.Engine) (groups []targetGroup) {
 	seen := map[string]bool{}
 	for _, listed := range engines {
 		e := listed.Summary()
@@ -51,7 +55,7 @@ func (s *Server) targets(c *call) error {
 		}
 		groups = append(groups, targetGroup{[]string{target}, labels})
 	}
-	return s.reply(c, groups)
+	return groups
 }
 
 func labelRune(r rune) rune {

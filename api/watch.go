@@ -20,6 +20,9 @@ func (s *Server) watch(c *call) error {
 	if c.query.err != nil {
 		return c.query.err
 	}
+	if err := s.claimSelection(c); err != nil {
+		return err
+	}
 	ctx, done := s.streamContext(c)
 	defer done()
 	ctx, end := context.WithCancelCause(ctx)
@@ -57,6 +60,7 @@ func (s *Server) watch(c *call) error {
 			if err := s.deliver(c, watcher.Take()); err != nil {
 				end(err)
 			}
+			c.memory.Release() // The snapshot has been sent.
 		}
 	}
 	if errors.Is(context.Cause(ctx), os.ErrDeadlineExceeded) {
@@ -81,11 +85,10 @@ func (s *Server) deliver(c *call, events []*registry.Event) error {
 		_, _ = io.WriteString(w, event.Name)
 		_, _ = io.WriteString(w, "\ndata: ")
 		if event.Name == engine.EventSnapshot {
-			for _, piece := range listPieces(event.Engines, event.Settled) {
-				_, _ = w.Write(piece)
-			}
+			s.writeList(c, w, event.Engines, event.Settled)
+		} else {
+			_, _ = w.Write(event.Data())
 		}
-		_, _ = w.Write(event.Data)
 		_, _ = io.WriteString(w, "\n\n")
 	}
 	if err := http.NewResponseController(w).Flush(); err != nil {

@@ -20,9 +20,6 @@ var conflictCodes = []engine.Code{engine.CodeRankConflict, engine.CodeSpecConfli
 func (c *call) detachedContext() context.Context { return context.WithoutCancel(c.ctx) }
 
 func (s *Server) register(c *call) error {
-	if err := s.rates.take(c.namespace); err != nil {
-		return err
-	}
 	body, err := s.readBody(c)
 	if err != nil {
 		return err
@@ -43,8 +40,21 @@ func (s *Server) register(c *call) error {
 	if err != nil {
 		return err
 	}
+	if brief, cut := abridge(e, len(reg.Workers)); cut {
+		return s.sendWritten(c, engine.Registered{Engine: brief, TTLSeconds: ttl, Truncated: true})
+	}
 	write(c, http.StatusOK, "application/json", []byte(`{"engine":`), e.JSON(), []byte(`,"ttl_seconds":`+strconv.Itoa(ttl)+"}\n"))
 	return nil
+}
+
+// abridge shortens the lists in a summary for a process that sent the given number
+// of workers. Whole, the replies to the n processes of an engine would take n² bytes.
+func abridge(e registry.Engine, sent int) (s engine.Summary, cut bool) {
+	const beyondOwn = 64
+	s, most := *e.Summary(), sent+beyondOwn
+	cut = len(s.Missing) > 0 && e.MissingCount() > len(s.Missing) || len(s.Replicas) > most || len(s.Hosts) > most
+	s.Replicas, s.Hosts = s.Replicas[:min(len(s.Replicas), most)], s.Hosts[:min(len(s.Hosts), most)]
+	return s, cut
 }
 
 func (s *Server) renew(c *call) error {
@@ -56,7 +66,7 @@ func (s *Server) renew(c *call) error {
 	if err != nil {
 		return err
 	}
-	return s.reply(c, &renewed)
+	return s.sendWritten(c, &renewed)
 }
 
 func (s *Server) release(c *call) error {
@@ -90,9 +100,6 @@ func (s *Server) setDrain(c *call, operation string, apply func(context.Context,
 		engine.DrainRequest
 		BootID *string `json:"boot_id"`
 	}
-	if err := s.rates.take(c.namespace); err != nil {
-		return err
-	}
 	if err := s.decodeBody(c, &body, true); err != nil {
 		return err
 	}
@@ -111,7 +118,8 @@ func (s *Server) setDrain(c *call, operation string, apply func(context.Context,
 	if err != nil {
 		return err
 	}
-	return s.send(c, e.JSON(), newline)
+	write(c, http.StatusOK, "application/json", e.JSON(), newline)
+	return nil
 }
 
 func (s *Server) evict(c *call) error {
@@ -119,8 +127,8 @@ func (s *Server) evict(c *call) error {
 	if bootID == "" && c.query.values.Has("boot_id") {
 		return errEmptyBootID()
 	}
-	if err := cmp.Or(c.query.err, s.rates.take(c.namespace)); err != nil {
-		return err
+	if c.query.err != nil {
+		return c.query.err
 	}
 	err := s.registry.Evict(c.detachedContext(), c.namespace, c.name, bootID)
 	s.audit(c, err).Str("engine", c.name).Str("boot_id", bootID).Msg("evict")

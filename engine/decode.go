@@ -81,9 +81,9 @@ func checkShape(body []byte, limits Limits) error {
 		}
 		switch {
 		case dec.StackDepth() > limits.Depth:
-			return Errorf(CodeInvalid, "the body nests deeper than the limit of %d levels", limits.Depth)
+			return OverLimit(CodeInvalid, "the body nests deeper than the limit of %d levels (--max-json-depth)", limits.Depth)
 		case length > longest || fields < 0:
-			return Errorf(CodeTooLarge, "the body has too many entries at %s: the limits are %d workers an engine and %d addresses a worker", fieldName(dec.StackPointer()), limits.Workers, limits.Addresses)
+			return OverLimit(CodeTooLarge, "the body has too many entries at %s: the limits are %d workers an engine (--max-workers) and %d addresses a worker (--max-addresses)", fieldName(dec.StackPointer()), limits.Workers, limits.Addresses)
 		}
 	}
 }

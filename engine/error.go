@@ -3,6 +3,7 @@ package engine
 import (
 	"errors"
 	"fmt"
+	"strings"
 )
 
 // Code is the stable, machine-readable kind of an Error.
@@ -42,6 +43,8 @@ type Error struct {
 	Reason string `json:"reason,omitzero"`
 	// Reasons come with CodeIncompatible.
 	Reasons []Mismatch `json:"reasons,omitempty"`
+	// Limit is the server's flag, without its dashes, whose limit caused the refusal.
+	Limit string `json:"limit,omitzero"`
 }
 
 // Mismatch is one reason why two engines cannot pair.
@@ -55,6 +58,15 @@ func (e *Error) Error() string { return string(e.Code) + ": " + e.Detail }
 // Errorf returns an Error with a formatted detail.
 func Errorf(code Code, format string, args ...any) *Error {
 	return &Error{Code: code, Detail: fmt.Sprintf(format, args...)}
+}
+
+// OverLimit is Errorf for a refusal by one of the server's limits. The format
+// names the flag in parentheses, and the first one there becomes the error's Limit.
+func OverLimit(code Code, format string, args ...any) *Error {
+	e := Errorf(code, format, args...)
+	_, flag, _ := strings.Cut(format, "(--")
+	e.Limit = flag[:max(strings.IndexAny(flag, ",) "), 0)]
+	return e
 }
 
 // CodeOf returns the code of the Error in err's chain, or "" if there is none.

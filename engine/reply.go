@@ -22,6 +22,9 @@ const (
 type Registered struct {
 	Engine     Summary `json:"engine"`
 	TTLSeconds int     `json:"ttl_seconds"`
+	// Truncated says that the engine's Missing, Replicas or Hosts were cut short, as they
+	// are for one of the many processes of a wide engine. Reading the engine gives them whole.
+	Truncated bool `json:"truncated,omitzero"`
 }
 
 // Renewed answers a renewal. A Seq other than the caller's means "republish".

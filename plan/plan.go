@@ -58,6 +58,12 @@ func New(producer, consumer *engine.Spec) Plan {
 	return p.plan(p.unchecked())
 }
 
+// MostLinks bounds the links of two specs' plan, without working it out.
+func MostLinks(producer, consumer *engine.Spec) int {
+	p, c := producer.Parallel.WithDefaults(), consumer.Parallel.WithDefaults()
+	return min(p.Size()/p.DP*(c.Size()/c.DP), maxLinks)
+}
+
 // Between is New for two running engines, whose engine ids it compares too.
 func Between(producer, consumer *engine.Summary) Plan {
 	p := newPair(&producer.Spec, &consumer.Spec)

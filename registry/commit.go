@@ -3,14 +3,14 @@ package registry
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sync/semaphore"
 
-	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/retry"
+	"github.com/kvregistry/kvregistry/internal/server/admission"
 	"github.com/kvregistry/kvregistry/lease"
 	"github.com/kvregistry/kvregistry/registry/internal/follow"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
@@ -18,11 +18,9 @@ import (
 )
 
 const (
-	// writeSlots keeps a storm of registrations from filling etcd's queues, where
-	// renewals and fresh reads would wait behind it.
-	writeSlots = 128
-	// queueTimeout is how long a write may wait for a slot.
-	queueTimeout = 10 * time.Second
+	// urgentTimeout ends an urgent write that etcd has still not got to.
+	urgentTimeout = time.Minute
+	revokeAtOnce  = 16
 )
 
 // decision looks at the view, under its read lock, and returns a change, a
@@ -34,68 +32,79 @@ type committer struct {
 	store   *store.Store
 	view    *view.View
 	barrier *follow.Barrier
-	slots   *semaphore.Weighted
-	names   nameLocks
+	writes  *admission.Writes
+	// committing lets one write a name through at a time. The fence alone would be
+	// correct, but n processes of one engine would then retry n² times.
+	committing, revoking *admission.Turns[store.Ref]
 }
 
-func newCommitter(s *store.Store, v *view.View, b *follow.Barrier) *committer {
-	return &committer{store: s, view: v, barrier: b, slots: semaphore.NewWeighted(writeSlots)}
+func newCommitter(s *store.Store, v *view.View, b *follow.Barrier, slots int) *committer {
+	return &committer{
+		store: s, view: v, barrier: b, writes: admission.NewWrites(slots),
+		committing: admission.NewTurns[store.Ref](1), revoking: admission.NewTurns[store.Ref](1),
+	}
 }
 
-// admit waits for a slot. The caller must call done.
-func (c *committer) admit(ctx context.Context) (done func(), err error) {
+// admit waits until a write may go to etcd. The caller must call done.
+func (c *committer) admit(ctx context.Context, w admission.Write) (done func(), err error) {
 	if at, health := c.view.Status(); health.Unreachable || at.Revision == 0 {
 		if err := c.barrier.Sync(ctx); err != nil {
-			return nil, store.Refusal(err)
+			return nil, err
 		}
 	}
-	if !c.slots.TryAcquire(1) {
-		ctx, cancel := context.WithTimeout(ctx, queueTimeout)
-		defer cancel()
-		if c.slots.Acquire(ctx, 1) != nil {
-			return nil, engine.Errorf(engine.CodeRateLimited, "this replica has more writes queued than etcd can take in %v: try again", queueTimeout)
-		}
-	}
-	return func() { c.slots.Release(1) }, nil
+	return c.writes.Enter(ctx, w)
 }
 
-// write is commit for a caller that has no slot yet.
+// write admits and commits a small change of a name, in the urgent lane.
 func (c *committer) write(ctx context.Context, at store.Ref, decide decision) (*view.Boot, error) {
-	done, err := c.admit(ctx)
+	b, err := c.writeUrgently(ctx, at.Namespace, at, decide)
+	return b, store.Refusal(err)
+}
+
+func (c *committer) writeUrgently(ctx context.Context, namespace string, at store.Ref, decide decision) (*view.Boot, error) {
+	ctx, cancel := context.WithTimeout(ctx, urgentTimeout)
+	defer cancel()
+	done, err := c.admit(ctx, admission.Write{Namespace: namespace, Name: at.Name, Urgent: true})
 	if err != nil {
 		return nil, err
 	}
 	defer done()
-	b, err := c.commit(ctx, at, decide)
-	return b, store.Refusal(err)
+	return c.commit(ctx, at, decide)
 }
 
-// commit decides on the view and commits if the name's fence has not moved,
-// or else tries again. So a change needs no read first, while a refusal stands
-// only once the view is known to be current. It returns the engine as the view
-// has it afterwards.
+// commit makes a change that has been admitted, and returns the engine as the view has it afterwards.
 func (c *committer) commit(ctx context.Context, at store.Ref, decide decision) (*view.Boot, error) {
-	ctx, cancel := context.WithTimeout(ctx, store.StepTimeout)
-	defer cancel()
-	unlock, err := c.names.lock(ctx, at)
-	if err != nil {
+	if err := c.swap(ctx, at, decide); err != nil {
 		return nil, err
 	}
-	defer unlock()
+	b, ended := c.endedLeases(at)
+	if len(ended) == 0 {
+		return b, nil
+	}
+	return b, c.revokeEnded(ctx, at)
+}
+
+// swap decides on the view and commits if the name's fence has not moved,
+// or else tries again. So a change needs no read first, while a refusal stands
+// only once the view is known to be current.
+func (c *committer) swap(ctx context.Context, at store.Ref, decide decision) error {
+	ctx, cancel := context.WithTimeout(ctx, store.StepTimeout)
+	defer cancel()
+	leave, err := c.committing.Enter(ctx, at)
+	if err != nil {
+		return fmt.Errorf("waiting for earlier writes to this engine: %w", err)
+	}
+	defer leave()
 	var sent attempts
 	for attempt := 0; ; attempt++ {
-		done, err := c.try(ctx, at, decide, attempt > 0, &sent)
-		if err != nil {
-			return nil, err
-		}
-		if done {
-			return c.revokeEnded(ctx, at)
+		if done, err := c.try(ctx, at, decide, attempt > 0, &sent); done || err != nil {
+			return err
 		}
 		if attempt > 0 && !retry.Sleep(ctx, rand.N(time.Duration(min(attempt, 20))*time.Millisecond)) {
-			return nil, ctx.Err()
+			return ctx.Err()
 		}
 		if err := c.barrier.Sync(ctx); err != nil {
-			return nil, err
+			return err
 		}
 	}
 }
@@ -146,18 +155,28 @@ func (c *committer) try(ctx context.Context, at store.Ref, decide decision, curr
 	return c.view.Reach(ctx, seen, revision)
 }
 
-// revokeEnded revokes the leases of the name's ended boots. Doing so before a
-// write is acknowledged is what stops a lagging replica from renewing them.
-func (c *committer) revokeEnded(ctx context.Context, at store.Ref) (b *view.Boot, err error) {
-	var ended []lease.ID
+func (c *committer) endedLeases(at store.Ref) (b *view.Boot, ended []lease.ID) {
 	c.view.Read(func(s *view.EtcdState) {
 		e := s.Entry(at)
 		b, ended = e.Boot, e.EndedLeases()
 	})
-	var revoking errgroup.Group
-	revoking.SetLimit(32)
+	return b, ended
+}
+
+// revokeEnded revokes the leases of the name's ended boots. Doing so before a
+// write is acknowledged is what stops a lagging replica from renewing them.
+// A wide engine has thousands, so each has its own deadline, and writers take turns.
+func (c *committer) revokeEnded(ctx context.Context, at store.Ref) error {
+	leave, err := c.revoking.Enter(ctx, at)
+	if err != nil {
+		return err
+	}
+	defer leave()
+	revoking, ctx := errgroup.WithContext(ctx)
+	revoking.SetLimit(revokeAtOnce)
+	_, ended := c.endedLeases(at)
 	for _, id := range ended {
 		revoking.Go(func() error { return c.store.Revoke(ctx, id) })
 	}
-	return b, revoking.Wait()
+	return revoking.Wait()
 }

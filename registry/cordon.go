@@ -17,21 +17,29 @@ import (
 func (r *Registry) Cordon(ctx context.Context, namespace, host string, req engine.CordonRequest, by Caller) (engine.Cordon, error) {
 	var cordon engine.Cordon
 	err := r.setCordon(ctx, namespace, host, by, req.Normalize(), func(s *view.EtcdState, at store.Ref) (*store.Change, error) {
-		inNamespace := s.Cordons[namespace]
-		switch old := inNamespace[at.Name]; {
-		case old != nil && (req.Reason == "" || req.Reason == old.Reason):
+		switch old := s.Cordons[namespace][at.Name]; {
+		case old == nil:
+			if err := r.checkRoomForCordon(s, namespace); err != nil {
+				return nil, err
+			}
+		case req.Reason == "" || req.Reason == old.Reason:
 			cordon = *old
 			return nil, nil
-		case old != nil:
-		case len(inNamespace) >= r.opts.MaxEngines:
-			return nil, engine.Errorf(engine.CodeRateLimited, "namespace %s has %d cordons, as many as it may have engines (--max-engines): lift one, or raise the limit", namespace, len(inNamespace))
-		case inNamespace == nil && len(s.Cordons) >= r.opts.MaxNamespaces:
-			return nil, engine.Errorf(engine.CodeRateLimited, "%d namespaces have cordons, which is the limit (--max-namespaces): lift some, or raise the limit", len(s.Cordons))
 		}
-		cordon = engine.Cordon{Host: at.Name, Reason: req.Reason, By: by.Name, At: timestamp()}
+		cordon = engine.Cordon{Host: at.Name, Reason: req.Reason, By: by.Name, At: store.Now()}
 		return &store.Change{CordonAt: at, Cordon: &cordon}, nil
 	})
 	return cordon, err
+}
+
+func (r *Registry) checkRoomForCordon(s *view.EtcdState, namespace string) error {
+	switch n := len(s.Cordons[namespace]); {
+	case n >= r.opts.MaxEngines:
+		return engine.OverLimit(engine.CodeRateLimited, "namespace %s has %d cordons, as many as it may have engines (--max-engines): lift one, or raise the limit", namespace, n)
+	case n == 0 && len(s.Cordons) >= r.opts.MaxNamespaces:
+		return engine.OverLimit(engine.CodeRateLimited, "%d namespaces have cordons, which is the limit (--max-namespaces): lift some, or raise the limit", len(s.Cordons))
+	}
+	return nil
 }
 
 // Uncordon lifts a host's cordon. Having none is no error.
@@ -52,10 +60,10 @@ func (r *Registry) setCordon(ctx context.Context, namespace, host string, by Cal
 	if err := cmp.Or(engine.CheckName("the namespace", namespace), err, invalid); err != nil {
 		return err
 	}
-	_, err = r.committer.write(ctx, store.AllCordons, func(s *view.EtcdState, _ *view.Entry) (*store.Change, error) {
+	_, err = r.committer.writeUrgently(ctx, namespace, store.AllCordons, func(s *view.EtcdState, _ *view.Entry) (*store.Change, error) {
 		return decide(s, store.Ref{Namespace: namespace, Name: host})
 	})
-	return err
+	return store.Refusal(err)
 }
 
 // Cordons returns a namespace's cordons, by host.

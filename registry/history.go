@@ -14,12 +14,11 @@ const (
 	// pastBytes cuts the history of a very wide engine shorter.
 	pastBytes    = 128 << 10
 	retiredBoots = 512
-	retiredSize  = 8
 )
 
 // successorRecord returns the record of a new boot that takes over from b.
 func successorRecord(b *view.Boot, next engine.Boot, spec engine.Spec, retention time.Duration) *store.Record {
-	old, now := b.Record, timestamp()
+	old, now := b.Record, store.Now()
 	last := historyEntry(b)
 	if last.Reason == "" {
 		last.EndedAt, last.Reason = now, engine.ReasonSuperseded
@@ -28,11 +27,10 @@ func successorRecord(b *view.Boot, next engine.Boot, spec engine.Spec, retention
 	if len(last.Hosts) == 0 { // It had no workers, and its endpoint is about to be forgotten.
 		last.Hosts = b.AllHosts
 	}
-	id := store.DigestOf([]byte(last.BootID))
 	rec := &store.Record{
 		Boot: next, Spec: spec,
 		Past:    recent(slices.Concat([]engine.Boot{last}, old.Past), now.Add(-retention)),
-		Retired: slices.Concat(id[:retiredSize], old.Retired[:min(len(old.Retired), (retiredBoots-1)*retiredSize)]),
+		Retired: slices.Concat(retiredID(last.BootID), old.Retired[:min(len(old.Retired), (retiredBoots-1)*engine.RetiredIDBytes)]),
 	}
 	if old.Drain != nil && old.Drain.Sticky {
 		rec.Drain = old.Drain
@@ -66,11 +64,16 @@ func recent(past []engine.Boot, since time.Time) []engine.Boot {
 	return past
 }
 
+func retiredID(bootID string) []byte {
+	digest := store.DigestOf([]byte(bootID))
+	return digest[:engine.RetiredIDBytes]
+}
+
 // isRetired reports whether a boot is one of the last retiredBoots that the name has had.
 func isRetired(rec *store.Record, bootID string) bool {
-	id := store.DigestOf([]byte(bootID))
-	for known := range slices.Chunk(rec.Retired, retiredSize) {
-		if slices.Equal(known, id[:retiredSize]) {
+	id := retiredID(bootID)
+	for known := range slices.Chunk(rec.Retired, engine.RetiredIDBytes) {
+		if slices.Equal(known, id) {
 			return true
 		}
 	}
@@ -88,11 +91,9 @@ func endedRecord(b *view.Boot, reason string) *store.Record {
 	if len(b.Replicas) > len(rec.Replicas) {
 		remember(&rec, b.RankSet)
 	}
-	rec.Boot.Reason, rec.Boot.EndedAt = reason, timestamp()
+	rec.Boot.Reason, rec.Boot.EndedAt = reason, store.Now()
 	if rec.Drain != nil && !rec.Drain.Sticky {
 		rec.Drain = nil
 	}
 	return &rec
 }
-
-func timestamp() time.Time { return time.Now().UTC().Truncate(time.Millisecond) }

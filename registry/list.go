@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -20,11 +19,20 @@ import (
 // Engine is an engine at one moment. What it returns is shared, and must not be changed.
 type Engine struct{ boot *view.Boot }
 
-// Summary returns the engine's summary.
+// Summary returns the engine's summary, with at most its first 64 missing ranks.
 func (e Engine) Summary() *engine.Summary { return &e.boot.Summary }
 
-// JSON returns the summary, encoded.
+// MissingCount returns how many ranks are missing.
+func (e Engine) MissingCount() int { return e.boot.MissingCount }
+
+// JSON returns the summary, encoded, with all its missing ranks.
 func (e Engine) JSON() []byte { return e.boot.JSON() }
+
+// JSONSize returns the length of JSON.
+func (e Engine) JSONSize() int { return e.boot.JSONSize() }
+
+// StoredSize returns about how many bytes the engine's spec and history take as JSON.
+func (e Engine) StoredSize() int { return int(e.boot.Record.Size) }
 
 // selectByName returns the boots that keep accepts, in the order of their names.
 func selectByName(boots []*view.Boot, keep func(*view.Boot) bool) []Engine {
@@ -84,7 +92,7 @@ func (r *Registry) Get(namespace string, c Consistency, names ...string) ([]Engi
 
 // History returns the boots of e's name, newest first.
 func (r *Registry) History(e Engine) engine.History {
-	past := recent(e.boot.Record.Past, time.Now().Add(-r.opts.Retention))
+	past := recent(e.boot.Record.Past, store.Now().Add(-r.opts.Retention))
 	return engine.History{Boots: slices.Concat([]engine.Boot{historyEntry(e.boot)}, past)}
 }
 
@@ -113,7 +121,7 @@ func (r *Registry) Ranks(ctx context.Context, e Engine, freshness Freshness) eng
 		})
 	}
 	_ = asking.Wait()
-	ranks := engine.Ranks{Engine: e.boot.Summary}
+	ranks := engine.Ranks{Engine: *e.boot.Whole()}
 	for _, w := range e.boot.Workers {
 		ranks.Ranks = append(ranks.Ranks, engine.RankStatus{
 			Rank: w.Rank, Host: w.Host, Ports: w.Ports, EngineID: w.EngineID,

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/server/admission"
 	"github.com/kvregistry/kvregistry/registry/internal/cache"
 	"github.com/kvregistry/kvregistry/registry/internal/follow"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
@@ -82,7 +83,7 @@ type resolver struct {
 	store   *store.Store
 	cache   *cache.Cache
 	waiters *waiters
-	memory  *memoryBudget
+	memory  *admission.Memory
 }
 
 func (r *resolver) onChange(c *view.Change) {

@@ -1,36 +1,24 @@
 package registry
 
 import (
-	"sync/atomic"
-
-	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/server/admission"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
-// Reserve claims more of MaxInFlightBytes, until Unreserve, for a request that
-// already holds some. It returns CodeRateLimited if others hold too much, or
-// CodeTooLarge if the request can never fit.
-func (r *Registry) Reserve(held, more int64) error { return r.memory.reserve(held, more) }
+// Claim is one request's part of MaxInFlightBytes. It grows by Add, Set and Share,
+// which refuse with CodeRateLimited or CodeTooLarge, and ends with Release.
+type Claim = admission.Claim
 
-// Unreserve gives back what Reserve claimed.
-func (r *Registry) Unreserve(bytes int64) { r.memory.used.Add(-bytes) }
+// Claim returns an empty claim on a namespace's share of the memory.
+func (r *Registry) Claim(namespace string) Claim { return r.memory.Claim(namespace) }
 
-// memoryBudget is the memory that requests in flight may hold together.
-type memoryBudget struct {
-	limit int64
-	used  atomic.Int64
-}
-
-func (m *memoryBudget) reserve(held, more int64) error {
-	if held+more > m.limit {
-		return engine.Errorf(engine.CodeTooLarge, "this request needs over %d bytes of memory, the limit for all requests (--max-in-flight-bytes): send or ask for fewer ranks at once", m.limit)
-	}
-	for {
-		used := m.used.Load()
-		if used+more > m.limit {
-			return engine.Errorf(engine.CodeRateLimited, "requests in flight hold the limit of %d bytes (--max-in-flight-bytes): try again", m.limit)
+// Size returns how many engines and cordons a namespace has, so that memory can be claimed before they are read.
+func (r *Registry) Size(namespace string) (engines, cordons int) {
+	r.view.Read(func(s *view.EtcdState) {
+		if n := s.Namespaces[namespace]; n != nil {
+			engines = n.Len()
 		}
-		if m.used.CompareAndSwap(used, used+more) {
-			return nil
-		}
-	}
+		cordons = len(s.Cordons[namespace])
+	})
+	return engines, cordons
 }

@@ -2,6 +2,9 @@ package registry
 
 import (
 	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/kvregistry/kvregistry/internal/server/admission"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
 // metrics has no label that a caller can choose, so the series are bounded.
@@ -23,6 +26,7 @@ func (m metrics) Collect(out chan<- prometheus.Metric) {
 	for state, n := range s.Engines {
 		emit(prometheus.GaugeValue, "engines", "Engines by state, in all namespaces.", float64(n), prometheus.Labels{"state": string(state)})
 	}
+	var viewBytes int64
 	settled := 0.0
 	if s.Settled {
 		settled = 1
@@ -33,7 +37,22 @@ func (m metrics) Collect(out chan<- prometheus.Metric) {
 	gauge("replicas", "Replicas that this one sees, itself included.", float64(s.Replicas))
 	gauge("watchers", "Open watches.", float64(s.Watchers))
 	gauge("waiting_lookups", "Lookups that wait for an engine.", float64(m.registry.resolver.waiters.size()))
-	gauge("in_flight_bytes", "Memory that requests have reserved.", float64(m.registry.memory.used.Load()))
+	gauge("in_flight_bytes", "Memory that requests have reserved.", float64(m.registry.memory.Used()))
+	m.registry.view.Read(func(state *view.EtcdState) { viewBytes = state.ViewBytes })
+	gauge("view_bytes", "Estimated memory of the engines' specs, ranks and history.", float64(viewBytes))
+	for lane, queue := range map[string]*admission.Queue{"normal": m.registry.committer.writes.Normal, "urgent": m.registry.committer.writes.Urgent} {
+		used, waiting := queue.Load()
+		emit(prometheus.GaugeValue, "write_slots", "Write slots in use, by lane.", float64(used), prometheus.Labels{"lane": lane})
+		emit(prometheus.GaugeValue, "queued_writes", "Writes that wait for a slot, by lane.", float64(waiting), prometheus.Labels{"lane": lane})
+	}
+	room := m.registry.space.Room()
+	if room.Quota > 0 {
+		gauge("store_bytes", "Space in use in etcd.", float64(room.InUse))
+		gauge("store_quota_bytes", "Quota of etcd.", float64(room.Quota))
+	}
+	if room.OnDisk {
+		gauge("disk_spare_bytes", "Free disk of the embedded etcd, less --min-free-bytes.", float64(room.Disk))
+	}
 	gauge("settled", "0 while live engines may look absent, incomplete or expired.", settled)
 	gauge("stale_seconds", "Time without etcd, or 0.", s.StaleSeconds)
 	gauge("cache_entries", "Lookups in the cache.", float64(s.Cache.Entries))

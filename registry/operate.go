@@ -16,7 +16,7 @@ func (r *Registry) Drain(ctx context.Context, namespace, name string, req engine
 		if old != nil && (!by.Admin && !old.Own || old.Sticky && !req.Sticky || old.Sticky == req.Sticky && old.Reason == req.Reason && old.Own != by.Admin) {
 			return old, nil
 		}
-		return &store.Drain{Drain: engine.Drain{Reason: req.Reason, Sticky: req.Sticky, By: by.Name, At: timestamp()}, Own: !by.Admin}, nil
+		return &store.Drain{Drain: engine.Drain{Reason: req.Reason, Sticky: req.Sticky, By: by.Name, At: store.Now()}, Own: !by.Admin}, nil
 	})
 }
 

@@ -19,7 +19,9 @@ type Options struct {
 	DataDir string
 	// QuotaBytes is the embedded etcd's size limit.
 	QuotaBytes int64
-	Etcd       Etcd
+	// MinFreeBytes is how much of DataDir's disk registrations leave free.
+	MinFreeBytes int64
+	Etcd         Etcd
 	// Prefix is where the registry's keys are in etcd.
 	Prefix string
 
@@ -33,7 +35,11 @@ type Options struct {
 	CacheBytes   int64
 	// MaxInFlightBytes bounds the memory of all requests together.
 	MaxInFlightBytes int64
-	MaxNamespaces    int
+	// MaxViewBytes bounds the memory of all engines' specs, ranks and history.
+	MaxViewBytes int64
+	// MaxWrites is how many writes may be at etcd together. As many urgent ones may be, too.
+	MaxWrites     int
+	MaxNamespaces int
 	// These four are per namespace.
 	MaxEngines int
 	MaxBytes   int64
@@ -55,11 +61,14 @@ type Etcd struct {
 // WithDefaults returns o with its zero fields filled in.
 func (o Options) WithDefaults() Options {
 	o.QuotaBytes = cmp.Or(o.QuotaBytes, etcd.DefaultQuota)
+	o.MinFreeBytes = cmp.Or(o.MinFreeBytes, 256<<20)
 	o.Prefix = cmp.Or(o.Prefix, "/kvregistry")
 	o.Retention = cmp.Or(o.Retention, 24*time.Hour)
 	o.CacheEntries = cmp.Or(o.CacheEntries, 65536)
 	o.CacheBytes = cmp.Or(o.CacheBytes, 256<<20)
 	o.MaxInFlightBytes = cmp.Or(o.MaxInFlightBytes, 1<<30)
+	o.MaxViewBytes = cmp.Or(o.MaxViewBytes, 2<<30)
+	o.MaxWrites = cmp.Or(o.MaxWrites, 128)
 	o.MaxNamespaces = cmp.Or(o.MaxNamespaces, 1024)
 	o.MaxEngines = cmp.Or(o.MaxEngines, 32768)
 	o.MaxBytes = cmp.Or(o.MaxBytes, 1536<<20)

@@ -2,7 +2,6 @@ package registry
 
 import (
 	"context"
-	"errors"
 	"testing"
 	"time"
 
@@ -49,38 +48,12 @@ func TestWaitersWakeOnlyForTheirOwnTopic(t *testing.T) {
 	}
 }
 
-func TestANameLockHoldsUpOnlyItsNameAndLeavesNothing(t *testing.T) {
-	var n nameLocks
-	unlockP, err := n.lock(t.Context(), store.Ref{Name: "p"})
-	testkit.Check(t, err)
-	unlockQ, err := n.lock(t.Context(), store.Ref{Name: "q"})
-	testkit.Check(t, err)
-	ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
-	defer cancel()
-	if _, err := n.lock(ctx, store.Ref{Name: "p"}); !errors.Is(err, context.DeadlineExceeded) {
-		t.Errorf("a second writer got %v", err)
-	}
-	unlockP()
-	unlockQ()
-	if len(n.locks) != 0 {
-		t.Errorf("left behind: %v", n.locks)
-	}
-}
-
-func TestTheMemoryBudgetTellsNotNowFromNever(t *testing.T) {
-	m := memoryBudget{limit: 100}
-	testkit.Check(t, m.reserve(0, 60))
-	notNow, never := m.reserve(0, 50), m.reserve(60, 50)
-	if engine.CodeOf(notNow) != engine.CodeRateLimited || engine.CodeOf(never) != engine.CodeTooLarge || m.reserve(0, 40) != nil {
-		t.Errorf("got %v and %v", notNow, never)
-	}
-}
-
 func TestWhatTheReaperDoesWithADownEngine(t *testing.T) {
-	r := reaper{opts: &Options{Retention: time.Hour, MaxEngines: 10}}
+	r := reaper{opts: &Options{Retention: time.Hour, MaxEngines: 10, MaxViewBytes: 1000}}
 	for name, c := range map[string]struct {
 		downFor                  time.Duration
 		down                     int
+		viewBytes                int64
 		sticky, dated, unsettled bool
 		want                     string
 	}{
@@ -90,18 +63,19 @@ func TestWhatTheReaperDoesWithADownEngine(t *testing.T) {
 		"sticky drain":        {downFor: 2 * time.Hour, dated: true, sticky: true},
 		"unsettled":           {downFor: 2 * time.Hour, unsettled: true},
 		"too many down names": {downFor: 30 * time.Minute, down: 11, want: "forget"},
+		"a crowded view":      {downFor: 30 * time.Minute, viewBytes: 700, want: "forget"},
 	} {
 		b := bootIn("ns", "p", engine.Down)
 		b.DownAt, b.Record = time.Now().Add(-c.downFor), &store.Record{Drain: &store.Drain{Drain: engine.Drain{Sticky: c.sticky}}}
 		if c.dated {
 			b.Record.Boot.EndedAt = b.DownAt
 		}
-		state := &view.EtcdState{Health: &view.Health{}}
+		state := &view.EtcdState{Health: &view.Health{}, ViewBytes: c.viewBytes}
 		if c.unsettled {
 			state.Health.UnsettledReason = "a test"
 		}
 		var got string
-		switch change, _ := r.reapChange(state, &view.Entry{Boot: b, Space: &view.Namespace{States: map[engine.State]int{engine.Down: c.down}}}); {
+		switch change, _ := r.reapChange(state, &view.Entry{Boot: b, Space: &view.Namespace{ViewBytes: c.viewBytes, States: map[engine.State]int{engine.Down: c.down}}}); {
 		case change == nil:
 		case change.Forget:
 			got = "forget"

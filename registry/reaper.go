@@ -8,6 +8,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/retry"
+	"github.com/kvregistry/kvregistry/internal/server/admission"
 	"github.com/kvregistry/kvregistry/lease"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
@@ -72,12 +73,13 @@ func (r *reaper) reapChange(s *view.EtcdState, e *view.Entry) (*store.Change, er
 		return nil, nil
 	}
 	keep := r.opts.Retention
-	if e.Space.States[engine.Down] > r.opts.MaxEngines {
-		// Names that are never used twice must not fill the store.
+	crowded := !admission.Fits(e.Space.ViewBytes, e.Space.ViewBytes/2, r.opts.MaxViewBytes-s.ViewBytes)
+	if crowded || e.Space.States[engine.Down] > r.opts.MaxEngines {
+		// Names that are never used twice must not fill the store or the view.
 		keep = min(keep, recentlyDown)
 	}
 	sticky := b.Record.Drain != nil && b.Record.Drain.Sticky
-	if time.Since(b.DownAt) > keep && !sticky {
+	if store.Now().Sub(b.DownAt) > keep && !sticky {
 		return &store.Change{Forget: true}, nil
 	}
 	if b.Record.Boot.EndedAt.IsZero() {

@@ -17,7 +17,7 @@ func unknown(at store.Ref) error {
 func superseded(b *view.Boot, bootID string) error {
 	s := &b.Summary
 	err := engine.Errorf(engine.CodeSuperseded, "boot %s is not the current boot of %s, which is %s (generation %d, on %s): a replaced boot never returns, so use the current one or start a new one",
-		bootID, s.Name, s.BootID, s.Generation, listed(s.Hosts))
+		bootID, s.Name, s.BootID, s.Generation, listed(s.Hosts, len(s.Hosts)))
 	err.CurrentBootID = s.BootID
 	if !isRetired(b.Record, bootID) {
 		return uncertain{err}
@@ -55,13 +55,30 @@ func incomplete(b *view.Boot) error {
 	case len(s.Missing) == 0:
 		return engine.Errorf(engine.CodeIncomplete, "%s has lost the lease of the process that registered its spec: check that process, or wait for it with wait=", s.Name)
 	}
-	err := engine.Errorf(engine.CodeIncomplete, "%s lacks %d of its ranks: %s. Check those processes, or wait for them with wait=", s.Name, len(s.Missing), listed(s.Missing))
-	err.Missing = s.Missing
-	return err
+	err := engine.Errorf(engine.CodeIncomplete, "%s lacks %d of its ranks: %s. Check those processes, or wait for them with wait=", s.Name, b.MissingCount, listed(s.Missing, b.MissingCount))
+	return lacking{err, b}
 }
 
-// listed gives the first few items.
-func listed[T any](items []T) string {
+// lacking is a refusal that gets its boot's missing ranks only if it is read, which
+// is neither under the view's lock nor for a lookup that goes on waiting.
+type lacking struct {
+	refusal *engine.Error
+	boot    *view.Boot
+}
+
+func (l lacking) Error() string { return l.refusal.Error() }
+
+func (l lacking) As(target any) bool {
+	e, ok := target.(**engine.Error)
+	if ok {
+		*e = new(*l.refusal)
+		(*e).Missing = l.boot.Whole().Missing
+	}
+	return ok
+}
+
+// listed gives the first few items of a total.
+func listed[T any](items []T, total int) string {
 	const most = 4
 	if len(items) == 0 {
 		return "no host"
@@ -70,8 +87,8 @@ func listed[T any](items []T) string {
 	for _, item := range items[:min(len(items), most)] {
 		words = append(words, fmt.Sprint(item))
 	}
-	if len(items) > most {
-		words = append(words, fmt.Sprintf("and %d more", len(items)-most))
+	if total > most {
+		words = append(words, fmt.Sprintf("and %d more", total-most))
 	}
 	return strings.Join(words, ", ")
 }

@@ -5,11 +5,14 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
+	"github.com/kvregistry/kvregistry/internal/server/admission"
 	"github.com/kvregistry/kvregistry/lease"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
@@ -31,12 +34,12 @@ func (r *Registry) Register(ctx context.Context, namespace, name string, reg *en
 	if err := cmp.Or(engine.CheckName("the namespace", namespace), engine.CheckName("the engine's name", name), checkRegistration(reg)); err != nil {
 		return Engine{}, 0, err
 	}
-	done, err := r.committer.admit(ctx)
+	p := newPendingRegistration(r, store.Ref{Namespace: namespace, Name: name}, reg, by)
+	done, err := p.admit(ctx, admission.Write{Namespace: namespace, Name: name, BootID: reg.BootID, Bytes: p.lease.Bytes()})
 	if err != nil {
-		return Engine{}, 0, err
+		return Engine{}, 0, store.Refusal(err)
 	}
 	defer done()
-	p := newPendingRegistration(r.committer, &r.opts, store.Ref{Namespace: namespace, Name: name}, reg, by)
 	for attempt := 1; ; attempt++ {
 		b, err := p.submit(ctx)
 		if err == nil {
@@ -53,18 +56,17 @@ func checkRegistration(reg *engine.Registration) error {
 	if reg.Parallel.Size() == 0 || reg.TTLSeconds == 0 {
 		return engine.Errorf(engine.CodeInvalid, "the registration has no defaults filled in: call its Normalize first")
 	}
-	if time.Until(time.UnixMilli(reg.Generation)) > time.Hour {
-		return engine.Errorf(engine.CodeInvalid, "generation is %d, over an hour ahead of this server's clock: send the one that the registry gave, or none", reg.Generation)
-	}
 	return nil
 }
 
 // pendingRegistration is one registration on its way to etcd.
 type pendingRegistration struct {
 	*committer
-	opts  *Options
-	reg   *engine.Registration
-	lease *store.LeaseRecord
+	opts      *Options
+	space     *admission.Space
+	reg       *engine.Registration
+	lease     *store.LeaseRecord
+	specBytes int64
 	// encoded has each worker as lookups return it.
 	encoded [][]byte
 	// data is nil until encoded has been staged.
@@ -72,13 +74,14 @@ type pendingRegistration struct {
 	renewed time.Time
 }
 
-func newPendingRegistration(c *committer, opts *Options, at store.Ref, reg *engine.Registration, by Caller) *pendingRegistration {
-	p := &pendingRegistration{committer: c, opts: opts, reg: reg, lease: &store.LeaseRecord{
+func newPendingRegistration(r *Registry, at store.Ref, reg *engine.Registration, by Caller) *pendingRegistration {
+	p := &pendingRegistration{committer: r.committer, opts: &r.opts, space: r.space, reg: reg, lease: &store.LeaseRecord{
 		Namespace: at.Namespace, Name: at.Name, BootID: reg.BootID,
 		Seq: reg.Seq, Ready: reg.Ready == nil || *reg.Ready, By: by.Name,
 		UnreadyReason: reg.UnreadyReason, Warnings: reg.Warnings, Provisional: reg.Provisional,
 		WatchesWork: reg.WatchesWork, IdleForDrain: reg.IdleForDrain,
 	}}
+	p.specBytes = int64(len(store.Marshal(&reg.Spec)))
 	slices.SortFunc(reg.Workers, func(x, y engine.Worker) int { return reg.Parallel.Index(x.Rank) - reg.Parallel.Index(y.Rank) })
 	for i := range reg.Workers {
 		w := &reg.Workers[i]
@@ -94,50 +97,83 @@ func newPendingRegistration(c *committer, opts *Options, at store.Ref, reg *engi
 
 // submit checks, gets the lease, writes the workers' data and commits.
 func (p *pendingRegistration) submit(ctx context.Context) (*view.Boot, error) {
-	old, err := p.precheck(ctx)
+	old, live, err := p.precheck(ctx)
 	if err != nil {
 		return nil, err
 	}
+	bytes := p.specBytes + view.LeaseBytes(p.lease)
+	newData := !p.outdated(old) && !p.sameWorkers(old)
+	if newData {
+		bytes += p.lease.Bytes()
+	}
+	written, err := p.space.Take(p.lease.Namespace, live, bytes)
+	if err != nil {
+		return nil, err
+	}
+	defer written()
 	if err := p.grant(ctx, old); err != nil {
 		return nil, err
 	}
-	p.data = nil
-	if !p.outdated(old) && !p.sameWorkers(old) {
-		p.data, err = p.store.Stage(ctx, p.lease, p.encoded, p.keepAlive)
-		if err != nil {
-			return nil, err
-		}
-	}
-	b, err := p.commit(ctx, p.lease.Ref(), p.decide)
-	if err != nil {
+	stopRenewing := p.keepAlive(ctx)
+	b, err := p.write(ctx, newData)
+	lapsed := stopRenewing()
+	switch {
+	case err != nil:
 		return nil, err
-	}
-	// The name may have been forgotten or taken over between the commit and the view.
-	if b == nil {
+	case b == nil: // The name may have been forgotten or taken over between the commit and the view.
 		return nil, store.ErrRestage
-	}
-	if b.Summary.BootID != p.reg.BootID {
+	case b.Summary.BootID != p.reg.BootID:
 		return nil, superseded(b, p.reg.BootID)
-	}
-	if err := p.keepAlive(ctx); err != nil {
-		return nil, err
+	case lapsed != nil:
+		return nil, lapsed
 	}
 	p.view.NoteRenewal(p.lease.ID, p.renewed, p.lease.TTL)
 	return b, nil
 }
 
-// precheck keeps a refused registration from leaving a lease or data behind.
-// It returns what the lease holds now.
-func (p *pendingRegistration) precheck(ctx context.Context) (old *store.LeaseRecord, err error) {
-	look := func(s *view.EtcdState) { old, err = p.check(s, s.Entry(p.lease.Ref())) }
+// write leaves no data in etcd that the lease does not point to afterwards.
+func (p *pendingRegistration) write(ctx context.Context, newData bool) (b *view.Boot, err error) {
+	p.data = nil
+	if newData {
+		p.data, err = p.store.Stage(ctx, p.lease, p.encoded)
+	}
+	if err == nil {
+		b, err = p.commit(ctx, p.lease.Ref(), p.decide)
+	}
+	if p.data.Staged() && !p.pointsToBatch() {
+		if err := p.store.Unstage(context.WithoutCancel(ctx), p.lease); err != nil {
+			p.opts.Log.Debug().Err(err).Msg("unused worker data stays until its lease is written again or ends")
+		}
+	}
+	return b, err
+}
+
+func (p *pendingRegistration) pointsToBatch() (does bool) {
+	p.view.Read(func(s *view.EtcdState) {
+		now, _ := s.Lease(p.lease.ID)
+		does = now != nil && now.Batch == p.lease.Batch
+	})
+	return does
+}
+
+// precheck keeps a refused registration from leaving a lease or data behind. It returns
+// what the lease holds now and, if the registration adds to it, the namespace's worker data.
+func (p *pendingRegistration) precheck(ctx context.Context) (old *store.LeaseRecord, live int64, err error) {
+	look := func(s *view.EtcdState) {
+		e := s.Entry(p.lease.Ref())
+		old, err = p.check(s, e)
+		if e.Space != nil && p.growth(e, old, (*store.LeaseRecord).Bytes) > 0 {
+			live = e.Space.Bytes
+		}
+	}
 	p.view.Read(look)
 	if err != nil {
 		if err := p.barrier.Sync(ctx); err != nil {
-			return nil, err
+			return nil, 0, err
 		}
 		p.view.Read(look)
 	}
-	return old, err
+	return old, live, err
 }
 
 // grant never brings back a lease that the view still shows. A takeover may
@@ -161,16 +197,35 @@ func (p *pendingRegistration) grant(ctx context.Context, old *store.LeaseRecord)
 	}), err)
 }
 
-// keepAlive renews the lease during a slow write, as its owner cannot yet.
-func (p *pendingRegistration) keepAlive(ctx context.Context) error {
-	if time.Since(p.renewed) < time.Duration(p.lease.TTL)*time.Second/5 {
-		return nil
+// keepAlive renews the lease during a slow write, as its owner cannot yet. stop
+// returns an error unless the lease then has most of its TTL ahead.
+func (p *pendingRegistration) keepAlive(ctx context.Context) (stop func() error) {
+	interval := time.Duration(p.lease.TTL) * time.Second / 5
+	renew := func(ctx context.Context) error {
+		ctx, cancel := context.WithTimeout(ctx, store.StepTimeout)
+		defer cancel()
+		sent := time.Now()
+		_, err := p.store.Leases.Renew(ctx, p.lease.ID)
+		if err == nil {
+			p.renewed = sent
+		}
+		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, store.StepTimeout)
-	defer cancel()
-	p.renewed = time.Now()
-	_, err := p.store.Leases.Renew(ctx, p.lease.ID)
-	return err
+	writing, cancel := context.WithCancel(ctx)
+	var renewing sync.WaitGroup
+	renewing.Go(func() {
+		for retry.Sleep(writing, interval) {
+			_ = renew(writing) // stop tries once more.
+		}
+	})
+	return func() error {
+		cancel()
+		renewing.Wait()
+		if time.Since(p.renewed) < interval {
+			return nil
+		}
+		return renew(ctx)
+	}
 }
 
 // outdated reports whether the lease already holds a later registration.
@@ -227,8 +282,10 @@ func (p *pendingRegistration) nextRecord(e *view.Entry) *store.Record {
 		rec.Spec, rec.Provisional = p.reg.Spec, p.reg.Provisional
 	}
 	// Only a complete set is remembered, so that n processes write the record twice, not n times.
-	if after := view.BuildRankSet(&rec.Spec, slices.Values(append(e.OtherLeases(p.lease.ID), p.lease))); len(after.Missing) == 0 {
-		remember(&rec, after)
+	if was.Provisional || e.Boot.MissingCount <= len(p.lease.Workers) {
+		if after := view.BuildRankSet(&rec.Spec, slices.Values(append(e.OtherLeases(p.lease.ID), p.lease))); after.MissingCount == 0 {
+			remember(&rec, after)
+		}
 	}
 	sameBoot := rec.Boot.Generation == was.Boot.Generation && was.Boot.EndedAt.IsZero()
 	if sameBoot && rec.Version == was.Version && !was.Provisional && !was.EndpointYielded {
@@ -239,7 +296,7 @@ func (p *pendingRegistration) nextRecord(e *view.Entry) *store.Record {
 
 // newBoot gives a boot that is new to the store its generation and start time.
 func (p *pendingRegistration) newBoot(e *view.Entry) engine.Boot {
-	now := timestamp()
+	now := store.Now()
 	b := engine.Boot{BootID: p.reg.BootID, Generation: p.reg.Generation, StartedAt: now}
 	if b.Generation != 0 {
 		// It returns after etcd lost its data, and its generation is when it started.

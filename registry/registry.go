@@ -15,6 +15,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/kvregistry/kvregistry/internal/etcd"
+	"github.com/kvregistry/kvregistry/internal/server/admission"
 	"github.com/kvregistry/kvregistry/lease"
 	"github.com/kvregistry/kvregistry/registry/internal/cache"
 	"github.com/kvregistry/kvregistry/registry/internal/follow"
@@ -38,7 +39,8 @@ type Registry struct {
 	committer *committer
 	giveBack  *giveBack
 	watchers  *watchers
-	memory    *memoryBudget
+	memory    *admission.Memory
+	space     *admission.Space
 
 	failed chan error
 	close  func()
@@ -80,7 +82,7 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 	life, stop := context.WithCancel(context.Background())
 	r := &Registry{
 		opts: opts, started: time.Now(), failed: make(chan error, 1),
-		store: store.New(conn, opts.Prefix), memory: &memoryBudget{limit: opts.MaxInFlightBytes},
+		store: store.New(conn, opts.Prefix), memory: admission.NewMemory(opts.MaxInFlightBytes), space: admission.NewSpace(),
 	}
 	self := lease.Derive("", uuid.NewString())
 	var presence *presence
@@ -97,14 +99,15 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 		life: life, reader: r.reader, store: r.store, memory: r.memory,
 		cache: cache.New(opts.CacheEntries, opts.CacheBytes), waiters: newWaiters(opts.MaxWaits),
 	}
-	r.committer = newCommitter(r.store, r.view, r.barrier)
+	r.committer = newCommitter(r.store, r.view, r.barrier, opts.MaxWrites)
 	r.giveBack = newGiveBack(r.committer, &r.opts.Log)
 	r.watchers = newWatchers(r.view.Snapshot, opts.MaxWatches, opts.MaxWatchBacklog)
 	prober := follow.Prober{Follower: follower, Barrier: r.barrier}
 	reaper := &reaper{committer: r.committer, view: r.view, self: self, opts: &r.opts}
+	gauge := &spaceGauge{store: r.store, view: r.view, space: r.space, minFree: opts.MinFreeBytes}
 
 	var running sync.WaitGroup
-	for _, loop := range []func(context.Context){r.view.Run, r.barrier.Run, prober.Run, presence.run, reaper.run, r.giveBack.run, r.watchers.run} {
+	for _, loop := range []func(context.Context){r.view.Run, r.barrier.Run, prober.Run, presence.run, reaper.run, r.giveBack.run, r.watchers.run, gauge.run} {
 		running.Go(func() { loop(life) })
 	}
 	running.Go(func() {

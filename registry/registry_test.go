@@ -1,10 +1,14 @@
 package registry_test
 
 import (
+	"context"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/etcd"
@@ -131,5 +135,55 @@ func TestAProgramsMistakesAreRefusedByName(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want a word on %s", err, want)
 		}
+	}
+}
+
+// cancelling passes calls to real etcd, and cancels a registration after a number of its steps.
+type cancelling struct {
+	clientv3.KV
+	steps  atomic.Int64
+	cancel atomic.Pointer[context.CancelFunc]
+}
+
+func (c *cancelling) Do(ctx context.Context, op clientv3.Op) (clientv3.OpResponse, error) {
+	if _, ops, _ := op.Txn(); len(ops) > 0 && len(ops[0].ValueBytes()) > 64<<10 && c.steps.Add(-1) == 0 {
+		(*c.cancel.Load())()
+	}
+	return c.KV.Do(ctx, op)
+}
+
+func TestACancelledUpdateLeavesNothingOnItsLease(t *testing.T) {
+	r := newRig(t, etcd.EmbedOptions{})
+	kv := &cancelling{KV: r.conn.KV}
+	r.conn.KV = kv
+	r.open(registry.Options{})
+	reg := boot(1, 0)
+	r.check(r.try("p", reg))
+	_, before, _ := r.footprint()
+	reg.Workers[0].Payload = make([]byte, 1<<20) // That is three steps, and then the commit.
+	for step := range int64(3) {
+		ctx, cancel := context.WithCancel(t.Context())
+		kv.cancel.Store(&cancel)
+		kv.steps.Store(step + 1)
+		_, _, err := r.Register(ctx, "default", "p", reg, registry.Caller{})
+		if _, bytes, _ := r.footprint(); err == nil || bytes != before || len(r.workers("p")[0].Payload) > 0 {
+			t.Errorf("cancelled in step %d, it got %v and left %d bytes", step+1, err, bytes-before)
+		}
+	}
+}
+
+func TestAGenerationFromAFastClockIsStillBelieved(t *testing.T) {
+	r := newRig(t, etcd.EmbedOptions{}).open(registry.Options{})
+	first, next := boot(1, 0), boot(2, 0)
+	first.Generation = time.Now().Add(2 * time.Hour).UnixMilli()
+	r.check(r.try("p", first)) // As after a wipe.
+	r.check(r.try("p", first))
+	r.check(r.try("p", next))
+	next.Generation = r.get("p").Summary().Generation
+	r.check(r.try("p", next))
+	inMicroseconds := boot(3, 0)
+	inMicroseconds.Generation = time.Now().UnixMicro()
+	if err := r.try("q", inMicroseconds); engine.CodeOf(err) != engine.CodeInvalid || next.Generation <= first.Generation {
+		t.Errorf("got %v, after the generations %d and %d", err, first.Generation, next.Generation)
 	}
 }

@@ -93,12 +93,7 @@ func (r *Registry) release(ctx context.Context, namespace, secret string, exit *
 	if held == nil {
 		return err
 	}
-	done, err := r.committer.admit(ctx)
-	if err != nil {
-		return err
-	}
-	defer done()
-	_, err = r.committer.commit(ctx, held.Ref(), func(s *view.EtcdState, e *view.Entry) (*store.Change, error) {
+	_, err = r.committer.writeUrgently(ctx, namespace, held.Ref(), func(s *view.EtcdState, e *view.Entry) (*store.Change, error) {
 		held, current := s.Lease(id)
 		if !current || held.Ref() != e.Ref {
 			return nil, nil
@@ -114,8 +109,6 @@ func (r *Registry) release(ctx context.Context, namespace, secret string, exit *
 	})
 	// A full etcd cannot record the end, but it can still let the workers go.
 	if err == nil || errors.Is(err, rpctypes.ErrNoSpace) {
-		ctx, cancel := context.WithTimeout(ctx, store.StepTimeout)
-		defer cancel()
 		r.view.NoteRenewal(id, r.started, 0)
 		_ = r.store.Revoke(ctx, id) // Unrenewed, it lapses by itself.
 	}

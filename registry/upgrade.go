@@ -19,22 +19,25 @@ func (c *committer) upgrade(ctx context.Context, format int, need string) error 
 		return err
 	}
 	var (
-		seen    view.Position
-		older   int
-		certain bool
+		seen view.Position
+		err  error
 	)
-	c.view.Read(func(s *view.EtcdState) {
-		seen, older = s.Position, s.ReplicasBelow(format)
-		certain = s.Health.Settled() || time.Since(s.Health.LastFault) > presenceTime
-	})
-	switch {
-	case seen.Format >= format:
-		return nil
+	c.view.Read(func(s *view.EtcdState) { seen, err = s.Position, c.checkReplicas(s, format, need) })
+	if err != nil || seen.Format >= format {
+		return err
+	}
+	return c.store.Upgrade(ctx, seen.Head, seen.Revision, format)
+}
+
+// checkReplicas refuses a format that some replica may be unable to read.
+func (c *committer) checkReplicas(s *view.EtcdState, format int, need string) error {
+	switch older := s.ReplicasBelow(format); {
+	case s.Format >= format:
 	case c.store.Embedded: // Any other presence key is left from before a restart.
 	case older > 0:
 		return engine.Errorf(engine.CodeUnavailable, "%s needs stored format %d, which %d of the running replicas cannot read: upgrade every replica, then try again", need, format, older)
-	case !certain:
+	case !s.Health.Settled() && time.Since(s.Health.LastFault) <= presenceTime:
 		return engine.Errorf(engine.CodeUnavailable, "%s needs stored format %d, and this replica does not yet know whether all replicas read it: try again", need, format)
 	}
-	return c.store.Upgrade(ctx, seen.Head, seen.Revision, format)
+	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
@@ -17,14 +18,16 @@ const (
 	// step waits for stepDelay, and the next one replaces it.
 	manyMissing = 16
 	stepDelay   = 100 * time.Millisecond
+	// stepBytes is about what a queued step holds for each worker that is present.
+	stepBytes = 32
 )
 
 // Event is one message of a watch. It is shared by all watchers.
 type Event struct {
 	// Name is engine.EventSnapshot, EventEngine, EventDown or EventBookmark.
 	Name string
-	// Data is JSON, except in a snapshot.
-	Data []byte
+	// Data returns JSON, except in a snapshot, where it is nil.
+	Data func() []byte
 	// Engines are a snapshot's, by name.
 	Engines []Engine
 	// Settled is a snapshot's or a bookmark's.
@@ -33,6 +36,8 @@ type Event struct {
 	At time.Time
 
 	boot *view.Boot
+	// size is what the event counts in a watcher's backlog.
+	size int64
 	// withdrawal is for a watcher whose filter took the boot's provisional spec, and does not take this one.
 	withdrawal *Event
 	// all is a snapshot before Take has filtered and sorted it.
@@ -43,10 +48,20 @@ type Event struct {
 
 func newEvent(e view.Event, at time.Time) *Event {
 	if e.Boot == nil {
-		return &Event{Name: engine.EventBookmark, Data: []byte(`{"settled":` + strconv.FormatBool(e.Settled) + `}`), Settled: e.Settled, At: at}
+		data := []byte(`{"settled":` + strconv.FormatBool(e.Settled) + `}`)
+		return &Event{Name: engine.EventBookmark, Data: func() []byte { return data }, Settled: e.Settled, At: at, size: int64(len(data))}
 	}
 	s := &e.Boot.Summary
-	event := &Event{Name: engine.EventEngine, Data: e.Boot.JSON(), At: at, boot: e.Boot, delayed: !e.NewState && len(s.Missing) > manyMissing}
+	event := &Event{
+		// Most steps of a wide engine are replaced in the queue, and never encoded whole.
+		Name: engine.EventEngine, Data: sync.OnceValue(e.Boot.JSON), At: at,
+		boot: e.Boot, delayed: !e.NewState && len(s.Missing) > manyMissing,
+	}
+	if event.delayed {
+		event.size = view.RecordBytes(0) + int64(len(e.Boot.Workers))*stepBytes
+	} else {
+		event.size = int64(len(e.Boot.KeptJSON()))
+	}
 	if s.State == engine.Down {
 		event.Name = engine.EventDown
 	}
@@ -105,9 +120,9 @@ func (w *Watcher) Take() []*Event {
 	w.queue, w.backlog = nil, 0
 	w.mu.Unlock()
 	if len(events) > 0 && events[0].Name == engine.EventSnapshot {
-		snapshot := events[0]
+		snapshot, now := events[0], store.Now()
 		snapshot.Engines = selectByName(snapshot.all, func(b *view.Boot) bool {
-			return w.filter.fitsSpec(&b.Summary.Spec) && (b.Summary.State != engine.Down || snapshot.At.Sub(b.DownAt) <= recentlyDown)
+			return w.filter.fitsSpec(&b.Summary.Spec) && (b.Summary.State != engine.Down || now.Sub(b.DownAt) <= recentlyDown)
 		})
 	}
 	return events
@@ -162,7 +177,7 @@ func (w *Watcher) push(event *Event) {
 	}
 	idle := len(w.queue) == 0
 	if last := len(w.queue) - 1; !idle && event.replaces(w.queue[last]) {
-		w.backlog -= int64(len(w.queue[last].Data))
+		w.backlog -= w.queue[last].size
 		w.queue = w.queue[:last]
 	}
 	if w.backlog > w.watchers.backlog {
@@ -170,7 +185,7 @@ func (w *Watcher) push(event *Event) {
 		w.onCutOff()
 		return
 	}
-	w.queue, w.backlog = append(w.queue, event), w.backlog+int64(len(event.Data))
+	w.queue, w.backlog = append(w.queue, event), w.backlog+event.size
 	if !event.delayed {
 		signal(w.ready)
 	} else if idle {

@@ -39,7 +39,7 @@ func (ws *watchers) add(namespace string, f Filter, cutOff func()) (*Watcher, er
 	ws.mu.Lock()
 	if len(ws.byNamespace[namespace]) >= ws.limit {
 		ws.mu.Unlock()
-		return nil, engine.Errorf(engine.CodeRateLimited, "namespace %s has its limit of %d watches on this replica (--max-watches): try another replica", namespace, ws.limit)
+		return nil, engine.OverLimit(engine.CodeRateLimited, "namespace %s has its limit of %d watches on this replica (--max-watches): try another replica", namespace, ws.limit)
 	}
 	if ws.byNamespace[namespace] == nil {
 		ws.byNamespace[namespace] = map[*Watcher]struct{}{}
@@ -100,7 +100,9 @@ func (ws *watchers) dispatch(c *view.Change) {
 			snapshot := ws.snapshot(namespace)
 			for w := range group {
 				w.mu.Lock()
-				w.restart(snapshot)
+				if w.seq < c.Seq { // Or else it has just joined, with a snapshot of the new listing.
+					w.restart(snapshot)
+				}
 				w.mu.Unlock()
 			}
 		}

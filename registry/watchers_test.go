@@ -55,6 +55,8 @@ func TestAWatcherGetsWhatItsSnapshotLacksAndItsFilterSelects(t *testing.T) {
 
 func TestANewListingReplacesTheQueue(t *testing.T) {
 	ws, w := watching(t, Filter{}, nil)
+	ws.dispatch(&view.Change{Seq: 5, Relisted: true})
+	wantEvents(t, w, "")
 	ws.dispatch(&view.Change{Seq: 6, Events: []view.Event{{Boot: bootIn("ns", "p", engine.Ready)}}})
 	ws.snapshot = func(string) view.Snapshot { return view.Snapshot{Seq: 8} }
 	ws.dispatch(&view.Change{Seq: 7, Relisted: true})

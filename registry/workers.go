@@ -98,11 +98,11 @@ func (r *resolver) load(s selection) (*cache.EncodedWorkers, error) {
 			size += len(duties[i])
 		}
 	}
-	claim := int64(size + min(size, 2*store.ReadBytes))
-	if err := r.memory.reserve(0, claim); err != nil {
+	claim := r.memory.Claim(s.boot.Summary.Namespace)
+	defer claim.Release()
+	if err := claim.Add(int64(size + min(size, 2*store.ReadBytes))); err != nil {
 		return nil, err
 	}
-	defer r.memory.used.Add(-claim)
 	out := append(make([]byte, 0, size), workersStart...)
 	err = r.store.ReadWorkers(r.life, workers, func(i int, encoded []byte) {
 		if i > 0 {

@@ -9,11 +9,13 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kvregistry/kvregistry/internal/cli/console"
+	"github.com/kvregistry/kvregistry/internal/cli/logging"
 	"github.com/kvregistry/kvregistry/internal/version"
 )
 
 func main() {
 	err := rootCommand().Execute()
+	logging.Flush()
 	if err == nil {
 		return
 	}
@@ -46,7 +48,7 @@ are, and which of them can pair. It tells everyone when an engine's boot is over
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error { return readVariables(cmd) },
 	}
 	root.SetFlagErrorFunc(usageError)
-	addGroup(root, "Run the registry:", serveCommand(), tokenCommand())
+	addGroup(root, "Run the registry:", serveCommand(), tokenCommand(), exportCommand(), importCommand())
 	addGroup(root, "Connect engines and routers:", registerCommand(), agentCommand(), feedCommand())
 	addGroup(root, "Look:", lsCommand(), getCommand(), describeCommand(), explainCommand(), poolsCommand(), cordonsCommand(), waitCommand(), watchCommand(), statusCommand())
 	addGroup(root, "Act:", drainCommand(), undrainCommand(), cordonCommand(), uncordonCommand(), evictCommand())

@@ -35,6 +35,7 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
 			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
 			defer stop()
 			context.AfterFunc(ctx, stop) // A second signal ends the process at once.
+			c.API.LostLogLines = logging.Lost
 			server.PaceCollector()
 			return server.Run(ctx, c, nil)
 		},
@@ -46,6 +47,7 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
 	f.StringVar(&c.Listen, "listen", "127.0.0.1:7600", "`address` to serve on")
 	f.StringVar(&c.Registry.DataDir, "data-dir", "kvregistry-data", "`directory` of the embedded etcd")
 	f.Var(size(&c.Registry.QuotaBytes), "quota-bytes", "size limit of the embedded etcd")
+	f.Var(size(&c.Registry.MinFreeBytes), "min-free-bytes", "disk of --data-dir that registrations leave free")
 
 	f.StringSliceVar(&c.EtcdEndpoints, "etcd-endpoints", nil, "`addresses` of an external etcd, with commas")
 	f.StringVar(&c.Registry.Prefix, "etcd-prefix", c.Registry.Prefix, "`prefix` of the registry's keys")
@@ -73,12 +75,15 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
 	f.Var(count(&c.API.Limits.Workers), "max-workers", "workers in an engine")
 	f.Var(count(&c.API.Limits.Addresses), "max-addresses", "KV base addresses of a worker")
 	f.Var(count(&c.API.Limits.Depth), "max-json-depth", "nesting of a request")
-	f.Var(count(&c.Registry.MaxNamespaces), "max-namespaces", "namespaces")
+	f.Var(count(&c.Registry.MaxNamespaces), "max-namespaces", "namespaces with live engines")
 	f.Var(count(&c.Registry.MaxEngines), "max-engines", "live engines in a namespace")
 	f.Var(size(&c.Registry.MaxBytes), "max-bytes", "worker data in a namespace")
 	f.Var(count(&c.Registry.MaxWatches), "max-watches", "watches in a namespace, on this replica")
 	f.Var(count(&c.Registry.MaxWaits), "max-waits", "waiting lookups in a namespace, on this replica")
-	f.Var(count(&c.API.MaxWriteRate), "max-write-rate", "writes a second in a namespace, on this replica; renewals are free")
+	f.Var(count(&c.API.MaxWriteRate), "max-write-rate", "writes a second in a namespace, on this replica; renewals, releases, drains and evictions are free")
+	f.Var(count(&c.Registry.MaxWrites), "max-writes", "slots for writes at etcd, of which a namespace gets an eighth")
+	f.Var(count(&c.API.MaxConnections), "max-connections", "open connections, or fewer if the limit on open files says so")
+	f.Var(size(&c.Registry.MaxViewBytes), "max-view-bytes", "memory of all engines' specs, ranks and history")
 	f.Var(size(&c.Registry.MaxInFlightBytes), "max-in-flight-bytes", "memory of all requests in flight")
 	f.Var(size(&c.Registry.MaxWatchBacklog), "max-watch-backlog", "how far a watcher may fall behind")
 	f.Var(period(&c.API.ClientTimeout, time.Millisecond), "client-timeout", "time for a client to send a request or take a reply")

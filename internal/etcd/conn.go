@@ -31,6 +31,34 @@ type Conn struct {
 	Embedded bool
 	// Close releases the store.
 	Close func()
+
+	// upkeep is nil for an external etcd.
+	upkeep *upkeep
+}
+
+// Followed says how far the registry's watch has come. The embedded etcd may compact up to there at any time.
+func (c *Conn) Followed(revision int64) {
+	if c.upkeep != nil {
+		c.upkeep.followed.Store(revision)
+	}
+}
+
+// DiskFree returns what is free on the embedded etcd's disk.
+func (c *Conn) DiskFree() (bytes int64, known bool) {
+	if c.upkeep == nil {
+		return 0, false
+	}
+	return diskFree(c.upkeep.dir)
+}
+
+// Recount makes a write that leaves nothing behind. etcd counts the space that a compaction
+// has freed only at its next write, which may never come while writes are refused for want of space.
+func (c *Conn) Recount(ctx context.Context) error {
+	granted, err := c.Lease.LeaseGrant(ctx, &pb.LeaseGrantRequest{TTL: 2})
+	if err == nil {
+		_, err = c.Lease.LeaseRevoke(ctx, &pb.LeaseRevokeRequest{ID: granted.ID})
+	}
+	return err
 }
 
 // DialOptions say how to reach an external etcd.

@@ -26,7 +26,7 @@ const DefaultQuota = 4 << 30
 type EmbedOptions struct {
 	Dir        string
 	QuotaBytes int64
-	// Upkeep is the time between compactions. The default is 30 s.
+	// Upkeep is the longest time between compactions. The default is 30 s.
 	Upkeep time.Duration
 	Log    zerolog.Logger
 }
@@ -37,14 +37,19 @@ func Embed(ctx context.Context, opts EmbedOptions) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := checkDir(opts.Dir); err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
 	config := embed.NewConfig()
 	config.Dir = opts.Dir
 	config.ListenClientUrls, config.ListenPeerUrls = nil, nil
 	config.QuotaBackendBytes = cmp.Or(opts.QuotaBytes, DefaultQuota)
 	// A lone member elects itself, so there is nothing to wait for.
 	config.TickMs, config.ElectionMs = 20, 100
-	// Raft keeps entries in memory for followers, and there are none.
-	config.SnapshotCount, config.SnapshotCatchUpEntries = 2000, 16
+	// The log is kept back to the last snapshot, and an entry can have half a MiB. Raft
+	// also keeps entries in memory for followers, and there are none.
+	config.SnapshotCount, config.SnapshotCatchUpEntries = 512, 16
+	config.MaxWalFiles = 0 // etcd would remove old ones only every 30 s, so upkeep does it.
 	config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.New(logBridge{opts.Log}))
 	e, err := embed.StartEtcd(config)
 	if err != nil {
@@ -66,8 +71,7 @@ func Embed(ctx context.Context, opts EmbedOptions) (*Conn, error) {
 
 	life, stop := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	running.Go(func() { keepUp(life, s, cmp.Or(opts.Upkeep, 30*time.Second), opts.Log) })
-	return &Conn{
+	conn := &Conn{
 		KV:          clientv3.NewKVFromKVClient(adapter.KvServerToKvClient(v3rpc.NewQuotaKVServer(s)), nil),
 		Lease:       adapter.LeaseServerToLeaseClient(v3rpc.NewQuotaLeaseServer(s)),
 		Watch:       adapter.WatchServerToWatchClient(v3rpc.NewWatchServer(s)),
@@ -80,7 +84,11 @@ func Embed(ctx context.Context, opts EmbedOptions) (*Conn, error) {
 			e.Close()
 			_ = lock.Close()
 		},
-	}, nil
+	}
+	conn.upkeep = &upkeep{server: s, recount: conn.Recount, dir: opts.Dir, period: cmp.Or(opts.Upkeep, 30*time.Second), log: opts.Log}
+	running.Go(func() { conn.upkeep.run(life) })
+	running.Go(func() { keepDisk(life, opts.Dir, opts.Log) })
+	return conn, nil
 }
 
 // lockDir refuses a second server, which etcd would leave waiting in silence.

@@ -28,6 +28,10 @@ func (b logBridge) Write(entry zapcore.Entry, fields []zapcore.Field) error {
 	for _, field := range fields {
 		field.AddTo(values)
 	}
-	b.log.Error().Str("component", "etcd").Fields(values.Fields).Msg(entry.Message)
+	level := zerolog.ErrorLevel
+	if entry.Level >= zapcore.PanicLevel { // etcd is about to end the process.
+		level = zerolog.FatalLevel
+	}
+	b.log.WithLevel(level).Str("component", "etcd").Fields(values.Fields).Msg(entry.Message)
 	return nil
 }

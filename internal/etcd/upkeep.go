@@ -1,57 +1,102 @@
 package etcd
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/rs/zerolog"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/server/v3/etcdserver"
+
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
-// Defragmenting stops etcd for as long as the live data takes to copy. Up to
-// this much, that is well under the shortest TTL.
-const quickDefragBytes = 128 << 20
+const (
+	// Defragmenting stops etcd for as long as the live data takes to copy. Up to
+	// this much, that is well under the shortest TTL.
+	quickDefragBytes = 128 << 20
+	// A compaction reads every key, so a large store waits for more growth than leastGrowth.
+	leastGrowth    = 32 << 20
+	upkeepInterval = 100 * time.Millisecond
+)
 
-// keepUp compacts to the revision of one period ago, gives free space back,
-// and clears the alarm of a quota that is no longer full.
-func keepUp(ctx context.Context, s *etcdserver.EtcdServer, period time.Duration, log zerolog.Logger) {
-	ticker := time.NewTicker(period)
-	defer ticker.Stop()
-	previous := s.KV().Rev()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
+// upkeep compacts the embedded etcd, gives free space back, and clears
+// the alarm of a quota that is no longer full.
+type upkeep struct {
+	server  *etcdserver.EtcdServer
+	recount func(context.Context) error
+	dir     string
+	period  time.Duration
+	log     zerolog.Logger
+	// followed is a revision that the registry's watch has passed.
+	followed atomic.Int64
+
+	// compacted is the space in use after the last compaction. A store that is
+	// filling is compacted again from rested on, whether or not it has grown.
+	compacted int64
+	rested    time.Time
+}
+
+func (u *upkeep) run(ctx context.Context) {
+	previous, due := u.server.KV().Rev(), time.Now().Add(u.period)
+	u.compacted = u.server.Backend().SizeInUse()
+	for retry.Sleep(ctx, upkeepInterval) {
+		var err error
+		switch {
+		case time.Now().After(due):
+			err = cmp.Or(u.compact(ctx, previous), u.reclaim(ctx))
+			previous, due = u.server.KV().Rev(), time.Now().Add(u.period)
+		case u.pressed():
+			err = u.compact(ctx, u.followed.Load())
 		}
-		if err := reclaim(ctx, s, previous); err != nil && ctx.Err() == nil {
-			log.Error().Err(err).Msg("the embedded etcd's upkeep failed")
+		if err != nil && ctx.Err() == nil {
+			u.log.Error().Err(err).Msg("the embedded etcd's upkeep failed")
+			retry.Sleep(ctx, time.Second)
 		}
-		previous = s.KV().Rev()
 	}
 }
 
-func reclaim(ctx context.Context, s *etcdserver.EtcdServer, revision int64) error {
-	if revision > max(s.KV().FirstRev(), 1) {
-		if _, err := s.Compact(ctx, &pb.CompactionRequest{Revision: revision, Physical: true}); err != nil {
-			return fmt.Errorf("compacting: %w", err)
-		}
+// pressed reports whether old revisions may take too much space to wait for the period's end.
+func (u *upkeep) pressed() bool {
+	used, quota := u.server.Backend().SizeInUse(), u.server.Cfg.QuotaBackendBytes
+	return used-u.compacted > min(max(u.compacted/4, leastGrowth), quota/16) || used > quota/2 && time.Now().After(u.rested)
+}
+
+func (u *upkeep) compact(ctx context.Context, revision int64) error {
+	s, began := u.server, time.Now()
+	if revision <= max(s.KV().FirstRev(), 1) {
+		return nil
 	}
+	if _, err := s.Compact(ctx, &pb.CompactionRequest{Revision: revision, Physical: true}); err != nil {
+		return fmt.Errorf("compacting: %w", err)
+	}
+	s.Backend().ForceCommit()
+	_ = u.recount(ctx) // A full etcd refuses it, and is defragmented instead.
+	s.Backend().ForceCommit()
+	u.compacted, u.rested = s.Backend().SizeInUse(), time.Now().Add(max(10*time.Since(began), time.Second))
+	return nil
+}
+
+func (u *upkeep) reclaim(ctx context.Context) error {
+	s := u.server
 	var full *pb.AlarmMember
 	for _, alarm := range s.Alarms() {
 		if alarm.Alarm == pb.AlarmType_NOSPACE {
 			full = alarm
 		}
 	}
-	// The count of free pages lags a commit behind.
 	s.Backend().ForceCommit()
 	quota := s.Cfg.QuotaBackendBytes
 	size, used := s.Backend().Size(), s.Backend().SizeInUse()
 	roomy := quota / 10 * 8
 	wasteful := size > 16<<20 && used < size/2 && used < quickDefragBytes
-	if pressed := (full != nil || size > roomy) && used < size/10*9; wasteful || pressed {
+	crowded := (full != nil || size > roomy) && used < size/10*9
+	// Defragmenting makes a copy first, which must not be what fills the disk.
+	free, known := diskFree(u.dir)
+	if (wasteful || crowded) && (!known || free > used+ballastBytes) {
 		if err := s.Defragment(); err != nil {
 			return fmt.Errorf("defragmenting: %w", err)
 		}

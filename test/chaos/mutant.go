@@ -38,7 +38,7 @@ func Mutants() []Mutant {
 	}, {
 		Name:   "no-refusal-of-old-boots",
 		Expect: []validate.Breach{validate.OldBootReturned, validate.NotLinearizable},
-		file:   "registry/admission.go",
+		file:   "registry/checks.go",
 		from:   `return superseded(b, reg.BootID)`,
 	}}
 }

@@ -5,7 +5,9 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"os/signal"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -16,7 +18,8 @@ import (
 // terminal and as JSON elsewhere.
 type Options struct{ Level, Format string }
 
-// New returns a logger that writes to f.
+// New returns a logger that writes to f in the background, so that a log that nobody
+// reads stops nothing. The process must call Flush before it exits.
 func New(f *os.File, opts Options) (zerolog.Logger, error) {
 	level, known := map[string]zerolog.Level{
 		"debug": zerolog.DebugLevel, "": zerolog.InfoLevel, "info": zerolog.InfoLevel,
@@ -34,5 +37,10 @@ func New(f *os.File, opts Options) (zerolog.Logger, error) {
 	if text {
 		out = zerolog.ConsoleWriter{Out: f, NoColor: !terminal, TimeFormat: time.TimeOnly}
 	}
-	return zerolog.New(out).Level(level).With().Timestamp().Logger(), nil
+	// Go ends a process whose stderr has lost its reader, unless the signal is asked for.
+	// Ignoring it instead would pass on to an agent's engine.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	q := &queue{out: out}
+	current.Store(q)
+	return zerolog.New(q).Level(level).With().Timestamp().Logger(), nil
 }

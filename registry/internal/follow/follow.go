@@ -120,6 +120,9 @@ func (f *Follower) watch(listed view.Position) error {
 			return fmt.Errorf("etcd ended the watch: %s", resp.CancelReason)
 		}
 		f.View.Apply(resp.Events)
+		if n := len(resp.Events); n > 0 {
+			f.Store.Followed(resp.Events[n-1].Kv.ModRevision)
+		}
 	}
 	return context.Cause(listed.Following)
 }
@@ -157,6 +160,7 @@ func (f *Follower) reachHead(ctx context.Context) error {
 		}
 		got := resp.Get()
 		f.etcdRevision.Store(got.Header.Revision)
+		f.View.NoteTerm(got.Header.RaftTerm)
 		switch {
 		case len(got.Kvs) == 0 || !at.Continues(got.Kvs[0].Value):
 			at.Abandon(view.ErrHeadChanged)

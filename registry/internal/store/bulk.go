@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -10,6 +11,7 @@ import (
 )
 
 const (
+	// chunkBytes is also the most that one step of staging writes, and so makes others wait for.
 	chunkBytes = 512 << 10
 	// Data up to this size goes with its commit, which saves a round trip.
 	inlineBytes = 256 << 10
@@ -28,10 +30,13 @@ type WorkerData struct {
 	staged bool
 }
 
+// Staged reports whether some of the data may be in etcd already. It is false for nil.
+func (d *WorkerData) Staged() bool { return d != nil && d.staged }
+
 // Stage gives l a new batch name, and writes large data under it. Nothing reads
 // a batch until a commit points to it, so it is there whole or not at all.
-// keepAlive is called after each transaction.
-func (s *Store) Stage(ctx context.Context, l *LeaseRecord, workers [][]byte, keepAlive func(context.Context) error) (*WorkerData, error) {
+// It returns the data with an error too, as a part may have been staged.
+func (s *Store) Stage(ctx context.Context, l *LeaseRecord, workers [][]byte) (*WorkerData, error) {
 	l.Batch = rand.Text()[:10]
 	var ops []clientv3.Op
 	for worker, data := range workers {
@@ -45,23 +50,48 @@ func (s *Store) Stage(ctx context.Context, l *LeaseRecord, workers [][]byte, kee
 		return &WorkerData{inline: ops}, nil
 	}
 	for len(ops) > 0 {
-		n, size := 0, 0
-		for n < min(len(ops), txnOps) && size+sizeOf(ops[n:n+1]) <= txnBytes {
+		n, size := 1, sizeOf(ops[:1])
+		for n < min(len(ops), txnOps) && size+sizeOf(ops[n:n+1]) <= chunkBytes {
 			size += sizeOf(ops[n : n+1])
 			n++
 		}
-		stepCtx, cancel := context.WithTimeout(ctx, StepTimeout)
+		// A step that was given up could land after Unstage.
+		stepCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), StepTimeout)
 		_, err := s.Do(stepCtx, "stage", SlowHedge, clientv3.OpTxn(nil, ops[:n], nil))
 		cancel()
-		if err != nil {
-			return nil, err
-		}
-		if err := keepAlive(ctx); err != nil {
-			return nil, err
+		if err := cmp.Or(err, ctx.Err()); err != nil {
+			return &WorkerData{staged: true}, err
 		}
 		ops = ops[n:]
 	}
 	return &WorkerData{staged: true}, nil
+}
+
+// Unstage deletes l's batch, unless a commit points to it. A commit that is still
+// on its way then fails, as it requires the batch's first chunk.
+func (s *Store) Unstage(ctx context.Context, l *LeaseRecord) error {
+	ctx, cancel := context.WithTimeout(ctx, StepTimeout)
+	defer cancel()
+	key := s.Keys.lease(l.ID)
+	for {
+		resp, err := s.Do(ctx, "read", QuickHedge, clientv3.OpGet(key))
+		if err != nil {
+			return err
+		}
+		var stored LeaseRecord
+		if kvs := resp.Get().Kvs; len(kvs) > 0 {
+			if err := Unpack(kvs[0].Value, &stored); err != nil || stored.Batch == l.Batch {
+				return err
+			}
+			stored.Revision = kvs[0].ModRevision
+		}
+		unchanged := []clientv3.Cmp{clientv3.Compare(clientv3.ModRevision(key), "=", stored.Revision)}
+		drop := []clientv3.Op{clientv3.OpDelete(s.Keys.batch(l), clientv3.WithPrefix())}
+		resp, err = s.Do(ctx, "stage", SlowHedge, clientv3.OpTxn(unchanged, drop, nil))
+		if err != nil || resp.Txn().Succeeded {
+			return err
+		}
+	}
 }
 
 // dropOtherBatches deletes the data that l replaces, and any that a failed

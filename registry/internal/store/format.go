@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
+	"io"
 	"time"
 
 	"github.com/go-json-experiment/json"
@@ -52,6 +53,9 @@ type Record struct {
 	// Retired has short digests of earlier boot ids, newest first. It lets the
 	// registry refuse more old boots than Past has room for.
 	Retired []byte `json:"retired,omitempty"`
+
+	// Size is that of the stored JSON, once UnpackRecord has read it.
+	Size int64 `json:"-"`
 }
 
 // ClaimsEndpoint reports whether the boot keeps earlier boots from its endpoint.
@@ -161,14 +165,29 @@ func pack(v any) string {
 
 // Unpack reads a watched value, compressed or not.
 func Unpack(value []byte, v any) error {
-	if bytes.HasPrefix(value, []byte("{")) {
-		return json.Unmarshal(value, v)
+	_, err := unpack(value, v)
+	return err
+}
+
+// UnpackRecord is Unpack for a record, whose Size it sets.
+func UnpackRecord(value []byte) (r *Record, err error) {
+	r = new(Record)
+	r.Size, err = unpack(value, r)
+	return r, err
+}
+
+func unpack(value []byte, v any) (size int64, err error) {
+	if !bytes.HasPrefix(value, []byte("{")) {
+		r, err := gzip.NewReader(bytes.NewReader(value))
+		if err != nil {
+			return 0, err
+		}
+		value, err = io.ReadAll(r)
+		if err != nil {
+			return 0, err
+		}
 	}
-	r, err := gzip.NewReader(bytes.NewReader(value))
-	if err != nil {
-		return err
-	}
-	return json.UnmarshalRead(r, v)
+	return int64(len(value)), json.Unmarshal(value, v)
 }
 
 // FormatError means that this server must not touch the stored data.

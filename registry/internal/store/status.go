@@ -13,13 +13,18 @@ import (
 	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
+// Status asks one member of etcd about itself. Before etcd 3.6 the reply has no quota.
+func (s *Store) Status(ctx context.Context) (*pb.StatusResponse, error) {
+	return retry.Hedge(ctx, QuickHedge, func(ctx context.Context) (*pb.StatusResponse, error) {
+		return s.Maintenance.Status(ctx, &pb.StatusRequest{})
+	})
+}
+
 // Describe fills in what etcd says about itself, as far as it answers.
 func (s *Store) Describe(ctx context.Context, out *engine.EtcdStatus) error {
 	ctx, cancel := context.WithTimeout(ctx, 2*SlowHedge)
 	defer cancel()
-	status, err := retry.Hedge(ctx, QuickHedge, func(ctx context.Context) (*pb.StatusResponse, error) {
-		return s.Maintenance.Status(ctx, &pb.StatusRequest{})
-	})
+	status, err := s.Status(ctx)
 	if err != nil {
 		return err
 	}

@@ -91,6 +91,8 @@ func (s *Store) ClaimPrefix(ctx context.Context) error {
 // Revoke ends a lease, and deletes its keys.
 func (s *Store) Revoke(ctx context.Context, id lease.ID) error {
 	defer s.Time("revoke", time.Now())
+	ctx, cancel := context.WithTimeout(ctx, StepTimeout)
+	defer cancel()
 	return s.Leases.Revoke(ctx, id)
 }
 
@@ -100,7 +102,7 @@ func Refusal(err error) error {
 	case err == nil || engine.CodeOf(err) != "":
 		return err
 	case errors.Is(err, rpctypes.ErrNoSpace):
-		return engine.Errorf(engine.CodeStoreFull, "etcd's quota is full, so nothing can be stored; reads and renewals go on. Compact and defragment etcd, then clear its NOSPACE alarm")
+		return engine.OverLimit(engine.CodeStoreFull, "etcd's quota is full (--quota-bytes, or an external etcd's own), so nothing can be stored; reads and renewals go on. Compact and defragment etcd, then clear its NOSPACE alarm")
 	default:
 		return engine.Errorf(engine.CodeUnavailable, "etcd did not complete the request (%v): try again, here or on another replica", err)
 	}

@@ -2,7 +2,6 @@ package store_test
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"testing"
 
@@ -49,7 +48,7 @@ func TestLargeDataIsThereWholeOrNotAtAll(t *testing.T) {
 		testkit.Check(t, err)
 	}
 	stage := func() *store.Change {
-		data, err := s.Stage(t.Context(), l, [][]byte{encoded}, func(context.Context) error { return nil })
+		data, err := s.Stage(t.Context(), l, [][]byte{encoded})
 		testkit.Check(t, err)
 		return &store.Change{Lease: l, Data: data}
 	}

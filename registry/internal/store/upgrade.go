@@ -23,6 +23,8 @@ func (c *Change) Needs() (format int, what string) {
 		return 2, "a cordon"
 	case c.Lease != nil && c.Lease.Provisional:
 		return 2, "a provisional registration"
+	case c.Imported: // An older replica would let an imported boot take a live engine's endpoint.
+		return 2, "an import"
 	case c.Record != nil:
 		spec := &c.Record.Spec
 		field := cmp.Or(

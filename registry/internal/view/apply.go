@@ -27,10 +27,10 @@ type lapse struct {
 
 // Install replaces the state with a new listing.
 func (v *View) Install(listed *EtcdState) {
-	v.update(func(now time.Time) {
+	v.update(func() {
 		listed.rebuildDirty(func(at store.Ref, _, b *Boot) {
 			if b != nil {
-				b.inherit(v.state.Boot(at), now)
+				b.inherit(v.state.Boot(at))
 			}
 		})
 		for namespace := range v.state.Namespaces {
@@ -41,6 +41,7 @@ func (v *View) Install(listed *EtcdState) {
 	}, func(now time.Time) {
 		first := v.state.Revision == 0
 		listed.Health = &v.health
+		v.health.term = 0 // A restored etcd counts from the start.
 		v.state, v.lapses, v.pending.Relisted = listed, nil, true
 		v.markReachable(now)
 		if first {
@@ -67,7 +68,7 @@ func (v *View) Apply(events []*mvccpb.Event) {
 				continue
 			}
 			if w.kv.ModRevision != s.Revision {
-				v.rebuild(now)
+				v.rebuild()
 				s.Revision = w.kv.ModRevision
 			}
 			if w.Kind == store.KindHead && !s.Continues(w.kv.Value) {
@@ -76,7 +77,7 @@ func (v *View) Apply(events []*mvccpb.Event) {
 			}
 			v.applyWrite(w, now)
 		}
-		v.rebuild(now)
+		v.rebuild()
 		v.advance()
 	})
 }
@@ -140,14 +141,14 @@ func (v *View) expire(now time.Time) {
 		v.lapses[0] = lapse{}
 		v.lapses = v.lapses[1:]
 	}
-	v.rebuild(now)
+	v.rebuild()
 }
 
 // rebuild brings the engines that were written to up to date.
-func (v *View) rebuild(now time.Time) {
+func (v *View) rebuild() {
 	v.state.rebuildDirty(func(_ store.Ref, old, next *Boot) {
 		if next != nil {
-			next.inherit(old, now)
+			next.inherit(old)
 		}
 		if old != nil && next != nil && old.Summary.BootID != next.Summary.BootID {
 			v.takeovers++

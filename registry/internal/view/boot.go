@@ -13,6 +13,7 @@ import (
 
 // Boot is an engine at one moment. It is shared, and never changes.
 type Boot struct {
+	// Summary lists at most ListedMissing missing ranks.
 	Summary engine.Summary
 	Record  *store.Record
 	RankSet
@@ -26,11 +27,12 @@ type Boot struct {
 	DownAt time.Time
 
 	// The rest is worked out on first use, which keeps it from running under the view's lock.
-	encodeOnce, specOnce, spansOnce sync.Once
-	json                            []byte
-	digest                          string
-	specDigest                      store.Digest
-	dpSpans                         map[string][2]int
+	encodeOnce, sizeOnce, specOnce, spansOnce sync.Once
+	wholeSize                                 int
+	json                                      []byte
+	digest                                    string
+	specDigest                                store.Digest
+	dpSpans                                   map[string][2]int
 }
 
 // newBoot works out an engine's state from its record and its live leases.
@@ -85,7 +87,7 @@ func newBoot(at store.Ref, record *store.Record, ranks RankSet, cordons map[stri
 }
 
 // inherit keeps what still holds of the engine's previous state.
-func (b *Boot) inherit(old *Boot, now time.Time) {
+func (b *Boot) inherit(old *Boot) {
 	same := old != nil && old.Summary.BootID == b.Summary.BootID
 	switch down := b.Summary.State == engine.Down; {
 	case b.Summary.State == engine.Incomplete:
@@ -98,7 +100,7 @@ func (b *Boot) inherit(old *Boot, now time.Time) {
 	case same && old.Summary.State == engine.Down:
 		b.DownAt = old.DownAt
 	default:
-		b.DownAt = now.UTC().Truncate(time.Millisecond)
+		b.DownAt = store.Now()
 	}
 }
 
@@ -117,7 +119,7 @@ func (b *Boot) supersededBy(successor string) *Boot {
 func (b *Boot) Withdrawn() *Boot {
 	s := b.Summary
 	s.State, s.Reason = engine.Down, engine.ReasonExpired
-	return &Boot{Summary: s}
+	return &Boot{Summary: s, RankSet: b.RankSet}
 }
 
 // Ref names the engine.
@@ -125,8 +127,39 @@ func (b *Boot) Ref() store.Ref {
 	return store.Ref{Namespace: b.Summary.Namespace, Name: b.Summary.Name}
 }
 
-// JSON returns the encoded summary.
+// Whole returns the summary with all its missing ranks.
+func (b *Boot) Whole() *engine.Summary {
+	if !b.abridged() {
+		return &b.Summary
+	}
+	s := b.Summary
+	s.Missing = slices.AppendSeq(make([]engine.Rank, 0, b.MissingCount), missingRanks(&s.Spec, b.Workers))
+	return &s
+}
+
+func (b *Boot) abridged() bool {
+	return len(b.Summary.Missing) > 0 && b.MissingCount > len(b.Summary.Missing)
+}
+
+// JSON returns the whole summary, encoded. It is kept unless many ranks are missing.
 func (b *Boot) JSON() []byte {
+	if b.abridged() {
+		return store.Marshal(b.Whole())
+	}
+	return b.KeptJSON()
+}
+
+// JSONSize returns the length of JSON.
+func (b *Boot) JSONSize() int {
+	if !b.abridged() {
+		return len(b.KeptJSON())
+	}
+	b.sizeOnce.Do(func() { b.wholeSize = len(b.JSON()) })
+	return b.wholeSize
+}
+
+// KeptJSON is Summary, encoded. It changes whenever the whole summary does, as the version covers the ranks.
+func (b *Boot) KeptJSON() []byte {
 	b.encodeOnce.Do(func() {
 		b.json = store.Marshal(&b.Summary)
 		b.digest = store.DigestOf(b.json).Short()
@@ -136,7 +169,7 @@ func (b *Boot) JSON() []byte {
 
 // Digest changes whenever the summary does.
 func (b *Boot) Digest() string {
-	b.JSON()
+	b.KeptJSON()
 	return b.digest
 }
 

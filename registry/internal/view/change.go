@@ -90,7 +90,7 @@ func (p *pendingChange) compare(old, next *Boot) {
 			p.announce(old.supersededBy(next.Summary.BootID), true)
 		}
 		p.announce(next, true)
-	case !bytes.Equal(old.JSON(), next.JSON()):
+	case old.Summary.Version != next.Summary.Version || !bytes.Equal(old.KeptJSON(), next.KeptJSON()):
 		p.announce(next, old.Summary.State != next.Summary.State)
 		if old.Summary.Provisional {
 			p.Events[len(p.Events)-1].Provisional = old

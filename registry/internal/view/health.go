@@ -14,7 +14,11 @@ const (
 	reasonUnreachable   = "etcd is unreachable"
 	reasonBack          = "etcd has just come back"
 	reasonLeasesDropped = "etcd dropped leases that were being renewed"
+	reasonElections     = "etcd keeps electing leaders, and each gives every lease its whole TTL again"
 )
+
+// electionMemory is how soon after an election another one unsettles the replica.
+const electionMemory = time.Minute
 
 // Health says whether the replica reaches etcd, and whether it is settled. After
 // a start or a fault it is unsettled: live engines may not have registered again yet.
@@ -28,6 +32,9 @@ type Health struct {
 	// LastFault is the latest start or fault.
 	LastFault time.Time
 	settlesAt time.Time
+	// term is etcd's, and elected is when it was seen to rise.
+	term    uint64
+	elected time.Time
 }
 
 // Settled reports whether an engine that is absent or expired really is.
@@ -44,6 +51,24 @@ func (v *View) NoteContact(began time.Time, err error) {
 			v.markUnsettled(reasonUnreachable, now)
 			v.pending.log(func(log *zerolog.Logger) { log.Error().Err(err).Msg("etcd is unreachable; answering from memory") })
 		}
+	})
+}
+
+// NoteTerm records etcd's raft term. One election only delays a dead engine's
+// expiry by a TTL, but a run of them can put it off for ever.
+func (v *View) NoteTerm(term uint64) {
+	if _, health := v.Status(); term <= health.term {
+		return
+	}
+	v.update(nil, func(now time.Time) {
+		h := &v.health
+		if now.Sub(h.elected) < electionMemory {
+			v.markUnsettled(reasonElections, now)
+		}
+		if h.term != 0 {
+			h.elected = now
+		}
+		h.term = term
 	})
 }
 

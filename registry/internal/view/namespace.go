@@ -13,8 +13,8 @@ import (
 type Namespace struct {
 	States          map[engine.State]int
 	Workers, Leases int
-	// Bytes is the size of the worker data.
-	Bytes int64
+	// Bytes is the size of the worker data, and ViewBytes about the memory of the entries.
+	Bytes, ViewBytes int64
 
 	entries map[string]*Entry
 	// endpoints has the entries that give each endpoint. The latest boot is last, and owns it.
@@ -55,6 +55,9 @@ func newNamespace() *Namespace {
 		endpoints: map[endpoint][]*Entry{}, engineIDs: map[string][]*Entry{}, bootIDs: map[string][]*Entry{},
 	}
 }
+
+// Len counts the names.
+func (n *Namespace) Len() int { return len(n.entries) }
 
 // Live counts the engines that are not down.
 func (n *Namespace) Live() (live int) {

@@ -9,11 +9,17 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 )
 
+// ListedMissing is how many missing ranks the view keeps. An engine can declare
+// thousands of ranks in a few bytes, so the rest are worked out when they are asked for.
+const ListedMissing = 64
+
 // RankSet is what the leases of one boot add up to.
 type RankSet struct {
-	Workers  []*store.WorkerMeta // in rank order
-	Missing  []engine.Rank
-	Replicas []engine.Replica
+	Workers []*store.WorkerMeta // in rank order
+	// Missing has the first ListedMissing of MissingCount ranks.
+	Missing      []engine.Rank
+	MissingCount int
+	Replicas     []engine.Replica
 	// Hosts and EngineIDs are distinct and sorted.
 	Hosts, EngineIDs []string
 	Version          string
@@ -40,15 +46,15 @@ func BuildRankSet(spec *engine.Spec, leases iter.Seq[*store.LeaseRecord]) RankSe
 		}
 	}
 	sum := sha256.New()
-	r.Workers = slots[:0]
-	for i, w := range slots {
-		if w == nil {
-			if rank := spec.Parallel.RankAt(i); spec.Needs(rank) {
-				r.Missing = append(r.Missing, rank)
-			}
-			continue
+	// A copy, as the slots take memory for ranks that nobody has sent.
+	r.Workers = append(r.Workers, slices.DeleteFunc(slots, func(w *store.WorkerMeta) bool { return w == nil })...)
+	for rank := range missingRanks(spec, r.Workers) {
+		r.MissingCount++
+		if r.MissingCount <= ListedMissing {
+			r.Missing = append(r.Missing, rank)
 		}
-		r.Workers = append(r.Workers, w)
+	}
+	for _, w := range r.Workers {
 		sum.Write(w.Digest[:])
 		if n := len(r.Replicas); n == 0 || r.Replicas[n-1].DP != w.Rank.DP {
 			r.Replicas = append(r.Replicas, engine.Replica{DP: w.Rank.DP, EngineID: w.EngineID, Host: w.Host, Ports: w.Ports})
@@ -58,6 +64,20 @@ func BuildRankSet(spec *engine.Spec, leases iter.Seq[*store.LeaseRecord]) RankSe
 	r.Hosts, r.EngineIDs = Distinct(r.Hosts), Distinct(r.EngineIDs)
 	r.Version = store.Digest(sum.Sum(nil)).Short()
 	return r
+}
+
+// missingRanks yields the ranks that the spec needs and the workers, which are in rank order, lack.
+func missingRanks(spec *engine.Spec, workers []*store.WorkerMeta) iter.Seq[engine.Rank] {
+	return func(yield func(engine.Rank) bool) {
+		next := 0
+		for i := range spec.Parallel.Size() {
+			if next < len(workers) && spec.Parallel.Index(workers[next].Rank) == i {
+				next++
+			} else if rank := spec.Parallel.RankAt(i); spec.Needs(rank) && !yield(rank) {
+				return
+			}
+		}
+	}
 }
 
 // appendNew skips the runs of equal values that neighbouring ranks have.

@@ -44,6 +44,8 @@ type EtcdState struct {
 	Replicas map[lease.ID]struct{}
 	// Cordons are by namespace and host.
 	Cordons map[string]map[string]*engine.Cordon
+	// ViewBytes is the sum of the namespaces'.
+	ViewBytes int64
 
 	keys         store.Keys
 	headRevision int64
@@ -86,8 +88,7 @@ func decode(keys store.Keys, event *mvccpb.Event, log *zerolog.Logger) write {
 	switch {
 	case w.deleted:
 	case w.Kind == store.KindRecord:
-		w.record = new(store.Record)
-		err = store.Unpack(w.kv.Value, w.record)
+		w.record, err = store.UnpackRecord(w.kv.Value)
 	case w.Kind == store.KindLease:
 		w.leaseRecord = new(store.LeaseRecord)
 		err = store.Unpack(w.kv.Value, w.leaseRecord)
@@ -139,6 +140,16 @@ func (s *EtcdState) store(w write) {
 func (s *EtcdState) ReplicasBelow(format int) (n int) {
 	for id := range s.Replicas {
 		if max(s.formats[id], 1) < format {
+			n++
+		}
+	}
+	return n
+}
+
+// LiveNamespaces counts the namespaces that have an engine that is not down.
+func (s *EtcdState) LiveNamespaces() (n int) {
+	for _, namespace := range s.Namespaces {
+		if namespace.Live() > 0 {
 			n++
 		}
 	}
@@ -234,6 +245,12 @@ func (s *EtcdState) touch(at store.Ref) *Entry {
 // setRecord stores a name's record, or with nil removes it.
 func (s *EtcdState) setRecord(at store.Ref, record *store.Record) {
 	e := s.touch(at)
+	if e.record != nil {
+		s.addViewBytes(e.Space, -RecordBytes(e.record.Size))
+	}
+	if record != nil {
+		s.addViewBytes(e.Space, RecordBytes(record.Size))
+	}
 	for _, other := range e.Space.setRecord(e, record) {
 		s.touch(other.Ref)
 	}
@@ -246,11 +263,13 @@ func (s *EtcdState) setLease(id lease.ID, record *store.LeaseRecord) {
 		delete(e.leases, id)
 		delete(s.leases, id)
 		e.Space.Bytes -= old.Bytes()
+		s.addViewBytes(e.Space, -LeaseBytes(old.LeaseRecord))
 	}
 	if record != nil {
 		e, l := s.touch(record.Ref()), &leaseState{LeaseRecord: record}
 		e.leases[id], s.leases[id] = l, l
 		e.Space.Bytes += record.Bytes()
+		s.addViewBytes(e.Space, LeaseBytes(record))
 	}
 }
 

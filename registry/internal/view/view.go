@@ -132,10 +132,10 @@ func (v *View) Reach(ctx context.Context, from Position, revision int64) (reache
 
 // update runs prepare, if any, without the lock, and then apply under it. The
 // slow part comes after: encoding the summaries, OnChange and the log.
-func (v *View) update(prepare, apply func(now time.Time)) {
+func (v *View) update(prepare func(), apply func(now time.Time)) {
 	v.updating.Lock()
 	if prepare != nil {
-		prepare(time.Now())
+		prepare()
 	}
 	v.mu.Lock()
 	now := time.Now()

@@ -2,11 +2,13 @@ package registry
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"maps"
 	"reflect"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/go-json-experiment/json"
 	"github.com/go-json-experiment/json/jsontext"
@@ -16,12 +18,9 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
-// spareLeases is how many leases an engine may have that hold no rank, as agents' do.
-const spareLeases = 1024
-
 // check returns why the registration cannot stand, or what its lease holds now.
 func (p *pendingRegistration) check(s *view.EtcdState, e *view.Entry) (old *store.LeaseRecord, err error) {
-	if err := p.checkBoot(e.Boot); err != nil {
+	if err := cmp.Or(p.checkBoot(e.Boot), p.checkGeneration(s, e.Boot)); err != nil {
 		return nil, err
 	}
 	old, _ = s.Lease(p.lease.ID)
@@ -76,31 +75,17 @@ func (p *pendingRegistration) checkRanks(s *view.EtcdState, b *view.Boot) error 
 	return nil
 }
 
-// checkQuotas judges by the view, so writes in flight can overshoot a little.
-func (p *pendingRegistration) checkQuotas(s *view.EtcdState, e *view.Entry, old *store.LeaseRecord) error {
-	opts, b := p.opts, e.Boot
-	var used, freed int64
+// checkGeneration refuses a generation from the future that is likely a caller's own invention.
+// A replica whose clock was fast may have given it, so it is believed if the store has
+// it, if it displaces no live boot, or if the store may have lost it.
+func (p *pendingRegistration) checkGeneration(s *view.EtcdState, b *view.Boot) error {
+	const century = 100 * 365 * 24 * time.Hour
+	ahead := time.UnixMilli(p.reg.Generation).Sub(store.Now())
 	switch {
-	case e.Space == nil && len(s.Namespaces) >= opts.MaxNamespaces:
-		return engine.Errorf(engine.CodeRateLimited, "the registry has its limit of %d namespaces (--max-namespaces): use an existing one, or raise the limit", opts.MaxNamespaces)
-	case e.Space == nil:
-	case (b == nil || b.Summary.State == engine.Down) && e.Space.Live() >= opts.MaxEngines:
-		return engine.Errorf(engine.CodeRateLimited, "namespace %s has its limit of %d engines (--max-engines): stop one, or raise the limit", e.Namespace, opts.MaxEngines)
+	case ahead <= time.Hour || b != nil && p.reg.Generation <= b.Summary.Generation:
+	case ahead < century && (b == nil || b.Summary.State == engine.Down || !s.Health.Settled()):
 	default:
-		used = e.Space.Bytes
-	}
-	switch {
-	case old != nil:
-		freed = old.Bytes()
-	case b != nil && b.Summary.BootID != p.reg.BootID:
-		for l := range e.CurrentLeases {
-			freed += l.Bytes()
-		}
-	case b != nil && b.Leases >= b.Summary.Parallel.Size()+spareLeases:
-		return engine.Errorf(engine.CodeRateLimited, "%s has %d leases, the most for its number of ranks: renew a lease instead of making new ones", e.Name, b.Leases)
-	}
-	if sent := p.lease.Bytes(); sent > freed && used-freed+sent > opts.MaxBytes {
-		return engine.Errorf(engine.CodeTooLarge, "namespace %s holds %d bytes of worker data, and %d more is over its limit of %d (--max-bytes)", e.Namespace, used, sent-freed, opts.MaxBytes)
+		return engine.Errorf(engine.CodeInvalid, "generation is %d, over an hour ahead of this server's clock: send the one that the registry gave, or none", p.reg.Generation)
 	}
 	return nil
 }

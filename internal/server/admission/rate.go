@@ -1,4 +1,4 @@
-package api
+package admission
 
 import (
 	lru "github.com/hashicorp/golang-lru/v2"
@@ -7,18 +7,20 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// writeRates limits each namespace's writes. Renewals and releases are exempt.
-type writeRates struct {
+// Rates limits how often each namespace may write.
+type Rates struct {
 	perSecond int
 	buckets   *lru.Cache[string, *rate.Limiter]
 }
 
-func newWriteRates(perSecond int) *writeRates {
+// NewRates allows perSecond writes, and twice as many at once.
+func NewRates(perSecond int) *Rates {
 	buckets, _ := lru.New[string, *rate.Limiter](4096) // The size is positive.
-	return &writeRates{perSecond, buckets}
+	return &Rates{perSecond, buckets}
 }
 
-func (w *writeRates) take(namespace string) error {
+// Take counts a write, or returns CodeRateLimited.
+func (w *Rates) Take(namespace string) error {
 	bucket, ok := w.buckets.Get(namespace)
 	if !ok {
 		bucket = rate.NewLimiter(rate.Limit(w.perSecond), 2*w.perSecond)
@@ -27,7 +29,7 @@ func (w *writeRates) take(namespace string) error {
 		}
 	}
 	if !bucket.Allow() {
-		return engine.Errorf(engine.CodeRateLimited, "namespace %s is over its limit of %d writes a second (--max-write-rate): try again", namespace, w.perSecond)
+		return engine.OverLimit(engine.CodeRateLimited, "namespace %s is over its limit of %d writes a second (--max-write-rate): try again", namespace, w.perSecond)
 	}
 	return nil
 }

@@ -1,0 +1,74 @@
+package api
+
+import (
+	"io"
+	"net/http"
+	"strconv"
+
+	"github.com/kvregistry/kvregistry/registry"
+)
+
+const (
+	// batchBytes is how much of a long list goes to the kernel at once.
+	batchBytes = 64 << 10
+	// selectionBytes is the memory of picking one engine from the view, which is a few pointers.
+	selectionBytes = 32
+
+	listStart = `{"engines":[`
+)
+
+func listEnd(settled bool) string { return `],"settled":` + strconv.FormatBool(settled) + `}` }
+
+// claimSelection claims the memory of picking from a namespace's engines and writing them out.
+func (s *Server) claimSelection(c *call) error {
+	engines, _ := s.registry.Size(c.namespace)
+	return c.memory.AddEstimate(int64(engines*selectionBytes + min(engines<<10, 2*batchBytes)))
+}
+
+func (s *Server) list(c *call) error {
+	engines, freshness, err := s.engines(c)
+	if err != nil {
+		return err
+	}
+	size := len(listStart) + max(len(engines)-1, 0) + len(listEnd(freshness.Settled)) + len(newline)
+	for _, e := range engines {
+		size += e.JSONSize()
+	}
+	writeHeader(c, http.StatusOK, "application/json", size)
+	s.writeList(c, c.Response(), engines, freshness.Settled)
+	_, _ = c.Response().Write(newline)
+	return nil
+}
+
+// writeList writes an engine.List from the view's own bytes.
+func (s *Server) writeList(c *call, w io.Writer, engines []registry.Engine, settled bool) {
+	_, _ = io.WriteString(w, listStart)
+	s.writeEach(c, w, engines, registry.Engine.JSON, func(e registry.Engine) bool { return e.MissingCount() > len(e.Summary().Missing) })
+	_, _ = io.WriteString(w, listEnd(settled))
+}
+
+// writeEach writes engines with commas between them, a batch at a time, so that a slow client holds
+// next to nothing. It takes turns for those that are costly to encode. A failed write fails all later ones.
+func (s *Server) writeEach(c *call, w io.Writer, engines []registry.Engine, encode func(registry.Engine) []byte, costly func(registry.Engine) bool) {
+	var batch []byte
+	s.extendWriteDeadline(c)
+	for next := 0; next < len(engines); batch = batch[:0] {
+		var done func()
+		for ; next < len(engines) && len(batch) < batchBytes; next++ {
+			if done == nil && costly(engines[next]) {
+				done, _ = s.builds.Enter(c.ctx, c.tenant, 1) // If the client has gone, the write fails.
+			}
+			if next > 0 {
+				batch = append(batch, ',')
+			}
+			batch = append(batch, encode(engines[next])...)
+		}
+		if done != nil {
+			done()
+			s.extendWriteDeadline(c)
+		}
+		if _, err := w.Write(batch); err != nil {
+			return
+		}
+	}
+}

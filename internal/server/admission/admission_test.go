@@ -1,0 +1,179 @@
+package admission
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
+)
+
+func refusedBy(t *testing.T, err error, code engine.Code, limit string) {
+	t.Helper()
+	if e, ok := errors.AsType[*engine.Error](err); !ok || e.Code != code || e.Limit != limit {
+		t.Errorf("got %v, want %s for %s", err, code, limit)
+	}
+}
+
+func TestBusyNamespacesLeaveMemoryAndTendToEqualShares(t *testing.T) {
+	m := NewMemory(15000)
+	claims := map[string][]Claim{}
+	grab := func(namespace string) {
+		for c := m.Claim(namespace); c.Add(10) == nil; c = m.Claim(namespace) {
+			claims[namespace] = append(claims[namespace], c)
+		}
+	}
+	grab("first")
+	for range 2000 {
+		grab("second")
+		claims["first"][0].Release()
+		claims["first"] = claims["first"][1:]
+		grab("first")
+	}
+	if a, b := m.held["first"], m.held["second"]; max(a-b, b-a) > 100 || a < 6900 {
+		t.Errorf("they hold %d and %d", a, b)
+	}
+	late, huge := m.Claim("quiet"), m.Claim("first")
+	testkit.Check(t, late.Add(800))
+	refusedBy(t, huge.Add(100), engine.CodeRateLimited, "max-in-flight-bytes")
+	refusedBy(t, huge.Add(15001), engine.CodeTooLarge, "max-in-flight-bytes")
+}
+
+func TestASharedBufferCountsOnceUntilItsLastReaderIsDone(t *testing.T) {
+	m, buffer := NewMemory(100), make([]byte, 100)
+	a, b := m.Claim("ns"), m.Claim("ns")
+	testkit.Check(t, errors.Join(a.Share(buffer), b.Share(buffer)))
+	a.Release()
+	if m.Used() != 100 {
+		t.Errorf("%d bytes are counted", m.Used())
+	}
+	b.Release()
+	if m.Used() != 0 || len(m.held)+len(m.sharers) != 0 {
+		t.Errorf("left behind: %d bytes, %v", m.Used(), m.held)
+	}
+}
+
+func TestSlotsGoToTheNamespaceThatHoldsFewest(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		q := NewQueue(4, 2)
+		var served []string
+		leaves := make(chan func(), 10)
+		ctx, cancel := context.WithCancel(t.Context())
+		for _, namespace := range []string{"a", "a", "a", "b", "b", "b", "quiet"} {
+			go func() {
+				if leave, err := q.Enter(ctx, namespace, 1); err == nil {
+					served = append(served, namespace)
+					leaves <- leave
+				}
+			}()
+			synctest.Wait()
+		}
+		(<-leaves)()
+		synctest.Wait()
+		if !slices.Equal(served, []string{"a", "a", "b", "b", "quiet"}) {
+			t.Errorf("served %v", served)
+		}
+		cancel()
+		synctest.Wait()
+		for range 4 {
+			(<-leaves)()
+		}
+		if q.used != 0 || len(q.held)+len(q.waiting) != 0 {
+			t.Errorf("left behind: %d, %v, %v", q.used, q.held, q.waiting)
+		}
+	})
+}
+
+func TestProcessesThatWaitForTheirEngineHoldNoSlotAndUrgentWritesPass(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ws, refusals := NewWrites(128), make(chan error, 1000)
+		for range 1000 {
+			go func() {
+				_, err := ws.Enter(t.Context(), Write{Namespace: "ns", Name: "wide", BootID: "old"})
+				refusals <- err
+			}()
+		}
+		synctest.Wait()
+		if used, waiting := ws.Normal.Load(); used != perEngine || waiting != 0 {
+			t.Errorf("%d slots are used, and %d writes wait for one", used, waiting)
+		}
+		began := time.Now()
+		for _, w := range []Write{{Namespace: "ns", Name: "wide", BootID: "new"}, {Namespace: "ns", Name: "wide", Urgent: true}, {Namespace: "other", Bytes: 1 << 30}} {
+			_, err := ws.Enter(t.Context(), w)
+			testkit.Check(t, err)
+		}
+		if time.Since(began) != 0 {
+			t.Errorf("they waited %v", time.Since(began))
+		}
+		_, err := ws.Enter(t.Context(), Write{Namespace: "other", Name: "next"})
+		refusedBy(t, err, engine.CodeRateLimited, "max-writes")
+		synctest.Wait()
+		if len(refusals) != 1000 || len(ws.engines.lines) != 4 {
+			t.Errorf("%d have an answer, and %d lines are left", len(refusals), len(ws.engines.lines))
+		}
+	})
+}
+
+func TestChurnCountsAgainstItsNamespaceUntilEtcdCompacts(t *testing.T) {
+	s, room := NewSpace(), Room{Quota: 1600}
+	s.Measured(room)
+	for {
+		written, err := s.Take("noisy", 0, 10)
+		if err != nil {
+			refusedBy(t, err, engine.CodeStoreFull, "quota-bytes")
+			break
+		}
+		written()
+		room.InUse += 10
+		s.Measured(room)
+	}
+	written, err := s.Take("quiet", 100, 100)
+	testkit.Check(t, err)
+	written()
+	if room.InUse < 1200 || !s.Measured(Room{Quota: 1600, InUse: 100}) {
+		t.Errorf("it was refused at %d, or that went unreported", room.InUse)
+	}
+	_, err = s.Take("noisy", 0, 500)
+	testkit.Check(t, err)
+	s.Measured(Room{Quota: 1600, OnDisk: true})
+	_, err = s.Take("quiet", 0, 1)
+	refusedBy(t, err, engine.CodeStoreFull, "min-free-bytes")
+}
+
+func TestStrangersAreShedFirstThenTheIdleOfTheLargestNamespace(t *testing.T) {
+	cs := NewConnections(32)
+	var closed []string
+	open := func(name string, times int, then func(*Connection)) {
+		for range times {
+			then(cs.Open(func() { closed = append(closed, name) }))
+		}
+	}
+	busy := func(namespace string) func(*Connection) {
+		return func(c *Connection) { testkit.Check(t, c.Admit(namespace, false)) }
+	}
+	idle := func(namespace string) func(*Connection) {
+		return func(c *Connection) { busy(namespace)(c); c.Idle() }
+	}
+	open("quiet", 2, idle("quiet"))
+	open("watch", 10, busy("quiet"))
+	open("noisy", 17, idle("noisy"))
+	open("stranger", 3, (*Connection).Idle)
+	open("new", 4, busy("other"))
+	if want := []string{"stranger", "stranger", "noisy", "noisy"}; !slices.Equal(closed, want) {
+		t.Errorf("closed %v", closed)
+	}
+	var err error
+	for err == nil {
+		open("hog", 1, func(c *Connection) { err = c.Admit("hog", false) })
+	}
+	refusedBy(t, err, engine.CodeRateLimited, "max-connections")
+	open("renewal", 1, func(c *Connection) { testkit.Check(t, c.Admit("hog", true)) })
+	open("late", 1, busy("late"))
+	if now, _ := cs.Counts(); now != 32 || slices.Contains(closed, "watch") {
+		t.Errorf("%d are open, after closing %v", now, closed)
+	}
+}

@@ -1,0 +1,96 @@
+package admission
+
+import (
+	"sync"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+const (
+	// quotaReserve is the part of etcd's quota that only urgent writes may use.
+	quotaReserve = 16
+	// etcd's log takes the disk in steps of 64 MB, which would swallow what a namespace has
+	// left to the others. So one that holds heavyBytes or more also leaves logSteps.
+	heavyBytes = 8 << 20
+	logSteps   = 128 << 20
+)
+
+// Room is a measurement of the store. With no Quota, nothing is known and nothing is refused.
+type Room struct {
+	Quota, InUse int64
+	// Live is the part of InUse that engines hold now. Most of the rest goes when etcd compacts.
+	Live int64
+	// Disk is the free disk beyond what must stay free. It counts only if OnDisk is set.
+	Disk   int64
+	OnDisk bool
+}
+
+// Space shares the store among namespaces. It refuses a namespace's writes before etcd's
+// quota or its disk is full, when etcd would refuse everyone's.
+type Space struct {
+	mu   sync.Mutex
+	room Room
+	// writing is admitted and not yet written. unmeasured was written since the last
+	// measurement, and since the one before, as etcd's figures lag.
+	writing    int64
+	unmeasured [2]int64
+	// churn is what each namespace has written, as far as etcd has not compacted it away.
+	churn   tally
+	refused bool
+}
+
+// NewSpace returns a Space that admits everything until it has a measurement.
+func NewSpace() *Space { return &Space{churn: tally{}} }
+
+// Take admits a write, or returns CodeStoreFull. live is what the namespace stores,
+// or 0 if the write does not add to that. The caller must call written.
+func (s *Space) Take(namespace string, live, bytes int64) (written func(), err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	held, unseen := live+s.churn[namespace], s.writing+s.unmeasured[0]+s.unmeasured[1]
+	switch r := s.room; {
+	case r.Quota == 0:
+	case r.OnDisk && !Fits(held, bytes, r.Disk-unseen-min(held+bytes, heavyBytes)*(logSteps/heavyBytes)):
+		err = engine.OverLimit(engine.CodeStoreFull, "the disk of the registry's data directory is nearly full (--min-free-bytes), so namespace %s cannot store %d more bytes; reads, renewals, releases and drains go on. Free some of the disk", namespace, bytes)
+	case !Fits(held, bytes, r.Quota-r.Quota/quotaReserve-r.InUse-unseen):
+		err = engine.OverLimit(engine.CodeStoreFull, "etcd uses %d of its quota of %d bytes (--quota-bytes, or an external etcd's own), and %d more is over the share of namespace %s; reads, renewals, releases and drains go on. Try again once etcd has compacted, or raise the quota", r.InUse, r.Quota, bytes, namespace)
+	}
+	if err != nil {
+		s.refused = true
+		return nil, err
+	}
+	s.writing += bytes
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.writing -= bytes
+		s.unmeasured[0] += bytes
+		s.churn.add(namespace, bytes)
+	}, nil
+}
+
+// Measured takes a new measurement, and reports whether the last one has refused a write.
+func (s *Space) Measured(r Room) (refused bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.room, s.unmeasured = r, [2]int64{0, s.unmeasured[0]}
+	var total int64
+	for _, bytes := range s.churn {
+		total += bytes
+	}
+	// etcd does not say whose old revisions it still has, so all shrink alike.
+	if kept := max(r.InUse+s.unmeasured[1]-r.Live, 0); total > kept {
+		for namespace, bytes := range s.churn {
+			s.churn.add(namespace, int64(float64(bytes)*float64(kept)/float64(total))-bytes)
+		}
+	}
+	refused, s.refused = s.refused, false
+	return refused
+}
+
+// Room returns the last measurement.
+func (s *Space) Room() Room {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.room
+}

@@ -1,0 +1,35 @@
+package view
+
+import "github.com/kvregistry/kvregistry/registry/internal/store"
+
+// The view's memory is estimated from above. Text counts three times: decoded,
+// in the encoded summary, and in an index. A test holds the estimates to the heap.
+const (
+	textCopies  = 3
+	entryBytes  = 10 << 10
+	leaseBytes  = 512
+	workerBytes = 512
+	portBytes   = 64
+)
+
+// RecordBytes estimates the memory of a name whose record has the given size as JSON.
+func RecordBytes(size int64) int64 { return entryBytes + textCopies*size }
+
+// LeaseBytes estimates the memory of a lease. It leaves out the lease's notes,
+// which are bounded, so that a change of health is never refused for its size.
+func LeaseBytes(l *store.LeaseRecord) int64 {
+	n := leaseBytes
+	for i := range l.Workers {
+		w := &l.Workers[i]
+		n += workerBytes + textCopies*(len(w.Host)+len(w.EngineID))
+		for name := range w.Ports {
+			n += portBytes + textCopies*len(name)
+		}
+	}
+	return int64(n)
+}
+
+func (s *EtcdState) addViewBytes(n *Namespace, bytes int64) {
+	n.ViewBytes += bytes
+	s.ViewBytes += bytes
+}
