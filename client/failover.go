@@ -43,6 +43,8 @@ type request struct {
 	// hedgeAfter, if set, is how long an attempt runs alone before the next server
 	// is asked as well. Requests whose order matters leave it zero.
 	hedgeAfter time.Duration
+	// wait is how long the server may hold the request. The timeout comes on top.
+	wait time.Duration
 	// err is a fault in the arguments, found while building the request.
 	err error
 }
@@ -55,12 +57,29 @@ type reply struct {
 	err        error
 }
 
-// do asks the servers in turn, from the one that answered last, until one gives
-// an answer that is not stale, unavailable or rate limited.
+// leastCutWait tells a wait that a proxy or a shutdown has cut from a server that is away.
+const leastCutWait = time.Second
+
+// do returns the best answer of any server. A wait that was cut short goes on for the rest of its time.
 func (c *Client) do(ctx context.Context, req request) reply {
 	if req.err != nil {
 		return reply{err: req.err}
 	}
+	for {
+		began := time.Now()
+		r := c.askInTurn(ctx, req)
+		lasted := time.Since(began)
+		if engine.CodeOf(r.err) != engine.CodeUnavailable || lasted < leastCutWait || lasted >= req.wait {
+			return r
+		}
+		req.wait -= lasted.Truncate(time.Millisecond)
+		req.query.Set("wait", req.wait.String())
+	}
+}
+
+// askInTurn starts at the server that answered last, and goes on until one gives
+// an answer that is not stale, unavailable or rate limited.
+func (c *Client) askInTurn(ctx context.Context, req request) reply {
 	servers := c.serversFrom(*c.preferred.Load())
 	replies := make(chan reply, len(servers))
 	var attempts sync.WaitGroup
@@ -143,7 +162,7 @@ func bestFallback(replies []reply) reply {
 }
 
 func (c *Client) attempt(ctx context.Context, server string, req request) reply {
-	ctx, cancel := context.WithTimeoutCause(ctx, req.timeout, timeoutError(req.timeout))
+	ctx, cancel := context.WithTimeoutCause(ctx, req.timeout+req.wait, timeoutError(req.timeout+req.wait))
 	defer cancel()
 	resp, err := c.send(ctx, server, req)
 	if err != nil {

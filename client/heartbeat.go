@@ -109,14 +109,21 @@ func (r *Registration) publish() (retryAfter time.Duration, again bool) {
 		r.acknowledge(sent, registered)
 	case (code == engine.CodeInvalid || code == engine.CodeTooLarge) && r.accepted != nil && !sameSlice(sent.Workers, r.accepted.Workers):
 		r.revert(sent, err)
-	case code == engine.CodeSuperseded, code == engine.CodeDown, code == engine.CodeSpecConflict,
-		code == engine.CodeInvalid, code == engine.CodeTooLarge:
+	case code == engine.CodeSuperseded, code == engine.CodeDown:
+		r.end(err)
+	// What the registry once took can be refused later, as when its namespace has filled up
+	// meanwhile. That passes, so only a boot that it has never taken gives up.
+	case refusesContent(code) && (r.accepted == nil || r.accepted.Provisional && !sent.Provisional):
 		r.end(err)
 	default:
 		r.report(err)
 		return answer.retryAfter, true
 	}
 	return 0, false
+}
+
+func refusesContent(code engine.Code) bool {
+	return code == engine.CodeSpecConflict || code == engine.CodeInvalid || code == engine.CodeTooLarge
 }
 
 // sameSlice tells one call of SetWorkers from another, as each makes its own copy.

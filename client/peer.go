@@ -21,7 +21,8 @@ type Peer struct {
 	cache *PeerCache
 	boot  *cachedBoot
 	key   peerKey
-	done  chan struct{}
+	bytes int64
+	done  <-chan struct{}
 }
 
 // Release lets go of the peer. Call it once for each Lookup or Handshake that
@@ -68,6 +69,8 @@ type cachedBoot struct {
 	answers []*Peer
 	bytes   int64
 	holders int
+	// retired is closed when the boot leaves the cache.
+	retired chan struct{}
 	// recency is nil once the boot is retired: out of the cache, but perhaps still held.
 	recency *list.Element
 	// confirmed says that the watch has shown this version, so that whatever it

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"container/list"
 	"context"
+	"slices"
 	"strings"
 	"sync"
 )
@@ -172,14 +173,28 @@ func (p *PeerCache) evictOverflow() {
 	}
 }
 
+// forgetAskedBy removes the handshakes of an engine whose next boot may have another
+// layout. Their peers stay, as the connections to those are still good.
+func (p *PeerCache) forgetAskedBy(asker string) {
+	delete(p.askers, asker)
+	for key, peer := range p.answers {
+		if b := peer.boot; key.asker() == asker {
+			delete(p.answers, key)
+			b.answers, b.bytes = slices.DeleteFunc(b.answers, func(other *Peer) bool { return other == peer }), b.bytes-peer.bytes
+			p.stats.Entries--
+			p.stats.Bytes -= peer.bytes
+		}
+	}
+}
+
 // retire stops handing b out.
 func (p *PeerCache) retire(b *cachedBoot, reason string) {
 	for _, peer := range b.answers {
 		if p.answers[peer.key] == peer {
 			delete(p.answers, peer.key)
 		}
-		close(peer.done)
 	}
+	close(b.retired)
 	p.stats.Entries -= len(b.answers)
 	p.stats.Bytes -= b.bytes
 	p.recency.Remove(b.recency)

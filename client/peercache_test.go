@@ -439,3 +439,20 @@ func BenchmarkHandshake(b *testing.B) {
 		}
 	})
 }
+
+func TestAnAskerThatRestartsLeavesItsPeerInASmallCache(t *testing.T) {
+	t.Parallel()
+	c, drops := connect(t), &callLog[client.Drop]{}
+	cache := c.NewPeerCache(client.PeerCacheOptions{MaxEntries: 3, OnDrop: drops.add})
+	defer cache.Close()
+	publish(t, c, "p", newBoot(engine.Prefill, 1, 1))
+	for range 6 {
+		asker := newBoot(engine.Decode, 1, 2)
+		publish(t, c, "d", asker)
+		must(cache.Handshake(waitContext(t), client.HandshakeQuery{Producer: "p", Consumer: "d"}))(t).Release()
+		testkit.Eventually(t, "the watch is alive", func() bool { return cache.Stats().Watch.Synced })
+		testkit.Check(t, c.Release(t.Context(), asker.Lease, ""))
+		testkit.Eventually(t, "the handshake is forgotten", func() bool { s := cache.Stats(); return s.Entries == 0 && s.Bytes == 0 })
+	}
+	equal(t, "drops", len(drops.all()), 0)
+}

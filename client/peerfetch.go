@@ -175,14 +175,14 @@ func (p *PeerCache) install(s *engine.Summary, confirmed bool) *cachedBoot {
 		b = &cachedBoot{workers: map[engine.Rank]*engine.Worker{}}
 		p.undropped[bootVersionOf(s)] = b
 	}
-	b.summary, b.confirmed, b.recency = s, confirmed, p.recency.PushFront(b)
+	b.summary, b.confirmed, b.recency, b.retired = s, confirmed, p.recency.PushFront(b), make(chan struct{})
 	p.current[s.Name] = b
 	p.markChanged(s.Name, false)
 	return b
 }
 
 func (p *PeerCache) store(b *cachedBoot, key peerKey, answer *Handshake, bytes int64) *Peer {
-	peer := &Peer{Engine: answer.Engine, Workers: answer.Workers, cache: p, boot: b, key: key, done: make(chan struct{})}
+	peer := &Peer{Engine: answer.Engine, Workers: answer.Workers, cache: p, boot: b, key: key, bytes: bytes, done: b.retired}
 	for i := range peer.Workers {
 		b.workers[peer.Workers[i].Rank] = &peer.Workers[i].Worker
 	}

@@ -2,7 +2,6 @@ package client
 
 import (
 	"context"
-	"maps"
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/fleet"
@@ -21,9 +20,8 @@ func (p *PeerCache) invalidate(ctx context.Context, e Event, changes []engine.Su
 	for i := range changes {
 		s := &changes[i]
 		p.markChanged(s.Name, s.EndedForGood())
-		if s.State == engine.Down && p.askers[s.Name] { // Its next boot may have another layout.
-			delete(p.askers, s.Name)
-			maps.DeleteFunc(p.answers, func(key peerKey, _ *Peer) bool { return key.asker() == s.Name })
+		if s.State == engine.Down && p.askers[s.Name] {
+			p.forgetAskedBy(s.Name)
 		}
 		switch b := p.current[s.Name]; {
 		case b == nil:

@@ -125,7 +125,8 @@ func (r *Registration) Done() <-chan struct{} { return r.ctx.Done() }
 
 // Err is nil until Done is closed. Then it is ErrClosed, or the registry's final
 // refusal: engine.CodeSuperseded, CodeDown (evicted, or ended by another of the
-// boot's processes), CodeSpecConflict, CodeInvalid or CodeTooLarge.
+// boot's processes) or, if the registry has never taken the boot's spec from this
+// Registration, CodeSpecConflict, CodeInvalid or CodeTooLarge.
 func (r *Registration) Err() error { return context.Cause(r.ctx) }
 
 // Status returns the state of the lease, as far as this process knows.
@@ -139,7 +140,7 @@ func (r *Registration) Status() RegistrationStatus {
 }
 
 // Wait returns nil once the registry has acknowledged the current data. It gives
-// up early when the token is refused, though the Registration keeps trying.
+// up early when the token or the data is refused, though the Registration keeps trying.
 func (r *Registration) Wait(ctx context.Context) error {
 	r.mu.Lock()
 	seq := r.wanted.Seq
@@ -206,7 +207,7 @@ func (r *Registration) await(ctx context.Context, seq int64, workers []engine.Wo
 			return refusal
 		case done:
 			return nil
-		case !first && (code == engine.CodeUnauthenticated || code == engine.CodeForbidden):
+		case !first && (code == engine.CodeUnauthenticated || code == engine.CodeForbidden || refusesContent(code)):
 			return problem
 		case ctx.Err() != nil && problem != nil:
 			return fmt.Errorf("%w, after: %w", ctx.Err(), problem)

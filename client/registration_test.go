@@ -319,3 +319,26 @@ func TestAnAgentsLeaseFollowsAnEngineFromStartToExit(t *testing.T) {
 		t.Errorf("the history: %+v, %v", history, err)
 	}
 }
+
+func TestARegistrationThatLapsedInAFullNamespaceReturnsWhenThereIsRoom(t *testing.T) {
+	t.Parallel()
+	var options registrytest.Options
+	options.Registry.MaxBytes = 3000
+	url := registrytest.Start(t, options).URL
+	proxy, direct := testkit.NewHTTPProxy(t, url), connect(t, url)
+	large := func() engine.Registration {
+		b := newBoot(engine.Prefill, 1, 1)
+		b.Workers[0].Payload = make([]byte, 1500)
+		return b
+	}
+	boot, hog := large(), large()
+	boot.TTLSeconds = engine.MinTTL
+	reg := register(t, connect(t, proxy.URL), "p", boot)
+	proxy.Cut()
+	awaitState(t, direct, "p", engine.Down)
+	publish(t, direct, "hog", hog)
+	proxy.Heal()
+	testkit.Eventually(t, "it is refused", func() bool { return engine.CodeOf(reg.Status().Err) == engine.CodeTooLarge })
+	testkit.Check(t, direct.Release(t.Context(), hog.Lease, ""))
+	equal(t, "the boot", awaitState(t, direct, "p", engine.Ready).BootID, boot.BootID)
+}

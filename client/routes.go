@@ -168,7 +168,7 @@ func (c *Client) read(path string, query url.Values) request {
 }
 
 func (r request) waiting(wait time.Duration) request {
-	r.timeout += max(wait, 0)
+	r.wait = max(wait, 0)
 	return r
 }
 

@@ -139,7 +139,7 @@ func (t *Table) PairsWith(name string) ([]engine.Summary, error) {
 
 // Transfer computes the two legs of one request, without the network. Its errors
 // are engine.CodeNotFound, CodeDown, CodeNotRoutable, CodeIncompatible and
-// CodeInvalid, and CodeUnavailable before the first snapshot.
+// CodeInvalid, and CodeUnavailable for an unknown or expired engine while the table may be behind.
 func (t *Table) Transfer(producer, consumer string, o plan.TransferOptions) (plan.Transfer, error) {
 	p, err := t.find(producer)
 	if err != nil {
@@ -158,6 +158,8 @@ func (t *Table) find(name string) (*engine.Summary, error) {
 	switch s := t.fleet.Known(name); {
 	case !t.status.Synced:
 		return nil, engine.Errorf(engine.CodeUnavailable, "the table has not heard from the registry yet")
+	case !t.status.Settled && (s == nil || s.State == engine.Down && !s.EndedForGood()):
+		return nil, engine.Errorf(engine.CodeUnavailable, "the table has no live engine %q, and may be behind", name)
 	case s == nil:
 		return nil, engine.Errorf(engine.CodeNotFound, "the table has no engine %q", name)
 	case s.State == engine.Down:

@@ -135,7 +135,11 @@ func TestATablePairsAndRoutesWithoutTheNetwork(t *testing.T) {
 		"canary": engine.CodeIncompatible, "drained": engine.CodeNotRoutable, "gone": engine.CodeDown, "unknown": engine.CodeNotFound,
 	} {
 		_, err := table.Transfer("p", consumer, plan.TransferOptions{})
-		wantCode(t, err, code)
+		if code == engine.CodeNotFound { // Without a watch, the table cannot know.
+			wantCode(t, err, engine.CodeUnavailable)
+		} else {
+			wantCode(t, err, code)
+		}
 		_, _, err = direct.Transfer(t.Context(), "p", consumer, plan.TransferOptions{})
 		wantCode(t, err, code)
 	}

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import kvregistry as k
-from registry_process import eventually
+from registry_process import RegistryProcess, eventually
 from samples import Boot
 
 
@@ -77,8 +77,18 @@ def test_bookmarks_keep_an_idle_stream_open(proxy, proxied):
         assert (table.settled, proxy.count("watch")) == (True, 1)
 
 
-def test_a_replica_that_stays_unsettled_is_left(monkeypatch, own_registry, registry, client):
-    monkeypatch.setattr("kvregistry.table._MAX_UNSETTLED_SECONDS", 0.0)
+def test_a_replica_that_has_its_limit_of_watches_is_passed_over(tmp_path, registry, client):
+    Boot(client, "p")
+    with (
+        RegistryProcess(tmp_path, "--max-watches", "1") as full,
+        k.Table(k.Client(full.url, namespace=client.namespace)) as first,
+    ):
+        first.wait()
+        with k.Table(k.Client([full.url, registry.url], namespace=client.namespace)) as table:
+            table.wait(table.ready, 60)
+
+
+def test_an_unsettled_replica_is_left_for_a_settled_one(own_registry, registry, client):
     own_registry.kill()
     own_registry.start(settle="5m")
     Boot(client, "p")

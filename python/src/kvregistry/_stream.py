@@ -6,10 +6,10 @@ from collections.abc import Generator, Iterator
 from http.client import HTTPResponse
 
 from ._socket import DeadlineSocket
-from ._transport import MAX_REPLY_BYTES, NETWORK_ERRORS, SHAPE_ERRORS, Transport, interpret, read_body
+from ._transport import MAX_REPLY_BYTES, NETWORK_ERRORS, SHAPE_ERRORS, Failures, Server, Transport, interpret, read_body
 from ._wire import decode
 from .engine import Summary
-from .errors import RegistryError, Unavailable
+from .errors import RateLimited, RegistryError, Unavailable
 from .replies import Event, Listing
 
 
@@ -23,12 +23,13 @@ class Watch:
         self._silence = silence
         self._socket: DeadlineSocket | None = None
         self._closed = False
+        self._server: Server | None = None
 
     def __iter__(self) -> Generator[Event, None, None]:
         """Yields a snapshot, then changes. Raises Unavailable when the stream breaks or falls silent."""
-        failures = []
+        failures = Failures()
         for server in self._transport.in_order():
-            started = False
+            started, self._server = False, server
             try:
                 sock = self._socket = self._transport.connect(server, time.monotonic() + self._timeout)
                 if self._closed:
@@ -41,12 +42,12 @@ class Watch:
                         started = True
                         yield event
                 raise Unavailable("the watch ended")
-            except Unavailable as error:
-                failures.append(f"{server.url}: {error.detail}")
+            except (Unavailable, RateLimited) as error:
+                failures.add(server, error)
             except RegistryError:
                 raise
             except (*NETWORK_ERRORS, *SHAPE_ERRORS) as error:
-                failures.append(f"{server.url}: {error}")
+                failures.add(server, error)
             finally:
                 self._discard_socket()
             if self._closed:
@@ -54,7 +55,7 @@ class Watch:
             self._transport.avoid(server)
             if started:
                 break
-        raise Unavailable("; ".join(failures))
+        raise failures.error()
 
     def close(self) -> None:
         self._closed = True

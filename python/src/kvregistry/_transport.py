@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from . import _fork
 from ._socket import DeadlineSocket
-from .errors import Invalid, NotModified, RegistryError, Unavailable, _from_problem
+from .errors import Invalid, NotModified, RateLimited, RegistryError, Unavailable, _from_problem
 
 T = TypeVar("T")
 
@@ -21,6 +21,7 @@ NETWORK_ERRORS = (OSError, http.client.HTTPException)
 SHAPE_ERRORS = (ValueError, TypeError, KeyError, RecursionError)
 MAX_REPLY_BYTES = 1 << 30
 _MAX_IDLE = 8
+_PROBE_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -129,31 +130,41 @@ class Transport:
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> T:
-        """Tries each replica once, for timeout seconds. A stale answer is used only if none is fresh."""
-        failures = []
-        retry_after = 0.0
-        stale: list[T] = []
+        """Tries each replica once, for timeout seconds, until one is neither stale, unavailable nor rate limited."""
+        failures = Failures()
+        stale: list[tuple[float, T | RegistryError]] = []
         for server in self.in_order():
             try:
-                reply = self._exchange(server, method, target, body, headers or {}, time.monotonic() + timeout)
-                if not reply.stale:
-                    return parse(reply)
-                stale.append(parse(reply))
-            except Unavailable as error:
-                failures.append(f"{server.url}: {error.detail}")
-                retry_after = error.retry_after
-            except RegistryError:
-                raise
-            except NETWORK_ERRORS as error:
-                failures.append(f"{server.url}: {error}")
-            except SHAPE_ERRORS as error:
-                failures.append(f"{server.url}: not a kvregistry reply ({error})")
+                response, content = self._exchange(server, method, target, body, headers or {}, timeout)
+                age = _staleness(response)
+                try:
+                    answer: T | RegistryError = parse(interpret(response, content))
+                except RegistryError as error:
+                    answer = error
+                if isinstance(answer, Unavailable | RateLimited):
+                    failures.add(server, answer)
+                elif age is not None:
+                    stale.append((age, answer))
+                else:
+                    return _unless_refused(answer)
+            except (Unavailable, *NETWORK_ERRORS, *SHAPE_ERRORS) as error:
+                if isinstance(error, Invalid):  # a ValueError too, but the caller's own
+                    raise
+                failures.add(server, error)
             self.avoid(server)
         if stale:
-            return stale[0]
-        unavailable = Unavailable("; ".join(failures))
-        unavailable.retry_after = retry_after
-        raise unavailable
+            return _unless_refused(min(stale, key=lambda aged: aged[0])[1])
+        raise failures.error()
+
+    def prefer_settled(self, current: Server, target: str) -> bool:
+        """Makes later requests start at another replica whose answer is settled, if there is one."""
+        for server in self.servers:
+            if server.url != current.url:
+                with contextlib.suppress(RegistryError, *NETWORK_ERRORS, *SHAPE_ERRORS):
+                    if interpret(*self._exchange(server, "GET", target, None, {}, _PROBE_SECONDS)).settled:
+                        self._preferred = server.url
+                        return True
+        return False
 
     def connect(self, server: Server, deadline: float) -> DeadlineSocket:
         """Opens a connection for a watch."""
@@ -188,8 +199,9 @@ class Transport:
         return connection.getresponse()
 
     def _exchange(
-        self, server: Server, method: str, target: str, body: bytes | None, headers: Mapping[str, str], deadline: float
-    ) -> Reply:
+        self, server: Server, method: str, target: str, body: bytes | None, headers: Mapping[str, str], timeout: float
+    ) -> tuple[http.client.HTTPResponse, bytes]:
+        deadline = time.monotonic() + timeout
         while True:
             reused = server.take_idle()
             sock = reused or DeadlineSocket(server.host, server.port, self._tls_for(server), deadline)
@@ -209,7 +221,45 @@ class Transport:
                 sock.discard()
             else:
                 server.idle.append(sock)
-            return interpret(response, content)
+            return response, content
+
+
+class Failures:
+    """Why each replica gave no answer."""
+
+    def __init__(self) -> None:
+        self._details: list[str] = []
+        self._retry_after = 0.0
+        self._rate_limit: RateLimited | None = None
+
+    def add(self, server: Server, error: Exception) -> None:
+        if isinstance(error, RateLimited):
+            self._rate_limit = self._rate_limit or error
+        elif isinstance(error, Unavailable):
+            self._details.append(f"{server.url}: {error.detail}")
+            self._retry_after = max(self._retry_after, error.retry_after)
+        elif isinstance(error, NETWORK_ERRORS):
+            self._details.append(f"{server.url}: {error}")
+        else:
+            self._details.append(f"{server.url}: not a kvregistry reply ({error})")
+
+    def error(self) -> RegistryError:
+        """Returns a rate limit if a replica gave one, as that says more than an absence."""
+        unavailable = Unavailable("; ".join(self._details))
+        unavailable.retry_after = self._retry_after
+        return self._rate_limit or unavailable
+
+
+def _unless_refused(answer: T | RegistryError) -> T:
+    if isinstance(answer, RegistryError):
+        raise answer
+    return answer
+
+
+def _staleness(response: http.client.HTTPResponse) -> float | None:
+    """Returns the seconds since the replica reached etcd, or None if its answer is fresh."""
+    age = response.getheader("Kvregistry-Stale")
+    return None if age is None else float(age)
 
 
 def read_body(response: http.client.HTTPResponse) -> bytes:
@@ -226,7 +276,7 @@ def read_body(response: http.client.HTTPResponse) -> bytes:
 
 def interpret(response: http.client.HTTPResponse, content: bytes) -> Reply:
     """Returns a successful reply, and raises any other as its error."""
-    stale = response.getheader("Kvregistry-Stale") is not None
+    stale = _staleness(response) is not None
     settled = not stale and response.getheader("Kvregistry-Settled") != "false"
     if response.status in (200, 204):
         data = json.loads(content) if response.status == 200 else None
@@ -241,7 +291,7 @@ def interpret(response: http.client.HTTPResponse, content: bytes) -> Reply:
             error = Unavailable(f"HTTP {response.status} that is not from kvregistry: {content[:100]!r}")
     if response.status >= 500 and type(error) is RegistryError:
         error = Unavailable(str(error))
-    error.settled = error.settled and settled
+    error.settled, error.stale = error.settled and settled, stale
     with contextlib.suppress(ValueError):
         error.retry_after = min(max(0, int(response.getheader("Retry-After", "0"))), 60)
     raise error

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import ssl
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
@@ -15,7 +16,7 @@ from ._stream import Watch
 from ._transport import Reply, Transport
 from ._wire import decode, encode, fields
 from .engine import Cordon, Spec, Summary, Worker
-from .errors import Invalid
+from .errors import Invalid, Unavailable
 from .replies import Boot, Handshake, Listing, Lookup, Plan, Pools, RankStatus, Registered, Renewed, Transfer
 
 T = TypeVar("T")
@@ -23,6 +24,9 @@ L = TypeVar("L", bound=Lookup)
 Path = str | os.PathLike[str]
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+
+# A wait that a proxy or a shutdown has cut goes on. One that fails sooner than this met a server that is away.
+_LEAST_CUT_WAIT = 1.0
 
 
 class Client:
@@ -303,13 +307,26 @@ class Client:
     def _look_up(self, cls: type[L], path: str, query: Mapping[str, Any], wait: float, etag: str | None) -> L:
         if not 0 <= wait <= 60:
             raise Invalid(f"wait is {wait}: want 0 to 60 seconds")
-        return self._transport.call(
-            "GET",
-            _target(path, {**query, "wait": f"{math.ceil(wait * 1000)}ms" if wait else None}),
-            lambda r: dataclasses.replace(decode(cls, r.data), etag=r.etag, settled=r.settled, stale=r.stale),
-            self.timeout + wait,
-            headers=_given({"If-None-Match": etag}),
-        )
+        while True:
+            began = time.monotonic()
+            try:
+                return self._transport.call(
+                    "GET",
+                    _target(path, {**query, "wait": f"{math.ceil(wait * 1000)}ms" if wait else None}),
+                    lambda r: dataclasses.replace(decode(cls, r.data), etag=r.etag, settled=r.settled, stale=r.stale),
+                    self.timeout + wait,
+                    headers=_given({"If-None-Match": etag}),
+                )
+            except Unavailable:
+                lasted = time.monotonic() - began
+                if not _LEAST_CUT_WAIT <= lasted < wait:
+                    raise
+                wait -= lasted
+
+    def _prefer_settled(self, watch: Watch) -> bool:
+        """Looks for a settled replica other than the watch's own, and has the next watch start there."""
+        target = _target(f"{self._root}/engines", {"engine_id": "-", "consistency": "cached"})
+        return watch._server is not None and self._transport.prefer_settled(watch._server, target)
 
     def _call(
         self,

@@ -15,6 +15,10 @@ class RegistryError(Exception):
     """Seconds that the registry asked the caller to wait."""
     settled = True
     """False when live engines may look absent, incomplete or expired."""
+    stale = False
+    """True when no replica could reach etcd, and one answered from memory."""
+    limit = ""
+    """The server's flag, without its dashes, whose limit caused the refusal."""
 
     def __init__(self, detail: str) -> None:
         super().__init__(detail)
@@ -143,6 +147,8 @@ _BY_CODE = {cls.code: cls for cls in RegistryError.__subclasses__()}
 def _from_problem(problem: Mapping[str, Any]) -> RegistryError:
     error = _BY_CODE.get(problem["code"], RegistryError)(str(problem.get("detail", "")))
     error.code = problem["code"]
+    if "limit" in problem:
+        error.limit = problem["limit"]
     if isinstance(error, Superseded):
         error.current_boot_id = problem.get("current_boot_id", "")
     elif isinstance(error, Incomplete):

@@ -19,8 +19,9 @@ from .replies import Event, Pools, Transfer
 
 _log = logging.getLogger("kvregistry")
 
-# Longer than a registry takes to settle: a replica that is still unsettled has probably lost etcd on its own.
-_MAX_UNSETTLED_SECONDS = 20.0
+# How often an unsettled table looks for a settled replica. A replica that has lost etcd keeps its stream alive with
+# bookmarks, but reports no changes.
+_PROBE_INTERVAL = 2.0
 
 
 class _WatchedTable:
@@ -185,8 +186,8 @@ class _WatchedTable:
             self._stop.wait(max(backoff.next(2.0), retry_after))
 
     def _consume(self) -> None:
-        transport = self._client._transport
-        last_settled = time.monotonic()
+        """Follows one connection. It returns when the table is closed, or another replica is settled."""
+        probed = -_PROBE_INTERVAL
         with contextlib.closing(self._watch.__iter__()) as events:
             for event in events:
                 with self._changed:
@@ -194,10 +195,10 @@ class _WatchedTable:
                     self._synced, self._error = True, None
                     self._changed.notify_all()
                 self._after_event(event, changes)
-                if self._fleet.settled:
-                    last_settled = time.monotonic()
-                elif len(transport.servers) > 1 and time.monotonic() - last_settled > _MAX_UNSETTLED_SECONDS:
-                    events.throw(Unavailable(f"unsettled for {_MAX_UNSETTLED_SECONDS:g} s; trying the next replica"))
+                if not self._fleet.settled and time.monotonic() - probed >= _PROBE_INTERVAL:
+                    if self._client._prefer_settled(self._watch):
+                        return
+                    probed = time.monotonic()
 
     def _record_failure(self, error: Exception) -> RegistryError:
         failure = error if isinstance(error, RegistryError) else Unavailable(repr(error))
