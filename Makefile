@@ -9,7 +9,7 @@ PIP := pip -q --disable-pip-version-check
 export KVREGISTRY_TEST_BINARY := $(CURDIR)/bin/kvregistry
 
 .PHONY: build run dist lint clean test test-go test-python test-compat test-transfer test-connectors test-vllm test-sglang \
-	test-dist test-dashboard test-openapi test-deploy test-interop test-interop-ci test-mutants chaos bench bench-smoke
+	test-dist test-dashboard test-openapi test-deploy test-interop test-interop-ci test-stress test-mutants chaos bench bench-smoke
 
 build:
 	go build -o bin/kvregistry ./cmd/kvregistry
@@ -95,6 +95,10 @@ $(WHEELS)/%: | test/interop/.venv/ready
 	rm -rf $@.part
 	test/interop/.venv/bin/$(PIP) download --no-deps --only-binary :all: $(WHEEL_TAGS) --dest $@.part '$(subst -,==,$*)'
 	mv $@.part $@
+
+# Each test loads the whole machine, so they run one at a time.
+test-stress: build
+	go test -count=1 -tags stress -timeout 15m -v ./test/stress
 
 # docs/reliability.md describes the fault run.
 SEED ?= 1

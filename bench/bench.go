@@ -37,10 +37,7 @@ func (b *bench) run(ctx context.Context, m measure) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer func() {
 		cancel()
-		for _, cleanup := range slices.Backward(b.cleanups) {
-			cleanup()
-		}
-		b.cleanups = nil
+		b.cleanUpTo(0)
 	}()
 	return attempt(func() {
 		b.scratch = must(os.MkdirTemp("", "kvregistry-bench-"))
@@ -52,6 +49,14 @@ func (b *bench) run(ctx context.Context, m measure) error {
 }
 
 func (b *bench) atEnd(cleanup func()) { b.cleanups = append(b.cleanups, cleanup) }
+
+// cleanUpTo ends what was started after the given number of calls of atEnd.
+func (b *bench) cleanUpTo(mark int) {
+	for _, cleanup := range slices.Backward(b.cleanups[mark:]) {
+		cleanup()
+	}
+	b.cleanups = b.cleanups[:mark]
+}
 
 // scaled applies -scale to a count.
 func (b *bench) scaled(full, least int) int {

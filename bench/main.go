@@ -32,6 +32,7 @@ func measures() []measure {
 		{"client", clientCacheHits},
 		{"takeover", takeovers},
 		{"wide", wideEngine},
+		{"neighbour", noisyNeighbour},
 		{"cache", largeWorkingSet},
 		{"fleet", smallFleet},
 		{"big-fleet", bigFleet},
@@ -49,6 +50,10 @@ type options struct {
 func main() {
 	if len(os.Args) > 1 && os.Args[1] == bareCommand {
 		exitOn(serveBare(os.Args[2:]))
+	}
+	if len(os.Args) > 1 && os.Args[1] == noiseCommand {
+		exitOn(makeNoise(os.Args[2:]))
+		return
 	}
 	testkit.LoopbackOnly() // One baseline is SGLang's own server.
 	var o options

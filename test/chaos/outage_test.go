@@ -191,3 +191,22 @@ func TestReplicaStartsWhileEtcdIsAway(t *testing.T) {
 	r.must(late.Resume(r.ctx))
 	r.expect(c, "p", boot)
 }
+
+func TestARunOfElectionsIsNotSettled(t *testing.T) {
+	r := newRig(t, testcluster.Options{})
+	_, c := r.replica("--settle", settle)
+	eventually(t, "the replica has settled", func() bool { return r.status(c).Settled })
+	r.publish(c, "dead", newBoot(1, 4))
+	for began := time.Now(); time.Since(began) < 10*time.Second; time.Sleep(time.Second) {
+		leader, err := r.Leader(r.ctx)
+		r.must(err)
+		next := r.Members[(slices.Index(r.Members, leader)+1)%len(r.Members)]
+		status, err := next.Client.Status(r.ctx, next.Addr)
+		r.must(err)
+		_, _ = leader.Client.MoveLeader(r.ctx, status.Header.MemberId) // If it fails, the engine expires, which is as good.
+	}
+	if s, freshness, err := c.Get(r.ctx, "dead"); err == nil && s.State == engine.Ready && freshness.Settled {
+		t.Error("an engine that has been dead for two TTLs is ready, and the registry is settled")
+	}
+	r.awaitCode(c, "dead", engine.CodeDown)
+}

@@ -74,6 +74,11 @@ func Run(ctx context.Context, config Config) (*Report, error) {
 	if err := r.startReplicas(starting); err != nil {
 		return nil, err
 	}
+	fed, err := startFedFleet(starting, r.Binary, r.cluster.Dir, r.cluster.URLs(), traffic.TTL)
+	if err != nil {
+		_, _ = fed.close()
+		return nil, err
+	}
 	r.log = history.NewLog()
 	r.traffic = traffic.Start(r.cluster.URLs(), r.Seed, r.log)
 	r.injector = &faults.Injector{
@@ -83,7 +88,8 @@ func Run(ctx context.Context, config Config) (*Report, error) {
 	err = r.loop(ctx)
 	r.traffic.Close()
 	r.report.Duration = r.log.Now()
-	err = errors.Join(err, r.cluster.Crashed())
+	dropped, crashed := fed.close()
+	err = errors.Join(err, crashed, r.cluster.Crashed())
 	if ctx.Err() != nil {
 		return nil, err
 	}
@@ -91,7 +97,7 @@ func Run(ctx context.Context, config Config) (*Report, error) {
 
 	h := r.log.History()
 	r.report.count(h)
-	r.report.Violations = validate.Check(h)
+	r.report.Violations = append(validate.Check(h), dropped...)
 	if r.Evidence != "" && (err != nil || len(r.report.Violations)+r.report.FalseDeaths > 0) {
 		err = errors.Join(err, keepEvidence(r.Evidence, h, r.cluster.Dir))
 	}

@@ -34,7 +34,7 @@ func TestPromisesHoldUnderEveryKindOfFault(t *testing.T) {
 }
 
 func TestMutantsStillApply(t *testing.T) {
-	for _, mutant := range Mutants() {
+	for _, mutant := range append(Mutants(), fastClock) {
 		if _, _, err := mutant.edit(); err != nil {
 			t.Error(err)
 		}

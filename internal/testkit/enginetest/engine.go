@@ -78,13 +78,14 @@ var starts atomic.Int64
 // Start runs a stand-in inside the test's process, until Stop or the test's end.
 func Start(t testing.TB, o Options) *Engine {
 	t.Helper()
-	e, err := listen(o)
+	e, err := Listen(o)
 	testkit.Check(t, err)
 	t.Cleanup(e.Stop)
 	return e
 }
 
-func listen(o Options) (*Engine, error) {
+// Listen is Start without a test. The stand-in runs until Stop.
+func Listen(o Options) (*Engine, error) {
 	o.DP, o.Model = cmp.Or(o.DP, 1), cmp.Or(o.Model, Model)
 	e := &Engine{Options: o, id: uuid.NewString(), rankPort: 1024 + (os.Getpid()+int(starts.Add(1))*o.DP)%60000}
 	err := e.serve(o.Port, e.guard(e.withRecorded(e.api())))

@@ -32,7 +32,7 @@ func Main(m *testing.M) {
 	defer stop()
 	var o Options
 	_ = json.Unmarshal([]byte(os.Args[2]), &o)
-	e, err := listen(o)
+	e, err := Listen(o)
 	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)

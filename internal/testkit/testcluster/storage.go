@@ -107,12 +107,17 @@ func (c *Cluster) FillQuota(ctx context.Context) error {
 	})
 }
 
-// FreeQuota does what an operator does: delete, compact, defragment and disarm.
-func (c *Cluster) FreeQuota(ctx context.Context) error {
-	if err := c.onLeader(ctx, "deleting the filler", func(etcd *clientv3.Client) error {
+// DeleteFiller deletes what FillQuota wrote, which gives no space back yet.
+func (c *Cluster) DeleteFiller(ctx context.Context) error {
+	return c.onLeader(ctx, "deleting the filler", func(etcd *clientv3.Client) error {
 		_, err := etcd.Delete(ctx, filler, clientv3.WithPrefix())
 		return err
-	}); err != nil {
+	})
+}
+
+// FreeQuota does what an operator does: delete, compact, defragment and disarm.
+func (c *Cluster) FreeQuota(ctx context.Context) error {
+	if err := c.DeleteFiller(ctx); err != nil {
 		return err
 	}
 	if err := c.Compact(ctx); err != nil {

@@ -19,19 +19,21 @@ type Breach string
 
 // The breaches.
 const (
-	OldBootServed     Breach = "an old boot was served as fresh"
-	OldBootReturned   Breach = "a superseded boot registered or renewed"
-	RegistrationLost  Breach = "an acknowledged registration was lost"
-	GenerationWrong   Breach = "generations do not order the boots"
-	Mixture           Breach = "a reply mixed boots or versions"
-	OutageAsAnswer    Breach = "an outage passed for an answer"
-	UnexpectedRefusal Breach = "a request got an unexpected refusal"
-	WorkerExited      Breach = "a live worker's registration gave up"
-	TableEmptied      Breach = "a watcher's table emptied"
-	TableWentBack     Breach = "a watcher went back to an older boot"
-	NotConverged      Breach = "replicas and watchers did not converge"
-	NotLinearizable   Breach = "the history is not linearizable"
-	Undecided         Breach = "porcupine ran out of time"
+	OldBootServed        Breach = "an old boot was served as fresh"
+	OldBootReturned      Breach = "a superseded boot registered or renewed"
+	RegistrationLost     Breach = "an acknowledged registration was lost"
+	GenerationWrong      Breach = "generations do not order the boots"
+	Mixture              Breach = "a reply mixed boots or versions"
+	OutageAsAnswer       Breach = "an outage passed for an answer"
+	UnexpectedRefusal    Breach = "a request got an unexpected refusal"
+	WorkerExited         Breach = "a live worker's registration gave up"
+	TableEmptied         Breach = "a watcher's table emptied"
+	TableWentBack        Breach = "a watcher went back to an older boot"
+	HealthyEngineDropped Breach = "a feed dropped an engine that stayed healthy"
+	QuietTenantHurt      Breach = "a quiet namespace met a refusal or an expiry"
+	NotConverged         Breach = "replicas and watchers did not converge"
+	NotLinearizable      Breach = "the history is not linearizable"
+	Undecided            Breach = "porcupine ran out of time"
 )
 
 // Violation is one breach, with what shows it.

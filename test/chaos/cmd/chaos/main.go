@@ -26,13 +26,15 @@ func main() {
 	flag.DurationVar(&config.MaxHold, "hold", 4500*time.Millisecond, "the longest that a fault lasts")
 	flag.StringVar(&config.Evidence, "evidence", "", "directory for the history and logs of a run that fails")
 	mutants := flag.Bool("mutants", false, "run the servers that lack a safeguard, and expect each to be caught")
+	noise := flag.Duration("noise", 45*time.Second, "how long the noisy namespace runs in each scene")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	check := checkServer
+	var err error
 	if *mutants {
-		check = checkMutants
+		err = checkMutants(ctx, config)
+	} else {
+		err = errors.Join(checkServer(ctx, config), checkTenants(ctx, config.Binary, *noise))
 	}
-	err := check(ctx, config)
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "chaos:", err)
@@ -54,6 +56,18 @@ func checkServer(ctx context.Context, config chaos.Config) error {
 	}
 	if err != nil && config.Evidence != "" {
 		err = fmt.Errorf("%w\nthe history and the logs are in %s", err, config.Evidence)
+	}
+	return err
+}
+
+func checkTenants(ctx context.Context, binary string, length time.Duration) (err error) {
+	for _, scene := range chaos.TenantScenes() {
+		report, failed := scene(ctx, binary, length)
+		fmt.Print(report)
+		if len(report.Violations) > 0 {
+			failed = errors.Join(failed, errors.New("a quiet namespace was hurt"))
+		}
+		err = errors.Join(err, failed)
 	}
 	return err
 }
