@@ -182,12 +182,13 @@ class Rank:
 
     def outcome(self, request, patience):
         """Steps until the request's load ends, and returns "loaded", "failed" or "waiting", and the time."""
-        deadline = time.monotonic() + patience
+        deadline, failed = time.monotonic() + patience, False
         while time.monotonic() < deadline:
             self.idle()
             results = self.connector.get_transfer_results(set())
-            failed = request in results.failed_recving or self.connector.get_block_ids_with_load_errors()
-            if failed or request in results.finished_recving:
+            failed |= bool(self.connector.get_block_ids_with_load_errors()) or request in results.failed_recving
+            # The layerwise connector never reports a failed load as finished.
+            if request in results.finished_recving or (failed and isinstance(self, Layerwise)):
                 return "failed" if failed else "loaded", time.monotonic()
             time.sleep(0.0002)
         return "waiting", time.monotonic()

@@ -13,7 +13,7 @@ from registry_process import eventually
 
 def ready(client, engine):
     engine.started()
-    return eventually(lambda: next((e for e in client.engines().engines if e.boot_id == engine.boot_id), None))
+    return eventually(lambda: [e for e in client.engines(state="ready").engines if e.boot_id == engine.boot_id])[0]
 
 
 def assert_published(client, engine):
