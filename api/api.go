@@ -18,6 +18,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/server/admission"
+	"github.com/kvregistry/kvregistry/internal/server/join"
 	"github.com/kvregistry/kvregistry/registry"
 )
 
@@ -107,7 +108,7 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) { s.echo.Serv
 // then ends the watches and waiting lookups, and gives other requests time to finish.
 func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	if tcp, plain := l.(*net.TCPListener); plain {
-		l = joiningListener{tcp}
+		l = join.Listener{TCPListener: tcp}
 	}
 	server := &http.Server{
 		Handler:        s.echo,

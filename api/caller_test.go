@@ -225,7 +225,17 @@ type watched struct {
 
 func (c caller) watch(query string) *watched {
 	c.t.Helper()
-	resp, err := c.open(c.t.Context(), http.MethodGet, "watch?"+query, nil)
+	return c.stream(http.MethodGet, query, nil)
+}
+
+func (c caller) follow(query string, choice engine.Choice) *watched {
+	c.t.Helper()
+	return c.stream(http.MethodPost, query, choice)
+}
+
+func (c caller) stream(method, query string, body any) *watched {
+	c.t.Helper()
+	resp, err := c.open(c.t.Context(), method, "watch?"+query, body)
 	if err != nil || resp.StatusCode != http.StatusOK {
 		c.t.Fatalf("watching: %v %v", resp, err)
 	}

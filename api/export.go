@@ -47,7 +47,7 @@ func (s *Server) export(c *call) error {
 }
 
 func (s *Server) importExport(c *call) error {
-	dryRun := c.query.choice("dry_run", "false", "true") == "true"
+	dryRun := c.query.flag("dry_run")
 	if c.query.err != nil {
 		return c.query.err
 	}

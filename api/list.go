@@ -20,7 +20,11 @@ const (
 func listEnd(settled bool) string { return `],"settled":` + strconv.FormatBool(settled) + `}` }
 
 // claimSelection claims the memory of picking from a namespace's engines and writing them out.
-func (s *Server) claimSelection(c *call) error {
+// A request that finds its few engines by name or by an index needs none.
+func (s *Server) claimSelection(c *call, fromAll bool) error {
+	if !fromAll {
+		return nil
+	}
 	engines, _ := s.registry.Size(c.namespace)
 	return c.memory.AddEstimate(int64(engines*selectionBytes + min(engines<<10, 2*batchBytes)))
 }
@@ -35,15 +39,19 @@ func (s *Server) list(c *call) error {
 		size += e.JSONSize()
 	}
 	writeHeader(c, http.StatusOK, "application/json", size)
-	s.writeList(c, c.Response(), engines, freshness.Settled)
+	s.writeList(c, c.Response(), engines, freshness.Settled, false)
 	_, _ = c.Response().Write(newline)
 	return nil
 }
 
 // writeList writes an engine.List from the view's own bytes.
-func (s *Server) writeList(c *call, w io.Writer, engines []registry.Engine, settled bool) {
+func (s *Server) writeList(c *call, w io.Writer, engines []registry.Engine, settled, lean bool) {
+	encode := registry.Engine.JSON
+	if lean {
+		encode = registry.Engine.LeanJSON
+	}
 	_, _ = io.WriteString(w, listStart)
-	s.writeEach(c, w, engines, registry.Engine.JSON, func(e registry.Engine) bool { return e.MissingCount() > len(e.Summary().Missing) })
+	s.writeEach(c, w, engines, encode, func(e registry.Engine) bool { return !lean && e.MissingCount() > len(e.Summary().Missing) })
 	_, _ = io.WriteString(w, listEnd(settled))
 }
 

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"net/http"
 	"strings"
@@ -13,7 +14,7 @@ import (
 func (s *Server) lookup(c *call) error {
 	q := &c.query
 	filter := engine.Rank{DP: q.rank("dp", registry.Any), PP: q.rank("pp", registry.Any), TP: q.rank("tp", registry.Any), PCP: q.rank("pcp", registry.Any)}
-	return s.answer(c, func(ctx context.Context, o registry.LookupOptions) (registry.Workers, registry.Freshness, error) {
+	return s.answer(c, "", func(ctx context.Context, o registry.LookupOptions) (registry.Workers, registry.Freshness, error) {
 		return s.registry.Lookup(ctx, c.namespace, c.name, filter, o)
 	})
 }
@@ -33,13 +34,13 @@ func (s *Server) handshake(c *call) error {
 	if peer == plan.Consumer {
 		h.PeerDP = consumerDP
 	}
-	return s.answer(c, func(ctx context.Context, o registry.LookupOptions) (registry.Workers, registry.Freshness, error) {
+	return s.answer(c, h.Asker, func(ctx context.Context, o registry.LookupOptions) (registry.Workers, registry.Freshness, error) {
 		return s.registry.Handshake(ctx, c.namespace, h, o)
 	})
 }
 
-// answer does what lookups and handshakes share: pins, waits and ETags.
-func (s *Server) answer(c *call, ask func(context.Context, registry.LookupOptions) (registry.Workers, registry.Freshness, error)) error {
+// answer does what lookups and handshakes share: pins, waits, watches and ETags.
+func (s *Server) answer(c *call, asker string, ask func(context.Context, registry.LookupOptions) (registry.Workers, registry.Freshness, error)) error {
 	ctx, o := c.ctx, c.query.lookupOptions()
 	if c.query.err != nil {
 		return c.query.err
@@ -53,6 +54,9 @@ func (s *Server) answer(c *call, ask func(context.Context, registry.LookupOption
 	c.setFreshness(freshness)
 	if err != nil {
 		return err
+	}
+	if id := c.Request().Header[engine.HeaderWatch]; len(id) > 0 && s.registry.Follow(c.namespace, strings.ToLower(id[0]), workers.Name, cmp.Or(asker, workers.Name)) {
+		c.Response().Header().Set(engine.HeaderWatched, "true")
 	}
 	etag := `"` + workers.Digest + `"`
 	c.Response().Header()["Etag"] = []string{etag}

@@ -60,7 +60,7 @@ func newMetrics(r *registry.Registry, connections *admission.Connections, lostLo
 func (m *metrics) observer(operation string) func(code engine.Code, began time.Time) {
 	ok := m.requests.WithLabelValues(operation, "ok")
 	var duration prometheus.Observer = prometheus.ObserverFunc(func(float64) {})
-	if operation != "watch" {
+	if operation != "watch" && operation != "follow" {
 		duration = m.durations.WithLabelValues(operation)
 	}
 	return func(code engine.Code, began time.Time) {

@@ -181,6 +181,14 @@ func (w *witness) life() {
 	w.want(200, "status", "", nil)
 	w.want(409, "lookup", "p?version=other", nil)
 	w.wantNotModified("lookup", "p")
+	id := uuid.NewString()
+	choice, _ := json.Marshal(engine.Choice{ID: id, Engines: []string{"d"}, Others: 1, Near: "d"})
+	chosen := w.send("follow", "?lean=true", choice)
+	defer chosen.Body.Close()
+	testkit.Check(w.t, cmp.Or(w.checkRequest("follow", choice), w.checkReply("follow", chosen.StatusCode, chosen.Header, nil)))
+	w.header = http.Header{engine.HeaderWatch: {id}}
+	w.want(200, "lookup", "p?lean=true", nil)
+	w.header = nil
 	w.want(409, "evict", fmt.Sprint("p?boot_id=", first["boot_id"]), nil)
 	w.want(404, "evict", "nobody", nil)
 	w.want(204, "evict", "p", nil)

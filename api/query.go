@@ -67,6 +67,8 @@ func (q *query) choice(name string, options ...string) string {
 	return value
 }
 
+func (q *query) flag(name string) bool { return q.choice(name, "false", "true") == "true" }
+
 func (q *query) name(param string, required bool) string {
 	value := q.text(param)
 	if value != "" || required {
@@ -113,7 +115,7 @@ func (q *query) consistency() registry.Consistency {
 }
 
 func (q *query) lookupOptions() registry.LookupOptions {
-	return registry.LookupOptions{Consistency: q.consistency(), BootID: q.bootID(), Version: q.text("version"), Wait: q.wait()}
+	return registry.LookupOptions{Consistency: q.consistency(), BootID: q.bootID(), Version: q.text("version"), Wait: q.wait(), Lean: q.flag("lean")}
 }
 
 func (q *query) wait() time.Duration {

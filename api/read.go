@@ -13,7 +13,7 @@ func (s *Server) engines(c *call) ([]registry.Engine, registry.Freshness, error)
 	if c.query.err != nil {
 		return nil, registry.Freshness{}, c.query.err
 	}
-	if err := s.claimSelection(c); err != nil {
+	if err := s.claimSelection(c, !filter.Indexed()); err != nil {
 		return nil, registry.Freshness{}, err
 	}
 	engines, freshness, err := s.registry.Engines(c.namespace, filter, consistency)

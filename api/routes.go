@@ -41,7 +41,7 @@ func (s *Server) routes() []route {
 		read   = "consistency "
 		spec   = read + "role model revision label "
 		list   = spec + "state boot_id engine_id host address pairs_with"
-		lookup = read + "boot_id version wait pp tp pcp "
+		lookup = read + "boot_id version wait lean pp tp pcp "
 	)
 	return []route{
 		{http.MethodPut, named, "register", Worker, counted, "", s.register},
@@ -61,7 +61,8 @@ func (s *Server) routes() []route {
 		{http.MethodGet, named, "get", Router, shared, read, s.get},
 		{http.MethodGet, named + "/ranks", "ranks", Router, shared, read, s.ranks},
 		{http.MethodGet, named + "/history", "history", Router, shared, read, s.history},
-		{http.MethodGet, ns + "/watch", "watch", Router, shared, spec, s.watch},
+		{http.MethodGet, ns + "/watch", "watch", Router, shared, spec + "lean", s.watch},
+		{http.MethodPost, ns + "/watch", "follow", Router, shared, spec + "lean", s.watch},
 		{http.MethodGet, ns + "/pools", "pools", Router, shared, spec, s.pools},
 		{http.MethodGet, ns + "/cordons", "cordons", Router, shared, read, s.cordons},
 		{http.MethodGet, ns + "/plan", "plan", Router, shared, read + "producer consumer", s.plan},

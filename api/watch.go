@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -16,11 +17,17 @@ import (
 const bookmarkInterval = 4 * time.Second
 
 func (s *Server) watch(c *call) error {
-	filter, consistency := c.query.filter(), c.query.consistency()
+	o, lean := registry.WatchOptions{Filter: c.query.filter(), Consistency: c.query.consistency()}, c.query.flag("lean")
 	if c.query.err != nil {
 		return c.query.err
 	}
-	if err := s.claimSelection(c); err != nil {
+	if c.Request().Method == http.MethodPost {
+		o.Choice = new(engine.Choice)
+		if err := cmp.Or(s.decodeBody(c, o.Choice, false), o.Choice.Normalize()); err != nil {
+			return err
+		}
+	}
+	if err := s.claimSelection(c, o.Choice == nil || o.Choice.Others > 0); err != nil {
 		return err
 	}
 	ctx, done := s.streamContext(c)
@@ -28,10 +35,11 @@ func (s *Server) watch(c *call) error {
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
 	control := http.NewResponseController(c.Response().Writer)
-	watcher, freshness, err := s.registry.Watch(c.namespace, filter, consistency, func() {
+	o.CutOff = func() {
 		end(os.ErrDeadlineExceeded)
 		_ = control.SetWriteDeadline(time.Now()) // This ends a write that is blocked.
-	})
+	}
+	watcher, freshness, err := s.registry.Watch(c.namespace, o)
 	c.setFreshness(freshness)
 	if err != nil {
 		return err
@@ -57,7 +65,7 @@ func (s *Server) watch(c *call) error {
 				watcher.Bookmark()
 			}
 		case <-watcher.Ready():
-			if err := s.deliver(c, watcher.Take()); err != nil {
+			if err := s.deliver(c, watcher.Take(), lean); err != nil {
 				end(err)
 			}
 			c.memory.Release() // The snapshot has been sent.
@@ -73,7 +81,7 @@ func (s *Server) watch(c *call) error {
 }
 
 // deliver writes events, and flushes once.
-func (s *Server) deliver(c *call, events []*registry.Event) error {
+func (s *Server) deliver(c *call, events []*registry.Event, lean bool) error {
 	if len(events) == 0 {
 		return nil
 	}
@@ -84,9 +92,12 @@ func (s *Server) deliver(c *call, events []*registry.Event) error {
 		_, _ = io.WriteString(w, "event: ")
 		_, _ = io.WriteString(w, event.Name)
 		_, _ = io.WriteString(w, "\ndata: ")
-		if event.Name == engine.EventSnapshot {
-			s.writeList(c, w, event.Engines, event.Settled)
-		} else {
+		switch {
+		case event.Name == engine.EventSnapshot:
+			s.writeList(c, w, event.Engines, event.Settled, lean)
+		case lean:
+			_, _ = w.Write(event.LeanData())
+		default:
 			_, _ = w.Write(event.Data())
 		}
 		_, _ = io.WriteString(w, "\n\n")

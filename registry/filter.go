@@ -1,6 +1,7 @@
 package registry
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 
@@ -29,6 +30,28 @@ type Filter struct {
 	PairsWith string
 	// BootID selects the engines whose current boot has that id, in canonical form.
 	BootID string
+}
+
+// Indexed reports whether the filter finds its engines without going through the namespace.
+func (f *Filter) Indexed() bool { return f.BootID+f.EngineID+f.Host+f.Address.Host != "" }
+
+// candidates returns the engines that may fit.
+func (f *Filter) candidates(s *view.EtcdState, namespace string) (boots []*view.Boot) {
+	var entries []*view.Entry
+	switch n := s.Namespaces[namespace]; {
+	case n == nil || !f.Indexed():
+		return slices.Collect(s.Boots(namespace))
+	case f.BootID != "":
+		entries = n.WithBootID(f.BootID)
+	case f.EngineID != "":
+		entries = n.WithEngineID(f.EngineID)
+	default:
+		entries = n.WithHost(engine.CanonicalHost(cmp.Or(f.Address.Host, f.Host)))
+	}
+	for _, e := range entries {
+		boots = append(boots, e.Boot)
+	}
+	return boots
 }
 
 func (f *Filter) fitsSpec(s *engine.Spec) bool {

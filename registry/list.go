@@ -28,6 +28,9 @@ func (e Engine) MissingCount() int { return e.boot.MissingCount }
 // JSON returns the summary, encoded, with all its missing ranks.
 func (e Engine) JSON() []byte { return e.boot.JSON() }
 
+// LeanJSON is JSON with empty lists of missing ranks, replicas and hosts, so that its size does not follow the engine's.
+func (e Engine) LeanJSON() []byte { return e.boot.LeanJSON() }
+
 // JSONSize returns the length of JSON.
 func (e Engine) JSONSize() int { return e.boot.JSONSize() }
 
@@ -53,11 +56,7 @@ func (r *Registry) Engines(namespace string, f Filter, c Consistency) ([]Engine,
 		partner *view.Boot
 	)
 	freshness, err := r.reader.read(c, func(s *view.EtcdState) error {
-		if f.BootID != "" {
-			boots = s.WithBootID(namespace, f.BootID)
-		} else {
-			boots = slices.Collect(s.Boots(namespace))
-		}
+		boots = f.candidates(s, namespace)
 		if f.PairsWith == "" {
 			return nil
 		}

@@ -23,10 +23,14 @@ type LookupOptions struct {
 	BootID, Version string
 	// Wait is how long to block while the engine is unknown, down or incomplete.
 	Wait time.Duration
+	// Lean asks for the engine's LeanJSON in place of its whole summary.
+	Lean bool
 }
 
 // Workers is an encoded engine.Lookup: one boot at one version.
 type Workers struct {
+	// Name is the engine's.
+	Name string
 	// JSON comes in pieces, to be written one after the other. They are shared.
 	JSON [3][]byte
 	// Digest changes whenever the JSON does.
@@ -103,7 +107,8 @@ func (r *resolver) resolve(ctx context.Context, o LookupOptions, find finder) (W
 	if o.Wait > 0 {
 		deadline = time.Now().Add(o.Wait)
 	}
-	for consistency := o.Consistency; ; {
+	early := r.startEarly(o.Consistency, find)
+	for consistency := o.Consistency; ; early = (fetch{}) {
 		var (
 			found    selection
 			etcdLost <-chan struct{}
@@ -137,9 +142,9 @@ func (r *resolver) resolve(ctx context.Context, o LookupOptions, find finder) (W
 		case err != nil:
 			return Workers{}, freshness, err
 		}
-		encoded, err := r.workersOf(ctx, found, freshness, etcdLost)
+		encoded, err := r.workersOf(ctx, found, early, freshness, etcdLost)
 		if err == nil {
-			return found.reply(encoded), freshness, nil
+			return found.reply(encoded, o.Lean), freshness, nil
 		}
 		if !errors.Is(err, store.ErrDataGone) {
 			return Workers{}, freshness, store.Refusal(err)

@@ -71,6 +71,14 @@ func newEvent(e view.Event, at time.Time) *Event {
 	return event
 }
 
+// LeanData is Data with the lean form of an engine.
+func (e *Event) LeanData() []byte {
+	if e.boot == nil {
+		return e.Data()
+	}
+	return e.boot.LeanJSON()
+}
+
 // replaces reports whether both events only count the ranks of one incomplete boot.
 func (e *Event) replaces(queued *Event) bool {
 	if e.boot == nil || queued.boot == nil {
@@ -89,6 +97,9 @@ type Watcher struct {
 	onCutOff  func()
 
 	mu sync.Mutex
+	// choice is nil for a watcher of all that fits the filter.
+	choice *choice
+	memory Claim
 	// seq is the last change that the latest snapshot includes.
 	seq uint64
 	// settled is what the stream has last said.
@@ -98,16 +109,50 @@ type Watcher struct {
 	cutOff  bool
 }
 
-// Watch starts a watcher, which must be closed. It uses only the filter's Role,
-// Model, Revision and Labels. If the watcher falls too far behind it gets no more events,
-// and cutOff, which must not block, is called.
-func (r *Registry) Watch(namespace string, f Filter, c Consistency, cutOff func()) (*Watcher, Freshness, error) {
-	freshness, err := r.reader.read(c, func(*view.EtcdState) error { return nil })
+// WatchOptions say what a watcher follows.
+type WatchOptions struct {
+	// Filter counts only with its Role, Model, Revision and Labels.
+	Filter Filter
+	// Choice, if set, must have been through its Normalize. The Filter then applies only to its Others.
+	Choice      *engine.Choice
+	Consistency Consistency
+	// CutOff, which must not block, is called if the watcher falls too far behind. It then gets no more events.
+	CutOff func()
+}
+
+// Watch starts a watcher, which must be closed.
+func (r *Registry) Watch(namespace string, o WatchOptions) (*Watcher, Freshness, error) {
+	freshness, err := r.reader.read(o.Consistency, func(*view.EtcdState) error { return nil })
 	if err != nil {
 		return nil, freshness, err
 	}
-	w, err := r.watchers.add(namespace, f, cutOff)
-	return w, freshness, err
+	w := newWatcher(r.watchers, namespace, o)
+	w.memory = r.memory.Claim(namespace)
+	if o.Choice != nil {
+		err = w.memory.AddEstimate(int64(len(o.Choice.Engines)+o.Choice.Others) * chosenBytes)
+	}
+	if err == nil {
+		err = r.watchers.add(w)
+	}
+	if err != nil {
+		w.memory.Release()
+		return nil, freshness, err
+	}
+	return w, freshness, nil
+}
+
+// Follow adds engines to the watcher whose Choice has the given ID. It gets their present state as
+// events, and then their changes. Follow reports whether this replica has that watcher, and had room in it.
+func (r *Registry) Follow(namespace, id string, names ...string) bool {
+	return r.watchers.follow(namespace, id, names)
+}
+
+func newWatcher(ws *watchers, namespace string, o WatchOptions) *Watcher {
+	w := &Watcher{watchers: ws, namespace: namespace, filter: o.Filter, ready: make(chan struct{}, 1), onCutOff: o.CutOff}
+	if o.Choice != nil {
+		w.choice = newChoice(*o.Choice, &w.filter)
+	}
+	return w
 }
 
 // Ready receives when Take has something to return.
@@ -122,7 +167,7 @@ func (w *Watcher) Take() []*Event {
 	if len(events) > 0 && events[0].Name == engine.EventSnapshot {
 		snapshot, now := events[0], store.Now()
 		snapshot.Engines = selectByName(snapshot.all, func(b *view.Boot) bool {
-			return w.filter.fitsSpec(&b.Summary.Spec) && (b.Summary.State != engine.Down || now.Sub(b.DownAt) <= recentlyDown)
+			return (w.choice != nil || w.filter.fitsSpec(&b.Summary.Spec)) && (b.Summary.State != engine.Down || now.Sub(b.DownAt) <= recentlyDown)
 		})
 	}
 	return events
@@ -136,15 +181,40 @@ func (w *Watcher) Bookmark() {
 }
 
 // Close ends the watcher.
-func (w *Watcher) Close() { w.watchers.remove(w) }
+func (w *Watcher) Close() {
+	w.watchers.remove(w)
+	w.memory.Release()
+}
 
 // restart replaces the queue with a snapshot. It needs the lock.
 func (w *Watcher) restart(s view.Snapshot) {
 	if s.Seq < w.seq {
 		return
 	}
+	if w.choice != nil {
+		s.Boots = w.choice.pick(s.Boots)
+	}
 	w.seq, w.queue, w.backlog = s.Seq, nil, 0
 	w.push(&Event{Name: engine.EventSnapshot, Settled: s.Settled, At: time.Now(), all: s.Boots})
+}
+
+// catchUp names an engine, and queues its state in a snapshot of it. That can be
+// ahead of the fan-out, whose older news of the engine is then left out. It needs the lock.
+func (w *Watcher) catchUp(name string, s view.Snapshot) {
+	if _, followed := w.choice.live[name]; followed {
+		w.choice.named[name] = 0
+		return
+	}
+	w.choice.named[name] = s.Seq
+	if w.settled && !s.Settled {
+		w.push(newEvent(view.Event{Settled: false}, time.Now()))
+	}
+	for _, b := range s.Boots {
+		if w.choice.Others > 0 {
+			w.choice.follows(&b.Summary)
+		}
+		w.push(newEvent(view.Event{Boot: b, NewState: true}, time.Now()))
+	}
 }
 
 // deliver queues the events of one change, unless the snapshot includes it.
@@ -155,16 +225,23 @@ func (w *Watcher) deliver(seq uint64, events []*Event) {
 		return
 	}
 	for _, event := range events {
-		if w.wants(event) {
+		if w.wants(event, seq) {
 			w.push(event)
-		} else if event.withdrawal != nil && w.wants(event.withdrawal) {
+		} else if w.choice == nil && event.withdrawal != nil && w.wants(event.withdrawal, seq) {
 			w.push(event.withdrawal)
 		}
 	}
 }
 
-func (w *Watcher) wants(event *Event) bool {
-	return event.boot == nil || w.filter.fitsSpec(&event.boot.Summary.Spec)
+func (w *Watcher) wants(event *Event, seq uint64) bool {
+	switch {
+	case event.boot == nil:
+		return true
+	case w.choice != nil:
+		return w.choice.wants(&event.boot.Summary, seq)
+	default:
+		return w.filter.fitsSpec(&event.boot.Summary.Spec)
+	}
 }
 
 // push never waits for the watcher. It needs the lock.

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/server/admission"
 	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
@@ -18,9 +19,9 @@ func bootIn(namespace, name string, state engine.State) *view.Boot {
 
 // watching returns a watcher of "ns" that has taken its first snapshot, which is at change 5.
 func watching(t *testing.T, f Filter, cutOff func()) (*watchers, *Watcher) {
-	ws := newWatchers(func(string) view.Snapshot { return view.Snapshot{Seq: 5, Settled: true} }, 1, 10000)
-	w, err := ws.add("ns", f, cutOff)
-	testkit.Check(t, err)
+	ws := newWatchers(func(string, []string) view.Snapshot { return view.Snapshot{Seq: 5, Settled: true} }, 1, 10000)
+	w := newWatcher(ws, "ns", WatchOptions{Filter: f, CutOff: cutOff})
+	testkit.Check(t, ws.add(w))
 	<-w.Ready()
 	wantEvents(t, w, "snapshot true")
 	return ws, w
@@ -58,7 +59,7 @@ func TestANewListingReplacesTheQueue(t *testing.T) {
 	ws.dispatch(&view.Change{Seq: 5, Relisted: true})
 	wantEvents(t, w, "")
 	ws.dispatch(&view.Change{Seq: 6, Events: []view.Event{{Boot: bootIn("ns", "p", engine.Ready)}}})
-	ws.snapshot = func(string) view.Snapshot { return view.Snapshot{Seq: 8} }
+	ws.snapshot = func(string, []string) view.Snapshot { return view.Snapshot{Seq: 8} }
 	ws.dispatch(&view.Change{Seq: 7, Relisted: true})
 	ws.dispatch(&view.Change{Seq: 8, Events: []view.Event{{Settled: true}}})
 	w.Bookmark()
@@ -72,12 +73,11 @@ func TestASlowWatcherIsCutOffOnceAndItsPlaceIsFreedByClose(t *testing.T) {
 		ws.dispatch(&view.Change{Seq: 6, Events: []view.Event{{Boot: bootIn("ns", "p", engine.Ready)}}})
 	}
 	wantEvents(t, w, "")
-	if _, err := ws.add("ns", Filter{}, nil); cutOffs != 1 || engine.CodeOf(err) != engine.CodeRateLimited {
+	if err := ws.add(newWatcher(ws, "ns", WatchOptions{})); cutOffs != 1 || engine.CodeOf(err) != engine.CodeRateLimited {
 		t.Errorf("%d cut-offs, and a second watcher got %v", cutOffs, err)
 	}
 	w.Close()
-	_, err := ws.add("ns", Filter{}, nil)
-	testkit.Check(t, err)
+	testkit.Check(t, ws.add(newWatcher(ws, "ns", WatchOptions{})))
 }
 
 func TestTheStepsOfAWideEngineAreJoined(t *testing.T) {
@@ -95,4 +95,26 @@ func TestTheStepsOfAWideEngineAreJoined(t *testing.T) {
 			t.Errorf("%d events after %v", len(events), time.Since(began))
 		}
 	})
+}
+
+func TestAnEngineThatIsAddedAheadOfTheFanOutNeverGoesBack(t *testing.T) {
+	ws := newWatchers(func(string, []string) view.Snapshot { return view.Snapshot{Seq: 5, Settled: true} }, 1, 1<<20)
+	w := newWatcher(ws, "ns", WatchOptions{Choice: &engine.Choice{ID: "id"}})
+	w.memory = admission.NewMemory(1 << 20).Claim("ns")
+	testkit.Check(t, ws.add(w))
+	wantEvents(t, w, "snapshot true")
+	ws.snapshot = func(string, []string) view.Snapshot {
+		return view.Snapshot{Seq: 7, Boots: []*view.Boot{bootIn("ns", "p", engine.Down)}}
+	}
+	if !ws.follow("ns", "id", []string{"p"}) || ws.follow("other", "id", []string{"p"}) {
+		t.Error("the watcher was not found in its namespace alone")
+	}
+	for seq := range uint64(3) {
+		ws.dispatch(&view.Change{Seq: 6 + seq, Events: []view.Event{{Boot: bootIn("ns", "p", engine.Ready)}, {Boot: bootIn("ns", "q", engine.Ready)}}})
+	}
+	wantEvents(t, w, "bookmark false, down p, engine p")
+	w.Close()
+	if len(ws.byNamespace) != 0 {
+		t.Error("the index outlives its watcher")
+	}
 }

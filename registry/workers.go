@@ -26,8 +26,20 @@ type selection struct {
 	key   cache.Key
 }
 
-func (s selection) reply(w *cache.EncodedWorkers) Workers {
-	return Workers{JSON: [3][]byte{lookupStart, s.boot.JSON(), w.JSON}, Digest: s.boot.Digest() + w.Digest}
+func (s selection) reply(w *cache.EncodedWorkers, lean bool) Workers {
+	summary, digest := s.boot.JSON(), s.boot.Digest()+w.Digest
+	if lean {
+		summary, digest = s.boot.LeanJSON(), digest+"-lean"
+	}
+	return Workers{Name: s.boot.Summary.Name, JSON: [3][]byte{lookupStart, summary, w.JSON}, Digest: digest}
+}
+
+// cacheKey completes the key, which takes too long for the view's lock.
+func (s selection) cacheKey() cache.Key {
+	if s.asker != nil {
+		s.key.Asker = s.asker.SpecDigest()
+	}
+	return s.key
 }
 
 // list returns the selected workers, and for a handshake their duties.
@@ -54,13 +66,47 @@ func (s selection) list() ([]*store.WorkerMeta, []plan.Peer, error) {
 	return workers, nil, nil
 }
 
-// workersOf returns a selection's workers from the cache, or else from etcd.
-func (r *resolver) workersOf(ctx context.Context, s selection, freshness Freshness, etcdLost <-chan struct{}) (*cache.EncodedWorkers, error) {
-	if s.asker != nil {
-		s.key.Asker = s.asker.SpecDigest()
+// fetch is a key's workers from the cache, or the read that gets them.
+type fetch struct {
+	key    cache.Key
+	cached *cache.EncodedWorkers
+	read   *cache.InflightRead
+}
+
+// startEarly fetches what the view would answer now, while a replica waits to hear that its view
+// is fresh. That is nearly always what it answers then, so a miss costs one trip to etcd and not two.
+func (r *resolver) startEarly(c Consistency, find finder) (f fetch) {
+	if c == Cached || r.reader.soleWriter {
+		return f
 	}
-	if cached := r.cache.Get(s.key); cached != nil {
-		return cached, nil
+	var found selection
+	r.reader.view.Read(func(s *view.EtcdState) {
+		if !s.Health.Unreachable {
+			found, _, _ = find(s)
+		}
+	})
+	if found.boot == nil {
+		return f
+	}
+	f.key = found.cacheKey()
+	f.cached = r.cache.Get(f.key)
+	if f.cached == nil {
+		f.read = r.startRead(found)
+	}
+	return f
+}
+
+func (r *resolver) startRead(s selection) *cache.InflightRead {
+	return r.cache.Load(s.cacheKey(), func() (*cache.EncodedWorkers, error) { return r.load(s) })
+}
+
+// workersOf returns a selection's workers from the early fetch, the cache, or else etcd.
+func (r *resolver) workersOf(ctx context.Context, s selection, f fetch, freshness Freshness, etcdLost <-chan struct{}) (*cache.EncodedWorkers, error) {
+	if key := s.cacheKey(); key != f.key {
+		f = fetch{cached: r.cache.Get(key)}
+	}
+	if f.cached != nil {
+		return f.cached, nil
 	}
 	if freshness.Stale > 0 {
 		// A refusal that needs no data is still the better answer.
@@ -69,8 +115,10 @@ func (r *resolver) workersOf(ctx context.Context, s selection, freshness Freshne
 		}
 		return nil, freshness.unavailableIfStale(uncertain{store.ErrDataGone})
 	}
-	missed := s // A copy, so that only a miss moves it to the heap.
-	read := r.cache.Load(s.key, func() (*cache.EncodedWorkers, error) { return r.load(missed) })
+	read := f.read
+	if read == nil {
+		read = r.startRead(s)
+	}
 	select {
 	case <-read.Done:
 		return read.Workers, read.Err

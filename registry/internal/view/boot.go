@@ -21,18 +21,20 @@ type Boot struct {
 	KnownEngineIDs []string
 	// AllHosts is the summary's AllHosts.
 	AllHosts []string
+	// knownHosts adds, in canonical form, the hosts of the last complete set of workers. It is sorted.
+	knownHosts []string
 	// CacheGroup holds the cached lookups. It is nil when there can be none.
 	CacheGroup *cache.Group
 	// DownAt is set if the boot is down.
 	DownAt time.Time
 
 	// The rest is worked out on first use, which keeps it from running under the view's lock.
-	encodeOnce, sizeOnce, specOnce, spansOnce sync.Once
-	wholeSize                                 int
-	json                                      []byte
-	digest                                    string
-	specDigest                                store.Digest
-	dpSpans                                   map[string][2]int
+	encodeOnce, leanOnce, sizeOnce, specOnce, spansOnce sync.Once
+	wholeSize                                           int
+	json, leanJSON                                      []byte
+	digest                                              string
+	specDigest                                          store.Digest
+	dpSpans                                             map[string][2]int
 }
 
 // newBoot works out an engine's state from its record and its live leases.
@@ -52,6 +54,14 @@ func newBoot(at store.Ref, record *store.Record, ranks RankSet, cordons map[stri
 		s.EndpointHolder = endpointHolder
 	}
 	b.AllHosts = s.AllHosts()
+	b.knownHosts = b.AllHosts
+	if !slices.Equal(s.Hosts, record.Boot.Hosts) {
+		b.knownHosts = slices.Clone(b.AllHosts)
+		for _, host := range record.Boot.Hosts {
+			b.knownHosts = append(b.knownHosts, engine.CanonicalHost(host))
+		}
+		b.knownHosts = Distinct(b.knownHosts)
+	}
 	for _, host := range b.AllHosts {
 		s.Cordon = cmp.Or(s.Cordon, cordons[host])
 	}
@@ -165,6 +175,16 @@ func (b *Boot) KeptJSON() []byte {
 		b.digest = store.DigestOf(b.json).Short()
 	})
 	return b.json
+}
+
+// LeanJSON is the summary without the lists that grow with the engine: missing, replicas and hosts.
+func (b *Boot) LeanJSON() []byte {
+	b.leanOnce.Do(func() {
+		s := b.Summary
+		s.Missing, s.Replicas, s.Hosts = nil, nil, nil
+		b.leanJSON = store.Marshal(&s)
+	})
+	return b.leanJSON
 }
 
 // Digest changes whenever the summary does.

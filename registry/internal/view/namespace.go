@@ -21,6 +21,8 @@ type Namespace struct {
 	endpoints map[endpoint][]*Entry
 	// engineIDs maps an id to the entries that have it, or had it in a remembered boot.
 	engineIDs map[string][]*Entry
+	// hosts has the entries that run on each host, or did when they were last complete.
+	hosts map[string][]*Entry
 	// bootIDs has the entries whose current boot has each id. The DP engines of one server share it.
 	bootIDs map[string][]*Entry
 }
@@ -52,7 +54,7 @@ type leaseState struct {
 func newNamespace() *Namespace {
 	return &Namespace{
 		States: map[engine.State]int{}, entries: map[string]*Entry{},
-		endpoints: map[endpoint][]*Entry{}, engineIDs: map[string][]*Entry{}, bootIDs: map[string][]*Entry{},
+		endpoints: map[endpoint][]*Entry{}, engineIDs: map[string][]*Entry{}, hosts: map[string][]*Entry{}, bootIDs: map[string][]*Entry{},
 	}
 }
 
@@ -70,6 +72,26 @@ func (n *Namespace) Live() (live int) {
 // WithEngineID returns the entries that have an engine id, or had it in a remembered boot.
 func (n *Namespace) WithEngineID(id string) []*Entry { return n.engineIDs[id] }
 
+// WithHost returns the entries that have a canonical host, or had it when they were last complete.
+func (n *Namespace) WithHost(host string) []*Entry { return n.hosts[host] }
+
+// WithBootID returns the entries whose current boot has an id.
+func (n *Namespace) WithBootID(id string) []*Entry { return n.bootIDs[id] }
+
+// reindex moves an entry from one sorted list of keys to another.
+func reindex(index map[string][]*Entry, e *Entry, from, to []string) {
+	for _, key := range from {
+		if !HasSorted(to, key) {
+			removeFrom(index, key, e)
+		}
+	}
+	for _, key := range to {
+		if !HasSorted(from, key) {
+			index[key] = append(index[key], e)
+		}
+	}
+}
+
 func removeFrom[K comparable](index map[K][]*Entry, key K, e *Entry) {
 	index[key] = slices.DeleteFunc(index[key], func(other *Entry) bool { return other == e })
 	if len(index[key]) == 0 {
@@ -79,29 +101,21 @@ func removeFrom[K comparable](index map[K][]*Entry, key K, e *Entry) {
 
 // rebuild brings a dirty entry's boot up to date, and drops an empty entry.
 func (n *Namespace) rebuild(e *Entry, cordons map[string]*engine.Cordon) {
-	var oldIDs, ids []string
+	var oldIDs, ids, oldHosts, hosts []string
 	if e.Boot != nil {
-		oldIDs = e.Boot.KnownEngineIDs
+		oldIDs, oldHosts = e.Boot.KnownEngineIDs, e.Boot.knownHosts
 		n.count(e.Boot, -1)
 		removeFrom(n.bootIDs, e.Boot.Summary.BootID, e)
 	}
 	e.Boot, e.dirty = nil, false
 	if e.record != nil {
 		e.Boot = newBoot(e.Ref, e.record, BuildRankSet(&e.record.Spec, e.CurrentLeases), cordons, n.endpointHolder(e))
-		ids = e.Boot.KnownEngineIDs
+		ids, hosts = e.Boot.KnownEngineIDs, e.Boot.knownHosts
 		n.count(e.Boot, +1)
 		n.bootIDs[e.Boot.Summary.BootID] = append(n.bootIDs[e.Boot.Summary.BootID], e)
 	}
-	for _, id := range oldIDs {
-		if !HasSorted(ids, id) {
-			removeFrom(n.engineIDs, id, e)
-		}
-	}
-	for _, id := range ids {
-		if !HasSorted(oldIDs, id) {
-			n.engineIDs[id] = append(n.engineIDs[id], e)
-		}
-	}
+	reindex(n.engineIDs, e, oldIDs, ids)
+	reindex(n.hosts, e, oldHosts, hosts)
 	if e.record == nil && e.Fence == 0 && len(e.leases) == 0 {
 		delete(n.entries, e.Name)
 	}

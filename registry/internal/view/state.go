@@ -168,9 +168,9 @@ func (s *EtcdState) setCordon(namespace, host string, cordon *engine.Cordon) {
 	if len(s.Cordons[namespace]) == 0 {
 		delete(s.Cordons, namespace)
 	}
-	for b := range s.Boots(namespace) {
-		if HasSorted(b.AllHosts, host) {
-			s.touch(b.Ref())
+	if n := s.Namespaces[namespace]; n != nil {
+		for _, e := range n.WithHost(host) {
+			s.touch(e.Ref)
 		}
 	}
 }
@@ -201,16 +201,6 @@ func (s *EtcdState) Boots(namespace string) iter.Seq[*Boot] {
 			}
 		}
 	}
-}
-
-// WithBootID returns a namespace's engines whose current boot has an id, without a scan.
-func (s *EtcdState) WithBootID(namespace, id string) (boots []*Boot) {
-	if n := s.Namespaces[namespace]; n != nil {
-		for _, e := range n.bootIDs[id] {
-			boots = append(boots, e.Boot)
-		}
-	}
-	return boots
 }
 
 // Lease returns a lease's record if it is still in etcd, and whether it belongs

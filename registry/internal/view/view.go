@@ -95,11 +95,20 @@ type Snapshot struct {
 	Settled bool
 }
 
-// Snapshot returns a namespace's engines, in no order.
-func (v *View) Snapshot(namespace string) Snapshot {
+// Snapshot returns the named engines of a namespace, or with nil all, in no order.
+func (v *View) Snapshot(namespace string, names []string) Snapshot {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
-	return Snapshot{Seq: v.seq, Boots: slices.Collect(v.state.Boots(namespace)), Settled: v.health.Settled()}
+	s := Snapshot{Seq: v.seq, Settled: v.health.Settled()}
+	if names == nil {
+		s.Boots = slices.Collect(v.state.Boots(namespace))
+	}
+	for _, name := range names {
+		if b := v.state.Boot(store.Ref{Namespace: namespace, Name: name}); b != nil {
+			s.Boots = append(s.Boots, b)
+		}
+	}
+	return s
 }
 
 // Await calls ready under the read lock, after each advance, until it holds.

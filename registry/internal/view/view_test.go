@@ -42,7 +42,7 @@ func run(t *testing.T, test func(*rig)) {
 
 // record reads the view, and so would deadlock if it were called under the lock.
 func (r *rig) record(c *view.Change) {
-	if r.Snapshot("ns").Seq != c.Seq {
+	if r.Snapshot("ns", nil).Seq != c.Seq {
 		r.t.Error("the view moved on before its change was taken")
 	}
 	for word, said := range map[string]bool{"relisted": c.Relisted, "new replica": c.NewReplica, "outdated": len(c.Outdated) > 0} {
@@ -201,7 +201,7 @@ func TestADamagedValueCountsAsAbsent(t *testing.T) {
 		r.register("p", "1", "")
 		r.register("q", "2", "")
 		r.apply(put("head", "head"), put("engine/ns/p", "{damaged"))
-		if boots := r.Snapshot("ns").Boots; len(boots) != 1 || boots[0].Summary.Name != "q" {
+		if boots := r.Snapshot("ns", nil).Boots; len(boots) != 1 || boots[0].Summary.Name != "q" {
 			t.Errorf("got %v", boots)
 		}
 	})

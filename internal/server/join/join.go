@@ -1,21 +1,23 @@
-package api
+// Package join lets a plain HTTP reply take one system call, where net/http makes two.
+package join
 
 import (
 	"net"
-	"net/http"
 	"sync"
 )
 
 // httpBuffer is net/http's. It writes a longer reply in two system calls: one
-// full buffer, and the rest. Joining them saves a fifth of a lookup's time.
+// full buffer, and the rest. If that size
+// changes, nothing is joined, and nothing breaks. docs/performance.md says what joining saves.
 const httpBuffer = 4096
 
 var heldBuffers = sync.Pool{New: func() any { return new([httpBuffer]byte) }}
 
-// joiningListener gives connections on which a plain HTTP reply takes one system call.
-type joiningListener struct{ *net.TCPListener }
+// Listener gives connections on which Next works.
+type Listener struct{ *net.TCPListener }
 
-func (l joiningListener) Accept() (net.Conn, error) {
+// Accept returns the next connection.
+func (l Listener) Accept() (net.Conn, error) {
 	conn, err := l.AcceptTCP()
 	if err != nil {
 		return nil, err
@@ -46,12 +48,10 @@ func (c *joiningConn) Write(p []byte) (int, error) {
 	return max(int(n)-httpBuffer, 0), err
 }
 
-// joinWrites is for a handler that is about to write a body of the given size.
-// As that is over one buffer, a second write is sure to follow the first.
-func joinWrites(r *http.Request, size int) {
-	if c := connectionOf(r); c != nil && size > httpBuffer && r.Method != http.MethodHead {
-		if conn, ok := c.Conn.(*joiningConn); ok {
-			conn.holdNext = true
-		}
+// Next is for a handler that is about to write a body of the given size.
+// If that is over one buffer, a second write is sure to follow the first.
+func Next(conn net.Conn, size int) {
+	if c, ok := conn.(*joiningConn); ok && size > httpBuffer {
+		c.holdNext = true
 	}
 }
