@@ -45,6 +45,8 @@ type request struct {
 	hedgeAfter time.Duration
 	// wait is how long the server may hold the request. The timeout comes on top.
 	wait time.Duration
+	// watch is the id of a watch that should follow the engines of this lookup.
+	watch string
 	// err is a fault in the arguments, found while building the request.
 	err error
 }
@@ -54,7 +56,9 @@ type reply struct {
 	server     string
 	body       []byte
 	retryAfter time.Duration
-	err        error
+	// watchedBy is the request's watch, if the server says that it now follows them.
+	watchedBy string
+	err       error
 }
 
 // leastCutWait tells a wait that a proxy or a shutdown has cut from a server that is away.
@@ -169,7 +173,11 @@ func (c *Client) attempt(ctx context.Context, server string, req request) reply 
 		return reply{server: server, err: err}
 	}
 	defer resp.Body.Close()
-	return c.readReply(ctx, server, resp)
+	r := c.readReply(ctx, server, resp)
+	if resp.Header.Get(engine.HeaderWatched) == "true" {
+		r.watchedBy = req.watch
+	}
+	return r
 }
 
 func (c *Client) send(ctx context.Context, server string, req request) (*http.Response, error) {
@@ -186,6 +194,9 @@ func (c *Client) send(ctx context.Context, server string, req request) (*http.Re
 	r.Header["Idempotency-Key"] = nil
 	if req.body != nil {
 		r.Header.Set("Content-Type", "application/json")
+	}
+	if req.watch != "" {
+		r.Header.Set(engine.HeaderWatch, req.watch)
 	}
 	if token := c.token(); token != "" {
 		r.Header.Set("Authorization", "Bearer "+token)

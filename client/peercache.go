@@ -55,6 +55,7 @@ type PeerCache struct {
 	// askers are the engines on whose behalf a handshake is cached.
 	askers  map[string]bool
 	fetches map[fetchKey]*fetch
+	choice  choice
 }
 
 // peerKey is a query without its conditions. One of the two is zero.
@@ -70,7 +71,8 @@ func (k *peerKey) asker() string {
 	return k.handshake.Consumer
 }
 
-// NewPeerCache starts to watch the namespace, and returns at once. Close the cache when done.
+// NewPeerCache starts a watch, which follows only the engines that the cache
+// has answers from or for, and returns at once. Close the cache when done.
 func (c *Client) NewPeerCache(o PeerCacheOptions) *PeerCache {
 	o.MaxEntries, o.MaxBytes = cmp.Or(o.MaxEntries, 16384), cmp.Or(o.MaxBytes, 1<<30)
 	// A fetch has to be at least as new as the watch.
@@ -81,7 +83,7 @@ func (c *Client) NewPeerCache(o PeerCacheOptions) *PeerCache {
 		answers: map[peerKey]*Peer{}, current: map[string]*cachedBoot{}, undropped: map[bootVersion]*cachedBoot{},
 		askers: map[string]bool{}, fetches: map[fetchKey]*fetch{},
 	}
-	p.table.onEvent = p.invalidate
+	p.table.nextWatch, p.table.onConnected, p.table.onEvent = p.nextWatch, p.opened, p.invalidate
 	p.table.running.Go(p.table.follow)
 	return p
 }

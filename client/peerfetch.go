@@ -67,7 +67,11 @@ func (p *PeerCache) run(ctx context.Context, f *fetch) {
 	defer close(f.done)
 	defer f.cancel()
 	for attempt := 1; ; attempt++ {
-		r := p.client.do(ctx, p.request(f.key))
+		req := p.request(f.key)
+		p.mu.Lock()
+		req.watch = p.choice.watchID()
+		p.mu.Unlock()
+		r := p.client.do(ctx, req)
 		answer, _, err := decode[Handshake](r)
 
 		p.mu.Lock()
@@ -133,7 +137,9 @@ func (p *PeerCache) cacheAnswer(ctx context.Context, f *fetch, answer *Handshake
 		cached = b.summary
 	}
 	_, changed := f.changed[s.Name]
-	if f.changed[f.key.asker()] || mayBeOutdated(s, watched, changed, r.Freshness) || mayBeOutdated(s, cached, changed, r.Freshness) {
+	// A stale replica may be behind the watch's, which has not been asked about this engine.
+	unchecked := r.Stale && !p.choice.names[s.Name] && p.choice.names != nil && p.table.Status().Settled
+	if unchecked || f.changed[f.key.asker()] || mayBeOutdated(s, watched, changed, r.Freshness) || mayBeOutdated(s, cached, changed, r.Freshness) {
 		return errOutdated
 	}
 	if b != nil && !b.matches(s) {
@@ -147,6 +153,7 @@ func (p *PeerCache) cacheAnswer(ctx context.Context, f *fetch, answer *Handshake
 	if peer == nil || peer.boot != b {
 		peer = p.store(b, f.key.peerKey, answer, int64(len(r.body)))
 	}
+	p.choose(r.watchedBy, s.Name, f.key.asker())
 	f.peer = peer
 	b.holders += f.waiters
 	p.recency.MoveToFront(b.recency)

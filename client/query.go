@@ -85,11 +85,13 @@ func (c Conditions) values() url.Values {
 type LookupQuery struct {
 	Name            string
 	DP, PP, TP, PCP Axis
+	// Lean leaves the Replicas and Hosts of the answer's engine empty. A wide engine has thousands.
+	Lean bool
 	Conditions
 }
 
 func (q LookupQuery) values() url.Values {
-	return addNonEmpty(q.Conditions.values(), "dp", q.DP.text(), "pp", q.PP.text(), "tp", q.TP.text(), "pcp", q.PCP.text())
+	return addNonEmpty(q.Conditions.values(), "dp", q.DP.text(), "pp", q.PP.text(), "tp", q.TP.text(), "pcp", q.PCP.text(), "lean", flagText(q.Lean))
 }
 
 // HandshakeQuery asks for one worker's peers.
@@ -106,6 +108,8 @@ type HandshakeQuery struct {
 	PeerDP Axis
 	// PeerEngineID stands for the peer's name and DP rank.
 	PeerEngineID string
+	// Lean is that of a LookupQuery.
+	Lean bool
 	Conditions
 }
 
@@ -116,7 +120,15 @@ func (q HandshakeQuery) values() url.Values {
 	}
 	return addNonEmpty(q.Conditions.values(),
 		"producer", q.Producer, "consumer", q.Consumer, "for", asker, peerDP, q.PeerDP.text(), "peer_engine_id", q.PeerEngineID,
-		"pp", strconv.Itoa(q.PP), "tp", strconv.Itoa(q.TP), "pcp", strconv.Itoa(q.PCP))
+		"pp", strconv.Itoa(q.PP), "tp", strconv.Itoa(q.TP), "pcp", strconv.Itoa(q.PCP), "lean", flagText(q.Lean))
+}
+
+// flagText leaves out a flag that is not set, as an older server may not know it.
+func flagText(set bool) string {
+	if set {
+		return "true"
+	}
+	return ""
 }
 
 func nonEmpty(pairs ...string) url.Values { return addNonEmpty(url.Values{}, pairs...) }

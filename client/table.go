@@ -3,6 +3,7 @@ package client
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -18,6 +19,10 @@ import (
 // has changed. They may read it, but not close it, and they hold up its watch.
 type TableOptions struct {
 	Filter Filter
+	// Engines, unless nil, are the only engines to follow, in place of the Filter.
+	Engines []string
+	// Lean leaves each engine's Missing, Replicas and Hosts empty. Transfer needs the Replicas.
+	Lean bool
 	// OnChange gets each new or changed engine. A boot that ends comes once, with
 	// engine.Down and its reason, before its successor.
 	OnChange func(engine.Summary)
@@ -45,6 +50,10 @@ type TableStatus struct {
 type Table struct {
 	client  *Client
 	options TableOptions
+	// nextWatch says what the next connection follows. Calling reopen ends that one for another.
+	nextWatch func(reopen func()) watchQuery
+	// onConnected is called before each event is applied.
+	onConnected func()
 	// onEvent gets each event that has been applied, with the changes it made.
 	onEvent func(context.Context, Event, []engine.Summary)
 
@@ -69,6 +78,11 @@ func (c *Client) NewTable(o TableOptions) *Table {
 
 func (c *Client) unstartedTable(o TableOptions) *Table {
 	t := &Table{client: c, options: o, fleet: fleet.New(), answered: make(chan struct{})}
+	q := watchQuery{filter: o.Filter, lean: o.Lean}
+	if o.Engines != nil {
+		q.choice = &engine.Choice{Engines: slices.Clone(o.Engines)}
+	}
+	t.nextWatch, t.onConnected = func(func()) watchQuery { return q }, func() {}
 	t.ctx, t.stop = context.WithCancel(context.Background())
 	t.markAnswered = sync.OnceFunc(func() { close(t.answered) })
 	return t
@@ -193,6 +207,8 @@ func (t *Table) selected(keep func(*engine.Summary) bool) ([]engine.Summary, Tab
 	return list, status
 }
 
+var errReopen = errors.New("the watch has other engines to follow")
+
 func (t *Table) follow() {
 	server := *t.client.preferred.Load()
 	for failures := 0; ; failures++ {
@@ -202,6 +218,9 @@ func (t *Table) follow() {
 			return
 		}
 		server = next
+		if errors.Is(err, errReopen) {
+			continue
+		}
 		if time.Since(started) > 2*time.Second {
 			failures = 0
 		}
@@ -219,11 +238,11 @@ func (t *Table) follow() {
 func (t *Table) followOnce(first string) (next string, err error) {
 	var search sync.WaitGroup
 	defer search.Wait()
-	ctx, cancel := context.WithCancel(t.ctx)
-	defer cancel()
+	ctx, cancel := context.WithCancelCause(t.ctx)
+	defer cancel(nil)
 	settled := make(chan string, 1)
 	var searching bool
-	for event, broken := range t.client.watch(ctx, t.options.Filter, first) {
+	for event, broken := range t.client.watch(ctx, t.nextWatch(func() { cancel(errReopen) }), first) {
 		next, err = event.server, broken
 		if err != nil {
 			break
@@ -234,13 +253,17 @@ func (t *Table) followOnce(first string) (next string, err error) {
 			search.Go(func() {
 				if server, ok := t.findSettledServer(ctx, event.server); ok {
 					settled <- server
-					cancel()
+					cancel(nil)
 				}
 			})
 		}
 	}
 	if len(settled) > 0 {
 		return <-settled, nil
+	}
+	if errors.Is(context.Cause(ctx), errReopen) {
+		// A watch on the replica that answers the lookups can be added to.
+		return *t.client.preferred.Load(), errReopen
 	}
 	return t.client.serverAfter(next), err
 }
@@ -260,6 +283,7 @@ func (t *Table) findSettledServer(ctx context.Context, current string) (server s
 }
 
 func (t *Table) apply(e Event) {
+	t.onConnected()
 	t.mu.Lock()
 	changes := t.fleet.Apply(fleet.Event(e))
 	was := t.status

@@ -199,3 +199,16 @@ func TestAWatchFailsOverFromAServerThatNeverAnswers(t *testing.T) {
 	table, _ := watchTable(t, connect(t, proxy.URL, sharedURL()))
 	equal(t, "attempts and state", []any{proxy.Count("/watch"), table.Status().Connected}, []any{1, true})
 }
+
+func TestATableCanFollowNamedEnginesInLeanForm(t *testing.T) {
+	t.Parallel()
+	c := connect(t)
+	for _, name := range []string{"chosen", "other"} {
+		publish(t, c, name, newBoot(engine.Prefill, 1, 0))
+	}
+	table := c.NewTable(client.TableOptions{Engines: []string{"chosen"}, Lean: true})
+	defer table.Close()
+	testkit.Check(t, table.Wait(waitContext(t)))
+	engines, _ := table.Engines()
+	equal(t, "the table", []int{len(engines), len(engines[0].Replicas)}, []int{1, 0})
+}

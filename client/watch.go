@@ -21,12 +21,30 @@ import (
 // A Table reconnects and keeps the state for you.
 func (c *Client) Watch(ctx context.Context, f Filter) iter.Seq2[Event, error] {
 	return func(yield func(Event, error) bool) {
-		for event, err := range c.watch(ctx, f, *c.preferred.Load()) {
+		for event, err := range c.watch(ctx, watchQuery{filter: f}, *c.preferred.Load()) {
 			if !yield(event.Event, err) {
 				return
 			}
 		}
 	}
+}
+
+// watchQuery says what one connection follows.
+type watchQuery struct {
+	filter Filter
+	choice *engine.Choice
+	lean   bool
+	// orWhole takes the whole namespace from a server that is too old for the rest.
+	orWhole bool
+}
+
+func (c *Client) watchRequest(q watchQuery) request {
+	req := request{method: http.MethodGet, path: c.path("/watch")}
+	if q.choice != nil {
+		req = c.write(http.MethodPost, req.path, q.choice)
+	}
+	req.query = addNonEmpty(q.filter.values(), "lean", flagText(q.lean))
+	return req
 }
 
 type servedEvent struct {
@@ -35,15 +53,19 @@ type servedEvent struct {
 }
 
 // watch streams from the first server that gives an event, trying each once.
-func (c *Client) watch(ctx context.Context, f Filter, first string) iter.Seq2[servedEvent, error] {
+func (c *Client) watch(ctx context.Context, q watchQuery, first string) iter.Seq2[servedEvent, error] {
 	return func(yield func(servedEvent, error) bool) {
 		var failed []reply
 		for _, server := range c.serversFrom(first) {
 			var gotEvent bool
-			err := c.stream(ctx, server, f, func(e Event) bool {
+			handle := func(e Event) bool {
 				gotEvent = true
 				return yield(servedEvent{e, server}, nil)
-			})
+			}
+			err := c.stream(ctx, server, q, handle)
+			if q.orWhole && engine.CodeOf(err) == engine.CodeInvalid {
+				err = c.stream(ctx, server, watchQuery{}, handle)
+			}
 			if err == nil {
 				return
 			}
@@ -61,7 +83,7 @@ func (c *Client) watch(ctx context.Context, f Filter, first string) iter.Seq2[se
 }
 
 // stream returns nil only when handle asked it to stop.
-func (c *Client) stream(ctx context.Context, server string, f Filter, handle func(Event) bool) error {
+func (c *Client) stream(ctx context.Context, server string, q watchQuery, handle func(Event) bool) error {
 	var checking sync.WaitGroup
 	defer checking.Wait()
 	ctx, cancel := context.WithCancelCause(ctx)
@@ -80,7 +102,7 @@ func (c *Client) stream(ctx context.Context, server string, f Filter, handle fun
 	}
 	opening := time.AfterFunc(openTimeout, func() { cancel(timeoutError(openTimeout)) })
 	defer opening.Stop()
-	resp, err := c.send(ctx, server, request{method: http.MethodGet, path: c.path("/watch"), query: f.values()})
+	resp, err := c.send(ctx, server, c.watchRequest(q))
 	if err != nil {
 		return err
 	}

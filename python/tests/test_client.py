@@ -259,3 +259,11 @@ def test_tokens_and_mutual_tls(tmp_path):
             table.wait(timeout=60)
         with pytest.raises(k.Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
             k.Client(registry.url, token=reader, client_cert=own).engines()
+
+
+def test_a_watch_and_a_lookup_can_be_narrow_and_lean(client):
+    Boot(client, "chosen"), Boot(client, "other")
+    snapshot = next(iter(client.watch(engines=["chosen"], lean=True)))
+    assert [(engine.name, engine.replicas) for engine in snapshot.engines] == [("chosen", ())]
+    lean = client.lookup("other", lean=True)
+    assert (lean.engine.hosts, lean.workers) == ((), client.lookup("other").workers)

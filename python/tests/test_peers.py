@@ -326,3 +326,34 @@ await_address(3)
             assert child.line() == str(count)
             if count < 3:
                 Boot(client, "p", count + 1)
+
+
+@pytest.mark.parametrize("added_by", ["the lookup", "a new watch"])
+def test_the_watch_follows_only_the_engines_in_use(monkeypatch, client, proxy, proxied, drops, added_by):
+    if added_by == "a new watch":  # as when a load balancer takes the lookups to another replica
+        monkeypatch.setattr("kvregistry._choice.Choice.watch_id", lambda _: "")
+    p, asker = Boot(client, "p"), Boot(client, "d", role="decode")
+    Boot(client, "unused")
+    with k.PeerCache(proxied, on_drop=drops.put) as peers:
+        table = peers._table
+        table.wait(timeout=60)
+        peers.handshake(producer="p", consumer="d")
+        table.wait(lambda: table.get("p") and table.get("d"), 60)
+        assert [(engine.name, engine.replicas) for engine in table.engines()] == [("d", ()), ("p", ())]
+        assert (proxy.count("/watch"), proxy.count("/handshake")) == (1 if added_by == "the lookup" else 2, 1)
+        asker.stop()
+        eventually(lambda: peers.stats().entries == 0)
+        Boot(client, "p")
+        assert dropped(drops) == (p.id, "superseded")
+        peers.table.wait(timeout=60)
+        assert peers.table.get("unused").replicas
+
+
+def test_a_restart_between_a_lookup_and_its_watch_is_not_missed(client, proxy, proxied, drops):
+    p = Boot(client, "p")
+    with proxy.hold_requests("/watch") as gate, k.PeerCache(proxied, on_drop=drops.put, silence=120) as peers:
+        gate.await_catch()
+        peers.lookup("p")
+        Boot(client, "p")
+        gate.open()
+        assert dropped(drops) == (p.id, "superseded")

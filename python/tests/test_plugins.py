@@ -11,6 +11,7 @@ import pytest
 
 import kvregistry
 from kvregistry import HostPort, Invalid, Rank, plugins
+from kvregistry._choice import Neighbours
 from kvregistry.plugins import hooks, settings
 from kvregistry.plugins.peers import PeerRefused, Peers
 from kvregistry.plugins.publisher import Publisher
@@ -222,7 +223,7 @@ def test_with_the_registry_away_the_cache_answers_and_only_unique_keys_stay_refu
 
 def test_only_the_last_ended_keys_are_remembered(client):
     gone = []
-    watch = PeerWatch(client, "engine_id", gone.append, lambda: None, remember=2)
+    watch = PeerWatch(client, "engine_id", Neighbours("own", "prefill", 64), gone.append, lambda: None, remember=2)
     try:
         watch.table.wait(timeout=60)
         keys = [Boot(client, "p").engine_id() for _ in range(5)]
@@ -230,3 +231,25 @@ def test_only_the_last_ended_keys_are_remembered(client):
         assert [key for key in keys if watch.ended(key)] == keys[2:4]
     finally:
         watch.close()
+
+
+def test_in_a_large_fleet_a_worker_follows_a_few_peers_and_those_that_it_meets(client, connector):
+    fleet = {f"p-{i}": Boot(client, f"p-{i}") for i in range(100)}
+    unlike = Boot(client, "unlike", model="other")
+    d = connector(client, connect_ahead=0)
+    watch = d.peers.watch
+    assert len(watch.table.ready("prefill", "m")) == 64
+    with pytest.raises(PeerRefused, match="incompatible"):
+        d.peers.check(unlike.engine_id())
+
+    stranger = next(boot for name, boot in fleet.items() if watch.table.get(name) is None)
+    assert d.peers.fetch(stranger.engine_id()).engine.boot_id == stranger.id
+    eventually(lambda: watch.table.choice.covers(stranger.name) and watch.table.choice.watch_id())
+    d.sees(stranger.engine_id())
+    stranger.stop("crashed")
+    assert eventually(lambda: d.dropped)[0].key == stranger.engine_id()
+    # Its key may have passed to an engine that the watch leaves out, so only the side channel can tell.
+    d.peers.check(stranger.engine_id())
+
+    fleet[watch.table.ready("prefill", "m")[0].name].stop()
+    d.sees(Boot(client, "new").engine_id())

@@ -16,9 +16,12 @@ from .replies import Event, Listing
 class Watch:
     """The events of one connection to one replica. Iterate once; close() ends it from any thread."""
 
-    def __init__(self, transport: Transport, target: str, timeout: float, silence: float) -> None:
+    def __init__(
+        self, transport: Transport, target: str, timeout: float, silence: float, body: bytes | None = None
+    ) -> None:
         self._transport = transport
         self._target = target
+        self._body = body
         self._timeout = timeout
         self._silence = silence
         self._socket: DeadlineSocket | None = None
@@ -35,7 +38,9 @@ class Watch:
                 if self._closed:
                     return
                 headers = {"Accept": "text/event-stream"}
-                with self._transport.send(server, sock, "GET", self._target, None, headers) as response:
+                with self._transport.send(
+                    server, sock, "POST" if self._body else "GET", self._target, self._body, headers
+                ) as response:
                     if response.status != 200:
                         interpret(response, read_body(response))
                     for event in self._events(sock, response):

@@ -30,6 +30,8 @@ class Reply:
     etag: str
     settled: bool
     stale: bool
+    watched: bool
+    """Whether the watch that the request named now follows its engines."""
 
 
 class Server:
@@ -280,7 +282,9 @@ def interpret(response: http.client.HTTPResponse, content: bytes) -> Reply:
     settled = not stale and response.getheader("Kvregistry-Settled") != "false"
     if response.status in (200, 204):
         data = json.loads(content) if response.status == 200 else None
-        return Reply(data, response.getheader("ETag", ""), settled, stale)
+        return Reply(
+            data, response.getheader("ETag", ""), settled, stale, response.getheader("Kvregistry-Watched") == "true"
+        )
     if response.status == 304:
         error: RegistryError = NotModified("the reply has not changed")
     else:

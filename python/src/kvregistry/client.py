@@ -145,15 +145,17 @@ class Client:
         wait: float = 0,
         etag: str | None = None,
         consistency: str | None = None,
+        lean: bool = False,
+        _watch: str = "",
     ) -> Lookup:
         """Returns an engine's workers, filtered by any axes given.
 
         boot_id and version pin the engine. wait blocks for up to 60 s while it is unknown, down or incomplete. With
-        etag, an unchanged reply raises NotModified.
+        etag, an unchanged reply raises NotModified. lean leaves the engine's replicas and hosts empty.
         """
         query = {"dp": dp, "pp": pp, "tp": tp, "pcp": pcp}
-        pins = {"boot_id": boot_id, "version": version, "consistency": consistency}
-        return self._look_up(Lookup, f"{self._engine(name)}/workers", query | pins, wait, etag)
+        pins = {"boot_id": boot_id, "version": version, "consistency": consistency, "lean": _flag(lean)}
+        return self._look_up(Lookup, f"{self._engine(name)}/workers", query | pins, wait, etag, _watch)
 
     def handshake(
         self,
@@ -171,6 +173,8 @@ class Client:
         wait: float = 0,
         etag: str | None = None,
         consistency: str | None = None,
+        lean: bool = False,
+        _watch: str = "",
     ) -> Handshake:
         """Returns the peer workers that the asker's rank (pp, tp, pcp) is linked to.
 
@@ -187,8 +191,8 @@ class Client:
             "consumer_dp" if asker == "producer" else "producer_dp": peer_dp,
             "peer_engine_id": peer_engine_id,
         }
-        pins = {"boot_id": boot_id, "version": version, "consistency": consistency}
-        return self._look_up(Handshake, f"{self._root}/handshake", query | pins, wait, etag)
+        pins = {"boot_id": boot_id, "version": version, "consistency": consistency, "lean": _flag(lean)}
+        return self._look_up(Handshake, f"{self._root}/handshake", query | pins, wait, etag, _watch)
 
     def ranks(self, name: str) -> tuple[RankStatus, ...]:
         """Returns the ranks that are present, in any state of the engine."""
@@ -259,11 +263,21 @@ class Client:
         model: str | None = None,
         revision: str | None = None,
         labels: Mapping[str, str] | None = None,
+        engines: Iterable[str] | None = None,
+        lean: bool = False,
         silence: float = 12.0,
     ) -> Watch:
-        """Returns one connection's events. A replica sends one at least every 5 s. Table also reconnects."""
-        target = _target(f"{self._root}/watch", _selector(role, model, revision, labels))
-        return Watch(self._transport, target, self.timeout, _check_seconds("silence", silence))
+        """Returns one connection's events. A replica sends one at least every 5 s. Table also reconnects.
+
+        engines are the only names to follow, in place of the filters. lean leaves missing, replicas and hosts empty.
+        """
+        choice = None if engines is None else {"engines": [engines] if isinstance(engines, str) else list(engines)}
+        return self._watch(_selector(role, model, revision, labels), choice, lean, silence)
+
+    def _watch(self, query: Mapping[str, Any], choice: Mapping[str, Any] | None, lean: bool, silence: float) -> Watch:
+        target = _target(f"{self._root}/watch", {**query, "lean": _flag(lean)})
+        body = None if choice is None else encode(choice)
+        return Watch(self._transport, target, self.timeout, _check_seconds("silence", silence), body)
 
     def targets(
         self,
@@ -304,7 +318,9 @@ class Client:
     def _lease(self, lease: str) -> str:
         return f"{self._root}/leases/{quote(lease, safe='')}"
 
-    def _look_up(self, cls: type[L], path: str, query: Mapping[str, Any], wait: float, etag: str | None) -> L:
+    def _look_up(
+        self, cls: type[L], path: str, query: Mapping[str, Any], wait: float, etag: str | None, watch: str
+    ) -> L:
         if not 0 <= wait <= 60:
             raise Invalid(f"wait is {wait}: want 0 to 60 seconds")
         while True:
@@ -313,9 +329,11 @@ class Client:
                 return self._transport.call(
                     "GET",
                     _target(path, {**query, "wait": f"{math.ceil(wait * 1000)}ms" if wait else None}),
-                    lambda r: dataclasses.replace(decode(cls, r.data), etag=r.etag, settled=r.settled, stale=r.stale),
+                    lambda r: dataclasses.replace(
+                        decode(cls, r.data), etag=r.etag, settled=r.settled, stale=r.stale, _watched=r.watched
+                    ),
                     self.timeout + wait,
-                    headers=_given({"If-None-Match": etag}),
+                    headers=_given({"If-None-Match": etag, "Kvregistry-Watch": watch or None}),
                 )
             except Unavailable:
                 lasted = time.monotonic() - began
@@ -359,6 +377,11 @@ def _nothing(reply: Reply) -> None:
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
+
+
+def _flag(value: bool) -> str | None:
+    """Leaves out a flag that is not set, as an older server may not know it."""
+    return "true" if value else None
 
 
 def _target(path: str, query: Mapping[str, Any]) -> str:

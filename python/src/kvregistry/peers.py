@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from . import _fork
+from ._cache_table import CacheTable
+from ._choice import Neighbours
 from ._fleet import Change, end_of, ended_for_good, may_be_data_loss
 from .client import Client
 from .engine import Rank, Summary, Worker
@@ -63,33 +65,11 @@ class _Fetch:
     """The names that changed while a request was in flight."""
 
     names: set[str] = field(default_factory=set)
+    ended: set[str] = field(default_factory=set)
     everything: bool = False
 
     def changed(self, name: str) -> bool:
         return self.everything or name in self.names
-
-
-class _CacheTable(Table):
-    """A table that changes under its cache's lock, so that a boot that has left the table is never a hit."""
-
-    def __init__(
-        self, client: Client, silence: float, cache: "PeerCache", on_change: Callable[[Change], object] | None
-    ) -> None:
-        self._cache = cache
-        self._drops: list[_Peer] = []
-        super().__init__(client, on_change=on_change, silence=silence)
-
-    def _apply(self, event: Event) -> list[Change]:
-        with self._cache._lock:
-            changes = super()._apply(event)
-            self._drops = self._cache._invalidate(event, changes)
-        return changes
-
-    def _after_event(self, event: Event | None, changes: list[Change]) -> None:
-        drops, self._drops = self._drops, []
-        self._cache._call_on_drop(drops)
-        super()._after_event(event, changes)
-        self._cache._confirm_all(event)
 
 
 class PeerCache:
@@ -97,7 +77,10 @@ class PeerCache:
 
     on_drop is called once for each peer that leaves the cache, after its last holder has let go. It runs on the
     watch's thread or on the caller's, with no lock held, and the lookup that fetches a successor waits for it.
-    close() does not call it. on_change is the table's. A forked child starts empty.
+    close() does not call it. A forked child starts empty.
+
+    The watch follows only the engines that the cache has replies from or for. Reading table, or giving on_change,
+    which is the table's, makes it follow the whole namespace.
     """
 
     def __init__(
@@ -109,6 +92,7 @@ class PeerCache:
         on_drop: Callable[[Drop], object] | None = None,
         on_change: Callable[[Change], object] | None = None,
         silence: float = 12.0,
+        _neighbours: Neighbours | None = None,
     ) -> None:
         if max_entries < 1 or max_bytes < 1:
             raise Invalid(f"max_entries is {max_entries} and max_bytes is {max_bytes}: want at least 1 of each")
@@ -118,9 +102,15 @@ class PeerCache:
         self._on_drop = on_drop
         self._closed = False
         self._after_fork()
-        with self._lock:  # keeps the watch's thread out until table is set
-            self.table: Table = _CacheTable(client, silence, self, on_change)
+        with self._lock:  # keeps the watch's thread out until the table is set
+            self._table = CacheTable(client, silence, self, on_change, _neighbours)
         _fork.track(self)
+
+    @property
+    def table(self) -> Table:
+        """The namespace's engines. A boot that has left it is never a hit."""
+        self._table.widen()
+        return self._table
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
@@ -144,7 +134,7 @@ class PeerCache:
             for peer in list(self._peers.values()):
                 self._remove(peer, "closed")
             self._dropping.clear()
-        self.table.close()
+        self._table.close()
 
     def stats(self) -> CacheStats:
         with self._lock:
@@ -161,14 +151,15 @@ class PeerCache:
         boot_id: str | None = None,
         version: str | None = None,
         wait: float = 0,
+        lean: bool = False,
     ) -> Lookup:
         """Caches Client.lookup. The reply's engine is as it was when fetched; table has its present state."""
-        key = (None, name, dp, pp, tp, pcp, boot_id, version)
+        key = (None, name, dp, pp, tp, pcp, boot_id, version, lean)
         return self._hit(key) or self._fetch(
             key,
             wait,
-            lambda left: self._client.lookup(
-                name, dp=dp, pp=pp, tp=tp, pcp=pcp, boot_id=boot_id, version=version, wait=left
+            lambda left, watch: self._client.lookup(
+                name, dp=dp, pp=pp, tp=tp, pcp=pcp, boot_id=boot_id, version=version, wait=left, lean=lean, _watch=watch
             ),
         )
 
@@ -186,18 +177,19 @@ class PeerCache:
         boot_id: str | None = None,
         version: str | None = None,
         wait: float = 0,
+        lean: bool = False,
         fetch: bool = True,
     ) -> Handshake:
         """Caches Client.handshake. With fetch false it never blocks, and a miss raises NotFound."""
         own, other = (producer, consumer) if asker == "producer" else (consumer, producer)
-        key = (own, other, asker, pp, tp, pcp, peer_dp, peer_engine_id, boot_id, version)
+        key = (own, other, asker, pp, tp, pcp, peer_dp, peer_engine_id, boot_id, version, lean)
         hit: Handshake | None = self._hit(key)
         if hit is None and not fetch:
             raise NotFound("the handshake is not in this cache")
         return hit or self._fetch(
             key,
             wait,
-            lambda left: self._client.handshake(
+            lambda left, watch: self._client.handshake(
                 producer=producer,
                 consumer=consumer,
                 asker=asker,
@@ -209,6 +201,8 @@ class PeerCache:
                 boot_id=boot_id,
                 version=version,
                 wait=left,
+                lean=lean,
+                _watch=watch,
             ),
         )
 
@@ -255,7 +249,7 @@ class PeerCache:
         what = f"boot {engine.boot_id} of {engine.name}"
         if now is None:
             down = Down(f"{what} has ended")
-            down.reason = self.table._fleet.reasons.get((engine.name, engine.boot_id), "expired")
+            down.reason = self._table._fleet.reasons.get((engine.name, engine.boot_id), "expired")
             return down
         if now.boot_id != engine.boot_id:
             superseded = Superseded(f"{what} was replaced by {now.boot_id}")
@@ -275,19 +269,23 @@ class PeerCache:
             self._peers.move_to_end(found[1].engine.name)
             return found[0]
 
-    def _fetch(self, key: tuple[Any, ...], wait: float, ask: Callable[[float], L]) -> L:
+    def _fetch(self, key: tuple[Any, ...], wait: float, ask: Callable[[float, str], L]) -> L:
         if self._closed:
             raise RuntimeError("the peer cache is closed")
-        self.table._ensure_watching()
+        self._table._ensure_watching()
         deadline = time.monotonic() + wait
         for _ in range(_FETCH_ATTEMPTS):
             fetch = _Fetch()
             with self._lock:
                 self._fetches.add(fetch)
+                watch = self._table.choice.watch_id()
             try:
-                reply = ask(wait)
+                reply = ask(wait, watch)
                 with self._lock:
                     drops = self._store(key, reply, fetch)
+                    if drops is not None:
+                        names = [reply.engine.name, key[0] or reply.engine.name]
+                        self._table.choice.add(names, watch if reply._watched else "", self._table.needed())
             finally:
                 with self._lock:
                     self._fetches.discard(fetch)
@@ -305,14 +303,18 @@ class PeerCache:
         engine = reply.engine
         peer, watched = self._peers.get(engine.name), self._watched(engine.name)
         known = peer.engine if peer else watched
-        if key[0] in fetch.names and key[0] != engine.name:
+        if key[0] in fetch.ended and key[0] != engine.name:
             return None
         if known is None or not _same(known, engine):
             # Versions have no order, so only a request sent after the last change is sure to be newer.
             if fetch.changed(engine.name):
                 return None
-            latest = known or self.table._fleet.known(engine.name)
-            newer = engine.generation > latest.generation if latest else not self.table._synced
+            latest = known or self._table._fleet.known(engine.name)
+            # A stale replica may be behind the watch's, which either lacks this engine or has not been asked about it.
+            doubtful = (self._table._fleet.settled and self._table.error is None) or (
+                self._table._synced and self._table.choice.covers(engine.name)
+            )
+            newer = engine.generation > latest.generation if latest else not doubtful
             if (reply.stale and not newer) or (not reply.settled and latest and may_be_data_loss(latest, engine)):
                 raise Unavailable(f"the replica that answered is behind on {engine.name}")
 
@@ -390,14 +392,22 @@ class PeerCache:
         for peer in pending:
             peer.drop_done.wait(self._client.timeout)
 
+    def _names(self) -> set[str]:
+        """Returns the peers, and the engines for which a handshake is cached."""
+        return {*self._peers, *(key[0] for key in self._replies if key[0])}
+
     def _watched(self, name: str) -> Summary | None:
-        return self.table._fleet.engines.get(name)
+        return self._table._fleet.engines.get(name)
 
     def _invalidate(self, event: Event, changes: list[Change]) -> list[_Peer]:
         names = {engine.name for engine in event.engines} | {change.engine.name for change in changes}
+        chosen = self._table.choice.names
         for fetch in self._fetches:
             fetch.names |= names
-            fetch.everything |= event.kind == "snapshot"
+            fetch.ended |= {change.engine.name for change in changes if change.engine.state == "down"}
+            if event.kind == "snapshot":
+                fetch.names |= chosen or set()
+                fetch.everything |= chosen is None
         drops = [peer for change in changes for peer in self._apply(change.engine)]
         for peer in list(self._unconfirmed):
             watched = self._watched(peer.engine.name)

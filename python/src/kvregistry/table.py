@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from . import _fork, legs, pooling
 from ._backoff import Backoff
 from ._fleet import Change, Fleet
+from ._stream import Watch
 from .client import Client
 from .engine import Summary
 from .errors import Forbidden, Invalid, NotFound, RegistryError, Unauthenticated, Unavailable
@@ -37,10 +38,11 @@ class _WatchedTable:
         silence: float,
     ) -> None:
         self._client = client
-        self._open = functools.partial(
+        self._filtered = functools.partial(
             client.watch, role=role, model=model, revision=revision, labels=dict(labels or {}), silence=silence
         )
-        self._watch = self._open()
+        self._watch = self._filtered()
+        self._reopening = False
         self._fleet = Fleet()
         self._changed = threading.Condition()
         self._stop = threading.Event()
@@ -146,6 +148,15 @@ class _WatchedTable:
             return Unavailable(f"no watch after {timeout:g} s: {self._error or 'no answer'}")
         return TimeoutError(f"the table did not meet the condition in {timeout:g} s")
 
+    def _open(self) -> Watch:
+        return self._filtered()
+
+    def _reopen(self) -> None:
+        """Ends this connection for a new one at once. That is no failure, as the snapshot tells what was missed."""
+        with self._changed:
+            self._reopening = True
+            self._watch.close()
+
     def _apply(self, event: Event) -> list[Change]:
         return self._fleet.apply(event)
 
@@ -173,24 +184,28 @@ class _WatchedTable:
             with self._changed:
                 if self._stop.is_set():
                     return
-                self._watch = self._open()
+                self._reopening, self._watch = False, self._open()
             began = time.monotonic()
             retry_after = 0.0
             try:
                 self._consume()
             except Exception as error:
                 retry_after = self._record_failure(error).retry_after
+            if self._reopening:
+                continue
             # A stream that breaks right after its snapshot must not be reopened at full speed.
             if time.monotonic() - began > 5:
                 backoff.reset()
             self._stop.wait(max(backoff.next(2.0), retry_after))
 
     def _consume(self) -> None:
-        """Follows one connection. It returns when the table is closed, or another replica is settled."""
+        """Follows one connection. It returns when the table is closed or reopens, or another replica is settled."""
         probed = -_PROBE_INTERVAL
         with contextlib.closing(self._watch.__iter__()) as events:
             for event in events:
                 with self._changed:
+                    if self._reopening:
+                        return
                     changes = self._apply(event)
                     self._synced, self._error = True, None
                     self._changed.notify_all()

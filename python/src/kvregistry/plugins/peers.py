@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
+from .._choice import Neighbours
 from .._fleet import ended_for_good
 from ..client import Client
 from ..engine import Rank, Spec, Summary
@@ -29,6 +30,7 @@ _log = logging.getLogger("kvregistry")
 # A connector may have one handshake thread for all peers, so a registry that hangs must not hold it for long.
 _TIMEOUT = 2.0
 _ASK_AGAIN_SECONDS = 5.0
+_LEAST_NEIGHBOURS = 64
 _MAX_NOTES = 4096
 _FIRST_RANK = Rank()
 
@@ -76,8 +78,8 @@ class Peers:
 
     spec is this engine's, and lets incompatible peers be refused before its own registration has arrived.
     unique_keys says that no later boot has the same key. Other keys are refused as dead only while the watch is
-    current, since a successor that it has not seen may have them. Both callbacks can run before this returns.
-    ready_only puts connecting off until both engines are ready.
+    current and follows every peer, since a successor that it has not seen may have them.
+    ready_only puts connecting off until both engines are ready. Both callbacks can run before this returns.
     """
 
     def __init__(
@@ -105,7 +107,9 @@ class Peers:
         self._asked: dict[Hashable, float] = {}
         self._warned: dict[str, str] = {}
         self._ahead = Ahead(self._wanted, settings.connect_ahead, settings.connect_concurrency)
-        self.watch = PeerWatch(self._client, by, self._gone, self._ahead.refresh)
+        self._role = "prefill" if side == "consumer" else "decode"
+        neighbours = Neighbours(settings.name, self._role, max(settings.connect_ahead, _LEAST_NEIGHBOURS))
+        self.watch = PeerWatch(self._client, by, neighbours, self._gone, self._ahead.refresh)
         self._ahead.start()
 
     def close(self) -> None:
@@ -121,7 +125,7 @@ class Peers:
         target = self.watch.find(key)
         if target is not None:
             self._refuse(key, self._incompatibility(target.engine))
-        elif self._unique_keys or self.watch.table.settled:
+        elif self._unique_keys or (self.watch.table.settled and self.watch.sees_all):
             self._refuse(key, self.watch.ended(key))
 
     def get(self, key: str, dp: int | None = None) -> Peer | None:
@@ -242,6 +246,7 @@ class Peers:
                 self._client.handshake(producer=producer, consumer=consumer, asker=self._side, peer_engine_id=key)
             return None
         engine = engines[-1]
+        self.watch.table.follow(engine.name)
         if engine.state == "down":
             if ended_for_good(engine):
                 self.watch.note_ended(key, engine.name, describe_end(engine, engine.reason))
@@ -268,11 +273,12 @@ class Peers:
             pcp=self._rank.pcp,
             peer_dp=dp,
             boot_id=engine.boot_id,
+            lean=True,
             fetch=fetch,
         )
         if fetch:
             self.watch.learn(reply.engine, reply.workers)
-        return Peer(key, reply.engine, dp, reply.workers)
+        return Peer(key, engine if engine.version == reply.engine.version else reply.engine, dp, reply.workers)
 
     def _prefetch(self, key: str, dp: int | None) -> None:
         with contextlib.suppress(PeerRefused):
@@ -282,11 +288,10 @@ class Peers:
         own = self._registered()
         if own is None:  # The registry plans a handshake from both specs.
             return {}
-        role = "prefill" if self._side == "consumer" else "decode"
         jobs: dict[Hashable, Job] = {}
         for key, target in self.watch.targets().items():
             engine = target.engine
-            if engine.role not in (role, "both") or engine.name == self._settings.name or engine.workerless:
+            if engine.role not in (self._role, "both") or engine.name == self._settings.name or engine.workerless:
                 continue
             # Routers hear of readiness when we do, so the handshake is ahead only if it begins while the peer starts.
             if engine.state != "ready" and (engine.state != "unready" or engine.reason not in ("", "starting")):

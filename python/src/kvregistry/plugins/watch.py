@@ -1,4 +1,4 @@
-"""Follows the fleet for one worker, and knows its peers by the keys that its connector uses.
+"""Follows one worker's peers, and knows them by the keys that its connector uses.
 
 This is the only place where a plug-in opens a watch.
 """
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from .._choice import Neighbours
 from .._fleet import Change, ended_for_good
 from ..client import Client
 from ..engine import Replica, Summary, Worker
@@ -48,6 +49,8 @@ def address(host: str, port: int) -> str:
 class PeerWatch:
     """Maps keys to live boots, and remembers the last keys whose boots have ended. No method uses the network.
 
+    It follows the neighbours, the engines that its cache has looked up, and those given to table.follow().
+
     on_gone is called when a key stops naming the boot and memory that it named, before the key names another.
     on_change is called after each change. Both run with no lock held, except the one that keeps them in order.
     """
@@ -56,11 +59,15 @@ class PeerWatch:
         self,
         client: Client,
         by: str,
+        neighbours: Neighbours,
         on_gone: Callable[[Gone], object],
         on_change: Callable[[], object],
         remember: int = 4096,
     ) -> None:
         self._by = by
+        self._most = neighbours.count
+        self.sees_all = True
+        """False once the namespace may have peers that the watch leaves out."""
         self._on_gone = on_gone
         self._on_change = on_change
         self._remember = remember
@@ -70,8 +77,8 @@ class PeerWatch:
         self._ended: OrderedDict[str, tuple[str, str]] = OrderedDict()  # the engine's name, and why
         self._expired: OrderedDict[str, tuple[Summary, set[str]]] = OrderedDict()
         with self._writing:  # keeps the watch's thread out until cache is set
-            self.cache = PeerCache(client, on_change=self._changed)
-            self.table = self.cache.table
+            self.cache = PeerCache(client, on_change=self._changed, _neighbours=neighbours)
+            self.table = self.cache._table
 
     def close(self) -> None:
         self.cache.close()
@@ -113,6 +120,7 @@ class PeerWatch:
     def _changed(self, change: Change) -> None:
         engine = change.engine
         with self._writing:
+            self.sees_all &= len(self.table._fleet.engines) + (engine.state == "down") < self._most
             if engine.state == "down":
                 keys = self._release(engine, engine.reason)
                 if not ended_for_good(engine):
