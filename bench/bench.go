@@ -28,6 +28,7 @@ type bench struct {
 	began             time.Time
 	load, etcdVersion string
 	rows              []row
+	inHeadline        bool
 	bars              []bar
 	small, big        *fleet
 }

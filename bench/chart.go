@@ -5,15 +5,15 @@ import (
 	"html"
 )
 
-// bar is one contender's rate, in a group of one reply size.
+// bar is one contender's rate, in the group of its workload.
 type bar struct {
 	group, label string
 	rate, cpu    float64
 	ours         bool
 }
 
-func (b *bench) plot(group, label string, c *contender, ours bool) {
-	b.bars = append(b.bars, bar{group, label, c.rate(), c.cpuEach(), ours})
+func (b *bench) plot(group string, ours, theirs *contender) {
+	b.bars = append(b.bars, bar{group, "kvregistry", ours.rate(), ours.cpuEach(), true}, bar{group, theirs.name, theirs.rate(), theirs.cpuEach(), false})
 }
 
 // chart paints its own background, so it can be read whether or not the page's
@@ -21,7 +21,7 @@ func (b *bench) plot(group, label string, c *contender, ours bool) {
 func chart(bars []bar) []byte {
 	const (
 		width, margin = 760, 20
-		left, longest = 235, 330
+		left, longest = 140, 420
 		pitch         = 26
 	)
 	var fastest float64
@@ -54,7 +54,7 @@ text { font: 14px system-ui, sans-serif; fill: #1f2328 } .head { font-weight: 60
 }
 </style>
 <rect width="100%%" height="100%%" rx="6" class="page"/>
-<text x="%[3]d" y="30" class="head">Fresh lookups a second, of one hot key</text>
+<text x="%[3]d" y="30" class="head">Fresh lookups a second</text>
 <text x="%[3]d" y="50" class="faint">Longer is better. CPU is the servers' time for one request, etcd's included.</text>
 %[4]s</svg>
 `, width, y+margin+4, margin, body)

@@ -2,36 +2,76 @@ package main
 
 import (
 	"context"
+	"crypto/x509"
 	"fmt"
+	"path/filepath"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/client/pkg/v3/transport"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
 	"google.golang.org/grpc"
 
 	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 )
 
-// etcd is one member as a process, with fsync on and room for the big fleet.
+// setup is one way to run a replica and its etcd.
+type setup struct {
+	name    string
+	members int
+	// secure puts TLS on every connection to the replica, and on every client's to etcd.
+	secure bool
+}
+
+var (
+	oneMember  = setup{name: "replica", members: 1}
+	production = setup{name: "replica on 3 members with TLS", members: 3, secure: true}
+)
+
+// onEachSetup runs a measure on the simplest setup, and on one as in production.
+func (b *bench) onEachSetup(measure func(setup)) {
+	for _, s := range []setup{oneMember, production} {
+		mark := len(b.cleanups)
+		measure(s)
+		b.cleanUpTo(mark)
+	}
+}
+
+// etcd is a cluster of processes, with fsync on and room for the big fleet.
 type etcd struct {
-	pid
-	address string
-	client  *clientv3.Client
-	config  clientv3.Config
+	pids      []pid
+	addresses []string
+	// certificate is set if it has TLS. It is its own authority.
+	certificate transport.TLSInfo
+	// client and config are of the leader, which is the quickest member to read from.
+	client *clientv3.Client
+	config clientv3.Config
 }
 
 // etcdGetter is a linearizable Get on a connection of its own.
 type etcdGetter func(key string) ([]byte, error)
 
-func (b *bench) startEtcd(ctx context.Context) *etcd {
+func (b *bench) startEtcd(ctx context.Context, s setup) *etcd {
 	must(testkit.EtcdBinary()) // Built here, under no deadline.
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	cluster := must(testcluster.Start(ctx, testcluster.Options{Members: 1, Direct: true, Flags: []string{"--quota-backend-bytes", fmt.Sprint(int64(8) << 30)}}))
+	e, scheme := &etcd{}, ""
+	options := testcluster.Options{Members: s.members, Direct: true, Flags: []string{"--quota-backend-bytes", fmt.Sprint(int64(8) << 30)}}
+	if s.secure {
+		e.certificate = must(transport.SelfCert(zap.NewNop(), filepath.Join(b.scratch, "tls"), []string{"127.0.0.1:0"}, 1, x509.ExtKeyUsageClientAuth))
+		options.TLS, scheme = unverified, secureScheme
+		options.Flags = append(options.Flags, "--cert-file", e.certificate.CertFile, "--key-file", e.certificate.KeyFile)
+	}
+	cluster := must(testcluster.Start(ctx, options))
 	b.atEnd(cluster.Close)
-	m := cluster.Members[0]
-	b.etcdVersion = must(m.Client.Status(ctx, m.Addr)).Version
-	return &etcd{pid(m.Cmd.Process.Pid), m.Addr, m.Client, cluster.ClientConfig(m)}
+	for _, m := range cluster.Members {
+		e.pids, e.addresses = append(e.pids, pid(m.Cmd.Process.Pid)), append(e.addresses, scheme+m.Addr)
+	}
+	leader := must(cluster.Leader(ctx))
+	b.etcdVersion = must(leader.Client.Status(ctx, leader.Addr)).Version
+	e.client, e.config = leader.Client, cluster.ClientConfig(leader)
+	return e
 }
 
 func (e *etcd) put(ctx context.Context, key string, value []byte) error {
@@ -52,10 +92,12 @@ func (e *etcd) putAll(ctx context.Context, values map[string][]byte) error {
 // traffic is by etcd's own count: the requests other than renewals and watches,
 // and the bytes of all gRPC messages, in and out.
 func (e *etcd) traffic() (requests, bytes float64) {
-	s := scrapeOf(e.address)
-	requests = s.sum("grpc_server_started_total", `grpc_type="unary"`) + s.sum("grpc_server_started_total", `grpc_service="etcdserverpb.KV",grpc_type="server_stream"`)
-	bytes = s.sum("etcd_network_client_grpc_received_bytes_total", "") + s.sum("etcd_network_client_grpc_sent_bytes_total", "")
-	check(s.err)
+	for _, address := range e.addresses {
+		s := scrapeOf(address)
+		requests += s.sum("grpc_server_started_total", `grpc_type="unary"`) + s.sum("grpc_server_started_total", `grpc_service="etcdserverpb.KV",grpc_type="server_stream"`)
+		bytes += s.sum("etcd_network_client_grpc_received_bytes_total", "") + s.sum("etcd_network_client_grpc_sent_bytes_total", "")
+		check(s.err)
+	}
 	return requests, bytes
 }
 
@@ -83,7 +125,7 @@ func (b *bench) etcdGetter(ctx context.Context, e *etcd) etcdGetter {
 
 // etcdContender reads etcd directly, on -connections connections.
 func (b *bench) etcdContender(ctx context.Context, e *etcd, call func(etcdGetter) error) *contender {
-	c := &contender{name: "etcd gRPC Get", servers: []pid{e.pid}, etcd: e}
+	c := &contender{name: "etcd gRPC Get", servers: e.pids, etcd: e}
 	for range b.connections {
 		get := b.etcdGetter(ctx, e)
 		c.callers = append(c.callers, func() error { return call(get) })

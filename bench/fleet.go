@@ -146,7 +146,7 @@ func (f *fleet) run(ctx context.Context) bool {
 func (f *fleet) timeStart(ctx context.Context) {
 	templates := shape{leasePerWorker: f.leasePerWorker, ttl: engine.DefaultTTL}.templates(f.secret)
 	f.profiled(ctx, f.name+" start", f.replica, func() {
-		before, began := cpuSeconds(f.replica.pid, f.replica.etcd.pid), time.Now()
+		before, began := cpuSeconds(f.replica.pid, f.replica.etcd.pids[0]), time.Now()
 		f.processes.start(f.engines, templates)
 		for ready := false; !ready; {
 			retry.Sleep(ctx, 20*time.Millisecond)
@@ -163,21 +163,21 @@ func (f *fleet) timeStart(ctx context.Context) {
 			ready = waiting <= 0 && f.replica.status().Engines[engine.Ready] == f.engines
 		}
 		f.ready = time.Since(began).Seconds()
-		f.startCPU = cpuSeconds(f.replica.pid, f.replica.etcd.pid) - before
+		f.startCPU = cpuSeconds(f.replica.pid, f.replica.etcd.pids[0]) - before
 	})
 }
 
 // measureRenewals finds the cost of a renewal, in one interval without lookups.
 func (f *fleet) measureRenewals(ctx context.Context) {
 	f.progress.at("renewals alone")
-	inReplica, inEtcd := cpuSeconds(f.replica.pid), cpuSeconds(f.replica.etcd.pid)
+	inReplica, inEtcd := cpuSeconds(f.replica.pid), cpuSeconds(f.replica.etcd.pids[0])
 	began, before := time.Now(), f.processes.renewals.Load()
 	retry.Sleep(ctx, renewalInterval)
 	check(ctx.Err())
 	renewals := float64(f.processes.renewals.Load() - before)
 	f.renewalRate = renewals / time.Since(began).Seconds()
 	f.renewalCPU = (cpuSeconds(f.replica.pid) - inReplica) / renewals
-	f.etcdCPU = (cpuSeconds(f.replica.etcd.pid) - inEtcd) / renewals
+	f.etcdCPU = (cpuSeconds(f.replica.etcd.pids[0]) - inEtcd) / renewals
 }
 
 // lookUp lets a lookup be refused only where a lease has lapsed, which the table then shows.
@@ -215,8 +215,8 @@ func (f *fleet) holdUnderLookups(ctx context.Context) {
 		failf("every lookup was %w", errShed)
 	}
 	f.held, f.steady = time.Since(began), median(sizes[len(sizes)/2:])
-	f.cache, f.etcdRSS = float64(f.replica.status().Cache.Bytes), f.replica.etcd.rss()
-	f.etcdSize = must(metric(f.replica.etcd.address, "etcd_mvcc_db_total_size_in_bytes"))
+	f.cache, f.etcdRSS = float64(f.replica.status().Cache.Bytes), f.replica.etcd.pids[0].rss()
+	f.etcdSize = must(metric(f.replica.etcd.addresses[0], "etcd_mvcc_db_total_size_in_bytes"))
 }
 
 // timeNewReplicas times new replicas, from exec to a first lookup, while the fleet renews.

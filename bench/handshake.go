@@ -25,8 +25,8 @@ func (b *bench) addConsumer(ctx context.Context, r *registry) {
 	check(t.register(ctx, b.connect(r.address), boot{engine: consumerNumber}))
 }
 
-func (r *registry) handshake(producer boot) []byte {
-	return r.get("/handshake?producer_dp=0&producer=" + producer.name() + "&consumer=" + boot{engine: consumerNumber}.name())
+func (r *registry) handshake(producer boot, more string) []byte {
+	return r.get("/handshake?producer_dp=0&producer=" + producer.name() + "&consumer=" + boot{engine: consumerNumber}.name() + more)
 }
 
 // stopwatch collects the seconds that some calls took, but not those that were shed.
@@ -52,7 +52,10 @@ type handshakeTimer struct {
 func coldHandshakes(ctx context.Context, b *bench) {
 	embedded, replica := b.startRegistry(ctx, nil), b.startReplica(ctx)
 	name, perRank, producer := b.perRankBaseline(ctx, replica.etcd)
-	timers := []*handshakeTimer{{registry: embedded, label: "embedded etcd"}, {registry: replica, label: "replica"}}
+	timers := []*handshakeTimer{
+		{registry: embedded, label: "embedded etcd"}, {registry: replica, label: oneMember.name},
+		{registry: b.startRegistry(ctx, b.startEtcd(ctx, production)), label: production.name},
+	}
 	for _, h := range timers {
 		b.addConsumer(ctx, h.registry)
 		h.conn = b.connect(h.address)
@@ -76,10 +79,16 @@ func coldHandshakes(ctx context.Context, b *bench) {
 		}
 		for i, times := range []stopwatch{h.cold, h.warm} {
 			ratio := median(baseline) / median(times)
-			b.report(row{
+			r := row{
 				what: fmt.Sprintf("Cold handshake, TP%d, %s, LRU %s", producerRanks, h.label, [...]string{"cold", "warm"}[i]),
 				got:  span(median(times)), baseline: name + ": " + span(median(baseline)), ratio: ratio, goal: atLeast(5)(ratio),
-			})
+			}
+			if i == 0 && h.etcd != nil {
+				r.got += fmt.Sprintf(", or %s times one trip to etcd (the LRU warm)", digits(median(h.cold)/median(h.warm)))
+				b.headline(func() { b.report(r) })
+			} else {
+				b.report(r)
+			}
 		}
 	}
 	b.countRoundTrips(ctx, replica)
@@ -113,7 +122,7 @@ func (b *bench) perRankBaseline(ctx context.Context, store *etcd) (name string, 
 func (h *handshakeTimer) timeNewBoot(ctx context.Context, t *template, producer boot) {
 	check(t.register(ctx, h.conn, producer))
 	retry.Sleep(ctx, 2*time.Millisecond) // The server is still deleting the last boot.
-	request := h.handshake(producer)
+	request := h.handshake(producer, "")
 	for _, watch := range []*stopwatch{&h.cold, &h.warm} {
 		watch.time(func() error {
 			body, err := h.conn.ask(request)

@@ -25,10 +25,15 @@ type measure struct {
 
 func measures() []measure {
 	return []measure{
-		{"lookup", hotLookups},
+		{"peers", peerCacheBytes},
+		{"ranks", ranksReconnect},
 		{"restarts", lookupsDuringRestarts},
+		{"lookup", hotLookups},
 		{"handshake", coldHandshakes},
 		{"breadth", handshakesByEngineSize},
+		{"cold-fleet", coldFleets},
+		{"filters", filtersByFleetSize},
+		{"joining", joinedWrites},
 		{"client", clientCacheHits},
 		{"takeover", takeovers},
 		{"wide", wideEngine},
@@ -61,7 +66,7 @@ func main() {
 	flag.StringVar(&o.root, "root", ".", "the repository's `directory`")
 	flag.StringVar(&o.only, "only", "", "`measures` to run, with commas: "+strings.Join(measureNames(), ","))
 	flag.Float64Var(&o.scale, "scale", 1, "`factor` on the numbers of engines, watchers and samples, up to 1")
-	flag.DurationVar(&o.round, "round", 750*time.Millisecond, "one contender's turn")
+	flag.DurationVar(&o.round, "round", 1500*time.Millisecond, "one contender's turn")
 	flag.IntVar(&o.repeats, "repeats", 5, "turns of each contender")
 	flag.DurationVar(&o.hold, "hold", fullHold, "how long the fleet is held under lookups")
 	flag.DurationVar(&o.bigHold, "big-hold", 30*time.Second, "the same for the big fleet")

@@ -16,7 +16,8 @@ const (
 // publish rewrites the generated parts of the page, and its chart.
 func (b *bench) publish() {
 	path := filepath.Join(b.root, pagePath)
-	page := splice(string(must(os.ReadFile(path))), "results", b.setting()+"\n\n"+b.table())
+	page := splice(string(must(os.ReadFile(path))), "workloads", b.table(true))
+	page = splice(page, "results", b.setting()+"\n\n"+b.table(false))
 	check(os.WriteFile(path, []byte(splice(page, "sizing", b.sizing())), 0o644))
 	path = filepath.Join(b.root, chartPath)
 	check(os.MkdirAll(filepath.Dir(path), 0o755))
@@ -34,18 +35,18 @@ func splice(page, part, text string) string {
 	return before + opening + "\n" + text + "\n" + closing + after
 }
 
-func (b *bench) table() string {
+func (b *bench) table(headline bool) string {
 	var out strings.Builder
 	out.WriteString("| Measure | kvregistry | Baseline | Ratio | Goal |\n|---|---|---|--:|---|\n")
 	for _, r := range b.rows {
-		var ratio, verdict string
-		if r.ratio != 0 {
-			ratio = digits(r.ratio) + "x"
+		if r.headline != headline {
+			continue
 		}
+		var verdict string
 		if r.goal.text != "" {
 			verdict = r.goal.text + ": **" + r.goal.verdict() + "**"
 		}
-		fmt.Fprintf(&out, "| %s | %s | %s | %s | %s |\n", r.what, r.got, r.baseline, ratio, verdict)
+		fmt.Fprintf(&out, "| %s | %s | %s | %s | %s |\n", r.what, r.got, r.baseline, r.ratioText(), verdict)
 	}
 	return out.String()
 }

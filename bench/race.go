@@ -138,7 +138,8 @@ func (c *contender) readMetrics() (now counters) {
 	return now
 }
 
-func (t *tally) rate() float64 { return median(t.rates) }
+// rate leaves the turns in their order.
+func (t *tally) rate() float64 { return median(slices.Clone(t.rates)) }
 
 func (t *tally) cpuEach() float64 { return t.cpu / t.answered }
 

@@ -27,21 +27,27 @@ func (b *bench) startRegistry(ctx context.Context, store *etcd, flags ...string)
 	r := &registry{secret: b.secret, etcd: store}
 	command := []string{b.binary, "serve", "--listen", port.Addr, "--tokens", b.tokens, "--settle", "0s"}
 	if store != nil {
-		command = append(command, "--etcd-endpoints", store.address)
+		command = append(command, "--etcd-endpoints", strings.Join(store.addresses, ","))
 	} else {
 		command = append(command, "--data-dir", must(os.MkdirTemp(b.scratch, "data")))
+	}
+	address := port.Addr
+	if store != nil && !store.certificate.Empty() {
+		address = secureScheme + address
+		command = append(command, "--etcd-ca", store.certificate.CertFile, "--tls-cert", store.certificate.CertFile, "--tls-key", store.certificate.KeyFile)
 	}
 	if b.profiles != "" {
 		r.pprof = b.freePort().Addr
 		command = append(command, "--pprof", r.pprof)
 	}
-	r.process = b.start(ctx, port, answers(port.Addr, "/readyz"), slices.Concat(command, flags, strings.Fields(b.serverFlags))...)
+	r.process = b.start(ctx, port, answers(address, "/readyz"), slices.Concat(command, flags, strings.Fields(b.serverFlags))...)
+	r.address = address
 	return r
 }
 
 // startReplica starts a replica on a new etcd.
 func (b *bench) startReplica(ctx context.Context) *registry {
-	return b.startRegistry(ctx, b.startEtcd(ctx))
+	return b.startRegistry(ctx, b.startEtcd(ctx, oneMember))
 }
 
 func answers(address, path string) func() error {
@@ -67,7 +73,7 @@ func (r *registry) status() (s engine.Status) {
 func (r *registry) contender(name string, callers []caller) *contender {
 	c := &contender{name: name, callers: callers, servers: []pid{r.pid}, registry: r, etcd: r.etcd}
 	if r.etcd != nil {
-		c.servers = append(c.servers, r.etcd.pid)
+		c.servers = append(c.servers, r.etcd.pids...)
 	}
 	return c
 }

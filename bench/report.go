@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"math"
 	"runtime"
 	"strings"
 	"time"
@@ -12,6 +13,10 @@ type row struct {
 	what, got, baseline string
 	ratio               float64
 	goal                goal
+	// spread is the least and the greatest ratio of single rounds, if there were rounds.
+	spread [2]float64
+	// headline rows come first on the page.
+	headline bool
 }
 
 type goal struct {
@@ -34,8 +39,27 @@ func (g goal) verdict() string {
 	return "missed"
 }
 
+func (r row) ratioText() string {
+	switch {
+	case r.ratio == 0:
+		return ""
+	case r.spread[1] == 0:
+		return digits(r.ratio) + "x"
+	default:
+		return fmt.Sprintf("%sx (%s to %s)", digits(r.ratio), digits(r.spread[0]), digits(r.spread[1]))
+	}
+}
+
+// headline marks the rows that report adds.
+func (b *bench) headline(report func()) {
+	b.inHeadline = true
+	report()
+	b.inHeadline = false
+}
+
 // report adds a row, and prints it at once.
 func (b *bench) report(r row) {
+	r.headline = b.inHeadline
 	b.rows = append(b.rows, r)
 	text := fmt.Sprintf("%s\n    %s\n", r.what, r.got)
 	if r.baseline != "" {
@@ -43,7 +67,7 @@ func (b *bench) report(r row) {
 	}
 	var verdict []string
 	if r.ratio != 0 {
-		verdict = append(verdict, digits(r.ratio)+"x")
+		verdict = append(verdict, r.ratioText())
 	}
 	if r.goal.text != "" {
 		verdict = append(verdict, "goal "+r.goal.text+": "+strings.ToUpper(r.goal.verdict()))
@@ -57,6 +81,13 @@ func (b *bench) report(r row) {
 // compare reports two contenders' rates. want may be nil.
 func (b *bench) compare(what string, ours, theirs *contender, want func(ratio float64) goal) {
 	r := row{what: what, got: ours.String(), baseline: theirs.name + ": " + theirs.String(), ratio: ours.rate() / theirs.rate()}
+	if len(ours.rates) == len(theirs.rates) {
+		r.spread = [2]float64{math.Inf(1), 0}
+		for i := range ours.rates {
+			ratio := ours.rates[i] / theirs.rates[i]
+			r.spread = [2]float64{min(r.spread[0], ratio), max(r.spread[1], ratio)}
+		}
+	}
 	if want != nil {
 		r.goal = want(r.ratio)
 	}

@@ -31,7 +31,11 @@ func (s *lookupSet) restarter(done *tally, restart func(boot) error) func(contex
 
 // lookupsDuringRestarts reads many keys from one replica while new boots arrive through another.
 func lookupsDuringRestarts(ctx context.Context, b *bench) {
-	writer := b.startReplica(ctx)
+	b.onEachSetup(func(s setup) { b.raceDuringRestarts(ctx, s) })
+}
+
+func (b *bench) raceDuringRestarts(ctx context.Context, s setup) {
+	writer := b.startRegistry(ctx, b.startEtcd(ctx, s))
 	reader := b.startRegistry(ctx, writer.etcd)
 	engines := b.scaled(256, 8)
 	b.populate(ctx, writer, engines)
@@ -52,7 +56,7 @@ func lookupsDuringRestarts(ctx context.Context, b *bench) {
 	})
 
 	var restarts, rewrites tally
-	through := reader.contender("lookups during restarts", b.callers(reader.address, ours.lookUpAny))
+	through := reader.contender("restarts "+s.name, b.callers(reader.address, ours.lookUpAny))
 	through.servers = append(through.servers, writer.pid)
 	t, c := shape{}.templates(b.secret)[0], b.connect(writer.address)
 	through.meanwhile = ours.restarter(&restarts, func(next boot) error { return t.register(ctx, c, next) })
@@ -70,9 +74,15 @@ func lookupsDuringRestarts(ctx context.Context, b *bench) {
 		return writer.etcd.putAll(ctx, puts)
 	})
 	b.race(ctx, through, direct)
-	b.compare(fmt.Sprintf("Fresh lookups of %s keys, 4 KiB, while engines restart", count(len(keys))), through, direct, nil)
+	title := fmt.Sprintf("Fresh lookups of %s keys while %d engines a second restart, %s", count(len(keys)), restartsPerSecond, s.name)
+	b.headline(func() {
+		b.compare(title, through, direct, func(ratio float64) goal {
+			return goal{"at least 2x, at less CPU", ratio >= 2 && through.cpuEach() < direct.cpuEach()}
+		})
+	})
+	b.plot(count(len(keys))+" keys of 4 KiB while engines restart, "+s.name, through, direct)
 	b.report(row{
-		what:     "Restarts meanwhile",
+		what:     "Restarts meanwhile, " + s.name,
 		got:      fmt.Sprintf("%s/s; cache hits %s; no old boot in %s answers", count(restarts.rate()), percent(through.hitRate()), count(through.answered)),
 		baseline: fmt.Sprintf("%s/s", count(rewrites.rate())),
 	})

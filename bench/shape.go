@@ -177,6 +177,13 @@ func (b *bench) populate(ctx context.Context, r *registry, n int) {
 	b.forEach(ctx, r.address, n, func(c *conn, i int) error { return t.register(ctx, c, boot{engine: i}) })
 }
 
+// populateLightly registers engines from one number up to another, whose eight workers have only hosts and ports.
+func (b *bench) populateLightly(ctx context.Context, r *registry, from, to int) {
+	b.progress.at("registering %d engines", to-from)
+	t := shape{portsOnly: true}.templates(b.secret)[0]
+	b.forEach(ctx, r.address, to-from, func(c *conn, i int) error { return t.register(ctx, c, boot{engine: from + i}) })
+}
+
 // forEach shares n jobs among some connections.
 func (b *bench) forEach(ctx context.Context, address string, n int, job func(c *conn, i int) error) {
 	var next atomic.Int64

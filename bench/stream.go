@@ -3,9 +3,8 @@ package main
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"errors"
-	"net/http"
-	"net/http/httputil"
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
@@ -17,13 +16,7 @@ type stream struct{ lines *bufio.Scanner }
 // watch returns once the snapshot has come.
 func (b *bench) watch(r *registry) *stream {
 	c := b.connect(r.address)
-	check(c.send(r.get("/watch")))
-	reply, _, err := c.head()
-	check(err)
-	if reply.status != http.StatusOK {
-		failf("a watch got status %d", reply.status)
-	}
-	s := &stream{bufio.NewScanner(httputil.NewChunkedReader(c.reader))}
+	s := &stream{bufio.NewScanner(must(c.openStream(context.Background(), r.get("/watch"))))}
 	s.lines.Buffer(nil, 64<<20)
 	must(s.next(engine.EventSnapshot))
 	check(c.socket.SetDeadline(time.Time{}))

@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -13,6 +14,7 @@ import (
 	"net/http/httputil"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
@@ -22,6 +24,12 @@ import (
 // errShed marks an answer that is right for an overloaded server, but is not
 // the fresh one that was asked for. It counts towards no rate.
 var errShed = errors.New("refused or stale")
+
+// secureScheme starts the address of a server that has TLS.
+const secureScheme = "https://"
+
+// unverified is for the servers that this program has started itself. Verifying would only slow the first request.
+var unverified = &tls.Config{InsecureSkipVerify: true}
 
 // conn is an HTTP/1.1 connection that sends ready-made requests and allocates
 // nothing for a reply. net/http's client would cost more than the server does.
@@ -107,9 +115,13 @@ func (c *conn) send(request []byte) (err error) {
 	}
 	c.used = now
 	if c.socket == nil {
-		c.socket, err = net.DialTimeout("tcp", c.address, patience)
+		address, secure := strings.CutPrefix(c.address, secureScheme)
+		c.socket, err = net.DialTimeout("tcp", address, patience)
 		if err != nil {
 			return err
+		}
+		if secure {
+			c.socket = tls.Client(c.socket, unverified)
 		}
 		c.reader = bufio.NewReaderSize(c.socket, 8<<10)
 	}

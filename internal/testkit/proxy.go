@@ -5,6 +5,7 @@ import (
 	"net"
 	"regexp"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -19,6 +20,7 @@ type Proxy struct {
 	port     *Port
 	listener net.Listener
 	running  sync.WaitGroup
+	bytes    atomic.Int64
 
 	mu      sync.Mutex
 	changed *sync.Cond
@@ -138,6 +140,9 @@ func (p *Proxy) serve(client net.Conn) {
 	p.pump(f, client, server)
 }
 
+// Bytes counts what has come from both sides.
+func (p *Proxy) Bytes() int64 { return p.bytes.Load() }
+
 func (p *Proxy) pump(f *flow, from, to net.Conn) {
 	defer p.change(func() {
 		f.close()
@@ -146,6 +151,7 @@ func (p *Proxy) pump(f *flow, from, to net.Conn) {
 	buf := make([]byte, 32<<10)
 	for {
 		n, err := from.Read(buf)
+		p.bytes.Add(int64(n))
 		p.mu.Lock()
 		if f.sender == "" && bytes.Contains(buf[:min(n, 32)], []byte(" /raft")) {
 			if match := raftSender.FindSubmatch(buf[:n]); match != nil {
