@@ -1,5 +1,6 @@
 """A decode rank's prefills, which SGLang knows by the bootstrap address in each request."""
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -20,6 +21,7 @@ _log = logging.getLogger("kvregistry")
 RECEIVER_HOOKS = Hooks(
     methods={
         "__init__": ("mgr", "bootstrap_addr", "bootstrap_room"),
+        "init": ("prefill_dp_rank",),
         "_get_bootstrap_info_from_server": ("prefill_dp_rank", "prefill_cp_rank", "target_tp_rank", "target_pp_rank"),
         "_setup_bootstrap_infos": (),
         "failure_exception": (),
@@ -44,13 +46,20 @@ _TARGETS = ("target_tp_rank", "target_tp_ranks", "target_cp_ranks", "target_pp_r
 
 def extend(receiver_class: Any) -> None:
     """SGLang makes a receiver for each request. One whose manager has no Prefills stays as stock."""
-    stock_init, stock_route = receiver_class.__init__, receiver_class._get_bootstrap_info_from_server
+    stock_create, stock_init = receiver_class.__init__, receiver_class.init
+    stock_route = receiver_class._get_bootstrap_info_from_server
 
-    @functools.wraps(stock_init)
-    def init(receiver: Any, mgr: Any, *args: Any, **kwargs: Any) -> None:
-        stock_init(receiver, mgr, *args, **kwargs)
+    @functools.wraps(stock_create)
+    def create(receiver: Any, mgr: Any, *args: Any, **kwargs: Any) -> None:
+        stock_create(receiver, mgr, *args, **kwargs)
         if hasattr(mgr, "kvregistry"):
             mgr.kvregistry.admit(receiver)
+
+    @functools.wraps(stock_init)
+    def init(receiver: Any, *args: Any, **kwargs: Any) -> None:
+        prefills = getattr(receiver.kv_mgr, "kvregistry", None)
+        with prefills.lock if prefills else contextlib.nullcontext():
+            stock_init(receiver, *args, **kwargs)
 
     @functools.wraps(stock_route)
     def route(receiver: Any, dp: int, cp: int, tp: int, pp: int, *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +67,8 @@ def extend(receiver_class: Any) -> None:
         known = prefills and prefills.route(receiver.bootstrap_addr, Rank(dp=dp, pp=pp, tp=tp, pcp=cp))
         return known or stock_route(receiver, dp, cp, tp, pp, *args, **kwargs)
 
-    receiver_class.__init__, receiver_class._get_bootstrap_info_from_server = init, route
+    receiver_class.__init__, receiver_class.init = create, init
+    receiver_class._get_bootstrap_info_from_server = route
 
 
 class Prefills:
@@ -70,9 +80,9 @@ class Prefills:
         self._stock_ensure = manager.try_ensure_parallel_info
         self._own_rooms = itertools.count(-1, -1)  # No request has a negative one.
         self._detached = threading.Event()
-        # Keeps a drop from falling between a request's admission and its handshake. It is never held over the network.
-        self._lock = threading.RLock()
-        with self._lock:
+        # Keeps a drop out of a request's handshake. Only the scheduler's own thread holds it over the network.
+        self.lock = threading.RLock()
+        with self.lock:
             self.peers = Peers(
                 settings, side="consumer", by="bootstrap", rank=rank, spec=spec, drop=self._drop, connect=self._connect
             )
@@ -81,17 +91,16 @@ class Prefills:
             manager.has_parallel_info = manager.prefill_info_table.__contains__
 
     def detach(self) -> None:
-        with self._lock:
+        with self.lock:
             self._detached.set()
 
     def admit(self, receiver: Any) -> None:
         """Fails a request whose prefill is dead or incompatible."""
-        with self._lock:
-            try:
-                self.peers.check(receiver.bootstrap_addr)
-            except PeerRefused as refusal:
-                self._fail([receiver.bootstrap_room], str(refusal))
-                receiver.conclude_state = KVPoll.Failed
+        try:
+            self.peers.check(receiver.bootstrap_addr)
+        except PeerRefused as refusal:
+            self._fail([receiver.bootstrap_room], str(refusal))
+            receiver.conclude_state = KVPoll.Failed
 
     def route(self, key: str, rank: Rank) -> dict[str, Any] | None:
         """Returns what the bootstrap server would say of a prefill's rank, or None if it must be asked."""
@@ -113,13 +122,13 @@ class Prefills:
             self.peers.check(bootstrap_addr)
             return bool(self._stock_ensure(bootstrap_addr))
         except Exception as error:
-            self._fail(self._rooms(bootstrap_addr), str(error))
+            self._fail(list(self._manager.addr_to_rooms_tracker.get(bootstrap_addr, ())), str(error))
             return False
 
     def _connect(self, peer: Peer) -> None:
         """Does a first request's part of the handshake: gets the topology, and sends this rank's KV addresses."""
         manager, key = self._manager, peer.key
-        with self._lock:
+        with self.lock:
             if self._detached.is_set():
                 return
             cached = {port for _, port in self._cached_ranks(f"{key}_{peer.dp}")}
@@ -142,22 +151,18 @@ class Prefills:
 
     def _drop(self, gone: Gone) -> None:
         key = gone.key
-        with self._lock:
+        with self.lock:
             ranks = self._cached_ranks(key)
             if not ranks and key in self._manager.prefill_info_table and gone.for_good:
                 self._forget(key, gone.why)
         if ranks:
-            ending.follow(gone, ranks[0], self._detached, functools.partial(self._try_drop, gone, ranks[0]))
+            ending.drop_when_dead(gone, ranks[0], self._detached, functools.partial(self._drop_dead, gone, ranks[0]))
 
-    def _try_drop(self, gone: Gone, rank: tuple[str, int], dead: bool) -> bool:
-        """A dead prefill finishes no transfer. One that lives on is dropped when it has finished them."""
-        with self._lock:
-            if rank not in self._cached_ranks(gone.key):
-                return True
-            if not dead and (not gone.for_good or self._rooms(gone.key)):
-                return False
-            self._forget(gone.key, gone.why)
-            return True
+    def _drop_dead(self, gone: Gone, rank: tuple[str, int]) -> bool:
+        with self.lock:
+            if rank in self._cached_ranks(gone.key):  # Otherwise the key is a successor's by now.
+                self._forget(gone.key, gone.why)
+        return True
 
     def _forget(self, key: str, why: str) -> None:
         manager = self._manager
@@ -176,9 +181,6 @@ class Prefills:
         with self._manager.connection_lock:
             entries = [ranks for name, ranks in self._manager.connection_pool.items() if name.startswith(f"{prefix}_")]
         return [(rank["rank_ip"], int(rank["rank_port"])) for ranks in entries for rank in ranks]
-
-    def _rooms(self, key: str) -> list[int]:
-        return list(self._manager.addr_to_rooms_tracker.get(key, ()))
 
     def _fail(self, rooms: Iterable[int], why: str) -> None:
         for room in rooms:

@@ -21,29 +21,32 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 _PATIENCE = 300.0
 
 
-def follow(gone: Gone, rank: tuple[str, int], detached: threading.Event, drop: Callable[[bool], bool]) -> None:
-    """Calls drop(dead) on a new thread until it returns true, or the rank has outlived the wait."""
-    threading.Thread(target=_follow, args=(gone, rank, detached, drop), name="kvregistry-drop", daemon=True).start()
+def drop_when_dead(gone: Gone, rank: tuple[str, int], detached: threading.Event, drop: Callable[[], bool]) -> None:
+    """Returns at once. Once the rank's process is gone, a thread calls drop until that returns true."""
 
-
-def _follow(gone: Gone, rank: tuple[str, int], detached: threading.Event, drop: Callable[[bool], bool]) -> None:
-    deadline, pause, dead, answered = time.monotonic() + _PATIENCE, _FIRST_PAUSE, False, False
-    while True:
-        late = time.monotonic() > deadline
+    def run() -> None:
         try:
-            if not dead:
-                socket.create_connection(rank, _PROBE_TIMEOUT).close()
-                answered = True
-        except ConnectionRefusedError:
-            dead = True
-        except OSError:  # After a mere expiry, silence may be a partition that heals.
-            dead = gone.for_good or (late and not answered)
-        try:
-            if drop(dead) or (late and not dead):
-                return
+            if _await_death(rank, gone.for_good, detached):
+                while not drop() and not detached.wait(_FIRST_PAUSE):
+                    pass
         except Exception:
             _log.exception("kvregistry could not drop peer %s", gone.key)
-            return
+
+    threading.Thread(target=run, name="kvregistry-drop", daemon=True).start()
+
+
+def _await_death(rank: tuple[str, int], ended_for_good: bool, detached: threading.Event) -> bool:
+    deadline, pause, answered = time.monotonic() + _PATIENCE, _FIRST_PAUSE, False
+    while time.monotonic() < deadline:
+        try:
+            socket.create_connection(rank, _PROBE_TIMEOUT).close()
+            answered = True
+        except ConnectionRefusedError:
+            return True
+        except OSError:
+            if ended_for_good:  # After a mere expiry, silence may be a partition that heals.
+                return True
         if detached.wait(pause):
-            return
+            return False
         pause = min(2 * pause, _LONGEST_PAUSE)
+    return not answered

@@ -107,14 +107,14 @@ class Decoders:
         if held:
             host, _, port = gone.key.rpartition(":")
             rank = host.strip("[]"), int(port)
-            ending.follow(gone, rank, self._detached, functools.partial(self._try_drop, gone, rank, set()))
+            ending.drop_when_dead(gone, rank, self._detached, functools.partial(self._try_drop, gone, rank, set()))
 
-    def _try_drop(self, gone: Gone, rank: tuple[str, int], rooms: set[int], dead: bool) -> bool:
+    def _try_drop(self, gone: Gone, rank: tuple[str, int], rooms: set[int]) -> bool:
         """Fails the decoder's requests, and forgets it once no transfer worker is writing to it."""
         manager = self._manager
         with self._lock:
-            if not dead or self._detached.is_set():
-                return False
+            if self._detached.is_set():
+                return True
             for room, requests in list(manager.transfer_infos.items()):
                 if any(_key(request) == gone.key for request in list(requests.values())):
                     rooms.add(room)
