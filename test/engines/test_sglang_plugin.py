@@ -204,7 +204,7 @@ def test_with_the_registry_away_kv_moves_at_tp_2_by_the_side_channel_and_a_misma
 def test_each_rank_at_tp_2_keeps_an_evicted_decoder_until_its_process_is_gone(fleet):
     prefill, decode = fleet.wide_prefill, fleet.wide_decode
     prefill.eventually(lambda: prefill.log().count("connected ahead") == 2)
-    fleet.client.evict(decode.summary().name)
+    fleet.client.evict(decode.summary().name, decode.summary().boot_id)
     decode.await_state("down")
     for word in ("window", "apple"):
         assert word in fleet.sglang.ask(prefill, decode, question(word))

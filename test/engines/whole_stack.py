@@ -106,6 +106,7 @@ class Stack:
 
     def check_a_crash_fails_only_requests_in_flight(self, victim: Engine) -> None:
         with self.traffic() as traffic:
+            traffic.begin_stream()
             killed = time.monotonic()
             victim.crash()
             self.fleet.await_routed(*(engine for engine in self.prefills + self.decodes if engine is not victim))
@@ -142,6 +143,7 @@ class Scenarios:
         with stack.traffic() as traffic:
             misfit = fleet.engine("misfit", *stack.recipe.launch("prefill", mismatched=True))
             stack.add("decode")
+            traffic.begin_stream()
             name = misfit.await_state("ready", timeout=START_PATIENCE).name
             fleet.await_held_back(misfit)
             stack.await_serving()
@@ -154,6 +156,7 @@ class Scenarios:
         with stack.traffic() as traffic:
             for i in range(2):
                 old = stack.prefills[i], stack.decodes[i]
+                traffic.begin_stream()
                 for engine in old:
                     engine.process.terminate()
                 assert [engine.await_end()["reason"] for engine in old] == ["stopped", "stopped"]
@@ -166,6 +169,7 @@ class Scenarios:
         engines = stack.prefills + stack.decodes
         boots = [engine.summary().boot_id for engine in engines]
         with stack.traffic() as traffic:
+            traffic.begin_stream()
             stack.fleet.registry.stop()
             try:
                 time.sleep(15)  # Longer than the leases' TTL, and than a watch may be silent.
