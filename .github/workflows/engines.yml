@@ -14,7 +14,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-sglang, test-vllm]
+        target: [test-connectors, test-sglang, test-vllm]
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     steps:
