@@ -9,7 +9,7 @@ PIP := pip -q --disable-pip-version-check
 export KVREGISTRY_TEST_BINARY := $(CURDIR)/bin/kvregistry
 
 .PHONY: build run dist lint clean test test-go test-python test-compat test-transfer test-connectors test-vllm test-sglang \
-	test-dist test-dashboard test-openapi test-deploy test-interop test-interop-ci test-stress test-mutants chaos bench bench-smoke
+	test-dist test-dashboard test-openapi test-deploy test-interop test-interop-ci test-cluster test-stress test-mutants chaos bench bench-smoke
 
 build:
 	go build -o bin/kvregistry ./cmd/kvregistry
@@ -38,12 +38,14 @@ clean:
 
 test: test-go test-python
 
-# The tests mostly wait for leases and timeouts, so more run at once than there
-# are cores. The cluster's go last and alone, as a starved etcd is one long fault.
+# The tests mostly wait for leases and timeouts, so more run at once than there are cores.
 # plan starts no goroutine, and the race detector would only slow its property tests tenfold.
 test-go: build
 	go test ./plan
 	go test -race -p 4 -parallel 8 $$(go list ./... | grep -v '/plan$$\|/test/chaos$$')
+
+# These run alone, as a starved etcd is one long fault.
+test-cluster: build
 	go test -race -parallel 8 ./test/chaos
 
 test-python: build

@@ -46,12 +46,18 @@ func newMetrics(r *registry.Registry, connections *admission.Connections, lostLo
 		_, shed := connections.Counts()
 		return float64(shed)
 	})
-	if lostLogLines != nil {
-		add.NewCounterFunc(prometheus.CounterOpts{Name: "kvregistry_log_lines_lost_total", Help: "Log lines that nothing read in time."}, func() float64 { return float64(lostLogLines()) })
-	}
+	add.NewCounterFunc(prometheus.CounterOpts{Name: "kvregistry_log_lines_lost_total", Help: "Log lines that nothing read in time."}, func() float64 {
+		if lostLogLines == nil {
+			return 0
+		}
+		return float64(lostLogLines())
+	})
 	// An alert on an increase misses the first step of a series that starts at 1.
 	for _, code := range conflictCodes {
 		m.conflicts.WithLabelValues(string(code))
+	}
+	for _, shared := range []string{"max-connections", "max-in-flight-bytes", "max-view-bytes", "max-writes", "min-free-bytes", "quota-bytes"} {
+		m.limits.WithLabelValues(shared)
 	}
 	return m
 }

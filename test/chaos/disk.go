@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"syscall"
 	"time"
@@ -34,8 +35,8 @@ func onSmallDisk(ctx context.Context, binary string, length time.Duration) (repo
 	}
 	defer port.Close()
 	disk, url, namespaces := filepath.Join(dir, "disk"), "http://"+port.Addr, "-m"
-	if os.Geteuid() != 0 {
-		namespaces = "-rm"
+	if exec.CommandContext(ctx, "unshare", namespaces, "true").Run() != nil {
+		namespaces = "-rm" // It takes a user namespace, too.
 	}
 	server := &testkit.Process{Path: "unshare", LogFile: filepath.Join(dir, "server.log"), Args: []string{
 		namespaces, "sh", "-c", `mkdir "$0" && mount -t tmpfs -o size=` + smallDisk + ` tmpfs "$0" && exec "$@"`, disk,
