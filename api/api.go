@@ -64,7 +64,7 @@ type Server struct {
 
 	rates       *admission.Rates
 	connections *admission.Connections
-	// builds keeps one namespace's large replies from taking every core.
+	// builds keeps one namespace's large requests and replies from taking every core.
 	builds *admission.Queue
 	// refusals is sampled, so that a stranger cannot fill the disk.
 	refusals zerolog.Logger

@@ -48,19 +48,29 @@ func (s *Server) build(c *call, bytes int, reply func() any) error {
 
 // encodeInTurn claims nothing while a large reply waits for its turn.
 func (s *Server) encodeInTurn(c *call, bytes int, reply func() any) ([]byte, error) {
-	if bytes > largeReply {
-		ctx, cancel := context.WithTimeout(c.ctx, buildTimeout)
-		defer cancel()
-		leave, err := s.builds.Enter(ctx, c.tenant, 1)
-		if err != nil {
-			return nil, engine.Errorf(engine.CodeRateLimited, "this namespace asks for more large replies than its share of the cores can build in %v: try again", buildTimeout)
-		}
-		defer leave()
+	done, err := s.takeTurn(c, bytes)
+	if err != nil {
+		return nil, err
 	}
+	defer done()
 	if err := c.memory.AddEstimate(int64(bytes)); err != nil {
 		return nil, err
 	}
 	return encode(reply())
+}
+
+// takeTurn waits for one of the namespace's cores, if the JSON to be worked on is large. Its holder must wait for nothing.
+func (s *Server) takeTurn(c *call, bytes int) (done func(), err error) {
+	if bytes <= largeReply {
+		return func() {}, nil
+	}
+	ctx, cancel := context.WithTimeout(c.ctx, buildTimeout)
+	defer cancel()
+	done, err = s.builds.Enter(ctx, c.tenant, 1)
+	if err != nil {
+		return nil, engine.Errorf(engine.CodeRateLimited, "this namespace has more large requests and replies than its share of the cores can work on in %v: try again", buildTimeout)
+	}
+	return done, nil
 }
 
 // reply sends a value whose memory is small, or has been claimed.

@@ -24,7 +24,12 @@ func (s *Server) register(c *call) error {
 	if err != nil {
 		return err
 	}
+	done, err := s.takeTurn(c, len(body))
+	if err != nil {
+		return err
+	}
 	reg, err := engine.ParseRegistration(body, s.opts.Limits)
+	done()
 	if err == nil && !fromLoopback(c.Request()) {
 		err = reg.CheckRemote()
 	}

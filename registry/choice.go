@@ -51,6 +51,8 @@ func (c *choice) pick(boots []*view.Boot) (picked []*view.Boot) {
 		boot  *view.Boot
 		order uint64
 	}
+	// The named come first, and second those that the watcher had before.
+	const first, second = 0, 1
 	var candidates []candidate
 	seed := crc32.ChecksumIEEE([]byte(c.Near))
 	for _, b := range boots {
@@ -58,19 +60,21 @@ func (c *choice) pick(boots []*view.Boot) (picked []*view.Boot) {
 		if s.Name == c.Near {
 			c.model = s.Model.Name
 		}
-		// The named come first, and then those that the watcher had before.
 		_, named := c.named[s.Name]
-		if _, had := c.live[s.Name]; named || had {
-			candidates = append(candidates, candidate{b, map[bool]uint64{true: 0, false: 1}[named]})
-		} else if s.State != engine.Down && c.filter.fitsSpec(&s.Spec) {
+		switch _, had := c.live[s.Name]; {
+		case named:
+			candidates = append(candidates, candidate{b, first})
+		case had:
+			candidates = append(candidates, candidate{b, second})
+		case s.State != engine.Down && c.filter.fitsSpec(&s.Spec):
 			const mixer = 0x9e3779b97f4a7c15 // A checksum alone would order the names alike for every seed.
-			candidates = append(candidates, candidate{b, max(uint64(seed^crc32.ChecksumIEEE([]byte(s.Name)))*mixer, 2)})
+			candidates = append(candidates, candidate{b, max(uint64(seed^crc32.ChecksumIEEE([]byte(s.Name)))*mixer, second+1)})
 		}
 	}
 	slices.SortFunc(candidates, func(a, b candidate) int { return cmp.Compare(a.order, b.order) })
 	c.live, c.count = map[string]bool{}, map[bool]int{}
 	for _, next := range candidates {
-		if c.follows(&next.boot.Summary) || next.order < 2 {
+		if s := &next.boot.Summary; c.follows(s) || next.order == second && s.State == engine.Down {
 			picked = append(picked, next.boot)
 		}
 	}

@@ -82,6 +82,13 @@ func (p *Process) alive() bool {
 	}
 }
 
+// PID returns the id of the latest start. Unlike Cmd, it may be read during a Start.
+func (p *Process) PID() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.Cmd.Process.Pid
+}
+
 // Running reports whether the process is alive and not frozen.
 func (p *Process) Running() bool {
 	p.mu.Lock()

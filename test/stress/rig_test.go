@@ -86,7 +86,7 @@ func serveUnder(t *testing.T, script string, flags ...string) *server {
 
 // memory returns a field of the process's status, in bytes.
 func (s *server) memory(field string) int {
-	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", s.Cmd.Process.Pid))
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", s.PID()))
 	match := regexp.MustCompile(field + `:\s+(\d+) kB`).FindSubmatch(status)
 	if match == nil {
 		return 0

@@ -75,6 +75,11 @@ func TestACrashLoopKeepsTheDataDirectoryBounded(t *testing.T) {
 	stop()
 	measuring.Wait()
 	atMost(t, "the data directory, during 1.6 GiB of writes", largest, quota+512*mib)
+	s.Kill()
+	testkit.Check(t, s.Start())
+	testkit.Eventually(t, "what is left of the log opens", func() bool {
+		return len(s.send(s.ctx, http.MethodGet, noisy+"/engines/large/workers", nil).body) > len(data)
+	})
 }
 
 func TestAQuietNamespaceNoticesNothingOfANoisyOne(t *testing.T) {
