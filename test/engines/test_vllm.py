@@ -43,13 +43,19 @@ def alias_distribution(directory):
     (alias / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
 
 
+def link_package(directory):
+    """Makes the package importable without its entry points, which a build leaves beside it in the source folder."""
+    (directory / "package").mkdir()
+    (directory / "package" / "kvregistry").symlink_to(SOURCE / "kvregistry")
+
+
 def launch(fleet, kv_role, flags=(), **transfer):
     """Returns a command and its variables."""
     command = [ENVIRONMENT / "bin" / "vllm", "serve", MODEL, *CPU_FLAGS, *flags]
     if kv_role:
         transfer |= {"kv_connector": "NixlConnector", "kv_role": kv_role, "kv_buffer_device": "cpu"}
         command += ["--kv-transfer-config", json.dumps(transfer)]
-    path = f"{shared_cores.installed(fleet.directory)}:{SOURCE}"
+    path = f"{shared_cores.installed(fleet.directory)}:{fleet.directory / 'package'}"
     return command, CPU_ENV | {"PYTHONPATH": path, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
 
 
@@ -69,6 +75,7 @@ def fleet(tmp_path_factory):
     """A stock pair, and a pair with kvregistry.vllm, which the first tests end."""
     with Fleet(tmp_path_factory.mktemp("vllm")) as fleet:
         alias_distribution(fleet.directory)
+        link_package(fleet.directory)
         fleet.start(*ROUTER)
         ours = {"kv_connector_module_path": "kvregistry.vllm", "env": {"KVREGISTRY_LABEL": "zone=a"}}
         fleet.prefill = start(fleet, "prefill", "kv_producer")
