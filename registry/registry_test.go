@@ -2,7 +2,9 @@ package registry_test
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -185,5 +187,29 @@ func TestAGenerationFromAFastClockIsStillBelieved(t *testing.T) {
 	inMicroseconds.Generation = time.Now().UnixMicro()
 	if err := r.try("q", inMicroseconds); engine.CodeOf(err) != engine.CodeInvalid || next.Generation <= first.Generation {
 		t.Errorf("got %v, after the generations %d and %d", err, first.Generation, next.Generation)
+	}
+}
+
+func TestThePartsOfASmallEngineComeFromOneRead(t *testing.T) {
+	r := newRig(t, etcd.EmbedOptions{}).open(registry.Options{})
+	reg := boot(0, 0)
+	reg.Parallel.TP = 3
+	for tp := 1; tp < 3; tp++ {
+		w := reg.Workers[0]
+		w.Rank.TP, w.KVBaseAddrs, w.Payload = tp, []engine.Address{engine.Address(tp)}, make([]byte, 100*tp)
+		reg.Workers = append(reg.Workers, w)
+	}
+	r.check(r.try("p", reg))
+	for _, tp := range []int{2, 0, 1} {
+		reply, _, err := r.Lookup(t.Context(), "default", "p", engine.Rank{TP: tp}, registry.LookupOptions{})
+		r.check(err)
+		var found engine.Lookup
+		r.check(json.Unmarshal(slices.Concat(reply.JSON[:]...), &found))
+		if w := found.Workers; len(w) != 1 || w[0].KVBaseAddrs[0] != engine.Address(tp) || len(w[0].Payload) != 100*tp {
+			t.Errorf("rank %d got %+v", tp, w)
+		}
+		// The later ranks cannot come from etcd.
+		_, err = r.conn.KV.Delete(t.Context(), "/kvregistry/bulk/", clientv3.WithPrefix())
+		r.check(err)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"errors"
+	"slices"
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/plan"
@@ -15,6 +16,9 @@ import (
 // What stands around the workers in a lookup's JSON. The end is cached with
 // them, as after a large write it would cost a system call of its own.
 const workersStart, workersEnd = `,"workers":[`, "]}\n"
+
+// smallEngine is the most worker data that is read whole for a part of it.
+const smallEngine = 64 << 10
 
 var lookupStart = []byte(`{"engine":`)
 
@@ -152,7 +156,7 @@ func (r *resolver) load(s selection) (*cache.EncodedWorkers, error) {
 		return nil, err
 	}
 	out := append(make([]byte, 0, size), workersStart...)
-	err = r.store.ReadWorkers(r.life, workers, func(i int, encoded []byte) {
+	err = r.readWorkers(s.boot, workers, func(i int, encoded []byte) {
 		if i > 0 {
 			out = append(out, ',')
 		}
@@ -167,4 +171,26 @@ func (r *resolver) load(s selection) (*cache.EncodedWorkers, error) {
 		return nil, err
 	}
 	return &cache.EncodedWorkers{JSON: append(out, workersEnd...), Digest: store.Digest(sum.Sum(nil)).Short()}, nil
+}
+
+// readWorkers takes some workers of a small engine from the cache's entry for all of them. A peer's ranks
+// each ask for another part at about the same time, and one read of etcd then serves them all.
+func (r *resolver) readWorkers(b *view.Boot, workers []*store.WorkerMeta, take func(i int, encoded []byte)) error {
+	starts := []int{len(workersStart)}
+	for i := 0; i < len(b.Workers) && starts[i] <= smallEngine; i++ {
+		starts = append(starts, starts[i]+b.Workers[i].Size+len(","))
+	}
+	if len(workers) == 0 || len(workers) == len(b.Workers) || starts[len(starts)-1] > smallEngine {
+		return r.store.ReadWorkers(r.life, workers, take)
+	}
+	whole := r.startRead(selection{boot: b, key: cache.Key{Group: b.CacheGroup, Rank: engine.Rank{DP: Any, PP: Any, TP: Any, PCP: Any}}})
+	<-whole.Done
+	if whole.Err != nil {
+		return whole.Err
+	}
+	for i, w := range workers {
+		start := starts[slices.Index(b.Workers, w)]
+		take(i, whole.Workers.JSON[start:start+w.Size])
+	}
+	return nil
 }
