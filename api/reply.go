@@ -46,13 +46,16 @@ func (s *Server) build(c *call, bytes int, reply func() any) error {
 	return nil
 }
 
-// encodeInTurn claims nothing while a large reply waits for its turn.
+// encodeInTurn claims nothing while a large reply waits for its turn. The turn then stays taken for as long
+// again, since the collector works off a build's garbage on the cores that other namespaces need.
 func (s *Server) encodeInTurn(c *call, bytes int, reply func() any) ([]byte, error) {
 	done, err := s.takeTurn(c, bytes)
 	if err != nil {
 		return nil, err
 	}
-	defer done()
+	if bytes > largeReply {
+		defer func(began time.Time) { time.AfterFunc(time.Since(began), done) }(time.Now())
+	}
 	if err := c.memory.AddEstimate(int64(bytes)); err != nil {
 		return nil, err
 	}

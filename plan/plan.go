@@ -3,7 +3,11 @@
 // Its functions are pure: they do no I/O and keep no state.
 package plan
 
-import "github.com/kvregistry/kvregistry/engine"
+import (
+	"slices"
+
+	"github.com/kvregistry/kvregistry/engine"
+)
 
 // Action says what travels over a link.
 type Action string
@@ -81,7 +85,11 @@ func (p *pair) plan(unchecked []string) Plan {
 	t := p.topology()
 	for i := range p.c.PP * p.c.TP {
 		rank := engine.Rank{PP: i / p.c.TP, TP: i % p.c.TP}
-		for _, peer := range t.producersOf(rank) {
+		peers := t.producersOf(rank)
+		if i == 0 { // The other ranks have about as many.
+			plan.Links = slices.Grow(plan.Links, min(len(peers)*p.c.PP*p.c.TP, maxLinks))
+		}
+		for _, peer := range peers {
 			if len(plan.Links) == maxLinks {
 				plan.Truncated = true
 				return plan

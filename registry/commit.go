@@ -39,6 +39,9 @@ type committer struct {
 }
 
 func newCommitter(s *store.Store, v *view.View, b *follow.Barrier, slots int) *committer {
+	if s.Embedded { // There is no network's delay to cover, and each write takes from the server's own cores.
+		slots = max(slots/4, 1)
+	}
 	return &committer{
 		store: s, view: v, barrier: b, writes: admission.NewWrites(slots),
 		committing: admission.NewTurns[store.Ref](1), revoking: admission.NewTurns[store.Ref](1),
