@@ -30,6 +30,8 @@ func (s *Server) checkToken(c *call, role Role, operation string) error {
 		return engine.Errorf(engine.CodeUnauthenticated, "the token is not in this registry's token file: ask its operator for one from `kvregistry token`")
 	case c.namespace != "" && !g.covers(c.namespace):
 		return c.checkCovers(c.namespace)
+	case !g.Role.Includes(role) && (operation == "drain" || operation == "undrain"):
+		return engine.Errorf(engine.CodeForbidden, "token %s has the role %s, and %s needs the role admin, unless the engine asks for it itself", g.Name, g.Role, operation)
 	case !g.Role.Includes(role):
 		return engine.Errorf(engine.CodeForbidden, "token %s has the role %s, and %s needs the role %s", g.Name, g.Role, operation, role)
 	}
@@ -37,6 +39,19 @@ func (s *Server) checkToken(c *call, role Role, operation string) error {
 }
 
 func (c *call) covers(namespace string) bool { return c.grant == nil || c.grant.covers(namespace) }
+
+// chosenNamespaces accepts the namespace in the query or, without one, all that the token covers.
+// Its error is also that of the parameters that were read before.
+func (c *call) chosenNamespaces() (include func(namespace string) bool, err error) {
+	only := c.query.name("namespace", c.query.values.Has("namespace"))
+	if c.query.err != nil {
+		return nil, c.query.err
+	}
+	if only == "" {
+		return c.covers, nil
+	}
+	return func(namespace string) bool { return namespace == only }, c.checkCovers(only)
+}
 
 func (c *call) checkCovers(namespace string) error {
 	if c.covers(namespace) {

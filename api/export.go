@@ -12,16 +12,12 @@ import (
 
 // export encodes a few engines at a time, as the whole can be far larger than any other reply.
 func (s *Server) export(c *call) error {
-	only, consistency := c.query.name("namespace", c.query.values.Has("namespace")), c.query.consistency()
-	if c.query.err != nil {
-		return c.query.err
-	}
-	if err := c.checkCovers(only); only != "" && err != nil {
+	consistency := c.query.consistency()
+	include, err := c.chosenNamespaces()
+	if err != nil {
 		return err
 	}
-	cordons, engines, freshness, err := s.registry.Export(func(namespace string) bool {
-		return c.covers(namespace) && (only == "" || namespace == only)
-	}, consistency)
+	cordons, engines, freshness, err := s.registry.Export(include, consistency)
 	c.setFreshness(freshness)
 	if err != nil {
 		return err

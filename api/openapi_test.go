@@ -45,6 +45,9 @@ func TestOpenAPIMatchesRealExchanges(t *testing.T) {
 	if err := c.checkJSON("#/components/schemas/Plan", cut); err != nil {
 		t.Error(err)
 	}
+	if err := c.checkJSON("#/components/schemas/Matches", []byte(`{"matches": [], "truncated": true}`)); err != nil {
+		t.Error(err)
+	}
 	if unshown := c.unshown(); len(unshown) > 0 && !t.Failed() {
 		t.Errorf("documented, but never seen:\n%s", strings.Join(unshown, "\n"))
 	}
@@ -219,6 +222,15 @@ func (w *witness) life() {
 		}
 	}
 	w.want(410, "lookup", "lapses", nil)
+	w.want(204, "evict", "lapses?reason=gone", nil)
+	w.want(200, "history", "lapses", nil)
+	for _, operation := range []string{"drain", "undrain"} {
+		w.want(410, operation, "lapses", jsonObject{"replaces": "none"})
+	}
+	w.want(200, "drain", "lapses", jsonObject{"replaces": "none", "sticky": true})
+	w.want(200, "events", "", nil)
+	w.want(200, "findings", "", nil)
+	w.want(200, "namespaces", "?findings=true", nil)
 }
 
 func (w *witness) agent() {
@@ -229,9 +241,14 @@ func (w *witness) agent() {
 	w.want(204, "release", fmt.Sprint(starting["lease"], "?scope=boot&exit_code=143&signal=SIGTERM"), nil)
 	w.want(200, "history", "p", nil)
 	w.want(200, "export", "", nil)
+	w.want(200, "events", "", nil)
 
 	watched := w.boot("prefill", 1, 1, jsonObject{"watches_work": true})
 	w.want(200, "register", "p", watched)
+	w.want(200, "resolve", fmt.Sprint("?q=", starting["boot_id"]), nil)
+	w.want(200, "register", "d", w.boot("decode", 1, 1, nil))
+	w.want(200, "register", "odd", w.boot("prefill", 1, 1, jsonObject{"model": jsonObject{"name": "m", "revision": "r", "layers": 8}}))
+	w.want(200, "pools", "?without=p", nil)
 	w.want(200, "register", "later", w.boot("prefill", 1, 1, jsonObject{"endpoint": watched["endpoint"]}))
 	w.want(200, "drain", "p", nil)
 	var renewed engine.Renewed
@@ -274,6 +291,7 @@ func (w *witness) pairing() {
 	w.want(200, "pools", "", nil)
 	w.want(200, "register", "p", w.boot("prefill", 1, 1, nil))
 	ask(200, 422, 422)
+	w.want(200, "findings", "", nil)
 	w.want(200, "pools", "", nil)
 	w.want(200, "register", "p", w.boot("prefill", 2, 1, jsonObject{"connector": engine.SGLang}))
 	ask(200, 409, 409)
@@ -312,6 +330,8 @@ func (w *witness) access() {
 	w.want(200, "drain", "p", nil)
 	w.want(200, "cordon", "192.0.2.10", jsonObject{"reason": "new driver"})
 	w.want(200, "cordons", "", nil)
+	w.want(200, "namespaces", "", nil)
+	w.want(200, "events", "", nil)
 	w.want(200, "get", "p", nil)
 	w.want(204, "uncordon", "192.0.2.10", nil)
 	w.want(200, "cordon", "192.0.2.11", nil)
@@ -328,7 +348,7 @@ func (w *witness) access() {
 	testkit.Check(w.t, json.Unmarshal(body, &exported))
 	w.want(200, "import", "", exported)
 	w.url, w.header = open, http.Header{"Origin": {"http://other.example"}}
-	for _, operation := range []string{"metrics", "status", "namespaces"} {
+	for _, operation := range []string{"metrics", "status", "namespaces", "resolve"} {
 		w.want(403, operation, "", nil)
 	}
 }

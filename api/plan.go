@@ -2,8 +2,10 @@ package api
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 	"github.com/kvregistry/kvregistry/plan"
 )
 
@@ -22,6 +24,7 @@ func (s *Server) plan(c *call) error {
 }
 
 func (s *Server) pools(c *call) error {
+	leaving := c.query.name("without", false)
 	engines, freshness, err := s.engines(c)
 	if err != nil {
 		return err
@@ -31,11 +34,17 @@ func (s *Server) pools(c *call) error {
 		for i, e := range engines {
 			summaries[i] = e.Summary()
 		}
+		var gaps []fleet.Gap
+		if leaving != "" {
+			gaps = fleet.Gaps(summaries, []string{leaving})
+			summaries = slices.DeleteFunc(summaries, func(s *engine.Summary) bool { return s.Name == leaving })
+		}
 		return struct {
 			plan.Pools
 			Conflicts []plan.Conflict `json:"conflicts,omitempty"`
+			Gaps      []fleet.Gap     `json:"gaps,omitempty"`
 			Settled   bool            `json:"settled"`
-		}{plan.NewPools(summaries), plan.Conflicts(summaries), freshness.Settled}
+		}{plan.NewPools(summaries), plan.Conflicts(summaries), gaps, freshness.Settled}
 	})
 }
 

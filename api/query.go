@@ -2,6 +2,7 @@ package api
 
 import (
 	"cmp"
+	"fmt"
 	"net"
 	"net/url"
 	"slices"
@@ -36,7 +37,7 @@ func (q *query) parse(raw string, known []string) (err error) {
 		if !slices.Contains(known, name) {
 			return engine.Errorf(engine.CodeInvalid, "%.140q is not a parameter of this route, which takes %v", name, known)
 		}
-		if len(values) > 1 && name != "label" && name != "state" {
+		if len(values) > 1 && name != "label" && name != "state" && name != "kind" {
 			return engine.Errorf(engine.CodeInvalid, "%s is given %d times: give it once", name, len(values))
 		}
 	}
@@ -108,6 +109,46 @@ func (q *query) exitCode() *int {
 		q.reject("exit_code", value, "a whole number")
 	}
 	return &n
+}
+
+// host refuses an empty value, which is likely an unset shell variable.
+func (q *query) host() string {
+	if !q.values.Has("host") {
+		return ""
+	}
+	host, err := engine.ParseHost("host", q.text("host"))
+	q.keep(err)
+	return host
+}
+
+func (q *query) time(name string) time.Time {
+	// An offset's "+" that was not percent-encoded arrives as a space.
+	value := strings.ToUpper(strings.ReplaceAll(q.text(name), " ", "+"))
+	t, err := time.Parse(time.RFC3339, value)
+	if err != nil && value != "" {
+		q.reject(name, q.text(name), "a time in RFC 3339, such as 2026-01-31T03:00:00Z")
+	}
+	return t
+}
+
+func (q *query) limit(most int) int {
+	value := cmp.Or(q.text("limit"), strconv.Itoa(most))
+	n, err := strconv.Atoi(value)
+	if err != nil || n < 1 || n > most {
+		q.reject("limit", value, "a number from 1 to "+strconv.Itoa(most))
+	}
+	return n
+}
+
+func (q *query) eventKinds() (kinds []engine.FleetEventKind) {
+	for name := range strings.SplitSeq(strings.Join(q.values["kind"], ","), ",") {
+		if kind := engine.FleetEventKind(strings.ToLower(name)); slices.Contains(engine.FleetEventKinds(), kind) {
+			kinds = append(kinds, kind)
+		} else if name != "" {
+			q.reject("kind", name, fmt.Sprint("some of ", engine.FleetEventKinds()))
+		}
+	}
+	return kinds
 }
 
 func (q *query) consistency() registry.Consistency {

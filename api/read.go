@@ -73,7 +73,7 @@ func (s *Server) history(c *call) error {
 }
 
 func (s *Server) namespaces(c *call) error {
-	consistency := c.query.consistency()
+	consistency, withFindings := c.query.consistency(), c.query.flag("findings")
 	if c.query.err != nil {
 		return c.query.err
 	}
@@ -83,7 +83,14 @@ func (s *Server) namespaces(c *call) error {
 		return err
 	}
 	all = slices.DeleteFunc(all, func(n engine.Namespace) bool { return !c.covers(n.Name) })
-	return s.reply(c, engine.Namespaces{Namespaces: all})
+	if withFindings {
+		s.registry.CountFindings(all)
+	}
+	reply := engine.Namespaces{Namespaces: all}
+	if c.grant != nil {
+		reply.Granted = slices.DeleteFunc(slices.Clone(c.grant.Namespaces), func(name string) bool { return engine.CheckName("", name) != nil })
+	}
+	return s.reply(c, reply)
 }
 
 func (s *Server) status(c *call) error {

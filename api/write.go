@@ -128,15 +128,15 @@ func (s *Server) setDrain(c *call, operation string, apply func(context.Context,
 }
 
 func (s *Server) evict(c *call) error {
-	bootID := c.query.bootID()
-	if bootID == "" && c.query.values.Has("boot_id") {
+	req := engine.EvictRequest{BootID: c.query.bootID(), Reason: c.query.text("reason")}
+	if req.BootID == "" && c.query.values.Has("boot_id") {
 		return errEmptyBootID()
 	}
-	if c.query.err != nil {
-		return c.query.err
+	if err := cmp.Or(c.query.err, req.Normalize()); err != nil {
+		return err
 	}
-	err := s.registry.Evict(c.detachedContext(), c.namespace, c.name, bootID)
-	s.audit(c, err).Str("engine", c.name).Str("boot_id", bootID).Msg("evict")
+	err := s.registry.EvictWith(c.detachedContext(), c.namespace, c.name, req, c.caller())
+	s.audit(c, err).Str("engine", c.name).Str("boot_id", req.BootID).Str("reason", req.Reason).Msg("evict")
 	if err != nil {
 		return err
 	}

@@ -33,6 +33,7 @@ func measures() []measure {
 		{"breadth", handshakesByEngineSize},
 		{"cold-fleet", coldFleets},
 		{"filters", filtersByFleetSize},
+		{"operators", operatorsByFleetSize},
 		{"joining", joinedWrites},
 		{"client", clientCacheHits},
 		{"takeover", takeovers},

@@ -140,8 +140,13 @@ func (c *Client) Undrain(ctx context.Context, name, bootID string) (*engine.Summ
 // Evict ends a boot for good: the current one if bootID is empty. Another boot
 // than the current one is engine.CodeSuperseded.
 func (c *Client) Evict(ctx context.Context, name, bootID string) error {
+	return c.EvictWith(ctx, name, engine.EvictRequest{BootID: bootID})
+}
+
+// EvictWith is Evict, with a reason for the namespace's events.
+func (c *Client) EvictWith(ctx context.Context, name string, r engine.EvictRequest) error {
 	req := c.writeEngine(http.MethodDelete, name, "", nil)
-	req.query = nonEmpty("boot_id", bootID)
+	req.query = nonEmpty("boot_id", r.BootID, "reason", r.Reason)
 	return c.do(ctx, req).err
 }
 

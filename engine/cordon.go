@@ -32,7 +32,7 @@ type CordonRequest struct {
 // Normalize checks the request, as CodeInvalid.
 func (r *CordonRequest) Normalize() error {
 	r.Reason = strings.TrimSpace(r.Reason)
-	return checkLength("reason", r.Reason, MaxReason)
+	return checkReason(r.Reason)
 }
 
 // ParseHost returns the canonical form of a host that an engine could run on, or CodeInvalid.

@@ -117,7 +117,7 @@ func checkRequested(reason, by string, at time.Time) error {
 	if at.IsZero() {
 		return Errorf(CodeInvalid, "at is absent: want the time of the drain or cordon")
 	}
-	return cmp.Or(checkLength("reason", reason, MaxReason), checkIdentifier("by", by, MaxReason))
+	return cmp.Or(checkReason(reason), checkIdentifier("by", by, MaxReason))
 }
 
 func (e *ExportedEngine) normalize(limits Limits) error {

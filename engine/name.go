@@ -54,6 +54,14 @@ func checkLength(field, s string, most int) error {
 	return nil
 }
 
+// checkReason counts characters, so that people get as much room in any script.
+func checkReason(s string) error {
+	if n := utf8.RuneCountInString(s); n > MaxReason {
+		return invalid("reason", s, "%d characters is over the limit of %d", n, MaxReason)
+	}
+	return checkLength("reason", s, MaxReason*utf8.UTFMax)
+}
+
 // checkIdentifier is for text that two engines compare, where an invisible
 // character would make equal-looking values differ.
 func checkIdentifier(field, s string, most int) error {

@@ -16,7 +16,7 @@ const (
 
 // The bounds of the texts in a summary.
 const (
-	// MaxReason is the length of a reason or a warning.
+	// MaxReason is the length of an operator's reason in characters, and of an engine's reason or warning in bytes.
 	MaxReason = 512
 	// MaxWarnings is how many warnings a lease may have, and how many of all leases' a summary shows.
 	MaxWarnings = 8
@@ -211,7 +211,13 @@ type DrainRequest struct {
 	BootID string `json:"boot_id,omitzero"`
 	Reason string `json:"reason,omitzero"`
 	Sticky bool   `json:"sticky,omitzero"`
+	// Replaces, if given, is the At of the drain that the caller saw, in RFC 3339, or NoDrain.
+	// The request is then CodeVersionChanged if somebody has changed the drain since.
+	Replaces string `json:"replaces,omitzero"`
 }
+
+// NoDrain is the Replaces of a caller that saw no drain.
+const NoDrain = "none"
 
 // Normalize checks the request and makes its boot id canonical.
 func (d *DrainRequest) Normalize() (err error) {
@@ -221,8 +227,26 @@ func (d *DrainRequest) Normalize() (err error) {
 			return err
 		}
 	}
+	if _, err := time.Parse(time.RFC3339, d.Replaces); err != nil && d.Replaces != "" && d.Replaces != NoDrain {
+		return invalid("replaces", d.Replaces, "want the `at` of a drain, or %q", NoDrain)
+	}
 	d.Reason = strings.TrimSpace(d.Reason)
-	return checkLength("reason", d.Reason, MaxReason)
+	return checkReason(d.Reason)
+}
+
+// EvictRequest says which boot to evict, and why.
+type EvictRequest struct {
+	// BootID, if given, must be the current boot.
+	BootID string
+	Reason string
+}
+
+// Normalize checks the request and makes its boot id canonical.
+func (e *EvictRequest) Normalize() error {
+	same := DrainRequest{BootID: e.BootID, Reason: e.Reason}
+	err := same.Normalize()
+	e.BootID, e.Reason = same.BootID, same.Reason
+	return err
 }
 
 func checkRange[N int | int64](field string, n, least, most N) error {

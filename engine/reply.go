@@ -78,12 +78,16 @@ type RankStatus struct {
 // Namespaces lists the namespaces that hold engines and that the caller may read.
 type Namespaces struct {
 	Namespaces []Namespace `json:"namespaces"`
+	// Granted are those that the caller's token names, also if they hold nothing.
+	Granted []string `json:"granted,omitempty"`
 }
 
 // Namespace counts one namespace's engines by state.
 type Namespace struct {
 	Name    string        `json:"name"`
 	Engines map[State]int `json:"engines"`
+	// Findings counts them by severity, for a caller that asks.
+	Findings map[Severity]int `json:"findings,omitempty"`
 }
 
 // Status is one replica's health and counters.

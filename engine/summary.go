@@ -126,6 +126,8 @@ type Boot struct {
 	EndedAt      time.Time `json:"ended_at,omitzero"`
 	Reason       string    `json:"reason,omitzero"`
 	SupersededBy string    `json:"superseded_by,omitzero"`
+	// EvictedAt is set for a boot that had expired before it was evicted. EndedAt is then when it expired.
+	EvictedAt time.Time `json:"evicted_at,omitzero"`
 	// ExitCode and Signal are those of the boot's Exit, where an agent saw it.
 	ExitCode *int   `json:"exit_code,omitzero"`
 	Signal   string `json:"signal,omitzero"`

@@ -20,6 +20,16 @@ type Conflict struct {
 	Engines []string `json:"engines"`
 }
 
+// String describes the conflict, naming at most four engines.
+func (c Conflict) String() string {
+	const most = 4
+	names := strings.Join(c.Engines[:min(len(c.Engines), most)], ", ")
+	if len(c.Engines) > most {
+		names += " and " + strconv.Itoa(len(c.Engines)-most) + " more"
+	}
+	return names + " each claim the " + strings.ReplaceAll(c.Kind, "_", " ") + " " + c.Value
+}
+
 // Conflicts returns what the engines of one namespace claim twice, by kind and value. Down engines
 // claim nothing. It reads each summary once, so of the workers it sees the first of each DP rank.
 // Endpoints are left out, as the registry itself gives each to one engine.

@@ -50,3 +50,22 @@ func (p *pair) verdictTurnsOn(assume func(*pair) bool) bool {
 	guess.check()
 	return !slices.Equal(guess.reasons, p.reasons)
 }
+
+// Unchecked returns the fields that a Plan calls unchecked in any pair of the ready engines, sorted.
+// Like NewPools, it applies the rules to distinct specs.
+func Unchecked(engines []*engine.Summary) (fields []string) {
+	for _, groups := range groupByModel(engines) {
+		for _, producer := range groups {
+			for _, consumer := range groups {
+				if producer.spec.Role.Produces() && consumer.spec.Role.Consumes() {
+					p := newPair(producer.spec, consumer.spec)
+					p.check()
+					fields = append(fields, p.unchecked()...)
+					slices.Sort(fields)
+					fields = slices.Compact(fields)
+				}
+			}
+		}
+	}
+	return fields
+}

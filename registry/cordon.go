@@ -27,7 +27,8 @@ func (r *Registry) Cordon(ctx context.Context, namespace, host string, req engin
 			return nil, nil
 		}
 		cordon = engine.Cordon{Host: at.Name, Reason: req.Reason, By: by.Name, At: store.Now()}
-		return &store.Change{CordonAt: at, Cordon: &cordon}, nil
+		event := engine.FleetEvent{At: cordon.At, Kind: engine.KindCordoned, Hosts: []string{at.Name}, Reason: req.Reason, By: by.Name}
+		return &store.Change{CordonAt: at, Cordon: &cordon, Events: []engine.FleetEvent{event}}, nil
 	})
 	return cordon, err
 }
@@ -48,7 +49,8 @@ func (r *Registry) Uncordon(ctx context.Context, namespace, host string, by Call
 		if s.Cordons[namespace][at.Name] == nil {
 			return nil, nil
 		}
-		return &store.Change{CordonAt: at}, nil
+		event := engine.FleetEvent{At: store.Now(), Kind: engine.KindUncordoned, Hosts: []string{at.Name}, By: by.Name}
+		return &store.Change{CordonAt: at, Events: []engine.FleetEvent{event}}, nil
 	})
 }
 

@@ -1,6 +1,7 @@
 package registry
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -45,7 +46,7 @@ func historyEntry(b *view.Boot) engine.Boot {
 	a.Hosts = view.Distinct(slices.Concat(a.Hosts, b.Hosts))
 	a.EngineIDs = view.Distinct(slices.Concat(a.EngineIDs, b.EngineIDs))
 	if b.Summary.State == engine.Down {
-		a.EndedAt, a.Reason = b.DownAt, b.Summary.Reason
+		a.EndedAt, a.Reason = cmp.Or(a.EndedAt, b.DownAt), b.Summary.Reason
 	}
 	return a
 }
@@ -92,6 +93,9 @@ func endedRecord(b *view.Boot, reason string) *store.Record {
 		remember(&rec, b.RankSet)
 	}
 	rec.Boot.Reason, rec.Boot.EndedAt = reason, store.Now()
+	if b.Summary.State == engine.Down && reason == engine.ReasonEvicted {
+		rec.Boot.EndedAt, rec.Boot.EvictedAt = b.DownAt, store.Now()
+	}
 	if rec.Drain != nil && !rec.Drain.Sticky {
 		rec.Drain = nil
 	}

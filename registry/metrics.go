@@ -26,6 +26,9 @@ func (m metrics) Collect(out chan<- prometheus.Metric) {
 	for state, n := range s.Engines {
 		emit(prometheus.GaugeValue, "engines", "Engines by state, in all namespaces.", float64(n), prometheus.Labels{"state": string(state)})
 	}
+	for kind, n := range m.registry.findingsByKind() {
+		emit(prometheus.GaugeValue, "findings", "What kvregistry doctor finds, in all namespaces.", float64(n), prometheus.Labels{"code": kind.Code, "severity": string(kind.Severity)})
+	}
 	var viewBytes int64
 	settled := 0.0
 	if s.Settled {

@@ -2,6 +2,7 @@ package registry
 
 import (
 	"context"
+	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
@@ -9,7 +10,7 @@ import (
 )
 
 // Drain takes an engine out of routing, and leaves it resolvable. Its refusals
-// are CodeNotFound, CodeSuperseded and CodeForbidden.
+// are CodeNotFound, CodeSuperseded and CodeForbidden, and with Replaces CodeVersionChanged and CodeDown.
 func (r *Registry) Drain(ctx context.Context, namespace, name string, req engine.DrainRequest, by Caller) (Engine, error) {
 	return r.setDrain(ctx, store.Ref{Namespace: namespace, Name: name}, req, by, func(old *store.Drain) (*store.Drain, error) {
 		// An engine that shuts down must not replace an operator's drain with a weaker one.
@@ -41,18 +42,43 @@ func (r *Registry) setDrain(ctx context.Context, at store.Ref, req engine.DrainR
 		if !by.Admin && !registeredBy(e, by.Name) {
 			return nil, engine.Errorf(engine.CodeForbidden, "token %s holds no lease of %s: use the token that registered it, or an admin token", by.Name, at.Name)
 		}
+		if err := checkReplaces(e.Boot, &req); err != nil {
+			return nil, err
+		}
 		rec := *e.Boot.Record
 		drain, err := next(rec.Drain)
 		if err != nil || drain == rec.Drain {
 			return nil, err
 		}
 		rec.Drain = drain
-		return &store.Change{Record: &rec}, nil
+		event := eventOf(e.Boot, engine.KindUndrained)
+		event.By = by.Name
+		if drain != nil {
+			event.Kind, event.Reason, event.Sticky = engine.KindDrained, drain.Reason, drain.Sticky
+		}
+		return &store.Change{Record: &rec, Events: []engine.FleetEvent{event}}, nil
 	})
 	if err == nil && b == nil {
 		err = unknown(at)
 	}
 	return Engine{b}, err
+}
+
+// checkReplaces refuses a request that was made for another drain than b has, or for a boot that has ended since.
+func checkReplaces(b *view.Boot, req *engine.DrainRequest) error {
+	drain := b.Summary.Drain
+	seen, _ := time.Parse(time.RFC3339, req.Replaces) // NoDrain gives the zero time.
+	switch {
+	case req.Replaces == "":
+		return nil
+	case b.Summary.EndedForGood() && !req.Sticky && (drain == nil || !drain.Sticky):
+		return down(b)
+	case drain == nil && !seen.IsZero():
+		return engine.Errorf(engine.CodeVersionChanged, "the drain of %s has been lifted meanwhile: look at the engine again", b.Summary.Name)
+	case drain != nil && !drain.At.Equal(seen):
+		return engine.Errorf(engine.CodeVersionChanged, "%s has been given another drain meanwhile (%q): look at the engine again", b.Summary.Name, drain.Reason)
+	}
+	return nil
 }
 
 func registeredBy(e *view.Entry, token string) bool {
@@ -67,12 +93,19 @@ func registeredBy(e *view.Entry, token string) bool {
 // Evict ends a boot for good: the given one, or else the current one. Its
 // refusals are CodeNotFound and CodeSuperseded.
 func (r *Registry) Evict(ctx context.Context, namespace, name, bootID string) error {
+	return r.EvictWith(ctx, namespace, name, engine.EvictRequest{BootID: bootID}, Caller{Admin: true})
+}
+
+// EvictWith is Evict, and records who asked and why. req must have been through its Normalize.
+func (r *Registry) EvictWith(ctx context.Context, namespace, name string, req engine.EvictRequest, by Caller) error {
 	at := store.Ref{Namespace: namespace, Name: name}
 	_, err := r.committer.write(ctx, at, func(_ *view.EtcdState, e *view.Entry) (*store.Change, error) {
-		if err := checkPin(at, e.Boot, bootID); err != nil || e.Boot.Summary.EndedForGood() {
+		if err := checkPin(at, e.Boot, req.BootID); err != nil || e.Boot.Summary.EndedForGood() {
 			return nil, err
 		}
-		return &store.Change{Record: endedRecord(e.Boot, engine.ReasonEvicted)}, nil
+		event := eventOf(e.Boot, engine.KindEvicted)
+		event.Reason, event.By = req.Reason, by.Name
+		return &store.Change{Record: endedRecord(e.Boot, engine.ReasonEvicted), Events: append(unrecordedExpiry(e.Boot), event)}, nil
 	})
 	return err
 }

@@ -28,7 +28,7 @@ type Options struct {
 	// Settle is how long after a start or a fault the registry says that live
 	// engines may be missing. `kvregistry serve` uses 15 seconds.
 	Settle time.Duration
-	// Retention is how long an ended boot is remembered.
+	// Retention is how long an ended boot or an event is remembered.
 	Retention time.Duration
 
 	CacheEntries int
@@ -37,10 +37,12 @@ type Options struct {
 	MaxInFlightBytes int64
 	// MaxViewBytes bounds the memory of all engines' specs, ranks and history.
 	MaxViewBytes int64
-	// MaxWrites is how many writes may be at etcd together. As many urgent ones may be, too.
+	// MaxWrites is how many writes may be at etcd together, or a quarter of that at the
+	// embedded one. As many urgent ones may be, too.
 	MaxWrites     int
 	MaxNamespaces int
-	// These four are per namespace.
+	// These five are per namespace. The events of one write count as one.
+	MaxEvents  int
 	MaxEngines int
 	MaxBytes   int64
 	MaxWatches int
@@ -71,6 +73,7 @@ func (o Options) WithDefaults() Options {
 	o.MaxWrites = cmp.Or(o.MaxWrites, 128)
 	o.MaxNamespaces = cmp.Or(o.MaxNamespaces, 1024)
 	o.MaxEngines = cmp.Or(o.MaxEngines, 32768)
+	o.MaxEvents = cmp.Or(o.MaxEvents, 50000)
 	o.MaxBytes = cmp.Or(o.MaxBytes, 1536<<20)
 	o.MaxWatches = cmp.Or(o.MaxWatches, 20000)
 	o.MaxWaits = cmp.Or(o.MaxWaits, 20000)

@@ -1,7 +1,10 @@
 package registry
 
 import (
+	"cmp"
 	"context"
+	"maps"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -17,8 +20,8 @@ import (
 // reapBatch bounds the names that are reaped in one second.
 const reapBatch = 512
 
-// reaper stores when boots expired, and forgets the names that have long been
-// down. The replica with the lowest id does it, and the fence makes two harmless.
+// reaper stores when boots expired, and forgets old events and the names that have
+// long been down. The replica with the lowest id does it, and the fence makes two harmless.
 type reaper struct {
 	committer *committer
 	view      *view.View
@@ -30,7 +33,9 @@ func (r *reaper) run(ctx context.Context) {
 	for retry.Sleep(ctx, time.Second) {
 		var reaping errgroup.Group
 		reaping.SetLimit(4)
-		for _, at := range r.due() {
+		due, events := r.due()
+		reaping.Go(func() error { return r.committer.store.DropEvents(ctx, surplusEvents(events, r.opts, store.Now())) })
+		for _, at := range due {
 			reaping.Go(func() error {
 				_, err := r.committer.write(ctx, at, r.reapChange)
 				return err
@@ -42,14 +47,15 @@ func (r *reaper) run(ctx context.Context) {
 	}
 }
 
-// due returns the names to reap, if it is this replica's job.
-func (r *reaper) due() (due []store.Ref) {
+// due returns the names to reap and the namespaces' events, if it is this replica's job.
+func (r *reaper) due() (due []store.Ref, events map[string]view.EventLog) {
 	r.view.Read(func(s *view.EtcdState) {
 		for id := range s.Replicas {
 			if id < r.self {
 				return
 			}
 		}
+		events = maps.Clone(s.Events)
 		for namespace, n := range s.Namespaces {
 			if n.States[engine.Down] == 0 {
 				continue
@@ -64,7 +70,7 @@ func (r *reaper) due() (due []store.Ref) {
 			}
 		}
 	})
-	return due
+	return due, events
 }
 
 func (r *reaper) reapChange(s *view.EtcdState, e *view.Entry) (*store.Change, error) {
@@ -85,7 +91,26 @@ func (r *reaper) reapChange(s *view.EtcdState, e *view.Entry) (*store.Change, er
 	if b.Record.Boot.EndedAt.IsZero() {
 		rec := *b.Record
 		rec.Boot.EndedAt = b.DownAt
-		return &store.Change{Record: &rec}, nil
+		return &store.Change{Record: &rec, Events: unrecordedExpiry(b)}, nil
 	}
 	return nil, nil
+}
+
+// surplusEvents returns the batches that are too old or too many, each namespace's oldest first.
+// All events together get an eighth of MaxViewBytes, and only the largest logs are cut for that.
+func surplusEvents(logs map[string]view.EventLog, opts *Options, now time.Time) (surplus []store.Ref) {
+	bySize := slices.SortedFunc(maps.Keys(logs), func(a, b string) int { return cmp.Compare(logs[a].Bytes, logs[b].Bytes) })
+	left := opts.MaxViewBytes / 8
+	for i, namespace := range bySize {
+		log, share := logs[namespace], left/int64(len(bySize)-i)
+		for dropped, batch := range log.Batches {
+			if len(log.Batches)-dropped <= opts.MaxEvents && log.Bytes <= share && now.Sub(batch.At()) <= opts.Retention {
+				break
+			}
+			surplus = append(surplus, store.Ref{Namespace: namespace, Name: batch.ID})
+			log.Bytes -= view.BatchBytes(batch)
+		}
+		left -= log.Bytes
+	}
+	return surplus
 }

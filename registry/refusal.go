@@ -1,10 +1,8 @@
 package registry
 
 import (
-	"fmt"
-	"strings"
-
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/diagnose"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
@@ -79,16 +77,8 @@ func (l lacking) As(target any) bool {
 
 // listed gives the first few items of a total.
 func listed[T any](items []T, total int) string {
-	const most = 4
 	if len(items) == 0 {
 		return "no host"
 	}
-	var words []string
-	for _, item := range items[:min(len(items), most)] {
-		words = append(words, fmt.Sprint(item))
-	}
-	if total > most {
-		words = append(words, fmt.Sprintf("and %d more", total-most))
-	}
-	return strings.Join(words, ", ")
+	return diagnose.FirstFew(items, total)
 }

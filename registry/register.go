@@ -247,6 +247,7 @@ func (p *pendingRegistration) decide(s *view.EtcdState, e *view.Entry) (*store.C
 	}
 	next := *p.lease
 	change := &store.Change{Record: p.nextRecord(e), Lease: &next}
+	change.Events = p.events(e, change.Record)
 	if old != nil {
 		next.Revision = old.Revision
 	}
@@ -282,16 +283,23 @@ func (p *pendingRegistration) nextRecord(e *view.Entry) *store.Record {
 		rec.Spec, rec.Provisional = p.reg.Spec, p.reg.Provisional
 	}
 	// Only a complete set is remembered, so that n processes write the record twice, not n times.
-	if was.Provisional || e.Boot.MissingCount <= len(p.lease.Workers) {
-		if after := view.BuildRankSet(&rec.Spec, slices.Values(append(e.OtherLeases(p.lease.ID), p.lease))); after.MissingCount == 0 {
-			remember(&rec, after)
-		}
+	if after, complete := p.ranksAfter(e, &rec.Spec); complete {
+		remember(&rec, after)
 	}
 	sameBoot := rec.Boot.Generation == was.Boot.Generation && was.Boot.EndedAt.IsZero()
 	if sameBoot && rec.Version == was.Version && !was.Provisional && !was.EndpointYielded {
 		return nil
 	}
 	return &rec
+}
+
+// ranksAfter returns the boot's ranks with this registration, if that leaves none missing.
+func (p *pendingRegistration) ranksAfter(e *view.Entry, spec *engine.Spec) (after view.RankSet, complete bool) {
+	if !e.Boot.Record.Provisional && e.Boot.MissingCount > len(p.lease.Workers) {
+		return after, false
+	}
+	after = view.BuildRankSet(spec, slices.Values(append(e.OtherLeases(p.lease.ID), p.lease)))
+	return after, after.MissingCount == 0
 }
 
 // newBoot gives a boot that is new to the store its generation and start time.

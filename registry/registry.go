@@ -39,6 +39,7 @@ type Registry struct {
 	committer *committer
 	giveBack  *giveBack
 	watchers  *watchers
+	diagnoses *diagnoses
 	memory    *admission.Memory
 	space     *admission.Space
 
@@ -102,6 +103,7 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 	r.committer = newCommitter(r.store, r.view, r.barrier, opts.MaxWrites)
 	r.giveBack = newGiveBack(r.committer, &r.opts.Log)
 	r.watchers = newWatchers(r.view.Snapshot, opts.MaxWatches, opts.MaxWatchBacklog)
+	r.diagnoses = &diagnoses{view: r.view, byNamespace: map[string]*diagnosis{}}
 	prober := follow.Prober{Follower: follower, Barrier: r.barrier}
 	reaper := &reaper{committer: r.committer, view: r.view, self: self, opts: &r.opts}
 	gauge := &spaceGauge{store: r.store, view: r.view, space: r.space, minFree: opts.MinFreeBytes}

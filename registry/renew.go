@@ -105,6 +105,11 @@ func (r *Registry) release(ctx context.Context, namespace, secret string, exit *
 		} else if len(e.OtherLeases(id)) == 0 {
 			change.Record = endedRecord(e.Boot, engine.ReasonStopped)
 		}
+		if rec := change.Record; rec != nil {
+			end := endOf(e.Boot, rec.Boot.Reason)
+			end.ExitCode, end.Signal = rec.Boot.ExitCode, rec.Boot.Signal
+			change.Events = []engine.FleetEvent{end}
+		}
 		return change, nil
 	})
 	// A full etcd cannot record the end, but it can still let the workers go.

@@ -85,13 +85,13 @@ func (r *rig) get(name string) registry.Engine {
 	return boots[0]
 }
 
-// footprint is all that the registry has in etcd, apart from its own presence keys.
+// footprint is all that the registry has in etcd, apart from its own presence keys and the events, which have their own bounds.
 func (r *rig) footprint() (keys, bytes, leases int) {
 	r.t.Helper()
 	all, err := r.conn.KV.Get(r.t.Context(), "/", clientv3.WithPrefix())
 	r.check(err)
 	for _, kv := range all.Kvs {
-		if !strings.Contains(string(kv.Key), "/replica/") && !strings.Contains(string(kv.Key), "/format/") {
+		if !strings.Contains(string(kv.Key), "/replica/") && !strings.Contains(string(kv.Key), "/format/") && !strings.Contains(string(kv.Key), "/events/") {
 			keys, bytes = keys+1, bytes+len(kv.Value)
 		}
 	}

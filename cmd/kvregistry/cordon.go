@@ -20,8 +20,9 @@ func cordonCommand() *cobra.Command {
 An engine that moves to another host is routed to again. Give the host as the engines register
 it, since names are not resolved.
 
-Before the last ready prefill or decode engine of a model and revision goes, cordon warns, and
-asks if it has a terminal. Without one, it stops there unless --yes is given.`,
+Before the last ready prefill or decode engine of a model and revision goes, or the last that
+pairs, cordon warns, and asks if it has a terminal. Without one, it stops there unless
+--yes is given.`,
 		Example: `  kvregistry cordon 192.0.2.10 --reason "new driver"
   kvregistry cordon node-3 node-4 --dry-run`,
 		Args: arguments(1, math.MaxInt),

@@ -17,8 +17,8 @@ func drainCommand() *cobra.Command {
 		Short: "Take engines out of routing",
 		Long: `Take engines out of routing. They can still be looked up, so transfers finish.
 
-Before the last ready prefill or decode engine of a model and revision goes, drain
-warns, and asks if it has a terminal. Without one, a drain that names no engine stops
+Before the last ready prefill or decode engine of a model and revision goes, or the last that
+pairs, drain warns, and asks if it has a terminal. Without one, a drain that names no engine stops
 there unless --yes is given.`,
 		Example: `  kvregistry drain prefill-0 --reason "slow GPU"
   kvregistry drain --model qwen3-8b --revision 47719a2

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kvregistry/kvregistry/client"
+	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/cli/operate"
 )
 
@@ -24,6 +25,7 @@ On a terminal, evict asks first.`,
 		Args: arguments(1, 1),
 	}
 	pin := cmd.Flags().String("boot-id", "", "fail unless this `uuid` is the current boot")
+	reason := cmd.Flags().String("reason", "", "`text` to keep in the events")
 	yes := cmd.Flags().BoolP("yes", "y", false, "do not ask")
 
 	return operatorCommand(cmd, func(ctx context.Context, op *operator) error {
@@ -44,7 +46,7 @@ On a terminal, evict asks first.`,
 		if op.Answers != nil && !*yes && !op.Confirm(fmt.Sprintf("Evict boot %s of %s for good?", bootID, name)) {
 			return errors.New("nothing was evicted")
 		}
-		if err := op.Evict(ctx, name, bootID); err != nil {
+		if err := op.EvictWith(ctx, name, engine.EvictRequest{BootID: bootID, Reason: *reason}); err != nil {
 			return err
 		}
 		now, freshness, err := op.Get(ctx, name)

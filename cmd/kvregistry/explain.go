@@ -12,7 +12,7 @@ func explainCommand() *cobra.Command {
 	return operatorCommand(&cobra.Command{
 		Use:   "explain PRODUCER CONSUMER",
 		Short: "Say why two engines can or cannot pair",
-		Long: `Say why two engines can or cannot pair. Give each as a name, an engine id, or a
+		Long: `Say why two engines can or cannot pair. Give each as a name, an engine id, a boot id, or a
 host:port or URL out of a log line.
 
 The exit status is 0 if they can pair, 1 if they cannot, and 2 if there is no answer.`,

@@ -2,11 +2,13 @@ package main
 
 import (
 	"context"
+	"slices"
 
 	"github.com/spf13/cobra"
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/cli/console"
 	"github.com/kvregistry/kvregistry/internal/cli/operate"
 )
 
@@ -46,7 +48,7 @@ func lsCommand() *cobra.Command {
 					op.Line("%s", s.Name)
 				}
 			case len(list.Engines) > 0:
-				op.Engines(list.Engines, op.format == "wide")
+				listMarked(ctx, op, list.Engines)
 				warnOfConflicts(ctx, op, list.Engines)
 			default:
 				others, _, _ := op.Namespaces(ctx) // Only a hint depends on it.
@@ -54,6 +56,20 @@ func lsCommand() *cobra.Command {
 			}
 		})
 	}, "wide", "name")
+}
+
+// listMarked writes the table, in which an engine that has a finding is marked.
+func listMarked(ctx context.Context, op *operator, listed []engine.Summary) {
+	var marks map[string]string
+	if found, _, err := op.Client.Findings(ctx); err != nil {
+		op.Remark("warning: could not look for findings: %v", err)
+	} else {
+		marks = console.Marks(found)
+	}
+	op.Engines(listed, marks, op.format == "wide")
+	if slices.ContainsFunc(listed, func(s engine.Summary) bool { return marks[s.Name] != "" }) {
+		op.Remark("`kvregistry doctor` explains what is marked with !")
+	}
 }
 
 // warnOfConflicts looks beyond the listed engines, since a filter may hide the other claimant.

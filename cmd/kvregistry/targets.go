@@ -12,6 +12,7 @@ import (
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/cli/operate"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 )
 
 // drainTargets are the flags by which drain and undrain pick engines.
@@ -34,7 +35,7 @@ func addTargetFlags(cmd *cobra.Command) *drainTargets {
 
 // find returns every engine, and the chosen ones. Of those that are not chosen
 // by name, it keeps only the ones for which relevant is true.
-func (t *drainTargets) find(ctx context.Context, op *operator, relevant func(engine.Summary) bool) (fleet, chosen []engine.Summary, err error) {
+func (t *drainTargets) find(ctx context.Context, op *operator, relevant func(engine.Summary) bool) (all, chosen []engine.Summary, err error) {
 	t.Names = op.args
 	t.Labels, err = t.readLabels()
 	if err != nil {
@@ -118,7 +119,7 @@ func (op *operator) eachEngine(engines []engine.Summary, line func(*engine.Summa
 
 // confirmGaps warns of gaps, and asks on a terminal. Without one, it goes on
 // only if the engines were named one by one.
-func (op *operator) confirmGaps(gaps []operate.Gap, yes, named bool, question, refusal string) error {
+func (op *operator) confirmGaps(gaps []fleet.Gap, yes, named bool, question, refusal string) error {
 	op.Gaps(gaps)
 	switch {
 	case len(gaps) == 0, yes, op.Answers == nil && named:

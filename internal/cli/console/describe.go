@@ -15,7 +15,7 @@ func (p *Printer) Description(d *operate.Description) {
 	s := &d.Engine
 	p.Engine(s)
 	for _, c := range d.Conflicts {
-		p.field("Conflict", conflict(c))
+		p.field("Conflict", c.String())
 	}
 	if s.State != engine.Down && s.Role != "" && s.Model.Name != "" {
 		p.field("Pairs with", cmp.Or(joinFirst(d.PairsWith, 12), "no ready engine; `kvregistry explain` says why not"))
@@ -44,6 +44,9 @@ func (p *Printer) Description(d *operate.Description) {
 func outcome(b engine.Boot) string {
 	if b.Reason == engine.ReasonSuperseded {
 		return b.Reason + unlessZero(" by %s", shortID(b.SupersededBy))
+	}
+	if !b.EvictedAt.IsZero() {
+		return "expired, and evicted " + ago(b.EvictedAt)
 	}
 	exit := ""
 	if b.ExitCode != nil {

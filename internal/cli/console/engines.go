@@ -11,12 +11,13 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/cli/operate"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 	"github.com/kvregistry/kvregistry/plan"
 )
 
 // Engines writes a table of engines. A wide one has more columns and is never cut.
-func (p *Printer) Engines(engines []engine.Summary, wide bool) {
+// marks has the code of a finding for each engine that has one.
+func (p *Printer) Engines(engines []engine.Summary, marks map[string]string, wide bool) {
 	columns := []column{
 		{"NAME", whole}, {"ROLE", whole}, {"STATE", whole}, {"MODEL", cut}, {"AGE", optional}, {"LAYOUT", optional},
 		{"BOOT", optional}, {"HOSTS", optional}, {"CONNECTOR", optional}, {"ENDPOINT", optional}, {"LABELS", optional}, {"NOTE", cut},
@@ -30,7 +31,7 @@ func (p *Printer) Engines(engines []engine.Summary, wide bool) {
 		}
 		rows[i] = []string{
 			s.Name, cmp.Or(string(s.Role), "?"), string(s.State), cmp.Or(modelName(s.Model), "?"), shortDuration(time.Since(s.StartedAt)), knownLayout(s),
-			boot, hosts, connector, endpoint, labels, joinNonEmpty(stateReason(s, 2), strings.Join(s.Warnings, ", ")),
+			boot, hosts, connector, endpoint, labels, joinNonEmpty(either(marks[s.Name] != "", "! ", "")+cmp.Or(stateReason(s, 2), marks[s.Name]), strings.Join(s.Warnings, ", ")),
 		}
 	}
 	if wide {
@@ -44,7 +45,7 @@ func (p *Printer) Engines(engines []engine.Summary, wide bool) {
 func (p *Printer) Conflicts(conflicts []plan.Conflict) {
 	const most = 8
 	for _, c := range conflicts[:min(len(conflicts), most)] {
-		p.Remark("warning: %s", conflict(c))
+		p.Remark("warning: %s", c.String())
 	}
 	if len(conflicts) > most {
 		p.Remark("warning: and %s; `kvregistry describe` shows an engine's own", count(len(conflicts)-most, "more conflict"))
@@ -139,10 +140,10 @@ func (p *Printer) WatchStatus(s client.TableStatus) {
 	}
 }
 
-// Gaps warns of models that would be left with no ready prefill or decode engine.
-func (p *Printer) Gaps(gaps []operate.Gap) {
+// Gaps warns of models that would be left with no prefill or decode engine to serve with.
+func (p *Printer) Gaps(gaps []fleet.Gap) {
 	for _, g := range gaps {
-		p.Remark("warning: without %s, %s has no ready %s engine", joinFirst(g.Leaving, 4), modelName(engine.Model{Name: g.Model, Revision: g.Revision}), g.Role)
+		p.Remark("warning: without %s, %s has no ready %s engine%s", joinFirst(g.Leaving, 4), modelName(engine.Model{Name: g.Model, Revision: g.Revision}), g.Role, either(g.Unpaired, " that pairs", ""))
 	}
 }
 

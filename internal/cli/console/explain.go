@@ -35,7 +35,7 @@ func (p *Printer) Explanation(e *operate.Explanation) {
 		p.paragraph("  ", "Unchecked, because a side does not give them: "+strings.Join(e.Plan.Unchecked, ", ")+".")
 	}
 	for _, c := range e.Conflicts {
-		p.paragraph("  ", "Conflict: "+conflict(c)+".")
+		p.paragraph("  ", "Conflict: "+c.String()+".")
 	}
 
 	p.Line("")
@@ -61,8 +61,8 @@ func obstacle(m *operate.Match) string {
 	switch s := &m.Engine; {
 	case m.EarlierBoot != nil:
 		b := m.EarlierBoot
-		return fmt.Sprintf("%s is the engine id of an earlier boot of %s: %s, %s %s. Whoever still uses it holds dead addresses, and must look %s up again.",
-			m.Given, s.Name, shortID(b.BootID), cmp.Or(b.Reason, "ended"), ago(b.EndedAt), s.Name)
+		return fmt.Sprintf("%s is the %s of an earlier boot of %s: %s, %s %s. Whoever still uses it holds dead addresses, and must look %s up again.",
+			m.Given, either(slices.ContainsFunc(b.EngineIDs, func(id string) bool { return strings.Contains(m.Given, id) }), "engine id", "id"), s.Name, shortID(b.BootID), cmp.Or(b.Reason, "ended"), ago(b.EndedAt), s.Name)
 	case s.State == engine.Down, s.State == engine.Incomplete:
 		return s.Name + " is " + state(s, 32)
 	default:

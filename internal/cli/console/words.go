@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/plan"
 )
 
 // shortDuration gives a duration in one unit, or two where that would be too coarse.
@@ -122,10 +121,6 @@ func holder(s *engine.Summary) string { return either(s.EndpointTaken(), s.Endpo
 // knownLayout is empty while the sizes may be mere defaults.
 func knownLayout(s *engine.Summary) string {
 	return either(s.Provisional && s.Parallel.Size() == 1, "", layout(s.Parallel))
-}
-
-func conflict(c plan.Conflict) string {
-	return fmt.Sprintf("%s each claim the %s %s", joinFirst(c.Engines, 4), strings.ReplaceAll(c.Kind, "_", " "), c.Value)
 }
 
 func state(s *engine.Summary, ranks int) string {

@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/kvregistry/kvregistry/client"
-	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/plan"
 )
 
@@ -15,15 +14,11 @@ func Conflicts(ctx context.Context, c *client.Client, names ...string) ([]plan.C
 	if err != nil {
 		return nil, err
 	}
-	summaries := make([]*engine.Summary, len(all.Engines))
-	for i := range all.Engines {
-		summaries[i] = &all.Engines[i]
-	}
 	named := make(map[string]bool, len(names))
 	for _, name := range names {
 		named[name] = true
 	}
-	return slices.DeleteFunc(plan.Conflicts(summaries), func(conflict plan.Conflict) bool {
+	return slices.DeleteFunc(plan.Conflicts(pointers(all.Engines)), func(conflict plan.Conflict) bool {
 		return !slices.ContainsFunc(conflict.Engines, func(name string) bool { return named[name] })
 	}), nil
 }

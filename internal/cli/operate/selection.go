@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 )
 
 // Selection picks engines by name, or by all of the other fields that are given.
@@ -40,13 +41,13 @@ func ParseLabels(flags []string) (map[string]string, error) {
 
 // From returns the selected engines. One unknown name is engine.CodeNotFound, so
 // that a typing error changes nothing.
-func (sel Selection) From(fleet []engine.Summary) ([]engine.Summary, error) {
+func (sel Selection) From(all []engine.Summary) ([]engine.Summary, error) {
 	for _, name := range sel.Names {
-		if !slices.ContainsFunc(fleet, func(s engine.Summary) bool { return s.Name == name }) {
+		if !slices.ContainsFunc(all, func(s engine.Summary) bool { return s.Name == name }) {
 			return nil, engine.Errorf(engine.CodeNotFound, "there is no engine %q", name)
 		}
 	}
-	return slices.DeleteFunc(slices.Clone(fleet), func(s engine.Summary) bool { return !sel.matches(&s) }), nil
+	return slices.DeleteFunc(slices.Clone(all), func(s engine.Summary) bool { return !sel.matches(&s) }), nil
 }
 
 func (sel Selection) matches(s *engine.Summary) bool {
@@ -62,44 +63,19 @@ func (sel Selection) matches(s *engine.Summary) bool {
 		(sel.Host == "" || slices.Contains(s.AllHosts(), engine.CanonicalHost(sel.Host)))
 }
 
-// Side is the prefill or the decode side of one model and revision.
-type Side struct {
-	Model, Revision string
-	Role            engine.Role
+// Gaps returns the sides that could not serve without the leaving engines.
+func Gaps(all, leaving []engine.Summary) []fleet.Gap {
+	names := make([]string, len(leaving))
+	for i := range leaving {
+		names[i] = leaving[i].Name
+	}
+	return fleet.Gaps(pointers(all), names)
 }
 
-// Gap is a side whose ready engines are all leaving.
-type Gap struct {
-	Side
-	Leaving []string
-}
-
-// Gaps returns the sides that are ready now, and would be empty without the leaving engines.
-func Gaps(fleet, leaving []engine.Summary) []Gap {
-	var gaps []Gap
-	gone := map[string]bool{}
-	for _, s := range leaving {
-		gone[s.Name] = true
-		for _, side := range readySides(&s) {
-			if at := slices.IndexFunc(gaps, func(g Gap) bool { return g.Side == side }); at >= 0 {
-				gaps[at].Leaving = append(gaps[at].Leaving, s.Name)
-			} else {
-				gaps = append(gaps, Gap{side, []string{s.Name}})
-			}
-		}
+func pointers(engines []engine.Summary) []*engine.Summary {
+	summaries := make([]*engine.Summary, len(engines))
+	for i := range engines {
+		summaries[i] = &engines[i]
 	}
-	return slices.DeleteFunc(gaps, func(g Gap) bool {
-		return slices.ContainsFunc(fleet, func(s engine.Summary) bool { return !gone[s.Name] && slices.Contains(readySides(&s), g.Side) })
-	})
-}
-
-func readySides(s *engine.Summary) []Side {
-	var sides []Side
-	if s.State == engine.Ready && s.Role.Produces() {
-		sides = append(sides, Side{s.Model.Name, s.Model.Revision, engine.Prefill})
-	}
-	if s.State == engine.Ready && s.Role.Consumes() {
-		sides = append(sides, Side{s.Model.Name, s.Model.Revision, engine.Decode})
-	}
-	return sides
+	return summaries
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 	"github.com/kvregistry/kvregistry/internal/retry"
 	"github.com/kvregistry/kvregistry/plan"
 )
@@ -69,9 +70,9 @@ func nearest(pools *plan.Pools, want Counts) *Outcome {
 	for _, pool := range pools.Pools {
 		consider(pool.Model, pool.Revision, Counts{len(pool.Prefill), len(pool.Decode)})
 	}
-	sides := map[Side]int{}
+	sides := map[fleet.Side]int{}
 	for _, u := range pools.Unpaired {
-		side := Side{u.Model, u.Revision, u.Role}
+		side := fleet.Side{Model: u.Model, Revision: u.Revision, Role: u.Role}
 		sides[side]++
 		if u.Role.Produces() {
 			consider(u.Model, u.Revision, Counts{Prefill: sides[side]})

@@ -25,6 +25,9 @@ type Room struct {
 	OnDisk bool
 }
 
+// QuotaLeft is what registrations may still use of the quota.
+func (r Room) QuotaLeft() int64 { return r.Quota - r.Quota/quotaReserve - r.InUse }
+
 // Space shares the store among namespaces. It refuses a namespace's writes before etcd's
 // quota or its disk is full, when etcd would refuse everyone's.
 type Space struct {
@@ -52,7 +55,7 @@ func (s *Space) Take(namespace string, live, bytes int64) (written func(), err e
 	case r.Quota == 0:
 	case r.OnDisk && !Fits(held, bytes, r.Disk-unseen-min(held+bytes, heavyBytes)*(logSteps/heavyBytes)):
 		err = engine.OverLimit(engine.CodeStoreFull, "the disk of the registry's data directory is nearly full (--min-free-bytes), so namespace %s cannot store %d more bytes; reads, renewals, releases and drains go on. Free some of the disk", namespace, bytes)
-	case !Fits(held, bytes, r.Quota-r.Quota/quotaReserve-r.InUse-unseen):
+	case !Fits(held, bytes, r.QuotaLeft()-unseen):
 		err = engine.OverLimit(engine.CodeStoreFull, "etcd uses %d of its quota of %d bytes (--quota-bytes, or an external etcd's own), and %d more is over the share of namespace %s; reads, renewals, releases and drains go on. Try again once etcd has compacted, or raise the quota", r.InUse, r.Quota, bytes, namespace)
 	}
 	if err != nil {

@@ -135,6 +135,8 @@ class Boot:
     exit_code: int | None = None
     """As a shell gives it, where an agent saw the process end."""
     signal: str = ""
+    evicted_at: str = ""
+    """Set if the boot had expired before it was evicted. ended_at is then when it expired."""
 
 
 @dataclass(frozen=True, kw_only=True)

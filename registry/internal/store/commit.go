@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -28,6 +29,8 @@ type Change struct {
 	// CordonAt, if set, is a namespace and a host. It gets Cordon, or with nil loses its cordon.
 	CordonAt Ref
 	Cordon   *engine.Cordon
+	// Events say what the change means to an operator.
+	Events []engine.FleetEvent
 }
 
 // Repeatable reports whether the change does no harm if it is decided and stored twice.
@@ -81,6 +84,9 @@ func (k Keys) operations(at Ref, c *Change) []clientv3.Op {
 		ops = append(ops, clientv3.OpPut(k.cordon(c.CordonAt), pack(c.Cordon)))
 	} else if c.CordonAt != (Ref{}) {
 		ops = append(ops, clientv3.OpDelete(k.cordon(c.CordonAt)))
+	}
+	if len(c.Events) > 0 {
+		ops = append(ops, k.putEvents(cmp.Or(at.Namespace, c.CordonAt.Namespace), c.Events))
 	}
 	if c.Data != nil {
 		ops = append(ops, c.Data.inline...)

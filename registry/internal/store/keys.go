@@ -21,6 +21,7 @@ const (
 	KindReplicaFormat = "format"
 	KindCordon        = "cordon"
 	KindCordonFence   = "cordon-fence"
+	KindEvents        = "events"
 )
 
 // Ref names an engine.
@@ -48,6 +49,8 @@ func (k Keys) fence(r Ref) string {
 
 func (k Keys) cordon(r Ref) string { return k.Watched() + KindCordon + "/" + r.String() }
 
+func (k Keys) events(r Ref) string { return k.Watched() + KindEvents + "/" + r.String() }
+
 func (k Keys) lease(id lease.ID) string { return k.Watched() + KindLease + "/" + idText(id) }
 
 func (k Keys) presence(id lease.ID) string { return k.Watched() + KindPresence + "/" + idText(id) }
@@ -69,7 +72,7 @@ func (k Keys) chunk(l *LeaseRecord, worker, chunk int) string {
 func idText(id lease.ID) string { return strconv.FormatInt(int64(id), 16) }
 
 // Key is a watched key, taken apart. It has a Ref or a Lease, as its Kind needs.
-// A cordon's Ref has the host as its Name.
+// The Name in a cordon's Ref is the host, and in that of events their id.
 type Key struct {
 	Kind  string
 	Ref   Ref

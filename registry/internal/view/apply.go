@@ -28,6 +28,7 @@ type lapse struct {
 // Install replaces the state with a new listing.
 func (v *View) Install(listed *EtcdState) {
 	v.update(func() {
+		listed.sortEvents()
 		listed.rebuildDirty(func(at store.Ref, _, b *Boot) {
 			if b != nil {
 				b.inherit(v.state.Boot(at))

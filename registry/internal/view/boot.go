@@ -25,7 +25,7 @@ type Boot struct {
 	knownHosts []string
 	// CacheGroup holds the cached lookups. It is nil when there can be none.
 	CacheGroup *cache.Group
-	// DownAt is set if the boot is down.
+	// DownAt is set if the boot is down. It moves if an expired boot is evicted, as that is news to watchers.
 	DownAt time.Time
 
 	// The rest is worked out on first use, which keeps it from running under the view's lock.
@@ -106,7 +106,7 @@ func (b *Boot) inherit(old *Boot) {
 	case !down:
 		b.CacheGroup = new(cache.Group)
 	case !b.Record.Boot.EndedAt.IsZero():
-		b.DownAt = b.Record.Boot.EndedAt
+		b.DownAt = cmp.Or(b.Record.Boot.EvictedAt, b.Record.Boot.EndedAt)
 	case same && old.Summary.State == engine.Down:
 		b.DownAt = old.DownAt
 	default:
@@ -136,6 +136,9 @@ func (b *Boot) Withdrawn() *Boot {
 func (b *Boot) Ref() store.Ref {
 	return store.Ref{Namespace: b.Summary.Namespace, Name: b.Summary.Name}
 }
+
+// KnowsHost reports whether the boot runs on a canonical host, or did when it was last complete.
+func (b *Boot) KnowsHost(host string) bool { return HasSorted(b.knownHosts, host) }
 
 // Whole returns the summary with all its missing ranks.
 func (b *Boot) Whole() *engine.Summary {

@@ -15,6 +15,8 @@ type Namespace struct {
 	Workers, Leases int
 	// Bytes is the size of the worker data, and ViewBytes about the memory of the entries.
 	Bytes, ViewBytes int64
+	// Changes rises whenever an entry is rebuilt.
+	Changes uint64
 
 	entries map[string]*Entry
 	// endpoints has the entries that give each endpoint. The latest boot is last, and owns it.
@@ -101,6 +103,7 @@ func removeFrom[K comparable](index map[K][]*Entry, key K, e *Entry) {
 
 // rebuild brings a dirty entry's boot up to date, and drops an empty entry.
 func (n *Namespace) rebuild(e *Entry, cordons map[string]*engine.Cordon) {
+	n.Changes++
 	var oldIDs, ids, oldHosts, hosts []string
 	if e.Boot != nil {
 		oldIDs, oldHosts = e.Boot.KnownEngineIDs, e.Boot.knownHosts

@@ -44,6 +44,8 @@ type EtcdState struct {
 	Replicas map[lease.ID]struct{}
 	// Cordons are by namespace and host.
 	Cordons map[string]map[string]*engine.Cordon
+	// Events are by namespace.
+	Events map[string]EventLog
 	// ViewBytes is the sum of the namespaces'.
 	ViewBytes int64
 
@@ -61,7 +63,7 @@ type EtcdState struct {
 func NewEtcdState(ctx context.Context, keys store.Keys) *EtcdState {
 	s := &EtcdState{
 		Namespaces: map[string]*Namespace{}, Replicas: map[lease.ID]struct{}{}, Cordons: map[string]map[string]*engine.Cordon{},
-		keys: keys, formats: map[lease.ID]int{}, leases: map[lease.ID]*leaseState{},
+		Events: map[string]EventLog{}, keys: keys, formats: map[lease.ID]int{}, leases: map[lease.ID]*leaseState{},
 	}
 	s.Following, s.Abandon = context.WithCancelCause(ctx)
 	return s
@@ -80,6 +82,7 @@ type write struct {
 	record      *store.Record
 	leaseRecord *store.LeaseRecord
 	cordon      *engine.Cordon
+	events      *store.EventBatch
 }
 
 func decode(keys store.Keys, event *mvccpb.Event, log *zerolog.Logger) write {
@@ -96,10 +99,13 @@ func decode(keys store.Keys, event *mvccpb.Event, log *zerolog.Logger) write {
 	case w.Kind == store.KindCordon:
 		w.cordon = new(engine.Cordon)
 		err = store.Unpack(w.kv.Value, w.cordon)
+	case w.Kind == store.KindEvents:
+		w.events = &store.EventBatch{ID: w.Ref.Name, Revision: w.kv.ModRevision, Size: len(w.kv.Value)}
+		err = store.Unpack(w.kv.Value, w.events)
 	}
 	if err != nil {
 		log.Error().Err(err).Bytes("key", w.kv.Key).Msg("ignoring a damaged value")
-		w.record, w.leaseRecord, w.cordon = nil, nil, nil
+		w.record, w.leaseRecord, w.cordon, w.events = nil, nil, nil, nil
 	}
 	return w
 }
@@ -133,6 +139,10 @@ func (s *EtcdState) store(w write) {
 		s.cordonFence = w.kv.ModRevision
 	case w.Kind == store.KindCordon:
 		s.setCordon(w.Ref.Namespace, w.Ref.Name, w.cordon)
+	case w.Kind == store.KindEvents && w.deleted:
+		s.dropEvents(w.Ref)
+	case w.events != nil && len(w.events.Events) > 0:
+		s.addEvents(w.Ref.Namespace, w.events)
 	}
 }
 

@@ -1,0 +1,86 @@
+package api_test
+
+import (
+	"fmt"
+	"net/http"
+	"net/url"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
+)
+
+// findings lists those that stop or endanger serving.
+func (c caller) findings() string {
+	c.t.Helper()
+	var lines []string
+	for _, f := range decoded[engine.Findings](c.get("findings")).Findings {
+		if f.Severity != engine.SeverityInfo {
+			lines = append(lines, fmt.Sprint(f.Code, f.Engines))
+		}
+	}
+	return strings.Join(lines, " ")
+}
+
+func TestFindingsFollowTheFleetAndTheMetricCountsTheSame(t *testing.T) {
+	c := newCaller(t, registrytest.Options{})
+	same(t, "an empty fleet", string(c.get("findings").body), `{"findings":[],"restarts":[]}`+"\n")
+	c.register("p", bootOn("a"))
+	same(t, "one side", c.findings(), "model_cannot_serve[p]")
+	d := newDecoder(1)
+	c.register("d", d)
+	same(t, "a pair", c.findings(), "")
+	for range 45 {
+		c.register("p", bootOn("a"))
+	}
+	same(t, "restarts beyond the history", decoded[engine.Findings](c.get("findings")).Restarts[0].Times, 45)
+	c.release(d, "crashed")
+	same(t, "the last decode crashes", c.findings(), "model_cannot_serve[d p] engine_down[d] crash_loop[p]")
+
+	c.in("other").register("p", bootOn("a"))
+	testkit.Eventually(t, "the metric has both namespaces' findings", func() bool {
+		text := string(c.get("/metrics").body)
+		return strings.Contains(text, `kvregistry_findings{code="model_cannot_serve",severity="critical"} 2`) &&
+			strings.Contains(text, `kvregistry_findings{code="crash_loop",severity="warning"} 1`) &&
+			strings.Contains(text, `kvregistry_findings{code="unpaired",severity="warning"} 0`)
+	})
+	same(t, "the other namespace's count", decoded[engine.Namespaces](c.get("/v1/namespaces?findings=true")).Namespaces[1].Findings[engine.SeverityCritical], 1)
+}
+
+func TestResolveGivesEachNamespacesBestMatch(t *testing.T) {
+	c := newCaller(t, registrytest.Options{})
+	old, boot := bootOn("192.0.2.2"), bootOn("192.0.2.2")
+	c.register("near", bootOn("192.0.2.20"))
+	c.register("p", old)
+	c.register("p", boot)
+	c.in("other").register("p-too", bootOn("2001:db8::1"))
+	for text, want := range map[string]string{
+		"p": "p name, p-too part_of_name", "192.0.2.2": "p host", "(tcp://192.0.2.2:5600),": "p address", "[2001:DB8::1]:5600": "p-too address",
+		strings.ToUpper(boot.BootID): "p boot_id", boot.BootID[:8]: "p boot_id", "id-" + boot.BootID: "p engine_id",
+		old.BootID: "p earlier_boot", "id-" + old.BootID: "p earlier_boot", "192.0.2.2:1": "", "...": "", "\xff": "",
+	} {
+		var got []string
+		for _, m := range decoded[engine.Matches](c.get("/v1/resolve?q=" + url.QueryEscape(text))).Matches {
+			got = append(got, m.Name+" "+m.By)
+		}
+		same(t, text, strings.Join(got, ", "), want)
+	}
+	same(t, "one namespace", len(decoded[engine.Matches](c.get("/v1/resolve?q=p&namespace=other")).Matches), 1)
+	c.get("/v1/resolve").refused(http.StatusBadRequest, engine.CodeInvalid, "q is")
+}
+
+func TestADrainChangesOnlyWhatItsCallerSaw(t *testing.T) {
+	c := newCaller(t, registrytest.Options{})
+	c.register("p", newBoot(1, 1))
+	set := func(method string, req engine.DrainRequest) answer { return c.do(method, "engines/p/drain", req) }
+	seen := decoded[engine.Summary](set(http.MethodPut, engine.DrainRequest{Reason: strings.Repeat("א", engine.MaxReason), Replaces: engine.NoDrain})).Drain.At
+	set(http.MethodPut, engine.DrainRequest{Reason: strings.Repeat("a", engine.MaxReason+1)}).refused(http.StatusBadRequest, engine.CodeInvalid, "513 characters")
+	set(http.MethodPut, engine.DrainRequest{Replaces: engine.NoDrain}).refused(http.StatusConflict, engine.CodeVersionChanged, "another drain")
+	set(http.MethodPut, engine.DrainRequest{Replaces: "yesterday"}).refused(http.StatusBadRequest, engine.CodeInvalid, "replaces")
+	lift := engine.DrainRequest{Replaces: seen.Format(time.RFC3339Nano)}
+	set(http.MethodDelete, lift).is(http.StatusOK)
+	set(http.MethodDelete, lift).refused(http.StatusConflict, engine.CodeVersionChanged, "lifted")
+}

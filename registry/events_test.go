@@ -1,0 +1,40 @@
+package registry
+
+import (
+	"testing"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
+)
+
+func logOf(batches int, firstRevision int64, start time.Time) (log view.EventLog) {
+	for i := range batches {
+		batch := &store.EventBatch{Revision: firstRevision + int64(i), Events: []engine.FleetEvent{{At: start.Add(time.Duration(i) * time.Second)}}}
+		log.Batches, log.Bytes = append(log.Batches, batch), log.Bytes+view.BatchBytes(batch)
+	}
+	return log
+}
+
+func TestOnlyTheLargestLogIsCutForMemory(t *testing.T) {
+	now := time.Now()
+	logs := map[string]view.EventLog{"quiet": logOf(10, 1, now), "noisy": logOf(100, 1, now)}
+	opts := Options{MaxViewBytes: 8 * logOf(50, 1, now).Bytes}.WithDefaults()
+	dropped := map[string]int{}
+	for _, batch := range surplusEvents(logs, &opts, now) {
+		dropped[batch.Namespace]++
+	}
+	if dropped["quiet"] != 0 || dropped["noisy"] != 60 {
+		t.Errorf("dropped %v", dropped)
+	}
+}
+
+func TestACursorOutlivesAWipe(t *testing.T) {
+	now := time.Now()
+	before, _ := pageOf(logOf(5, 1, now).Batches, EventQuery{})
+	// The new history has the cursor's revision too, for another event.
+	if after, err := pageOf(logOf(8, 1, now.Add(time.Minute)).Batches, EventQuery{Cursor: before.Cursor}); err != nil || len(after.Events) != 8 {
+		t.Errorf("got %d events and %v, want all 8", len(after.Events), err)
+	}
+}

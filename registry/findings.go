@@ -1,0 +1,166 @@
+package registry
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/diagnose"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
+)
+
+const (
+	// findingsAge is how long the findings of an unchanged namespace are kept. Some turn on the time alone.
+	findingsAge = 5 * time.Second
+	// countPatience is how long a count of findings waits for new ones, before it takes the last.
+	countPatience = 2 * time.Second
+	// countRest keeps counts, which anyone may ask for, to a tenth of a core for each namespace.
+	countRest = 10
+)
+
+// diagnoses keeps each namespace's findings, so that they are worked out once for all who ask.
+type diagnoses struct {
+	view *view.View
+
+	mu          sync.Mutex
+	byNamespace map[string]*diagnosis
+}
+
+type diagnosis struct {
+	// turn is held while the findings are worked out.
+	turn chan struct{}
+	last atomic.Pointer[diagnosed]
+}
+
+type diagnosed struct {
+	engine.Findings
+	// They are of this namespace after so many changes.
+	namespace *view.Namespace
+	changes   uint64
+	began     time.Time
+	took      time.Duration
+}
+
+func (d *diagnoses) of(namespace string) *diagnosis {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.byNamespace[namespace] == nil {
+		// A new namespace is the time to forget those that have gone.
+		d.view.Read(func(s *view.EtcdState) {
+			maps.DeleteFunc(d.byNamespace, func(name string, _ *diagnosis) bool { return s.Namespaces[name] == nil })
+		})
+		d.byNamespace[namespace] = &diagnosis{turn: make(chan struct{}, 1)}
+	}
+	return d.byNamespace[namespace]
+}
+
+// current returns findings that reflect all that the view had when it was called.
+func (d *diagnoses) current(ctx context.Context, namespace string) (engine.Findings, error) {
+	asked, own := time.Now(), d.of(namespace)
+	select {
+	case own.turn <- struct{}{}:
+		defer func() { <-own.turn }()
+	case <-ctx.Done():
+		return engine.Findings{}, engine.Errorf(engine.CodeUnavailable, "the findings of namespace %s were not worked out in time: try again", namespace)
+	}
+	var (
+		last, next = own.last.Load(), &diagnosed{began: time.Now()}
+		boots      []*view.Boot
+		events     []*store.EventBatch
+	)
+	d.view.Read(func(s *view.EtcdState) {
+		next.namespace = s.Namespaces[namespace]
+		if next.namespace != nil {
+			next.changes = next.namespace.Changes
+		}
+		if last != nil && (last.began.After(asked) || last.namespace == next.namespace && last.changes == next.changes && time.Since(last.began) < findingsAge) {
+			next = last
+			return
+		}
+		boots, events = slices.Collect(s.Boots(namespace)), s.Events[namespace].Batches
+	})
+	if next != last {
+		next.Findings = diagnose.Namespace(boots, events, store.Now())
+		next.took = time.Since(next.began)
+		own.last.Store(next)
+	}
+	return next.Findings, nil
+}
+
+// recent returns the findings of each namespace. Those that are costly to work out may be out of date, or absent.
+func (d *diagnoses) recent(namespaces []string) [][]engine.Finding {
+	ctx, cancel := context.WithTimeout(context.Background(), countPatience)
+	defer cancel()
+	var working sync.WaitGroup
+	for _, namespace := range namespaces {
+		if last := d.of(namespace).last.Load(); last == nil || time.Since(last.began) > countRest*last.took {
+			working.Go(func() { _, _ = d.current(ctx, namespace) }) // The last findings stand in.
+		}
+	}
+	go func() {
+		working.Wait()
+		cancel()
+	}()
+	<-ctx.Done()
+	findings := make([][]engine.Finding, len(namespaces))
+	for i, namespace := range namespaces {
+		if last := d.of(namespace).last.Load(); last != nil {
+			findings[i] = last.Findings.Findings
+		}
+	}
+	return findings
+}
+
+// Findings returns what is wrong in a namespace and on this replica. What it returns is shared, and must not be changed.
+func (r *Registry) Findings(ctx context.Context, namespace string, c Consistency) (engine.Findings, Freshness, error) {
+	freshness, err := r.reader.read(c, func(*view.EtcdState) error { return nil })
+	if err != nil {
+		return engine.Findings{}, freshness, err
+	}
+	found, err := r.diagnoses.current(ctx, namespace)
+	if own := diagnose.Replica(r.space.Room(), freshness.Stale); len(own) > 0 {
+		found.Findings = append(own, found.Findings...)
+		diagnose.Sort(found.Findings)
+	}
+	return found, freshness, err
+}
+
+// CountFindings fills in the namespaces' Findings.
+func (r *Registry) CountFindings(namespaces []engine.Namespace) {
+	names := make([]string, len(namespaces))
+	for i := range namespaces {
+		names[i] = namespaces[i].Name
+	}
+	for i, findings := range r.diagnoses.recent(names) {
+		namespaces[i].Findings = map[engine.Severity]int{}
+		for _, f := range findings {
+			namespaces[i].Findings[f.Severity]++
+		}
+	}
+}
+
+// findingsByKind counts the findings of all namespaces, and the replica's own once.
+func (r *Registry) findingsByKind() map[diagnose.Kind]int {
+	var (
+		names []string
+		stale time.Duration
+	)
+	r.view.Read(func(s *view.EtcdState) {
+		names, stale = slices.Collect(maps.Keys(s.Namespaces)), freshnessOf(*s.Health, false).Stale
+	})
+	counts := map[diagnose.Kind]int{}
+	for _, kind := range diagnose.Kinds() {
+		counts[kind] = 0
+	}
+	for _, findings := range append(r.diagnoses.recent(names), diagnose.Replica(r.space.Room(), stale)) {
+		for _, f := range findings {
+			counts[diagnose.Kind{Code: f.Code, Severity: f.Severity}]++
+		}
+	}
+	return counts
+}

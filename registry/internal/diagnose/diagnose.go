@@ -1,0 +1,110 @@
+// Package diagnose works out what is wrong in a namespace. It does no I/O, and reads no clock.
+package diagnose
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
+)
+
+// The codes of findings. docs/troubleshooting.md describes each.
+const (
+	cannotServe    = "model_cannot_serve"
+	unpaired       = "unpaired"
+	doubtfulPairs  = "doubtful_pairs"
+	uncheckedPairs = "unchecked_pairs"
+	conflict       = "conflict"
+	engineDown     = "engine_down"
+	crashLoop      = "crash_loop"
+	missingRanks   = "missing_ranks"
+	stuckStarting  = "stuck_starting"
+	unready        = "unready"
+	engineWarning  = "engine_warning"
+	storeFilling   = "store_filling"
+	withoutEtcd    = "etcd_unreachable"
+)
+
+// Kind is a code with one of the severities that it can have.
+type Kind struct {
+	Code     string
+	Severity engine.Severity
+}
+
+// Kinds lists them all, so that a metric can be 0 before its first finding.
+func Kinds() (kinds []Kind) {
+	for severity, codes := range map[engine.Severity][]string{
+		engine.SeverityCritical: {cannotServe, storeFilling},
+		engine.SeverityWarning:  {unpaired, doubtfulPairs, conflict, engineDown, crashLoop, missingRanks, stuckStarting, unready, storeFilling, withoutEtcd},
+		engine.SeverityInfo:     {uncheckedPairs, engineDown, engineWarning},
+	} {
+		for _, code := range codes {
+			kinds = append(kinds, Kind{code, severity})
+		}
+	}
+	return kinds
+}
+
+// Namespace returns the findings and the restarts of one namespace's engines, which may come in any order.
+func Namespace(boots []*view.Boot, events []*store.EventBatch, now time.Time) engine.Findings {
+	summaries := make([]*engine.Summary, len(boots))
+	byName := make(map[string]*view.Boot, len(boots))
+	var findings []engine.Finding
+	for i, b := range boots {
+		summaries[i], byName[b.Summary.Name] = &b.Summary, b
+		findings = append(findings, ofEngine(b, now)...)
+	}
+	findings = slices.Concat(findings, ofPairing(summaries, byName), ofClaims(summaries))
+	Sort(findings)
+	return engine.Findings{Findings: findings, Restarts: restarts(events, byName, now)}
+}
+
+// Sort puts the gravest findings first, and among those the newest.
+func Sort(findings []engine.Finding) {
+	gravity := []engine.Severity{engine.SeverityCritical, engine.SeverityWarning, engine.SeverityInfo}
+	slices.SortFunc(findings, func(a, b engine.Finding) int {
+		if order := cmp.Or(slices.Index(gravity, a.Severity)-slices.Index(gravity, b.Severity), b.Since.Compare(a.Since)); order != 0 {
+			return order
+		}
+		return cmp.Or(strings.Compare(a.Code, b.Code), slices.Compare(a.Engines, b.Engines), strings.Compare(a.Detail, b.Detail))
+	})
+}
+
+// restarts counts events, since a name's history has only its last boots.
+func restarts(events []*store.EventBatch, boots map[string]*view.Boot, now time.Time) (found []engine.Restart) {
+	index, since := map[string]int{}, now.Add(-time.Hour)
+	for _, batch := range slices.Backward(events) {
+		e := &batch.Events[len(batch.Events)-1]
+		if !e.Restart || e.At.Before(since) {
+			continue
+		}
+		if i, seen := index[e.Engine]; seen {
+			found[i].Times++
+			continue
+		}
+		restart := engine.Restart{Engine: e.Engine, Times: 1, LastAt: e.At}
+		if b := boots[e.Engine]; b != nil && len(b.Record.Past) > 0 {
+			restart.After = b.Record.Past[0].Reason
+		}
+		index[e.Engine], found = len(found), append(found, restart)
+	}
+	return found
+}
+
+// FirstFew joins the first items of a total, and counts the rest.
+func FirstFew[T any](items []T, total int) string {
+	const most = 4
+	var words []string
+	for _, item := range items[:min(len(items), most)] {
+		words = append(words, fmt.Sprint(item))
+	}
+	if total > most {
+		words = append(words, fmt.Sprintf("and %d more", total-most))
+	}
+	return strings.Join(words, ", ")
+}

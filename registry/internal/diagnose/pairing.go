@@ -1,0 +1,137 @@
+package diagnose
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/plan"
+	"github.com/kvregistry/kvregistry/registry/internal/view"
+)
+
+// ofPairing returns what is wrong with the pools, and with the engines and models that have none.
+func ofPairing(engines []*engine.Summary, boots map[string]*view.Boot) (findings []engine.Finding) {
+	pools := plan.NewPools(engines)
+	serving := map[string]bool{}
+	for i := range pools.Pools {
+		serving[pools.Pools[i].Model] = true
+		findings = append(findings, ofPool(&pools.Pools[i], boots)...)
+	}
+	stalled := map[string][]*view.Boot{}
+	for _, s := range engines {
+		if s.Model.Name != "" && !serving[s.Model.Name] {
+			stalled[s.Model.Name] = append(stalled[s.Model.Name], boots[s.Name])
+		}
+	}
+	for model, members := range stalled {
+		if wanted(members) {
+			findings = append(findings, ofStalledModel(model, members))
+		}
+	}
+	return append(findings, ofUnpaired(pools.Unpaired)...)
+}
+
+// wanted reports whether a model should be serving: it has a live engine, or its last one died.
+func wanted(members []*view.Boot) bool {
+	if slices.ContainsFunc(members, func(b *view.Boot) bool { return b.Summary.State != engine.Down }) {
+		return true
+	}
+	last := slices.MaxFunc(members, func(a, b *view.Boot) int { return a.DownAt.Compare(b.DownAt) })
+	return slices.ContainsFunc(members, func(b *view.Boot) bool { return b.DownAt.Equal(last.DownAt) && !shutDown(&b.Summary) })
+}
+
+func ofStalledModel(model string, members []*view.Boot) engine.Finding {
+	f := engine.Finding{Code: cannotServe, Severity: engine.SeverityCritical, Model: model}
+	var prefill, decode bool
+	for _, b := range members {
+		s := &b.Summary
+		if !shutDown(s) {
+			f.Engines = append(f.Engines, s.Name)
+		}
+		if s.State == engine.Ready {
+			prefill, decode = prefill || s.Role.Produces(), decode || s.Role.Consumes()
+		}
+		f.Since = slices.MaxFunc([]time.Time{f.Since, b.DownAt, s.DrainingSince()}, time.Time.Compare)
+	}
+	slices.Sort(f.Engines)
+	lacks := "no ready engine"
+	f.Advice = "Start one, or undrain one. `kvregistry events` shows where the others went."
+	switch {
+	case prefill && decode:
+		lacks, f.Advice = "no ready prefill and decode engines that pair", "`kvregistry pools` shows why. Start an engine that matches the other side."
+	case prefill:
+		lacks = "no ready decode engine"
+	case decode:
+		lacks = "no ready prefill engine"
+	}
+	f.Detail = fmt.Sprintf("%s cannot serve: it has %s", model, lacks)
+	return f
+}
+
+// ofUnpaired makes one finding of the engines that fail with the same engine for the same reasons.
+func ofUnpaired(all []plan.Unpaired) (findings []engine.Finding) {
+	index := map[string]int{}
+	for _, u := range all {
+		if u.Against == "" { // Its model has no other side, which is a finding of its own.
+			continue
+		}
+		why := fmt.Sprintf("cannot pair with %s: %s", u.Against, details(u.Reasons))
+		key := string(u.Role) + "\n" + u.Revision + "\n" + why
+		if _, seen := index[key]; !seen {
+			f := engine.Finding{
+				Code: unpaired, Severity: engine.SeverityWarning, Model: u.Model, Revision: u.Revision, Producer: u.Name, Consumer: u.Against, Detail: why,
+				Advice: "Start a partner with the same settings, or correct these. In a rollout, this passes once the new revision has both sides.",
+			}
+			if !u.Role.Produces() {
+				f.Producer, f.Consumer = f.Consumer, f.Producer
+			}
+			index[key], findings = len(findings), append(findings, f)
+		}
+		findings[index[key]].Engines = append(findings[index[key]].Engines, u.Name)
+	}
+	for i, f := range findings {
+		findings[i].Detail = FirstFew(f.Engines, len(f.Engines)) + " " + f.Detail
+	}
+	return findings
+}
+
+func ofPool(pool *plan.Pool, boots map[string]*view.Boot) (findings []engine.Finding) {
+	names := view.Distinct(slices.Concat(pool.Prefill, pool.Decode))
+	add := func(code string, severity engine.Severity, detail, advice string) {
+		findings = append(findings, engine.Finding{
+			Code: code, Severity: severity, Engines: names, Model: pool.Model, Revision: pool.Revision,
+			Detail: fmt.Sprintf("pool %s of %s %s", pool.ID, pool.Model, detail), Advice: advice,
+		})
+	}
+	if len(pool.Warnings) > 0 {
+		add(doubtfulPairs, engine.SeverityWarning, "has pairs that are not known to work: "+details(pool.Warnings), "Send a request through such a pair, or make the two sides alike.")
+	}
+	members := make([]*engine.Summary, len(names))
+	for i, name := range names {
+		members[i] = &boots[name].Summary
+	}
+	if fields := plan.Unchecked(members); len(fields) > 0 {
+		add(uncheckedPairs, engine.SeverityInfo, "pairs without a check of "+strings.Join(fields, ", "), "Give these in the engines' specs. `kvregistry agent --dry-run` shows what an agent learns.")
+	}
+	return findings
+}
+
+func details(reasons []engine.Mismatch) string {
+	texts := make([]string, len(reasons))
+	for i, r := range reasons {
+		texts[i] = r.Detail
+	}
+	return strings.Join(texts, "; ")
+}
+
+func ofClaims(engines []*engine.Summary) (findings []engine.Finding) {
+	for _, c := range plan.Conflicts(engines) {
+		findings = append(findings, engine.Finding{
+			Code: conflict, Severity: engine.SeverityWarning, Engines: c.Engines, Detail: c.String(),
+			Advice: "Peers may reach the wrong engine. Stop or evict the one that is left over, or give each its own.",
+		})
+	}
+	return findings
+}

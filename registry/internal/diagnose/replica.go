@@ -1,0 +1,36 @@
+package diagnose
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/server/admission"
+)
+
+// lowDisk is the spare disk below which the store counts as filling. A large fleet writes that much in minutes.
+const lowDisk = 512 << 20
+
+// Replica returns the findings that hold in every namespace. stale is how long etcd has been away.
+func Replica(room admission.Room, stale time.Duration) (findings []engine.Finding) {
+	filling := func(full bool, detail, advice string) {
+		f := engine.Finding{Code: storeFilling, Severity: engine.SeverityWarning, Detail: detail, Advice: advice}
+		if full {
+			f.Severity, f.Detail = engine.SeverityCritical, detail+", so no engine can register"
+		}
+		findings = append(findings, f)
+	}
+	if room.Quota > 0 && room.InUse >= room.Quota/4*3 {
+		filling(room.QuotaLeft() <= 0, fmt.Sprintf("etcd uses %d%% of its quota", 100*room.InUse/room.Quota), "Raise the quota, or compact and defragment an external etcd.")
+	}
+	if room.OnDisk && room.Disk < lowDisk {
+		filling(room.Disk <= 0, fmt.Sprintf("the disk of the data directory has %d MiB to spare", max(room.Disk, 0)>>20), "Free some of that disk.")
+	}
+	if stale > 0 {
+		findings = append(findings, engine.Finding{
+			Code: withoutEtcd, Severity: engine.SeverityWarning, Detail: "this replica cannot reach etcd, so it hears of no restart or crash",
+			Advice: "`kvregistry status` shows what the replica knows of etcd.",
+		})
+	}
+	return findings
+}
