@@ -62,25 +62,25 @@ groups:
 
   - name: kvregistry-fleet
     rules:
-      - alert: KvregistryEnginesIncomplete
-        expr: max by (job) (kvregistry_engines{state="incomplete"}) > 0
-        for: 15m
+      - alert: KvregistryServingStopped
+        expr: max by (job, code) (kvregistry_findings{severity="critical"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The registry finds {{ $labels.code }}. Run kvregistry doctor."
+
+      - alert: KvregistryServingEndangered
+        expr: max by (job, code) (kvregistry_findings{severity="warning"}) > 0
+        for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Engines have lacked ranks for 15 minutes. The dashboard shows which.
+          summary: "The registry has found {{ $labels.code }} for 10 minutes. Run kvregistry doctor."
 
       - alert: KvregistryLeasesExpiring
         expr: max by (job) (increase(kvregistry_lease_expiries_total[10m])) > 0
         labels: {severity: info}
         annotations:
           summary: A process died, hung or lost its network without releasing its lease.
-
-      - alert: KvregistryEnginesRestarting
-        expr: max by (job) (increase(kvregistry_takeovers_total[10m])) > 0
-        for: 45m
-        labels: {severity: warning}
-        annotations:
-          summary: Engines have kept restarting for 45 minutes. Unless it is a rollout, the dashboard shows which.
 
       - alert: KvregistryRegistrationsConflict
         expr: sum by (job, code) (rate(kvregistry_conflicts_total{code=~"rank_conflict|spec_conflict"}[5m])) > 0

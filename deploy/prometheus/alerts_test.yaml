@@ -8,8 +8,8 @@ tests:
       - {series: 'up{job="kvregistry", instance="a"}', values: 1x60}
       - {series: 'kvregistry_settled{job="kvregistry", instance="a"}', values: 1x57 0x2}
       - {series: 'kvregistry_stale_seconds{job="kvregistry", instance="a"}', values: 0x60}
-      - {series: 'kvregistry_engines{job="kvregistry", state="incomplete"}', values: 0x55 1x4}
-      - {series: 'kvregistry_takeovers_total{job="kvregistry"}', values: 0x55 1x4}
+      - {series: 'kvregistry_findings{job="kvregistry", code="missing_ranks", severity="warning"}', values: 0x55 1x4}
+      - {series: 'kvregistry_findings{job="kvregistry", code="unchecked_pairs", severity="info"}', values: 1x60}
       - {series: 'kvregistry_conflicts_total{job="kvregistry", code="superseded"}', values: 0+1x60}
       - {series: 'kvregistry_requests_total{job="kvregistry", operation="renew", code="ok"}', values: 0+100x60}
       - {series: 'kvregistry_requests_total{job="kvregistry", operation="targets", code="unavailable"}', values: 0+50x60}
@@ -60,18 +60,18 @@ tests:
     interval: 1m
     input_series:
       - {series: 'up{job="kvregistry", instance="a"}', values: 1x60}
-      - {series: 'kvregistry_engines{job="kvregistry", instance="a", state="incomplete"}', values: 1x60}
-      - {series: 'kvregistry_engines{job="kvregistry", instance="b", state="incomplete"}', values: 1x60}
-      - {series: 'kvregistry_takeovers_total{job="kvregistry", instance="a"}', values: 0+1x60}
-      - {series: 'kvregistry_takeovers_total{job="kvregistry", instance="b"}', values: 0+1x60}
+      - {series: 'kvregistry_findings{job="kvregistry", instance="a", code="model_cannot_serve", severity="critical"}', values: 1x60}
+      - {series: 'kvregistry_findings{job="kvregistry", instance="b", code="model_cannot_serve", severity="critical"}', values: 1x60}
+      - {series: 'kvregistry_findings{job="kvregistry", instance="a", code="crash_loop", severity="warning"}', values: 1x60}
+      - {series: 'kvregistry_findings{job="kvregistry", instance="b", code="crash_loop", severity="warning"}', values: 1x60}
       - {series: 'kvregistry_lease_expiries_total{job="kvregistry", instance="a"}', values: 0x55 1x4}
       - {series: 'kvregistry_conflicts_total{job="kvregistry", code="rank_conflict"}', values: 0+1x60}
     promql_expr_test:
       - expr: *firing
         eval_time: 1h
         exp_samples:
-          - {labels: '{alertname="KvregistryEnginesIncomplete"}', value: 1}
-          - {labels: '{alertname="KvregistryEnginesRestarting"}', value: 1}
+          - {labels: '{alertname="KvregistryServingStopped"}', value: 1}
+          - {labels: '{alertname="KvregistryServingEndangered"}', value: 1}
           - {labels: '{alertname="KvregistryLeasesExpiring"}', value: 1}
           - {labels: '{alertname="KvregistryRegistrationsConflict"}', value: 1}
 
