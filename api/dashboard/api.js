@@ -1,5 +1,6 @@
 // Paths are relative, so that the page also works under a proxy's prefix.
 
+import { setClock } from "./clock.js";
 import { token } from "./token.js";
 
 const TIMEOUT_MS = 10_000;
@@ -14,12 +15,14 @@ export class Refusal extends Error {
 
 export const namespacePath = (namespace) => `v1/namespaces/${namespace}`;
 export const enginePath = (engine) => `${namespacePath(engine.namespace)}/engines/${engine.name}`;
+export const resolvePath = (text) => `v1/resolve?${new URLSearchParams({ q: text, consistency: "cached" })}`;
 
 export async function open(path, options) {
   const headers = token() ? { Authorization: `Bearer ${token()}` } : {};
   const reply = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
     throw new Refusal("unavailable", "the registry does not answer");
   });
+  setClock(reply.headers.get("Date"));
   if (reply.ok) return reply;
   const problem = await reply.json().catch(() => null);
   throw new Refusal(problem?.code ?? "unavailable", problem?.detail ?? `the server answered ${reply.status}`);

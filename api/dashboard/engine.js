@@ -4,12 +4,14 @@ import { bootTimeline } from "./boots.js";
 import { confirmAction } from "./confirm.js";
 import { h } from "./dom.js";
 import { endedForGood } from "./fleet.js";
-import { needsAttention, servesAs } from "./groups.js";
+import { findingList, findingsOf } from "./findings.js";
+import { servesAs } from "./groups.js";
 import { enginePicker } from "./pair.js";
-import { ago, notice, panelHead, section, stateBadge, unconfirmedNote, unknownEngine } from "./components.js";
+import { inlineList, moment, notice, panelHead, quoted, section, stateBadge, unconfirmedNote, unknownEngine } from "./components.js";
 import { pairLink } from "./route.js";
 import { rankGrid } from "./ranks.js";
-import { conflictText, layout, modelName, sentence, shortList, stateReason, warningText } from "./format.js";
+import { timeline } from "./timeline.js";
+import { layout, modelName, sentence, stateReason } from "./format.js";
 
 export function enginePanel(view) {
   const engine = view.engines.get(view.route.engine);
@@ -18,9 +20,11 @@ export function enginePanel(view) {
     panelHead(view, h("h2", engine.name), stateBadge(engine)),
     h("div", notices(view, engine)),
     h("div.buttons", partnerPickers(view, engine), actions(view, engine)),
+    h("div", findingList(view, `findings ${engine.name}`, findingsOf(view, engine))),
     section("Ranks", rankGrid(view, engine)),
     section("Boots", bootTimeline(view, engine)),
-    section("Spec", facts(engine)),
+    section("Spec", facts(view, engine)),
+    section("Events", timeline(view, engine)),
   ];
 }
 
@@ -29,15 +33,13 @@ function notices(view, engine) {
   const unconfirmed = unconfirmedNote(view, engine);
   return [
     unconfirmed && notice("warn", sentence(unconfirmed), " This is its last known state."),
-    state === "down" && notice(needsAttention(engine) ? "bad" : "info", endedForGood(engine) ? `This boot is over: ${engine.reason}.` : "Its leases expired. The same boot may return."),
-    (state === "incomplete" || state === "unready") && notice("warn", sentence(stateReason(engine, 12))),
-    drain && notice("info", "Drained ", ago(drain.at), drain.by && ` by ${drain.by}`, drain.sticky && ", across restarts", drain.reason ? `: ${drain.reason}` : "."),
-    cordon && notice("info", `Its host ${cordon.host} was cordoned `, ago(cordon.at), cordon.by && ` by ${cordon.by}`, cordon.reason && ` (${cordon.reason})`,
+    state === "down" && notice(view.findings.troubles.has(engine.name) ? "bad" : "info", endedForGood(engine) ? `This boot is over: ${engine.reason}.` : "Its leases expired. The same boot may return."),
+    (state === "incomplete" || state === "unready") && notice("warn", sentence(engine.missing.length > 4 && engine.reason !== "starting" ? `${engine.missing.length} ranks are missing` : stateReason(engine, 4))),
+    drain && notice("info", "Drained at ", moment(drain.at), drain.by && ` by ${drain.by}`, drain.sticky && ", across restarts", drain.reason ? [": ", quoted(drain.reason)] : "."),
+    cordon && notice("info", `Its host ${cordon.host} was cordoned at `, moment(cordon.at), cordon.by && ` by ${cordon.by}`, cordon.reason && [" (", quoted(cordon.reason), ")"],
       ". Nothing there is routed to until ", h("code", `kvregistry uncordon ${cordon.host}`), "."),
     engine.work && notice("info", engine.work === "busy" ? "It still has work." : "It has no work left."),
     engine.provisional && notice("info", "Its spec is provisional: only what is known so far."),
-    engine.warnings.map((warning) => notice("warn", warningText(warning))),
-    view.session.conflicts(engine).slice(0, 4).map((conflict) => notice("warn", conflictText(conflict))),
   ];
 }
 
@@ -49,13 +51,21 @@ function partnerPickers(view, engine) {
 }
 
 function actions(view, engine) {
-  const button = (action) => h("button", { key: action === "Evict" ? action : "drain", class: action === "Evict" && "danger", onclick: () => confirmAction(view, action, engine) }, `${action}…`);
-  return [engine.drain ? button("Undrain") : !endedForGood(engine) && button("Drain"), !endedForGood(engine) && button("Evict")];
+  const { drain } = engine;
+  const ended = endedForGood(engine);
+  // Drain and Undrain share a key, so that the focus stays on the button that was pressed.
+  const button = (action, key = action) => h("button", { key, class: action === "Evict" && "danger", onclick: () => confirmAction(view, action, engine) }, `${action}…`);
+  return [
+    drain ? button("Undrain", "Drain") : !ended && button("Drain"),
+    (drain ? !drain.sticky : ended) && button("Hold out"),
+    !ended && button("Evict"),
+  ];
 }
 
-function facts(engine) {
+function facts(view, engine) {
   const given = (object) => Object.entries(object ?? {}).filter(([, value]) => value !== undefined).map(([key, value]) => h("code.chip", `${key}=${value}`));
   const { layers, kv_heads, mla, hybrid } = engine.model;
+  const ids = [...new Set(engine.replicas.map((replica) => replica.engine_id).filter(Boolean))];
   const rows = {
     Role: engine.role ? `${engine.role}, by ${engine.connector}` : "not known yet",
     Model: [modelName(engine.model), " ", given({ layers, kv_heads, mla, hybrid })],
@@ -64,7 +74,7 @@ function facts(engine) {
     Features: engine.features?.join(", "),
     Endpoint: engine.endpoint,
     Bootstrap: engine.bootstrap && `${engine.bootstrap.host}, port ${engine.bootstrap.port}`,
-    "Engine ids": shortList([...new Set(engine.replicas.map((replica) => replica.engine_id).filter(Boolean))], 8),
+    "Engine ids": ids.length > 0 && inlineList(view, `ids ${engine.name}`, ids, 8),
     Labels: given(engine.labels),
     Boot: [h("code", engine.boot_id)],
     Version: engine.version && [h("code", engine.version)],

@@ -1,53 +1,49 @@
-// Restarts and mismatched pairs, which summaries do not show. They are found with a bounded number of further requests.
+// The registry's findings, as `kvregistry doctor` lists them.
 
-const RESTART_WINDOW_MS = 3600_000;
-export const MAX_HISTORIES = 30;
-export const MAX_PLANS = 32;
+import { h } from "./dom.js";
+import { engineAnchor, folded, inlineList, moment } from "./components.js";
+import { sentence } from "./format.js";
+import { pairLink } from "./route.js";
 
-/** Returns the newest boots that replaced another, by name, and whether some were not looked at. */
-export function findRestarts(session, engines) {
-  const since = Date.now() - RESTART_WINDOW_MS;
-  const recent = engines
-    .map((engine) => ({ engine, at: Date.parse(engine.started_at) }))
-    .filter(({ at }) => at > since)
-    .sort((a, b) => b.at - a.at);
-  const found = new Map();
-  let pending = false;
-  for (const { engine } of recent.slice(0, MAX_HISTORIES)) {
-    const boots = session.history(engine).value?.boots;
-    pending ||= !boots;
-    if (boots?.length > 1 && boots[0].boot_id === engine.boot_id) {
-      const times = boots.slice(0, -1).filter((boot) => Date.parse(boot.started_at) > since).length;
-      found.set(engine.name, { engine, previous: boots[1], times });
-    }
+const TONES = { critical: "bad", warning: "warn", info: "info" };
+const SHOWN = 8;
+const NOTHING = { findings: [], restarts: [] };
+const indexes = new WeakMap();
+
+/** Arranges a reply for the views: troubles are by engine, and leave out what is only worth knowing. */
+export function indexFindings(reply = NOTHING) {
+  if (!indexes.has(reply)) {
+    const grave = reply.findings.filter(({ severity }) => severity !== "info");
+    const own = grave.filter(({ code }) => code !== "model_cannot_serve");
+    indexes.set(reply, {
+      all: reply.findings,
+      byModel: Map.groupBy(grave.filter(({ model }) => model), ({ model }) => model),
+      troubles: new Map(own.toReversed().flatMap((finding) => finding.engines.map((name) => [name, finding]))),
+      restarts: new Map(reply.restarts.map((restart) => [restart.engine, restart])),
+    });
   }
-  return { found, pending, partial: recent.length > MAX_HISTORIES };
+  return indexes.get(reply);
 }
 
-/** Groups the engines that agree in all that pairing depends on, so that one plan covers a group. */
-function groupByPairingSpec(engines) {
-  const shape = (e) => JSON.stringify([e.connector, e.model, e.kv, { ...e.parallel, dp: 0, dp_offset: 0 }, e.features, e.extra]);
-  return [...Map.groupBy(engines, shape).values()];
+export const findingsOf = (view, ...engines) => view.findings.all.filter((finding) => engines.some(({ name }) => finding.engines.includes(name)));
+
+export function findingList(view, key, findings) {
+  const [shown, more] = folded(view, key, findings, SHOWN);
+  return findings.length > 0 && [h("ul.findings", { "aria-label": "Findings" }, shown.map((finding) => item(view, finding))), more];
 }
 
-/** Returns the ready engines that share a group and yet cannot pair, and whether some were not looked at. */
-export function findMismatches(session, groups) {
-  const found = [];
-  let plans = 0;
-  let pending = false;
-  for (const { ready } of groups) {
-    const consumerKinds = groupByPairingSpec(ready.decode);
-    for (const producers of groupByPairingSpec(ready.prefill)) {
-      for (const consumers of consumerKinds) {
-        const consumer = consumers.find((engine) => engine !== producers[0]);
-        if (!consumer) continue;
-        plans++;
-        if (plans > MAX_PLANS) return { found, pending, partial: true };
-        const plan = session.plan(producers[0], consumer).value;
-        pending ||= !plan;
-        if (plan?.compatible === false) found.push({ producer: producers[0], consumer, pairs: producers.length * consumers.length, reasons: plan.reasons });
-      }
-    }
-  }
-  return { found, pending, partial: false };
+// Advice quotes commands in backticks. It is the server's own text, and never an engine's.
+const withCode = (text) => text.split("`").map((part, i) => (i % 2 === 1 ? h("code", part) : part));
+
+function item(view, { code, severity, detail, advice, engines, model, producer, consumer, since }) {
+  const key = `${code} ${model ?? ""} ${engines[0]} ${engines.length === 1 ? detail : ""}`;
+  // A name keeps its spelling at the start of a sentence.
+  const named = engines.some((name) => detail.startsWith(name)) || (model && detail.startsWith(model));
+  return h("li", { key, class: TONES[severity] },
+    h("div", named ? `${detail}.` : sentence(detail)),
+    h("div.quiet", withCode(advice)),
+    h("div.quiet.meta",
+      h("span", inlineList(view, key, engines, 3, (name) => engineAnchor(view, { name }))),
+      producer && h("a", { href: pairLink(view.route, producer, consumer) }, `${producer} → ${consumer}`),
+      since && moment(since)));
 }

@@ -1,5 +1,7 @@
 // Formats values as the command line does.
 
+import { now } from "./clock.js";
+
 const AXES = ["dp", "pp", "tp", "pcp"];
 
 export const byText = new Intl.Collator("en", { numeric: true }).compare;
@@ -18,8 +20,18 @@ export function duration(ms) {
   return `${Math.floor(s / 86400)}d`;
 }
 
-export const age = (time) => duration(Date.now() - Date.parse(time));
-export const utc = (time) => `${new Date(time).toISOString().slice(0, 19).replace("T", " ")} UTC`;
+export const age = (time) => duration(now() - Date.parse(time));
+
+const DATE = new Intl.DateTimeFormat("sv");
+const TIME = new Intl.DateTimeFormat("en-GB", { hour: "2-digit", minute: "2-digit", second: "2-digit", timeZoneName: "short" });
+
+/** A time in the reader's zone, with its date unless that is today. */
+export function clockTime(time) {
+  const date = DATE.format(Date.parse(time));
+  return `${date === DATE.format(now()) ? "" : `${date} `}${TIME.format(Date.parse(time))}`;
+}
+
+export const exitNote = ({ exit_code, signal }) => [exit_code !== undefined && `, exit code ${exit_code}`, signal && `, ${signal}`];
 
 /** Joins the first items, and counts the rest. */
 export function shortList(items, most, name = String) {
@@ -46,9 +58,3 @@ export function stateReason(engine, ranks = 2) {
   if (engine.state !== "unready") return engine.reason ?? "";
   return engine.reason === "endpoint_taken" ? `a later boot${engine.endpoint_holder ? `, of ${engine.endpoint_holder},` : ""} has its endpoint` : "it reports not ready";
 }
-
-/** A warning is a known code, or else an agent's own words. */
-export const warningText = (warning) =>
-  (warning === "engine_id_reused" ? "It reuses an earlier boot's engine id, so peers that cache by id will not notice the restart." : warning);
-
-export const conflictText = ({ kind, value, engines }) => `${shortList(engines, 4)} each claim the ${kind.replace("_", " ")} ${value}.`;

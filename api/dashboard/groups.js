@@ -11,17 +11,12 @@ export const groupKey = (engine) => JSON.stringify([engine.model.name, engine.mo
 
 /** Whether somebody meant the engine to be down. */
 export const wasShutDown = (engine) => endedForGood(engine) && engine.reason !== "crashed";
-export const needsAttention = (engine) => engine.state !== "ready" && engine.state !== "draining" && !wasShutDown(engine);
 
 /** Returns the groups by model, with those that have no live engine last. */
 export function groupsOf(engines) {
   const groups = [...Map.groupBy(engines, groupKey)].map(([key, members]) => {
     members.sort((a, b) => ROLE_ORDER.indexOf(a.role) - ROLE_ORDER.indexOf(b.role) || byText(a.name, b.name));
-    const ready = Object.fromEntries(SIDES.map((side) => [side, members.filter((e) => e.state === "ready" && servesAs(e, side))]));
-    const lacks = members.every(wasShutDown) || !members[0].model.name ? [] : SIDES.filter((side) => ready[side].length === 0);
-    return { key, model: members[0].model, engines: members, ready, lacks, gone: members.every((e) => e.state === "down") };
+    return { key, model: members[0].model, engines: members, gone: members.every((e) => e.state === "down") };
   });
   return groups.sort((a, b) => a.gone - b.gone || byText(a.key, b.key));
 }
-
-export const missingSidesText = (group) => `no ready ${group.lacks.join(" or ")}`;

@@ -22,17 +22,23 @@ function focusSearch() {
   search.select();
 }
 
-function commandFor({ key, target }) {
-  if (target === search) return { ArrowDown: () => move(1), Enter: () => engineLinks()[0]?.click() }[key];
+function leaveSearch() {
+  search.value = "";
+  search.dispatchEvent(new Event("input"));
+  search.blur();
+}
+
+function commandFor({ key, target }, openBestMatch) {
+  if (target === search) return { ArrowDown: () => move(1), Enter: openBestMatch, Escape: leaveSearch }[key];
   if (target.matches("select")) return { Escape: back }[key];
   const arrows = target.matches("#fleet tbody a") && { ArrowDown: () => move(1), ArrowUp: () => move(-1) };
   return { "/": focusSearch, j: () => move(1), k: () => move(-1), Escape: back, ...arrows }[key];
 }
 
-export function bindKeys() {
+export function bindKeys(openBestMatch) {
   document.addEventListener("keydown", (event) => {
     if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing || document.querySelector("dialog[open]")) return;
-    const command = commandFor(event);
+    const command = commandFor(event, openBestMatch);
     if (!command) return;
     event.preventDefault();
     command();

@@ -1,6 +1,7 @@
 // A plan as a drawing: producer workers on the left, consumer workers on the right.
 
 import { h } from "./dom.js";
+import { foldButton } from "./components.js";
 import { count, number, rankKey, rankName } from "./format.js";
 
 const MAX_LINKS = 128;
@@ -9,18 +10,20 @@ const BOX = { width: 132, height: 22 };
 const PITCH = 28;
 const TOP = 22;
 
-export function linkDrawing(plan, producer, consumer) {
+const layersOf = ({ layers }) => (layers[1] > 0 ? `layers ${layers[0]} to ${layers[1] - 1}` : "all layers");
+
+export function linkDrawing(view, plan, producer, consumer) {
   const links = plan.links.slice(0, MAX_LINKS);
   const left = column(producer, links.map((link) => link.producer));
   const right = column(consumer, links.map((link) => link.consumer));
   const height = PITCH * Math.max(left.size, right.size);
   const y = (side, rank) => TOP + ((side.get(rankKey(rank)).row + 0.5) * height) / side.size;
 
+  const describe = (link) => `${left.get(rankKey(link.producer)).name} → ${right.get(rankKey(link.consumer)).name}: ${link.action}, ${layersOf(link)}`;
   const curves = links.map((link) => {
     const [from, to] = [y(left, link.producer), y(right, link.consumer)];
-    const layers = link.layers[1] > 0 ? `layers ${link.layers[0]} to ${link.layers[1] - 1}` : "all layers";
     return h("path", { class: link.action, d: `M${BOX.width} ${from}C${WIDTH / 2} ${from} ${WIDTH / 2} ${to} ${WIDTH - BOX.width} ${to}` },
-      h("title", `${left.get(rankKey(link.producer)).name} → ${right.get(rankKey(link.consumer)).name}: ${link.action}, ${layers}`));
+      h("title", describe(link)));
   });
   const boxes = (side, x, heading) => [
     h("text.heading", { x: x + BOX.width / 2, y: 8 }, heading),
@@ -40,6 +43,8 @@ export function linkDrawing(plan, producer, consumer) {
       Math.max(producer.parallel.dp, consumer.parallel.dp) > 1 && "Any DP rank of one side links to any of the other in this way. ",
       plan.links.some((link) => link.per_request) && "The connector picks one of the replicas for each request. ",
       links.length < plan.links.length && `The drawing has the first ${MAX_LINKS} of ${plan.truncated ? "over " : ""}${number(plan.links.length)} links.`),
+    foldButton(view, "links", "List the links"),
+    view.unfolded.has("links") && h("ul.lines", links.map((link) => h("li", describe(link)))),
   ];
 }
 

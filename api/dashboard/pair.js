@@ -1,11 +1,13 @@
 // The panel of a producer and a consumer: their links, or why they have none.
 
 import { h } from "./dom.js";
+import { findingList, findingsOf } from "./findings.js";
 import { groupKey, servesAs } from "./groups.js";
 import { linkDrawing } from "./links.js";
+import { menuHandlers } from "./menu.js";
 import { engineAnchor, notice, panelHead, placeholder, section, stateBadge, unknownEngine } from "./components.js";
 import { pairLink } from "./route.js";
-import { conflictText, layout, modelName, stateReason } from "./format.js";
+import { layout, modelName, stateReason } from "./format.js";
 
 // The last column says whether two values are meant to be equal.
 const FIELDS = [
@@ -53,10 +55,10 @@ function planResult(view, plan, producer, consumer) {
     notice("warn", engineAnchor(view, engine), ` is ${engine.state}${stateReason(engine) ? ` (${stateReason(engine, 4)})` : ""}, so nothing is routed to it.`));
   const caveats = [
     plan.unchecked?.length > 0 && notice("info", h("b", "Unchecked"), `, because a side does not give them: ${plan.unchecked.join(", ")}.`),
-    view.session.conflicts(producer, consumer).slice(0, 4).map((conflict) => notice("warn", conflictText(conflict))),
     unroutable,
+    findingList(view, "conflicts", findingsOf(view, producer, consumer).filter(({ code }) => code === "conflict")),
   ];
-  if (plan.compatible) return [notice("good", h("b", "Their specs can pair.")), caveats, section("Links", linkDrawing(plan, producer, consumer))];
+  if (plan.compatible) return [notice("good", h("b", "Their specs can pair.")), caveats, section("Links", linkDrawing(view, plan, producer, consumer))];
   const reasons = plan.reasons.map(({ code, detail }) => h("li.bad", h("code", code), h("div", detail)));
   return [notice("bad", h("b", "They cannot pair.")), caveats, section("Reasons", h("ul.findings", reasons))];
 }
@@ -78,9 +80,6 @@ export function enginePicker(view, { side, label, near, linkTo }) {
     const engines = group.engines.filter((engine) => servesAs(engine, side) && engine !== near);
     return engines.length > 0 && h("optgroup", { key: group.key, label: modelName(group.model) }, engines.map(({ name }) => h("option", { key: name }, name)));
   });
-  const onchange = ({ target }) => {
-    if (target.value) location.hash = linkTo(target.value);
-    target.value = "";
-  };
-  return h("select", { key: side, "aria-label": label, onchange }, h("option", { value: "" }, label), options);
+  const handlers = menuHandlers(() => "", (name) => location.assign(linkTo(name)));
+  return h("select", { key: side, "aria-label": label, ...handlers }, h("option", { value: "" }, label), options);
 }

@@ -5,6 +5,8 @@ import { call } from "./api.js";
 // A browser opens six connections to a server. The watch has one, and a drain must find one free.
 const MAX_IN_FLIGHT = 3;
 const RETRY_MS = 3000;
+// In a busy fleet, stamps change all the time.
+const REST_MS = 500;
 
 export class Replies {
   #entries = new Map();
@@ -25,7 +27,8 @@ export class Replies {
     if (!this.#entries.has(key)) this.#entries.set(key, {});
     const entry = this.#entries.get(key);
     entry.wanted = true;
-    const due = entry.stamp !== stamp || Date.now() - entry.at > (entry.error ? RETRY_MS : maxAge);
+    const age = entry.at === undefined ? Infinity : performance.now() - entry.at;
+    const due = age >= (entry.stamp !== stamp ? REST_MS : entry.error ? RETRY_MS : maxAge);
     if (due && !entry.loading && this.#inFlight < MAX_IN_FLIGHT) this.#load(entry, path, stamp);
     return entry;
   }
@@ -45,8 +48,9 @@ export class Replies {
       (value) => ({ value, error: null }),
       (error) => ({ error }),
     );
-    Object.assign(entry, outcome, { stamp, at: Date.now(), loading: false });
+    Object.assign(entry, outcome, { stamp, at: performance.now(), loading: false });
     this.#inFlight--;
     this.#onChange();
+    setTimeout(this.#onChange, REST_MS);
   }
 }

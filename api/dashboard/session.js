@@ -1,6 +1,6 @@
 // The watch and the cached replies for one namespace and one token.
 
-import { enginePath, namespacePath } from "./api.js";
+import { enginePath, namespacePath, resolvePath } from "./api.js";
 import { Fleet } from "./fleet.js";
 import { Replies } from "./replies.js";
 import { watch } from "./watch.js";
@@ -11,6 +11,8 @@ export class Session {
   error = null;
   live = false;
   lastEventAt = 0;
+  /** Counts the events that may have changed what the registry would answer. */
+  #changes = 0;
   #stop = () => {};
   #onChange;
 
@@ -25,6 +27,7 @@ export class Session {
     this.#stop = watch(this.namespace, {
       onEvent: (event, data) => {
         this.fleet.apply(event, data);
+        if (event !== "bookmark") this.#changes++;
         Object.assign(this, { error: null, live: true, lastEventAt: Date.now() });
         this.#onChange();
       },
@@ -62,11 +65,34 @@ export class Session {
     return this.replies.read(path, { subject: `${producer.boot_id} ${consumer.boot_id}`, stamp });
   }
 
-  /** What several live engines claim, or only what the given ones have a part in. */
-  conflicts(...engines) {
-    if (!this.live) return [];
-    const all = this.replies.read(`${namespacePath(this.namespace)}/pools`, { maxAge: 5000 }).value?.conflicts ?? [];
-    return engines.length === 0 ? all : all.filter((conflict) => engines.some(({ name }) => conflict.engines.includes(name)));
+  /** Reads something that follows the whole fleet, and the time too. */
+  #ofFleet(path) {
+    return this.replies.read(`${namespacePath(this.namespace)}/${path}`, { stamp: this.#changes, maxAge: 5000 });
+  }
+
+  findings() {
+    return this.fleet.synced ? this.#ofFleet("findings") : {};
+  }
+
+  pools() {
+    return this.#ofFleet("pools");
+  }
+
+  /** The sides that could not serve without the engine. */
+  gaps(engine) {
+    return this.#ofFleet(`pools?without=${engine.name}`).value?.gaps ?? [];
+  }
+
+  cordons() {
+    return this.#ofFleet("cordons").value?.cordons ?? [];
+  }
+
+  events(engine, limit) {
+    return this.#ofFleet(`events?order=newest&limit=${limit}${engine ? `&engine=${engine.name}` : ""}`);
+  }
+
+  matches(text) {
+    return text ? (this.replies.read(resolvePath(text), { stamp: this.#changes, maxAge: 10_000 }).value?.matches ?? []) : [];
   }
 
   /** The stream says that the registry is unsettled; only the status says why. */
@@ -77,7 +103,7 @@ export class Session {
   }
 
   namespaces() {
-    if (this.error?.code === "unauthenticated") return [];
-    return this.replies.read("v1/namespaces?consistency=cached", { maxAge: 10_000 }).value?.namespaces.map(({ name }) => name) ?? [];
+    if (this.error?.code === "unauthenticated") return undefined;
+    return this.replies.read("v1/namespaces?consistency=cached&findings=true", { maxAge: 10_000 }).value;
   }
 }

@@ -15,8 +15,20 @@ def names(page):
     return page.locator("#fleet tbody a")
 
 
+def listed(page, label: str):
+    return page.locator(f"#panel ul[aria-label='{label}'] > li")
+
+
+def touch(locator) -> None:
+    """Taps on a phone, and clicks elsewhere."""
+    if locator.page.evaluate("navigator.maxTouchPoints"):
+        locator.tap()
+    else:
+        locator.click()
+
+
 def press(page, name: str) -> None:
-    page.get_by_role("button", name=name, exact=True).click()
+    touch(page.get_by_role("button", name=name, exact=True))
 
 
 def shows(page, selector: str, text) -> None:

@@ -27,6 +27,7 @@ def populate(namespace: Namespace) -> None:
     boot("ds-prefill-0", "prefill", 30, **large)
     boot("ds-decode-0", "decode", 40, **large)
     namespace.call("PUT", "/engines/decode-1/drain", {"reason": "kernel upgrade"})
+    namespace.call("PUT", "/cordons/192.0.2.50", {"reason": "new driver"})
     for seconds in (9, 4):
         doomed = boot("ds-decode-1", "decode", 41, **large)
         time.sleep(seconds)
@@ -45,11 +46,11 @@ def main(directory: str) -> None:
             ("dashboard-engine", "engine=ds-decode-1", "dark", ".rank.missing"),
             ("dashboard-pair", "producer=prefill-0&consumer=decode-0", "light", "svg.links"),
         ]:
-            page = browser.new_page(viewport={"width": 1400, "height": 900 if fragment else 690}, color_scheme=scheme)
+            page = browser.new_page(viewport={"width": 1400, "height": 1100}, color_scheme=scheme)
             page.goto(f"{registry.url}/#{fragment}")
             page.wait_for_selector(drawn)
             page.wait_for_selector("text=2 restarts")
-            page.wait_for_selector("text=None so far", state="detached")
+            page.wait_for_selector("text=Loading…", state="detached")
             (page.locator("#panel") if fragment else page).screenshot(path=f"{directory}/{name}.png")
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 from playwright.sync_api import expect
-from screen import names, row, shows, visit
+from screen import listed, names, press, row, shows, visit
 from stand_ins import Namespace, registration
 
 
@@ -15,11 +15,11 @@ def test_groups_count_ready_sides_and_follow_the_stream(page, namespace):
     decode = namespace.boot("d0", "decode")
     expect(names(page)).to_have_text(["p9", "p10", "d0", "canary"])
     expect(page.locator(".sides")).to_have_text(["2/2 prefill1/1 decode ready", "1/1 prefill0/0 decode ready"])
-    expect(page.locator(".lack")).to_have_text(["no ready decode"])
+    expect(page.locator(".lack")).to_have_text(["1 in no pool"])
 
     namespace.release(decode, "crashed")
     expect(row(page, "d0")).to_contain_text("crashed")
-    expect(page.locator(".lack")).to_have_count(2)
+    expect(page.locator(".lack")).to_have_text(["cannot serve"] * 2)
     namespace.boot("either", "both")
     expect(page.locator(".sides").first).to_have_text("3/3 prefill1/2 decode ready")
     expect(page.locator(".lack")).to_have_count(1)
@@ -32,13 +32,34 @@ def test_first_screen_tells_what_restarted_what_is_missing_and_what_cannot_pair(
     namespace.boot("d1", "decode", kv={"dtype": "fp8"})
     namespace.boot("d2", "decode", tp=4, absent=[2])
     namespace.release(namespace.boot("retired", model="old"))
+    namespace.boot("d3", "decode", kv={"dtype": "bfloat16"}, warnings=["its clock is off"])
     visit(page, namespace)
-    findings = page.locator("#panel li")
-    expect(findings).to_contain_text(["p0 → d1 cannot pair", "Missing tp=2", "The boot before crashed"])
-    expect(findings).to_have_count(3)
+    press(page, "1 thing worth knowing")
+    told = [finding["detail"] for finding in namespace.call("GET", "/findings")["findings"]]
+    expect(listed(page, "Findings")).to_contain_text(told)
+    expect(listed(page, "Findings")).to_contain_text(["d2 lacks 1 of its ranks", "d1 cannot pair with p0"])
+    expect(listed(page, "Restarts")).to_contain_text(["The boot before crashed"])
     page.get_by_role("link", name="p0 → d1").click()
     shows(page, "#panel .findings", 'kv_mismatchkv.dtype is "bfloat16" on the producer and "fp8"')
     expect(page.locator(".differs")).to_have_text(["KV dtypebfloat16fp8"])
+
+
+def test_pools_a_rollout_cordons_and_events_follow_the_fleet(page, two_sides):
+    shown, fleet = two_sides
+    for name, role in [("p0", "prefill"), ("p1", "prefill"), ("d0", "decode"), ("d1", "decode")]:
+        fleet.boot(name, role, revision="a")
+    visit(page, shown)
+    expect(page.locator(".pools tbody td:not(:first-child)")).to_have_text(["2", "2"])
+    expect(page.locator(".rollout")).to_have_count(0)
+    fleet.boot("p0", revision="b")
+    fleet.boot("d0", "decode", revision="b")
+    shows(page, ".rollout", "2 of 4 engines run b, and 2 of those are ready")
+    expect(page.locator(".pools tbody a")).to_have_text(["qwen3-8b@a", "qwen3-8b@b"])
+    fleet.call("PUT", "/cordons/node-9", {"reason": "new driver"})
+    expect(listed(page, "Cordons")).to_contain_text(["node-9: new driver"])
+    expect(page.locator(".timeline li")).to_contain_text(
+        ["Host node-9 was cordoned: new driver", "d0 restarted with b", "d0 was replaced", "p0 started with a"]
+    )
 
 
 def test_engine_that_went_down_long_ago_stays_listed(page, namespace):

@@ -2,13 +2,13 @@
 
 import shutil
 import signal
-import socket
 
+from etcd_server import etcd_server
 from playwright.sync_api import expect
 from screen import names, row, shows, visit
 from stand_ins import Namespace
 
-from registry_process import Process, RegistryProcess, eventually
+from registry_process import RegistryProcess, eventually
 
 
 def test_fleet_outlasts_a_dead_and_then_wiped_registry(page, tmp_path):
@@ -68,13 +68,10 @@ def test_hidden_tab_gives_its_connection_back(page, tmp_path):
 
 
 def test_banner_says_stale_while_etcd_is_frozen(page, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        clients, peers = (f"http://127.0.0.1:{s.getsockname()[1]}" for s in (a, b))
-    command = [
-        *["etcd", "--data-dir", tmp_path / "etcd", "--listen-client-urls", clients, "--advertise-client-urls", clients],
-        *["--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers, f"--initial-cluster=default={peers}"],
-    ]
-    with Process(command, output="stderr") as etcd, RegistryProcess(tmp_path, "--etcd-endpoints", clients) as registry:
+    with (
+        etcd_server(tmp_path / "etcd") as (etcd, address),
+        RegistryProcess(tmp_path, "--etcd-endpoints", address) as registry,
+    ):
         namespace = Namespace(registry.url)
         visit(page, namespace, "engine=p0")
         shows(page, "#connection", "Live")

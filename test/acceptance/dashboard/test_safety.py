@@ -67,7 +67,7 @@ def test_names_and_labels_stay_text_and_fit_a_phone(page, namespace):
         assert page.evaluate("document.documentElement.scrollWidth") == 375
 
     visit(page, namespace)
-    shows(page, "#panel", f"{MARKUP}@{MARKUP} has no ready")
+    shows(page, "#panel", f"{MARKUP} cannot serve")
     is_inert()
     visit(page, namespace, f"engine={long_name}")
     shows(page, "#panel .notice", MARKUP)

@@ -46,12 +46,12 @@ def test_two_thousand_engines(page, namespace, capsys):
     shows(page, ".sides", "1,024/1,024 prefill1,023/1,024 decode ready")
     expect(names(page)).to_have_count(30)
     expect(row(page, "decode-2047")).to_contain_text("missing tp=1")
-    shows(page, "#panel", "None.Only the 30 newest boots were checked")
+    shows(page, "#panel", "decode-2047 lacks 1 of its ranks")
 
     def redraw():
         return statistics.median(stopwatch.time(REDRAW) for _ in range(5))
 
-    times = loaded, redraw(), stopwatch.time('document.querySelector(".more").click()'), redraw()
+    times = loaded, redraw(), stopwatch.time('document.querySelector(".more button").click()'), redraw()
     with capsys.disabled():
         print(
             "\n2,048 engines, ms of CPU: load {:.0f}, redraw {:.0f}, show all {:.0f}, redraw of all {:.0f}".format(
