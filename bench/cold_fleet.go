@@ -19,6 +19,8 @@ const (
 	coldGoal     = time.Minute
 	// longestColdStart is when the fleet is given up on.
 	longestColdStart = 2 * time.Minute
+	// retryAfter is what the server asks for with a 429 or a 503.
+	retryAfter = time.Second
 )
 
 // coldFleet is workers that all start at once, each with one connection and one lease.
@@ -116,17 +118,30 @@ func (w *coldWorker) live(peers []int) error {
 	return err
 }
 
-// ask backs off, and moves on to the next replica, until one answers.
+// try asks once. After a failure, a refusal for load or a stale answer it pauses as the clients do, but
+// not past its next renewal, which a real process makes beside its other requests.
+func (w *coldWorker) try(request []byte) (r reply, answered bool) {
+	w.conn.address = w.replicas[w.replica].address
+	r, err := w.conn.do(request)
+	if err == nil && !r.stale && r.status != http.StatusServiceUnavailable && r.status != http.StatusTooManyRequests {
+		return r, true
+	}
+	w.conn.close()
+	w.replica = (w.replica + 1 + rand.N(coldReplicas-1)) % coldReplicas
+	pause := jitter(retryAfter)
+	if left := time.Until(w.due); left > 0 {
+		pause = min(pause, left)
+	}
+	retry.Sleep(w.ctx, pause)
+	return r, false
+}
+
+// ask goes from replica to replica until one answers.
 func (w *coldWorker) ask(request []byte) (reply, error) {
-	for pause := 50 * time.Millisecond; w.ctx.Err() == nil; pause = min(2*pause, renewalInterval) {
-		w.conn.address = w.replicas[w.replica].address
-		r, err := w.conn.do(request)
-		if err == nil && r.status != http.StatusServiceUnavailable && r.status != http.StatusTooManyRequests {
+	for w.ctx.Err() == nil {
+		if r, answered := w.try(request); answered {
 			return r, nil
 		}
-		w.conn.close()
-		w.replica = (w.replica + 1 + rand.N(coldReplicas-1)) % coldReplicas
-		retry.Sleep(w.ctx, jitter(pause))
 	}
 	return reply{}, w.ctx.Err()
 }
@@ -160,9 +175,9 @@ func (w *coldWorker) renewIfDue() error {
 // meet waits for a prefill until the next renewal is due, and reports whether it got a fresh answer.
 func (w *coldWorker) meet(prefill boot) (met bool, err error) {
 	wait := max(time.Until(w.due), 0).Round(time.Millisecond)
-	r, err := w.ask(w.replicas[0].get(fmt.Sprintf("/handshake?producer=%s&consumer=%s&tp=%d&lean=true&wait=%v", prefill.name(), w.boot.name(), w.rank, wait)))
-	if err != nil || r.stale || r.status == http.StatusNotFound || r.status == http.StatusConflict || r.status == http.StatusGone {
-		return false, err
+	r, answered := w.try(w.replicas[0].get(fmt.Sprintf("/handshake?producer=%s&consumer=%s&tp=%d&lean=true&wait=%v", prefill.name(), w.boot.name(), w.rank, wait)))
+	if !answered || r.status == http.StatusNotFound || r.status == http.StatusConflict || r.status == http.StatusGone {
+		return false, w.ctx.Err()
 	}
 	w.handshakes.Add(1)
 	return true, errors.Join(r.failure(), checkHandshake(r.body, prefill, 1))

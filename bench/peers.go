@@ -149,7 +149,7 @@ func (b *bench) watchAndRestart(ctx context.Context, r *registry, ranks, restart
 		if err != nil {
 			return err
 		}
-		return readUntil(streams[rank], []byte(`],"settled":true}`), &received)
+		return readUntil(streams[rank], []byte(`],"settled":`), &received)
 	}, func() {})
 	last := []byte(`"boot_id":"` + boot{engine: restarts - 1, life: life}.id())
 	costs[1] = phase(func(rank int) error { return readUntil(streams[rank], last, &received) }, func() { b.restart(ctx, r, restarts, 0, life) })

@@ -19,6 +19,9 @@ import (
 const (
 	renewHedge = 250 * time.Millisecond
 	writeHedge = time.Second
+	// renewalsAtOnce keeps the queue of an overloaded replica out of etcd. There each renewal would
+	// open a stream and be hedged, which costs most when etcd is slowest, and makes it slower yet.
+	renewalsAtOnce = 256
 )
 
 // ErrNotFound means that the lease has lapsed or was never granted.
@@ -38,11 +41,13 @@ func Derive(namespace, secret string) ID {
 type Leases struct {
 	client  pb.LeaseClient
 	streams *streamPool
+	// renewing has an element for each renewal that is at etcd.
+	renewing chan struct{}
 }
 
 // New returns a handle, which must be closed.
 func New(client pb.LeaseClient) *Leases {
-	return &Leases{client: client, streams: newStreamPool(client)}
+	return &Leases{client: client, streams: newStreamPool(client), renewing: make(chan struct{}, renewalsAtOnce)}
 }
 
 // Close ends the renewal streams. It revokes nothing.
@@ -70,6 +75,12 @@ func (l *Leases) Grant(ctx context.Context, id ID, ttl int) (int, error) {
 
 // Renew restarts the lease's TTL and returns it, or returns ErrNotFound.
 func (l *Leases) Renew(ctx context.Context, id ID) (int, error) {
+	select {
+	case l.renewing <- struct{}{}:
+		defer func() { <-l.renewing }()
+	case <-ctx.Done():
+		return 0, fmt.Errorf("waiting for earlier renewals: %w", ctx.Err())
+	}
 	ttl, err := retry.Hedge(ctx, renewHedge, func(ctx context.Context) (int64, error) {
 		return l.streams.renew(ctx, id)
 	})

@@ -13,6 +13,9 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
+// readsAtOnce is how many reads of worker data a replica has at etcd. One namespace has at most a quarter.
+const readsAtOnce = 128
+
 // Any stands for all the ranks on one axis, or for none given.
 const Any = -1
 
@@ -88,6 +91,8 @@ type resolver struct {
 	cache   *cache.Cache
 	waiters *waiters
 	memory  *admission.Memory
+	// reads keeps a fleet's cold start from queueing its misses at etcd, in front of the barrier and the renewals.
+	reads *admission.Queue
 }
 
 func (r *resolver) onChange(c *view.Change) {

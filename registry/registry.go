@@ -99,6 +99,7 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 	r.resolver = &resolver{
 		life: life, reader: r.reader, store: r.store, memory: r.memory,
 		cache: cache.New(opts.CacheEntries, opts.CacheBytes), waiters: newWaiters(opts.MaxWaits),
+		reads: admission.NewQueue(readsAtOnce, readsAtOnce/4),
 	}
 	r.committer = newCommitter(r.store, r.view, r.barrier, opts.MaxWrites)
 	r.giveBack = newGiveBack(r.committer, &r.opts.Log)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/kvregistry/kvregistry/engine"
@@ -181,7 +182,7 @@ func (r *resolver) readWorkers(b *view.Boot, workers []*store.WorkerMeta, take f
 		starts = append(starts, starts[i]+b.Workers[i].Size+len(","))
 	}
 	if len(workers) == 0 || len(workers) == len(b.Workers) || starts[len(starts)-1] > smallEngine {
-		return r.store.ReadWorkers(r.life, workers, take)
+		return r.readInTurn(b.Summary.Namespace, workers, take)
 	}
 	whole := r.startRead(selection{boot: b, key: cache.Key{Group: b.CacheGroup, Rank: engine.Rank{DP: Any, PP: Any, TP: Any, PCP: Any}}})
 	<-whole.Done
@@ -193,4 +194,15 @@ func (r *resolver) readWorkers(b *view.Boot, workers []*store.WorkerMeta, take f
 		take(i, whole.Workers.JSON[start:start+w.Size])
 	}
 	return nil
+}
+
+func (r *resolver) readInTurn(namespace string, workers []*store.WorkerMeta, take func(i int, encoded []byte)) error {
+	waiting, cancel := context.WithTimeout(r.life, store.StepTimeout)
+	defer cancel()
+	leave, err := r.reads.Enter(waiting, namespace, 1)
+	if err != nil {
+		return fmt.Errorf("waiting for earlier reads: %w", err)
+	}
+	defer leave()
+	return r.store.ReadWorkers(r.life, workers, take)
 }
