@@ -5,6 +5,7 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -44,8 +45,9 @@ var recordFormat = flag.String("record-format", "", "write a `file` of today's s
 
 // stored is a copy of etcd's keys, and what a registry made of them.
 type stored struct {
-	Keys []storedKey
-	Read map[string]reading
+	Keys   []storedKey
+	Read   map[string]reading
+	Events []string
 }
 
 type storedKey struct {
@@ -81,6 +83,19 @@ func (r *rig) readAll() map[string]reading {
 	return all
 }
 
+// readEvents sorts them, as a copy of the keys has other revisions.
+func (r *rig) readEvents() (events []string) {
+	page, _, err := r.Events("default", registry.EventQuery{}, registry.Fresh)
+	r.check(err)
+	for _, event := range page.Events {
+		text, err := json.Marshal(event)
+		r.check(err)
+		events = append(events, string(text))
+	}
+	slices.Sort(events)
+	return events
+}
+
 // The files were written by earlier builds, and are never written again.
 func TestEveryStoredFormatOpens(t *testing.T) {
 	if *recordFormat != "" {
@@ -114,6 +129,9 @@ func TestEveryStoredFormatOpens(t *testing.T) {
 			}
 			if diff := cmp.Diff(s.Read, read); diff != "" || len(read) < 3 {
 				t.Errorf("%d engines, with these differences: %s", len(read), diff)
+			}
+			if diff := cmp.Diff(s.Events, r.readEvents()); diff != "" {
+				t.Errorf("the stored events: %s", diff)
 			}
 			if renewed, err := r.Renew(t.Context(), "default", storedLease); err != nil || renewed.Seq != 7 {
 				t.Errorf("the stored lease: %v, %v", renewed, err)
@@ -156,7 +174,7 @@ func record(r *rig, file string) {
 	r.check(r.try("starting", starting))
 	all, err := r.conn.KV.Get(r.t.Context(), "/", clientv3.WithPrefix())
 	r.check(err)
-	s := stored{Read: r.readAll()}
+	s := stored{Read: r.readAll(), Events: r.readEvents()}
 	for _, kv := range all.Kvs {
 		s.Keys = append(s.Keys, storedKey{string(kv.Key), kv.Value, kv.Lease})
 	}
