@@ -112,13 +112,13 @@ func TestConflictsAreWhatTwoLiveEnginesBothClaim(t *testing.T) {
 		want   string
 	}{
 		"nothing":               {func(_, _ s) {}, "[]"},
-		"an engine id":          {func(a, b s) { b.Replicas[1].EngineID = a.Replicas[0].EngineID }, "[{engine_id a_dp0 [a b]}]"},
+		"an engine id":          {func(a, b s) { b.Replicas[1].EngineID = a.Replicas[0].EngineID }, "[a, b each claim the engine id a_dp0]"},
 		"one's own id twice":    {func(a, _ s) { a.Replicas[1].EngineID = a.Replicas[0].EngineID }, "[]"},
 		"no ids":                {func(a, b s) { a.Replicas[0].EngineID, b.Replicas[0].EngineID = "", "" }, "[]"},
-		"a bootstrap server":    {func(_, b s) { b.Bootstrap.Host = "A.example." }, "[{bootstrap a.example:8998 [a b]}]"},
+		"a bootstrap server":    {func(_, b s) { b.Bootstrap.Host = "A.example." }, "[a, b each claim the bootstrap a.example:8998]"},
 		"a decode's bootstrap":  {func(a, b s) { b.Bootstrap, b.Role = a.Bootstrap, engine.Decode }, "[]"},
 		"parts of one server":   {func(a, b s) { b.Bootstrap, b.Parallel.DPOffset = a.Bootstrap, 2 }, "[]"},
-		"a port of a worker":    {func(_, b s) { b.Replicas[0].Host = "::ffff:192.0.2.10" }, "[{worker_address 192.0.2.10:5600 [a b]}]"},
+		"a port of a worker":    {func(_, b s) { b.Replicas[0].Host = "::ffff:192.0.2.10" }, "[a, b each claim the worker address 192.0.2.10:5600]"},
 		"a down engine's claim": {func(a, b s) { b.Replicas, b.State = a.Replicas, engine.Down }, "[]"},
 	} {
 		a, b := summary("a", spec("role=prefill dp=2")), summary("b", spec("role=prefill dp=2"))
