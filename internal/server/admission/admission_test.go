@@ -177,3 +177,23 @@ func TestStrangersAreShedFirstThenTheIdleOfTheLargestNamespace(t *testing.T) {
 		t.Errorf("%d are open, after closing %v", now, closed)
 	}
 }
+
+func TestABurstThatIsMeasuredAlreadyLeavesAQuietNamespaceItsRoom(t *testing.T) {
+	s, room := NewSpace(), Room{Quota: 32 << 20}
+	s.Measured(room)
+	for {
+		written, err := s.Take("noisy", 0, 1<<20)
+		if err != nil {
+			break
+		}
+		written()
+		room.InUse += 1 << 20
+	}
+	s.Measured(room)
+	if _, err := s.Take("quiet", 0, 1<<10); err != nil {
+		t.Errorf("the quiet namespace: %v", err)
+	}
+	if _, err := s.Take("noisy", 0, 1<<20); err == nil {
+		t.Error("the noisy namespace got more")
+	}
+}

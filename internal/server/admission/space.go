@@ -50,7 +50,9 @@ func NewSpace() *Space { return &Space{churn: tally{}} }
 func (s *Space) Take(namespace string, live, bytes int64) (written func(), err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	held, unseen := live+s.churn[namespace], s.writing+s.unmeasured[0]+s.unmeasured[1]
+	held := live + s.churn[namespace]
+	// What was written before the last measurement may count twice, which must not shut out a namespace that holds little.
+	unseen := s.writing + s.unmeasured[0] + min(s.unmeasured[1], namespacesAtOnce*held)
 	switch r := s.room; {
 	case r.Quota == 0:
 	case r.OnDisk && !Fits(held, bytes, r.Disk-unseen-min(held+bytes, heavyBytes)*(logSteps/heavyBytes)):
