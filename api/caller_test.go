@@ -107,6 +107,17 @@ func (c caller) put(name string, r engine.Registration) answer {
 	return c.do(http.MethodPut, "engines/"+name, r)
 }
 
+// insist is put for a burst, of which a slow machine turns some away. Those try again, as clients do.
+func (c caller) insist(name string, r engine.Registration) answer {
+	for deadline := time.Now().Add(10 * testkit.Patience); ; time.Sleep(100 * time.Millisecond) {
+		a := c.put(name, r)
+		busy := a.status == http.StatusTooManyRequests || a.status == http.StatusServiceUnavailable
+		if !busy || time.Now().After(deadline) {
+			return a
+		}
+	}
+}
+
 func (c caller) register(name string, r engine.Registration) engine.Summary {
 	c.t.Helper()
 	return decoded[engine.Registered](c.put(name, r)).Engine

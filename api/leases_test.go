@@ -95,18 +95,14 @@ func TestManyProcessesOfOneEngineRegisterAtOnce(t *testing.T) {
 	boot := newBoot(n, 0xa000)
 	w, revision := c.watch(""), c.status().Etcd.Revision
 	var all sync.WaitGroup
+	answers := make([]answer, n)
 	for rank := range n {
-		all.Go(func() {
-			p := process(boot, rank)
-			// A slow machine may turn some away; those try again, as clients do.
-			for range 10 {
-				if c.put("p", p).status != http.StatusServiceUnavailable {
-					return
-				}
-			}
-		})
+		all.Go(func() { answers[rank] = c.insist("p", process(boot, rank)) })
 	}
 	all.Wait()
+	for _, a := range answers {
+		a.is(http.StatusOK)
+	}
 	for last, missing := new(engine.Summary), n; last.State != engine.Ready; missing = len(last.Missing) {
 		w.next(last, false)
 		same(t, "each event has fewer ranks missing", len(last.Missing) < missing, true)
