@@ -98,6 +98,31 @@ def test_a_refused_update_keeps_the_last_good_one(client, bad):
         assert (own.wait(60).state, address(client)) == ("unready", 0x1000)
 
 
+def test_a_refusal_is_told_only_once_the_workers_are_back(client, monkeypatch):
+    with registration(client) as own:
+        revert = own._revert
+        monkeypatch.setattr(own, "_revert", lambda *args: (time.sleep(0.2), revert(*args)))
+        own.update(workers=[worker(host="0.0.0.0")])
+        with pytest.raises(k.Invalid):
+            own.wait(60)
+        own.update(ready=False)
+        assert own.wait(60).state == "unready"
+
+
+def test_an_update_does_not_inherit_the_refusal_of_the_one_it_replaces(client, monkeypatch):
+    with registration(client) as own:
+        register = client.register
+
+        def overtaken(*args, **options):
+            monkeypatch.setattr(client, "register", register)
+            own.update(workers=[worker()], ready=False)
+            return register(*args, **options)
+
+        monkeypatch.setattr(client, "register", overtaken)
+        own.update(workers=[worker(host="0.0.0.0")])
+        assert (own.wait(60).state, own.error) == ("unready", None)
+
+
 def test_a_superseded_boot_is_told_once_and_leaves_its_successor_alone(client):
     ends = queue.SimpleQueue()
     with registration(client, ttl=2, on_end=ends.put) as own:

@@ -216,9 +216,7 @@ class Registration:
             except (Superseded, Down) as error:
                 self._end(error)
             except Exception as error:
-                failure = self._fail(error)
-                if isinstance(failure, Invalid | TooLarge):
-                    self._revert(wanted, failure)
+                failure = self._refuse(wanted, error) if isinstance(error, Invalid | TooLarge) else self._fail(error)
                 # An upload that needs longer than the timeout must get through in the end.
                 timeout_factor = min(timeout_factor * 2, 8) if isinstance(failure, Unavailable) else 1
                 self._stop.wait(max(backoff.next(self._interval()), min(failure.retry_after, self._interval())))
@@ -246,13 +244,21 @@ class Registration:
             self._lost, self._error = False, None
             self._changed.notify_all()
 
+    def _refuse(self, refused: _Declaration, error: RegistryError) -> RegistryError:
+        # All under one lock, so that an update() never inherits the refusal of an earlier one.
+        with self._changed:
+            if self._wanted.workers is refused.workers:
+                self._fail(error)
+                self._revert(refused, error)
+            else:
+                _log.warning("an update of %s was refused, and has been replaced since: %s", self.name, error)
+        return error
+
     def _revert(self, refused: _Declaration, error: RegistryError) -> None:
         """Goes back to the last accepted workers, so that one bad update does not block all that follow."""
-        with self._changed:
-            accepted, wanted = self._accepted, self._wanted
-            if accepted and wanted.workers is refused.workers and refused.workers is not accepted.workers:
-                self._wanted = replace(wanted, workers=accepted.workers, seq=wanted.seq + 1)
-                self._refused_update = error
+        if self._accepted and refused.workers is not self._accepted.workers:
+            self._wanted = replace(self._wanted, workers=self._accepted.workers, seq=self._wanted.seq + 1)
+            self._refused_update = error
 
     def _keep_renewed(self) -> None:
         with self._changed:
