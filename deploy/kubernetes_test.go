@@ -143,9 +143,7 @@ func TestGracePeriodsCoverTheDrainAndTheEnginesOwnStop(t *testing.T) {
 func TestPodsCommandLinesMakeAWorkingFleet(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
-	store, peers, listen := "http://"+testkit.FreeAddress(t), "http://"+testkit.FreeAddress(t), testkit.FreeAddress(t)
-	testkit.Run(t, nil, "etcd", "--data-dir", filepath.Join(dir, "etcd"), "--listen-client-urls", store, "--advertise-client-urls", store,
-		"--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers, "--initial-cluster", "default="+peers)
+	store, listen := systemEtcd(t), testkit.FreeAddress(t)
 	secret := workerToken(t, dir)
 	registry := readManifests(t, "kubernetes/registry.yaml", "--listen=:7600", "--listen="+listen, "/etc/kvregistry", dir,
 		"etcd-0.etcd:2379,etcd-1.etcd:2379,etcd-2.etcd:2379", store)

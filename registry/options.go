@@ -58,6 +58,8 @@ type Etcd struct {
 	Endpoints          []string
 	TLS                *tls.Config
 	Username, Password string
+	// QuotaBytes is its --quota-backend-bytes, for an etcd before 3.6, which does not report it.
+	QuotaBytes int64
 }
 
 // WithDefaults returns o with its zero fields filled in.

@@ -85,6 +85,7 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 		opts: opts, started: time.Now(), failed: make(chan error, 1),
 		store: store.New(conn, opts.Prefix), memory: admission.NewMemory(opts.MaxInFlightBytes), space: admission.NewSpace(),
 	}
+	r.store.StatedQuota = opts.Etcd.QuotaBytes
 	self := lease.Derive("", uuid.NewString())
 	var presence *presence
 	r.view = view.New(view.Options{Keys: r.store.Keys, Self: self, Settle: opts.Settle, Log: opts.Log, OnChange: func(c *view.Change) {

@@ -57,6 +57,7 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
 	f.StringVar(&c.EtcdUser, "etcd-user", "", "`user` to log in to etcd as")
 	f.StringVar(&c.EtcdPasswordFile, "etcd-password-file", "", "`file` that holds the user's password")
 	f.StringVar(&c.EtcdPassword, "etcd-password", "", "the `password` itself; give it by variable, as ps shows flags")
+	f.Var(size(&c.EtcdQuotaBytes), "etcd-quota-bytes", "quota of an etcd before 3.6, which does not report it")
 
 	f.StringVar(&c.TokenFile, "tokens", "", "`file` from kvregistry token; changes apply within a second")
 	f.BoolVar(&c.Insecure, "insecure", false, "serve other machines without tokens")

@@ -48,7 +48,12 @@ func size[N int | int64](n *N) checked[N] {
 			return 0, errors.New("want a positive size, such as 1048576, 512KiB or 2GiB")
 		}
 		return N(n), nil
-	}, func(n N) string { return strings.NewReplacer(".0 ", "", " ", "").Replace(humanize.IBytes(uint64(n))) }}
+	}, func(n N) string {
+		if n == 0 {
+			return "" // The help then shows no default.
+		}
+		return strings.NewReplacer(".0 ", "", " ", "").Replace(humanize.IBytes(uint64(n)))
+	}}
 }
 
 func period(d *time.Duration, least time.Duration) checked[time.Duration] {

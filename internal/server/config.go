@@ -29,6 +29,7 @@ type Config struct {
 	EtcdCA, EtcdCert, EtcdKey  string
 	EtcdUser, EtcdPasswordFile string
 	EtcdPassword               string
+	EtcdQuotaBytes             int64
 
 	Registry registry.Options
 	API      api.Options
@@ -48,6 +49,8 @@ func (c *Config) check() error {
 		return errors.New("--etcd-user goes with --etcd-password-file or --etcd-password")
 	case len(c.EtcdEndpoints) == 0 && c.EtcdCA+c.EtcdCert+c.EtcdUser != "":
 		return errors.New("etcd's TLS and password flags need --etcd-endpoints, as the embedded etcd has no port")
+	case len(c.EtcdEndpoints) == 0 && c.EtcdQuotaBytes != 0:
+		return errors.New("--etcd-quota-bytes needs --etcd-endpoints: the embedded etcd has --quota-bytes")
 	}
 	return nil
 }
@@ -70,7 +73,7 @@ func (c *Config) hosts() []string {
 
 // etcd reads the flags of an external etcd. Without them, the result has no endpoints.
 func (c *Config) etcd() (e registry.Etcd, err error) {
-	e.Username, e.Password = c.EtcdUser, c.EtcdPassword
+	e.Username, e.Password, e.QuotaBytes = c.EtcdUser, c.EtcdPassword, c.EtcdQuotaBytes
 	secure := c.EtcdCA != "" || c.EtcdCert != ""
 	for _, given := range c.EtcdEndpoints {
 		endpoint := strings.TrimSpace(given)

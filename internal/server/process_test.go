@@ -122,6 +122,7 @@ func TestBadFlagsAreRefusedWithTheWayOut(t *testing.T) {
 		"--log-level loud":     `"loud"`,
 		"--pprof 0.0.0.0:0":    "loopback",
 		"--etcd-ca a.pem":      "--etcd-endpoints",
+		"--etcd-quota-bytes 1": "--etcd-endpoints.*--quota-bytes",
 	} {
 		ctx, cancel := context.WithTimeout(t.Context(), testkit.Patience)
 		cmd := exec.CommandContext(ctx, registrytest.Binary(t), strings.Fields("serve --listen 127.0.0.1:0 "+args)...)

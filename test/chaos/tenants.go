@@ -51,13 +51,14 @@ func onCluster(ctx context.Context, binary string, length time.Duration) (report
 	}
 	ctx, cancel := context.WithTimeout(ctx, stepTime+length)
 	defer cancel()
-	cluster, err := testcluster.Start(ctx, testcluster.Options{Direct: true, Flags: []string{"--quota-backend-bytes", fmt.Sprint(256 << 20), "--auto-compaction-retention", "5s"}})
+	quota := fmt.Sprint(256 << 20)
+	cluster, err := testcluster.Start(ctx, testcluster.Options{Direct: true, Flags: []string{"--quota-backend-bytes", quota, "--auto-compaction-retention", "5s"}})
 	if err != nil {
 		return report, err
 	}
 	defer cluster.Close()
 	for _, binary := range []string{fast, binary, binary} {
-		if _, err := cluster.StartReplica(ctx, binary, "--settle", "0s", "--max-in-flight-bytes", "256MiB"); err != nil {
+		if _, err := cluster.StartReplica(ctx, binary, "--settle", "0s", "--max-in-flight-bytes", "256MiB", "--etcd-quota-bytes", quota); err != nil {
 			return report, err
 		}
 	}

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sort"
@@ -13,10 +14,15 @@ import (
 	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
-// Status asks one member of etcd about itself. Before etcd 3.6 the reply has no quota.
+// Status asks one member of etcd about itself. A quota that it reports wins over StatedQuota.
 func (s *Store) Status(ctx context.Context) (*pb.StatusResponse, error) {
 	return retry.Hedge(ctx, QuickHedge, func(ctx context.Context) (*pb.StatusResponse, error) {
-		return s.Maintenance.Status(ctx, &pb.StatusRequest{})
+		status, err := s.Maintenance.Status(ctx, &pb.StatusRequest{})
+		if err != nil {
+			return nil, err
+		}
+		status.DbSizeQuota = cmp.Or(status.DbSizeQuota, s.StatedQuota)
+		return status, nil
 	})
 }
 

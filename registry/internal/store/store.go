@@ -38,6 +38,8 @@ type Store struct {
 	*etcd.Conn
 	Keys   Keys
 	Leases *lease.Leases
+	// StatedQuota is what the operator says that etcd's quota is, or zero.
+	StatedQuota int64
 	// Durations has the time of each call, by operation.
 	Durations *prometheus.HistogramVec
 }
