@@ -3,12 +3,17 @@
 package deploy
 
 import (
+	"encoding/base64"
 	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
 	"strconv"
+	"strings"
 	"testing"
 
-	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/testkit"
+	"github.com/kvregistry/kvregistry/internal/testkit/noise"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
 
@@ -23,16 +28,30 @@ func systemEtcd(t *testing.T, flags ...string) string {
 	return clients
 }
 
-func TestAReplicaCanBeToldTheQuotaOfAnOldEtcd(t *testing.T) {
+func TestOneNamespaceCannotFillAnEtcdThatDoesNotReportItsQuota(t *testing.T) {
 	t.Parallel()
-	const quota = 64 << 20
-	store := systemEtcd(t, "--quota-backend-bytes", strconv.Itoa(quota))
-	replica := registrytest.Serve(t, "--etcd-endpoints", store, "--etcd-quota-bytes", "64MiB")
-	reply, err := testkit.Get(t.Context(), replica.URL+"/v1/status")
-	testkit.Check(t, err)
-	var status struct{ Etcd engine.EtcdStatus }
-	testkit.Check(t, json.Unmarshal([]byte(reply), &status))
-	if status.Etcd.QuotaBytes != quota {
-		t.Errorf("the quota of etcd %s is given as %d", status.Etcd.Version, status.Etcd.QuotaBytes)
+	store := systemEtcd(t, "--quota-backend-bytes", strconv.Itoa(32<<20))
+	replica := registrytest.Serve(t, "--etcd-endpoints", store, "--etcd-quota-bytes", "32MiB")
+	testkit.Eventually(t, "the replica knows the quota", func() bool {
+		metrics, _ := testkit.Get(t.Context(), replica.URL+"/metrics")
+		return strings.Contains(metrics, "kvregistry_store_quota_bytes 3.3554432e+07")
+	})
+	register := func(namespace string, number int, boot noise.Boot) (int, string) {
+		url := fmt.Sprintf("%s/v1/namespaces/%s/engines/prefill-%d", replica.URL, namespace, number)
+		body, err := io.ReadAll(boot.Body())
+		testkit.Check(t, err)
+		return testkit.Send(t.Context(), http.MethodPut, url, json.RawMessage(body))
+	}
+
+	large := noise.Boot{Payload: base64.StdEncoding.EncodeToString(make([]byte, 1<<20))}
+	status, reply := http.StatusOK, ""
+	for i := 0; i < 64 && status == http.StatusOK; i++ {
+		status, reply = register("hoarder", i, large)
+	}
+	if status != http.StatusInsufficientStorage || !strings.Contains(reply, "the share of namespace hoarder") {
+		t.Errorf("the hoarder's last reply is %d %.300s", status, reply)
+	}
+	if status, reply := register("quiet", 0, noise.Boot{}); status != http.StatusOK {
+		t.Errorf("another namespace gets %d %s", status, reply)
 	}
 }
