@@ -21,12 +21,17 @@ func objection(s *engine.Summary) string {
 	case s.Drain != nil:
 		return "is drained"
 	case s.Cordon != nil:
-		return "is cordoned"
+		return cordonObjection(s.Cordon.Host)
 	case s.State == engine.Draining, s.State == engine.Unready:
 		return "is " + string(s.State)
 	default:
 		return ""
 	}
+}
+
+// cordonObjection is the same whether the engine's summary or the list of cordons tells first.
+func cordonObjection(host string) string {
+	return "is on the cordoned host " + host
 }
 
 // reports are what the registry has said of some engines.
@@ -71,7 +76,7 @@ func (r *reports) against(t Target) string {
 	hosts := (&engine.Summary{Spec: *cmp.Or(t.Spec, &engine.Spec{Endpoint: t.URL})}).AllHosts()
 	for _, c := range r.cordons {
 		if slices.Contains(hosts, c.Host) {
-			return "the host " + c.Host + " is cordoned"
+			return "it " + cordonObjection(c.Host)
 		}
 	}
 	return ""
