@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"fmt"
@@ -31,7 +32,9 @@ func DryRun(ctx context.Context, c *Config, out io.Writer) error {
 		return err
 	}
 
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	// The report goes out in one write, or a line of the log could land inside a row.
+	var report bytes.Buffer
+	table := tabwriter.NewWriter(&report, 0, 0, 2, ' ', 0)
 	row := func(field, value, source string) {
 		fmt.Fprintf(table, "%s\t%s\t%s\n", printable(field), printable(value), printable(source))
 	}
@@ -54,11 +57,10 @@ func DryRun(ctx context.Context, c *Config, out io.Writer) error {
 		return err
 	}
 	for _, note := range c.dryRunNotes(&d, seen.body.Provisional && !o.describer.asked) {
-		if _, err := fmt.Fprintf(out, "\n%s\n", printable(note)); err != nil {
-			return err
-		}
+		fmt.Fprintf(&report, "\n%s\n", printable(note))
 	}
-	return nil
+	_, err = report.WriteTo(out)
+	return err
 }
 
 func (c *Config) dryRunNotes(d *draft, willAsk bool) (notes []string) {
