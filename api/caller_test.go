@@ -34,6 +34,12 @@ type caller struct {
 func newCaller(t *testing.T, opts registrytest.Options) caller {
 	t.Helper()
 	t.Parallel()
+	return newLoneCaller(t, opts)
+}
+
+// newLoneCaller is for a test that keeps the process busy. Beside other tests, it would make their short leases lapse.
+func newLoneCaller(t *testing.T, opts registrytest.Options) caller {
+	t.Helper()
 	c := caller{Server: registrytest.Start(t, opts), t: t, http: &http.Client{Transport: new(http.Transport)}, namespace: "default", header: http.Header{}}
 	t.Cleanup(c.http.CloseIdleConnections)
 	return c

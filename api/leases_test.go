@@ -75,7 +75,7 @@ func TestOneDeadProcessOfEightIsNamed(t *testing.T) {
 func TestAnIdleEngineLivesOnRenewalsThatWriteNothing(t *testing.T) {
 	c := newCaller(t, registrytest.Options{})
 	boot := newBoot(1, 0xa000)
-	boot.TTLSeconds = engine.MinTTL
+	boot.TTLSeconds = shortTTL
 	c.register("p", boot)
 	c.beat(boot)
 	w := c.watch("")
@@ -83,14 +83,14 @@ func TestAnIdleEngineLivesOnRenewalsThatWriteNothing(t *testing.T) {
 	var bookmark engine.Bookmark
 	same(t, "what an idle stream says", w.next(&bookmark, true), engine.EventBookmark)
 	revision := c.status().Etcd.Revision
-	// Bookmarks are two TTLs apart, so a lapse would come before the next one.
+	// Bookmarks are more than a TTL apart, so a lapse would come before the next one.
 	same(t, "what an idle stream says", w.next(&bookmark, true), engine.EventBookmark)
 	same(t, "etcd's revision", c.status().Etcd.Revision, revision)
 	same(t, "the state", c.summary("p").State, engine.Ready)
 }
 
 func TestManyProcessesOfOneEngineRegisterAtOnce(t *testing.T) {
-	c := newCaller(t, registrytest.Options{})
+	c := newLoneCaller(t, registrytest.Options{})
 	const n = 256
 	boot := newBoot(n, 0xa000)
 	w, revision := c.watch(""), c.status().Etcd.Revision

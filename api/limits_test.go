@@ -163,7 +163,7 @@ func TestSlowSendersAreDroppedButLongWaitsAreNot(t *testing.T) {
 }
 
 func TestASlowWatcherIsCutOffAndDelaysNobody(t *testing.T) {
-	c := newCaller(t, registrytest.Options{Registry: registry.Options{MaxWatchBacklog: 1 << 20}})
+	c := newLoneCaller(t, registrytest.Options{Registry: registry.Options{MaxWatchBacklog: 1 << 20}})
 	stalled := c.dial("GET /v1/namespaces/default/watch HTTP/1.1\r\nHost: localhost\r\n\r\n")
 	w := c.watch("")
 	testkit.Eventually(t, "both watch", func() bool { return c.status().Watchers == 2 })

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/registry"
 )
@@ -73,7 +74,7 @@ func TestAWorkerlessEngineIsRoutableOnly(t *testing.T) {
 }
 
 func TestLargeWorkersComeBackWholeAndStayOutOfWatches(t *testing.T) {
-	c := newCaller(t, registrytest.Options{})
+	c := newLoneCaller(t, registrytest.Options{})
 	boot := newBoot(3, 0xa000)
 	for i, size := range []int{2 << 20, 0, 700 << 10} {
 		boot.Workers[i].Payload = make([]byte, size)
@@ -92,7 +93,7 @@ func TestLargeWorkersComeBackWholeAndStayOutOfWatches(t *testing.T) {
 }
 
 func TestRepliesOfEverySizeAroundOneBufferArriveWhole(t *testing.T) {
-	c := newCaller(t, registrytest.Options{})
+	c := newLoneCaller(t, registrytest.Options{})
 	for payload := 2100; payload < 6000; payload += 39 {
 		c.register("p", heavy(payload))
 		same(t, "the payload's size", len(c.lookup("p", "").Workers[0].Payload), payload)
@@ -123,18 +124,18 @@ func TestTheCacheKeepsToItsBounds(t *testing.T) {
 }
 
 func TestConcurrentMissesShareOneRead(t *testing.T) {
-	c := newCaller(t, registrytest.Options{})
+	c := newLoneCaller(t, registrytest.Options{})
 	boot := newBoot(1, 0xa000)
 	boot.Workers[0].Payload = make([]byte, 400<<10)
 	var lookups sync.WaitGroup
 	for range 16 {
-		waiting := c.later("engines/p/workers?wait=60s")
 		lookups.Go(func() {
-			if a := <-waiting; a.status != http.StatusOK {
+			if a := c.get("engines/p/workers?wait=60s"); a.status != http.StatusOK {
 				t.Errorf("got %d", a.status)
 			}
 		})
 	}
+	testkit.Eventually(t, "the lookups wait", func() bool { return c.metric("kvregistry_waiting_lookups") == "16" })
 	c.register("p", boot)
 	lookups.Wait()
 	same(t, "reads of etcd", c.metric(`kvregistry_etcd_request_duration_seconds_count{operation="read"}`), "1")
