@@ -116,7 +116,12 @@ func TestTheEmbeddedEtcdRecoversFromAFullQuotaByItself(t *testing.T) {
 	}
 	_, err := r.Renew(t.Context(), "default", survivor.Lease)
 	r.check(err)
-	r.workers("survivor")
+	// The upkeep may be defragmenting, during which etcd answers no read.
+	testkit.Eventually(t, "a lookup is answered", func() bool {
+		_, _, err = r.Lookup(t.Context(), "default", "survivor", everyRank, registry.LookupOptions{})
+		return engine.CodeOf(err) != engine.CodeUnavailable
+	})
+	r.check(err)
 	for _, hog := range hogs {
 		if err := r.Release(t.Context(), "default", hog.Lease, false); engine.CodeOf(err) != engine.CodeStoreFull {
 			r.check(err)
