@@ -39,10 +39,11 @@ clean:
 test: test-go test-python
 
 # The tests mostly wait for leases and timeouts, so more run at once than there are cores.
-# plan starts no goroutine, and the race detector would only slow its property tests tenfold.
+# plan and the feed's churn test start no goroutine, and the race detector would only slow them tenfold.
 test-go: build
 	go test ./plan
-	go test -race -p 4 -parallel 8 $$(go list ./... | grep -v '/plan$$\|/test/chaos$$')
+	go test -run '^TestNoChurn' ./internal/routers
+	go test -race -p 4 -parallel 8 -skip '^TestNoChurn' $$(go list ./... | grep -v '/plan$$\|/test/chaos$$')
 
 # These run alone, as a starved etcd is one long fault.
 test-cluster: build
