@@ -233,12 +233,34 @@ def test_only_the_last_ended_keys_are_remembered(client):
         watch.close()
 
 
+@pytest.mark.parametrize("end", ["superseded", "crashed"])
+def test_a_peer_that_ends_before_the_watch_follows_it_is_reported_as_gone(client, end):
+    Boot(client, "own", role="decode")
+    gone, resume = [], threading.Event()
+    watch = PeerWatch(client, "engine_id", Neighbours("own", "prefill", 64), gone.append, lambda: resume.wait(60))
+    try:
+        watch.table.wait(timeout=60)
+        # The watch's thread is held up, and the lookup makes it skip to a new snapshot.
+        peer = Boot(client, "p")
+        watch.table.follow("p")
+        watch.cache.lookup("p")
+        Boot(client, "p") if end == "superseded" else peer.stop(end)
+        eventually(lambda: watch.table._reopening)
+        resume.set()
+        assert [(each.key, each.for_good) for each in eventually(lambda: gone)] == [(peer.engine_id(), True)]
+        assert watch.ended(peer.engine_id()).startswith(end)
+    finally:
+        resume.set()
+        watch.close()
+
+
 def test_in_a_large_fleet_a_worker_follows_a_few_peers_and_those_that_it_meets(client, connector):
     fleet = {f"p-{i}": Boot(client, f"p-{i}") for i in range(100)}
     unlike = Boot(client, "unlike", model="other")
     d = connector(client, connect_ahead=0)
     watch = d.peers.watch
     assert len(watch.table.ready("prefill", "m")) == 64
+    d.sees(unlike.engine_id())
     with pytest.raises(PeerRefused, match="incompatible"):
         d.peers.check(unlike.engine_id())
 

@@ -13,7 +13,7 @@ from .._choice import Neighbours
 from .._fleet import Change, ended_for_good
 from ..client import Client
 from ..engine import Replica, Summary, Worker
-from ..peers import PeerCache
+from ..peers import Drop, PeerCache
 
 V = TypeVar("V")
 
@@ -77,7 +77,7 @@ class PeerWatch:
         self._ended: OrderedDict[str, tuple[str, str]] = OrderedDict()  # the engine's name, and why
         self._expired: OrderedDict[str, tuple[Summary, set[str]]] = OrderedDict()
         with self._writing:  # keeps the watch's thread out until cache is set
-            self.cache = PeerCache(client, on_change=self._changed, _neighbours=neighbours)
+            self.cache = PeerCache(client, on_drop=self._dropped, on_change=self._changed, _neighbours=neighbours)
             self.table = self.cache._table
 
     def close(self) -> None:
@@ -128,6 +128,16 @@ class PeerWatch:
             else:
                 self._update(engine)
         self._on_change()
+
+    def _dropped(self, drop: Drop) -> None:
+        """Reports the keys that a lookup handed out before the watch showed their boot. No change tells of those."""
+        engine, reason = drop.engine, drop.reason
+        if reason == "cache_full":
+            return
+        if reason != "version_changed":
+            engine = replace(engine, state="down", reason=reason)
+        with self._writing:
+            self._report(engine, reason, self.keys(engine, drop.workers).keys() - self._targets.keys())
 
     def _update(self, engine: Summary) -> None:
         # The table forgets an expired boot, and so does not report that it was replaced.
