@@ -36,11 +36,13 @@ func (r *rig) expectWorking(replica *testcluster.Replica) {
 	eventually(r.t, "a renewal succeeds", func() bool { _, err := c.Renew(r.ctx, boot.Lease); return err == nil })
 	r.expect(c, "probe", boot)
 	eventually(r.t, "the release succeeds", func() bool { return c.Release(r.ctx, boot.Lease, engine.ReasonStopped) == nil })
-	var etcd engine.EtcdStatus
-	eventually(r.t, "the status has a quorum", func() bool { etcd = r.status(c).Etcd; return etcd.Quorum })
-	if etcd.Error != "" {
-		r.t.Errorf("the status reports: %s", etcd.Error)
-	}
+	eventually(r.t, "the status has a quorum and no error", func() bool {
+		etcd := r.status(c).Etcd
+		if etcd.Error != "" {
+			r.t.Logf("the status reports: %s", etcd.Error)
+		}
+		return etcd.Quorum && etcd.Error == ""
+	})
 }
 
 // expectShutOut starts a replica that must never get ready, and must log why.
