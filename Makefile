@@ -47,7 +47,7 @@ test-go: build
 
 # These run alone, as a starved etcd is one long fault.
 test-cluster: build
-	go test -race -parallel 8 ./test/chaos
+	go test -race -parallel 4 ./test/chaos
 
 test-python: build
 	$(MAKE) -C python test

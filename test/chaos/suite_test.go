@@ -1,7 +1,6 @@
 package chaos
 
 import (
-	"sync"
 	"testing"
 	"time"
 
@@ -10,17 +9,10 @@ import (
 	"github.com/kvregistry/kvregistry/test/chaos/faults"
 )
 
+// It is not parallel: beside the other tests' clusters, a slow machine starves its etcd before any fault.
 func TestPromisesHoldUnderEveryKindOfFault(t *testing.T) {
 	config := Config{Binary: registrytest.Binary(t), Seed: 1, Kinds: len(faults.Kinds()), MaxHold: 1800 * time.Millisecond}
-	var (
-		report  *Report
-		err     error
-		running sync.WaitGroup
-	)
-	// This is the longest test, so it starts without waiting for its turn.
-	running.Go(func() { report, err = Run(t.Context(), config) })
-	t.Parallel()
-	running.Wait()
+	report, err := Run(t.Context(), config)
 	if report != nil {
 		t.Log(report)
 	}
