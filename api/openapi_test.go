@@ -206,10 +206,11 @@ func (w *witness) life() {
 	}
 
 	var name string
-	expired, bookmarked := false, false
-	for lines := bufio.NewScanner(stream.Body); !expired || !bookmarked; {
+	// The crash is the last change above. On a slow machine, the other two come before it.
+	crashed, expired, bookmarked := false, false, false
+	for lines := bufio.NewScanner(stream.Body); !crashed || !expired || !bookmarked; {
 		if !lines.Scan() {
-			w.t.Fatalf("the watch ended before an expiry and a bookmark: %v", lines.Err())
+			w.t.Fatalf("the watch ended before a crash, an expiry and a bookmark: %v", lines.Err())
 		}
 		switch field, value, _ := strings.Cut(lines.Text(), ": "); field {
 		case "event":
@@ -218,6 +219,7 @@ func (w *witness) life() {
 			if err := w.checkEvent(name, []byte(value)); err != nil {
 				w.t.Errorf("%s %s: %v", name, value, err)
 			}
+			crashed = crashed || strings.Contains(value, `"crashed"`)
 			expired, bookmarked = expired || strings.Contains(value, `"expired"`), bookmarked || name == engine.EventBookmark
 		}
 	}
