@@ -121,7 +121,7 @@ func TestTheEmbeddedEtcdRecoversFromAFullQuotaByItself(t *testing.T) {
 		_, _, err = r.Lookup(t.Context(), "default", "survivor", everyRank, registry.LookupOptions{})
 		return engine.CodeOf(err) != engine.CodeUnavailable
 	})
-	r.check(err)
+	r.workers("survivor")
 	for _, hog := range hogs {
 		if err := r.Release(t.Context(), "default", hog.Lease, false); engine.CodeOf(err) != engine.CodeStoreFull {
 			r.check(err)
