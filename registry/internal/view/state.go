@@ -259,7 +259,11 @@ func (s *EtcdState) setRecord(at store.Ref, record *store.Record) {
 // setLease stores what a lease holds, or with nil removes it.
 func (s *EtcdState) setLease(id lease.ID, record *store.LeaseRecord) {
 	if old := s.leases[id]; old != nil {
-		e := s.touch(old.Ref())
+		// An ended boot's leases are no part of the engine, and may go by the thousand.
+		e := s.Entry(old.Ref())
+		if e.record == nil || e.isCurrent(old) {
+			s.touch(e.Ref)
+		}
 		delete(e.leases, id)
 		delete(s.leases, id)
 		e.Space.Bytes -= old.Bytes()

@@ -133,6 +133,34 @@ func TestATakeoverEndsTheOldBootFirst(t *testing.T) {
 	})
 }
 
+// A rebuild takes time in an engine's width, and a wide boot that has ended leaves thousands of leases.
+func TestRevokingAnEndedBootsLeaseRebuildsNothing(t *testing.T) {
+	run(t, func(r *rig) {
+		r.register("p", "1", "")
+		r.register("p", "2", "")
+		before := r.Snapshot("ns", nil).Boots[0]
+		r.apply(deleted("lease/1"))
+		r.Read(func(s *view.EtcdState) {
+			if e := s.Entry(before.Ref()); e.Boot != before || len(e.EndedLeases()) > 0 {
+				t.Errorf("rebuilt: %v; the ended leases are %v", e.Boot != before, e.EndedLeases())
+			}
+		})
+	})
+}
+
+func TestAForgottenNameGoesWithItsLastLease(t *testing.T) {
+	run(t, func(r *rig) {
+		r.register("p", "1", "")
+		r.apply(put("head", "head"), deleted("engine/ns/p"))
+		r.apply(deleted("lease/1"))
+		r.Read(func(s *view.EtcdState) {
+			if len(s.Namespaces) > 0 || s.ViewBytes != 0 {
+				t.Errorf("%d namespaces and %d bytes are left", len(s.Namespaces), s.ViewBytes)
+			}
+		})
+	})
+}
+
 func TestALapseIsAnnouncedAfterItsGrace(t *testing.T) {
 	run(t, func(r *rig) {
 		r.register("p", "1", "")
