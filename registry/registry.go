@@ -96,6 +96,7 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 	follower := &follow.Follower{Store: r.store, View: r.view, Log: opts.Log}
 	presence = newPresence(r.store, r.view, self)
 	r.barrier = follow.NewBarrier(follower.CatchUp)
+	r.barrier.Patience = r.store.Patience()
 	r.reader = &reader{view: r.view, barrier: r.barrier, soleWriter: conn.Embedded}
 	r.resolver = &resolver{
 		life: life, reader: r.reader, store: r.store, memory: r.memory,

@@ -23,7 +23,7 @@ func (r *Registry) Renew(ctx context.Context, namespace, secret string) (engine.
 		return engine.Renewed{}, err
 	}
 	if held != nil {
-		ctx, cancel := context.WithTimeout(ctx, renewTimeout)
+		ctx, cancel := context.WithTimeout(ctx, max(renewTimeout, r.store.Patience()))
 		defer cancel()
 		sent := time.Now()
 		ttl, err := r.store.Leases.Renew(ctx, held.ID)

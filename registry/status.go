@@ -7,6 +7,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/version"
+	"github.com/kvregistry/kvregistry/registry/internal/follow"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
@@ -17,7 +18,10 @@ func (r *Registry) Status(ctx context.Context, c Consistency) engine.Status {
 	if c == Cached {
 		return r.ownStatus()
 	}
-	err := r.barrier.Sync(ctx)
+	// It has no patience, as it is asked most when etcd is in trouble.
+	asking, cancel := context.WithTimeout(ctx, 2*follow.RoundTimeout)
+	defer cancel()
+	err := r.barrier.Sync(asking)
 	s := r.ownStatus()
 	s.Etcd.Quorum = err == nil
 	if err == nil {

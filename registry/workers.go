@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/plan"
@@ -113,7 +114,7 @@ func (r *resolver) workersOf(ctx context.Context, s selection, f fetch, freshnes
 	if f.cached != nil {
 		return f.cached, nil
 	}
-	if freshness.Stale > 0 {
+	if freshness.Stale > 0 && r.store.Patience() == 0 {
 		// A refusal that needs no data is still the better answer.
 		if _, _, err := s.list(); err != nil {
 			return nil, err
@@ -124,13 +125,18 @@ func (r *resolver) workersOf(ctx context.Context, s selection, f fetch, freshnes
 	if read == nil {
 		read = r.startRead(s)
 	}
-	select {
-	case <-read.Done:
-		return read.Workers, read.Err
-	case <-etcdLost:
-		return nil, errors.New("etcd is unreachable")
-	case <-ctx.Done():
-		return nil, ctx.Err()
+	var outOfPatience <-chan time.Time
+	for {
+		select {
+		case <-read.Done:
+			return read.Workers, read.Err
+		case <-etcdLost:
+			etcdLost, outOfPatience = nil, time.After(r.store.Patience())
+		case <-outOfPatience:
+			return nil, errors.New("etcd is unreachable")
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
 	}
 }
 

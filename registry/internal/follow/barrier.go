@@ -18,6 +18,9 @@ const (
 // Barrier makes the view current with one linearizable read, shared by all
 // the callers that arrived before it was sent.
 type Barrier struct {
+	// Patience is for how long Sync tries further rounds. Set it before Run.
+	Patience time.Duration
+
 	catchUp func(context.Context) error
 	kick    chan struct{}
 	stopped chan struct{}
@@ -45,16 +48,20 @@ func NewBarrier(catchUp func(context.Context) error) *Barrier {
 }
 
 // Sync returns once the view has every write acknowledged before the call, or
-// with an error once etcd has had RoundTimeout to answer.
+// with an error once etcd has had RoundTimeout to answer, and Patience is over.
 func (b *Barrier) Sync(ctx context.Context) error {
-	round := b.join()
-	select {
-	case <-round.done:
-		return round.err
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-b.stopped:
-		return context.Canceled
+	for began := time.Now(); ; {
+		round := b.join()
+		select {
+		case <-round.done:
+			if round.err == nil || time.Since(began) >= b.Patience {
+				return round.err
+			}
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-b.stopped:
+			return context.Canceled
+		}
 	}
 }
 

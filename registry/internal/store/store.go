@@ -54,6 +54,15 @@ func New(conn *etcd.Conn, prefix string) *Store {
 	}
 }
 
+// Patience is how long a request still waits for an etcd that has not answered in time. An external
+// one gets no more, as another replica may reach it. The embedded one is only slow, and there is no other.
+func (s *Store) Patience() time.Duration {
+	if s.Embedded {
+		return StepTimeout
+	}
+	return 0
+}
+
 // Time records a call that has just ended.
 func (s *Store) Time(operation string, began time.Time) {
 	s.Durations.WithLabelValues(operation).Observe(time.Since(began).Seconds())
