@@ -12,11 +12,12 @@ import (
 // Export returns the cordons and engines of the namespaces that include accepts,
 // as of one moment and in order. Exported describes each engine.
 func (r *Registry) Export(include func(namespace string) bool, c Consistency) (cordons []engine.ExportedCordon, engines []Engine, _ Freshness, _ error) {
-	var boots []*view.Boot
 	freshness, err := r.reader.read(c, func(s *view.EtcdState) error {
-		for namespace := range s.Namespaces {
+		for _, namespace := range slices.Sorted(maps.Keys(s.Namespaces)) {
 			if include(namespace) {
-				boots = slices.AppendSeq(boots, s.Boots(namespace))
+				for b := range s.Boots(namespace) {
+					engines = append(engines, Engine{b})
+				}
 			}
 		}
 		for namespace, inNamespace := range s.Cordons {
@@ -31,8 +32,6 @@ func (r *Registry) Export(include func(namespace string) bool, c Consistency) (c
 	slices.SortFunc(cordons, func(a, b engine.ExportedCordon) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Cordon.Host, b.Cordon.Host))
 	})
-	engines = selectByName(boots, func(*view.Boot) bool { return true })
-	slices.SortStableFunc(engines, func(a, b Engine) int { return cmp.Compare(a.boot.Summary.Namespace, b.boot.Summary.Namespace) })
 	return cordons, engines, freshness, err
 }
 

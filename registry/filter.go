@@ -40,7 +40,7 @@ func (f *Filter) candidates(s *view.EtcdState, namespace string) (boots []*view.
 	var entries []*view.Entry
 	switch n := s.Namespaces[namespace]; {
 	case n == nil || !f.Indexed():
-		return slices.Collect(s.Boots(namespace))
+		return s.AllBoots(namespace)
 	case f.BootID != "":
 		entries = n.WithBootID(f.BootID)
 	case f.EngineID != "":

@@ -82,7 +82,7 @@ func (d *diagnoses) current(ctx context.Context, namespace string) (engine.Findi
 			next = last
 			return
 		}
-		boots, events = slices.Collect(s.Boots(namespace)), s.Events[namespace].Batches
+		boots, events = s.AllBoots(namespace), s.Events[namespace].Batches
 	})
 	if next != last {
 		next.Findings = diagnose.Namespace(boots, events, store.Now())

@@ -38,8 +38,9 @@ func (e Engine) JSONSize() int { return e.boot.JSONSize() }
 func (e Engine) StoredSize() int { return int(e.boot.Record.Size) }
 
 // selectByName returns the boots that keep accepts, in the order of their names.
+// A whole namespace comes in that order, which the sort then only confirms.
 func selectByName(boots []*view.Boot, keep func(*view.Boot) bool) []Engine {
-	var engines []Engine
+	engines := make([]Engine, 0, len(boots))
 	for _, b := range boots {
 		if keep(b) {
 			engines = append(engines, Engine{b})

@@ -2,6 +2,7 @@ package view
 
 import (
 	"slices"
+	"strings"
 	"sync/atomic"
 
 	"github.com/kvregistry/kvregistry/engine"
@@ -19,6 +20,8 @@ type Namespace struct {
 	Changes uint64
 
 	entries map[string]*Entry
+	// inOrder has the entries by name. Hundreds of requests that each sorted them would keep renewals from the cores.
+	inOrder []*Entry
 	// endpoints has the entries that give each endpoint. The latest boot is last, and owns it.
 	endpoints map[endpoint][]*Entry
 	// engineIDs maps an id to the entries that have it, or had it in a remembered boot.
@@ -58,6 +61,22 @@ func newNamespace() *Namespace {
 		States: map[engine.State]int{}, entries: map[string]*Entry{},
 		endpoints: map[endpoint][]*Entry{}, engineIDs: map[string][]*Entry{}, hosts: map[string][]*Entry{}, bootIDs: map[string][]*Entry{},
 	}
+}
+
+func (n *Namespace) add(e *Entry) {
+	n.entries[e.Name] = e
+	n.inOrder = slices.Insert(n.inOrder, n.place(e.Name), e)
+}
+
+func (n *Namespace) drop(e *Entry) {
+	delete(n.entries, e.Name)
+	place := n.place(e.Name)
+	n.inOrder = slices.Delete(n.inOrder, place, place+1)
+}
+
+func (n *Namespace) place(name string) int {
+	place, _ := slices.BinarySearchFunc(n.inOrder, name, func(e *Entry, name string) int { return strings.Compare(e.Name, name) })
+	return place
 }
 
 // Len counts the names.
@@ -120,7 +139,7 @@ func (n *Namespace) rebuild(e *Entry, cordons map[string]*engine.Cordon) {
 	reindex(n.engineIDs, e, oldIDs, ids)
 	reindex(n.hosts, e, oldHosts, hosts)
 	if e.record == nil && e.Fence == 0 && len(e.leases) == 0 {
-		delete(n.entries, e.Name)
+		n.drop(e)
 	}
 }
 

@@ -3,6 +3,7 @@ package view
 import (
 	"context"
 	"iter"
+	"slices"
 	"strconv"
 
 	"github.com/rs/zerolog"
@@ -200,17 +201,26 @@ func (s *EtcdState) Entry(at store.Ref) *Entry {
 // Boot returns a name's engine, or nil.
 func (s *EtcdState) Boot(at store.Ref) *Boot { return s.Entry(at).Boot }
 
-// Boots yields a namespace's engines in no order.
+// Boots yields a namespace's engines by name.
 func (s *EtcdState) Boots(namespace string) iter.Seq[*Boot] {
 	return func(yield func(*Boot) bool) {
 		if n := s.Namespaces[namespace]; n != nil {
-			for _, e := range n.entries {
+			for _, e := range n.inOrder {
 				if e.Boot != nil && !yield(e.Boot) {
 					return
 				}
 			}
 		}
 	}
+}
+
+// AllBoots returns what Boots yields.
+func (s *EtcdState) AllBoots(namespace string) []*Boot {
+	n := s.Namespaces[namespace]
+	if n == nil {
+		return nil
+	}
+	return slices.AppendSeq(make([]*Boot, 0, n.Len()), s.Boots(namespace))
 }
 
 // Lease returns a lease's record if it is still in etcd, and whether it belongs
@@ -233,7 +243,7 @@ func (s *EtcdState) touch(at store.Ref) *Entry {
 	e := n.entries[at.Name]
 	if e == nil {
 		e = &Entry{Ref: at, Space: n, leases: map[lease.ID]*leaseState{}}
-		n.entries[at.Name] = e
+		n.add(e)
 	}
 	if !e.dirty {
 		e.dirty = true

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"time"
 
@@ -95,13 +94,13 @@ type Snapshot struct {
 	Settled bool
 }
 
-// Snapshot returns the named engines of a namespace, or with nil all, in no order.
+// Snapshot returns the named engines of a namespace, or with nil all of them, by name.
 func (v *View) Snapshot(namespace string, names []string) Snapshot {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
 	s := Snapshot{Seq: v.seq, Settled: v.health.Settled()}
 	if names == nil {
-		s.Boots = slices.Collect(v.state.Boots(namespace))
+		s.Boots = v.state.AllBoots(namespace)
 	}
 	for _, name := range names {
 		if b := v.state.Boot(store.Ref{Namespace: namespace, Name: name}); b != nil {

@@ -161,6 +161,23 @@ func TestAForgottenNameGoesWithItsLastLease(t *testing.T) {
 	})
 }
 
+func TestANamespacesEnginesComeByName(t *testing.T) {
+	run(t, func(r *rig) {
+		for i, name := range []string{"c", "a", "d", "b", "a"} {
+			r.register(name, fmt.Sprint(i+1), "")
+		}
+		r.apply(put("head", "head"), deleted("engine/ns/c"), deleted("lease/1"))
+		r.register("c", "6", "")
+		var got []string
+		for _, b := range r.Snapshot("ns", nil).Boots {
+			got = append(got, b.Summary.Name+b.Summary.BootID)
+		}
+		if fmt.Sprint(got) != "[a5 b4 c6 d3]" {
+			t.Errorf("got %v", got)
+		}
+	})
+}
+
 func TestALapseIsAnnouncedAfterItsGrace(t *testing.T) {
 	run(t, func(r *rig) {
 		r.register("p", "1", "")
