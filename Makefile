@@ -101,7 +101,7 @@ $(WHEELS)/%: | test/interop/.venv/ready
 
 # Each test loads the whole machine, so they run one at a time.
 test-stress: build
-	go test -count=1 -tags stress -timeout 15m -v ./test/stress
+	go test -count=1 -tags stress -timeout 25m -v ./test/stress
 
 # docs/reliability.md describes the fault run.
 SEED ?= 1

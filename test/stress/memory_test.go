@@ -13,7 +13,8 @@ import (
 )
 
 func TestEveryRouteStaysWithinTheMemoryLimit(t *testing.T) {
-	const limit, clients = 192 * mib, 300
+	// Even the replies that stream, and so hold least, fill the share with this many clients.
+	const limit, clients = 192 * mib, 700
 	s := serve(t, "--max-in-flight-bytes", fmt.Sprint(limit))
 	s.put(noisy+"/engines/wide-p", noise.Boot{Spec: noise.WideProducer})
 	s.put(noisy+"/engines/wide-d", noise.Boot{Spec: noise.WideConsumer})
@@ -38,7 +39,6 @@ func TestEveryRouteStaysWithinTheMemoryLimit(t *testing.T) {
 		}
 		before := ended()
 		hangUp := s.askAndLeave(clients, path)
-		// Replies that stream hold little, so all get under way. The others fill the share.
 		held := -1
 		testkit.Eventually(t, operation+" has taken what it can", func() bool {
 			s.send(s.ctx, http.MethodGet, noisy+"/pools", nil) // It waits its turn behind the large replies.

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -19,6 +20,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -35,7 +37,8 @@ import (
 const (
 	mib       = 1 << 20
 	memoryCap = 2048 * mib
-	timeCap   = 2 * time.Minute
+	// timeCap ends a test that hangs. It allows for a slow machine, and asserts no speed.
+	timeCap = 6 * time.Minute
 
 	noisy = "/v1/namespaces/noisy"
 	quiet = "/v1/namespaces/quiet"
@@ -183,11 +186,19 @@ func (s *server) neighbour() (stop func()) {
 	return stop
 }
 
+// ethernet dials with a network's segment size. With loopback's, the kernel would take
+// megabytes of each unread reply off the server's hands.
+var ethernet = &net.Dialer{Control: func(_, _ string, conn syscall.RawConn) error {
+	var err error
+	controlErr := conn.Control(func(fd uintptr) { err = syscall.SetsockoptInt(int(fd), syscall.IPPROTO_TCP, syscall.TCP_MAXSEG, 1460) })
+	return errors.Join(controlErr, err)
+}}
+
 // askAndLeave opens connections that ask for a path, and never read the reply.
 func (s *server) askAndLeave(connections int, path string) (hangUp func()) {
 	var closers []io.Closer
 	for range connections {
-		conn, err := noise.Ask(s.url, s.token, path)
+		conn, err := noise.Ask(ethernet, s.url, s.token, path)
 		testkit.Check(s.T, err)
 		closers = append(closers, conn)
 	}

@@ -89,7 +89,7 @@ func (t *Tenant) Run(ctx context.Context, load Load) {
 	}
 	repeat(load.SlowReaders, func(i int) {
 		routes := []string{"/engines/large/workers", "/watch", "/engines/large/workers", "/plan?producer=wide-p&consumer=wide-d"}
-		if conn, err := Ask(t.url(i), t.Token, path+routes[i%len(routes)]); err == nil {
+		if conn, err := Ask(new(net.Dialer), t.url(i), t.Token, path+routes[i%len(routes)]); err == nil {
 			defer conn.Close()
 		}
 		retry.Sleep(ctx, 10*time.Second)
@@ -147,9 +147,9 @@ func (t *Tenant) send(ctx context.Context, replica int, method, route string, bo
 	return status/100 == 2
 }
 
-// Ask sends a GET, and leaves the reply unread on a connection that takes next to nothing of it.
-func Ask(url, token, route string) (net.Conn, error) {
-	conn, err := net.Dial("tcp", strings.TrimPrefix(url, "http://"))
+// Ask sends a GET, and leaves the reply unread on a connection whose own end takes next to nothing of it.
+func Ask(dialer *net.Dialer, url, token, route string) (net.Conn, error) {
+	conn, err := dialer.Dial("tcp", strings.TrimPrefix(url, "http://"))
 	if err != nil {
 		return nil, err
 	}
