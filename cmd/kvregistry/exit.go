@@ -23,7 +23,16 @@ func (e *exitError) Error() string {
 
 func (e *exitError) Unwrap() error { return e.err }
 
+// misuse is an error in how a command was called. The pointer to the command's help stays
+// out of its text, where a line break may be escaped.
+type misuse struct {
+	error
+	command string
+}
+
+func (m misuse) Unwrap() error { return m.error }
+
 // usageError ends the process with 2, and points at the command's help.
 func usageError(cmd *cobra.Command, err error) error {
-	return exitWith(2, fmt.Errorf("%w\nRun `%s --help` for examples", err, cmd.CommandPath()))
+	return exitWith(2, misuse{err, cmd.CommandPath()})
 }

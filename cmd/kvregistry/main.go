@@ -26,6 +26,10 @@ func main() {
 	if exit.err != nil {
 		fmt.Fprintln(os.Stderr, "kvregistry:", console.Problem(err))
 	}
+	m, misused := errors.AsType[misuse](err)
+	if misused {
+		fmt.Fprintf(os.Stderr, "Run `%s --help` for examples\n", m.command)
+	}
 	os.Exit(exit.code)
 }
 

@@ -55,3 +55,12 @@ func TestAnAgentsVariablesSteerNoOperatorCommand(t *testing.T) {
 	sh.run(0, "evict", "other")
 	sh.run(0, "ls", "--state", "ready", "-o", "name").printsOnly("own")
 }
+
+func TestAUsageErrorsHintHasALineOfItsOwn(t *testing.T) {
+	sh := newShell(t)
+	// The first is refused by the registry's rules, and the second by the flag parser.
+	for _, mistake := range []string{"--role=prefil", "--rol=prefill"} {
+		sh.run(2, "agent", "--dry-run", "--endpoint=http://127.0.0.1:1", mistake, "--", "./start").
+			remarks("\nRun `kvregistry agent --help` for examples\n")
+	}
+}
