@@ -16,13 +16,7 @@ import (
 	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
-const (
-	renewHedge = 250 * time.Millisecond
-	writeHedge = time.Second
-	// renewalsAtOnce keeps the queue of an overloaded replica out of etcd. There each renewal would
-	// open a stream and be hedged, which costs most when etcd is slowest, and makes it slower yet.
-	renewalsAtOnce = 256
-)
+const writeHedge = time.Second
 
 // ErrNotFound means that the lease has lapsed or was never granted.
 var ErrNotFound = errors.New("lease not found")
@@ -71,26 +65,6 @@ func (l *Leases) Grant(ctx context.Context, id ID, ttl int) (int, error) {
 			return granted, err
 		}
 	}
-}
-
-// Renew restarts the lease's TTL and returns it, or returns ErrNotFound.
-func (l *Leases) Renew(ctx context.Context, id ID) (int, error) {
-	select {
-	case l.renewing <- struct{}{}:
-		defer func() { <-l.renewing }()
-	case <-ctx.Done():
-		return 0, fmt.Errorf("waiting for earlier renewals: %w", ctx.Err())
-	}
-	ttl, err := retry.Hedge(ctx, renewHedge, func(ctx context.Context) (int64, error) {
-		return l.streams.renew(ctx, id)
-	})
-	if err != nil {
-		return 0, fmt.Errorf("renewing a lease: %w", rpctypes.Error(err))
-	}
-	if ttl <= 0 {
-		return 0, ErrNotFound
-	}
-	return int(ttl), nil
 }
 
 // Revoke ends the lease and deletes its keys. A lapsed lease is no error.

@@ -8,9 +8,6 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
-// idleStreams covers a burst of renewals, which is when opening streams would hurt most.
-const idleStreams = 512
-
 // streamPool lends keep-alive streams, one renewal at a time. A new stream for
 // each renewal costs etcd five times as much, and one shared stream would hold
 // every renewal up behind that of an expired lease, which etcd answers only
@@ -29,7 +26,7 @@ type stream struct {
 
 func newStreamPool(client pb.LeaseClient) *streamPool {
 	ctx, cancel := context.WithCancel(context.Background())
-	return &streamPool{client: client, ctx: ctx, close: cancel, idle: make(chan stream, idleStreams)}
+	return &streamPool{client: client, ctx: ctx, close: cancel, idle: make(chan stream, renewalsAtOnce)}
 }
 
 func (p *streamPool) renew(ctx context.Context, id ID) (int64, error) {
