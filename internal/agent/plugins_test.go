@@ -5,6 +5,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/google/uuid"
 
@@ -91,7 +92,7 @@ func TestAPluginKeepsItsSpecAndRanksAndTheAgentDrainsThem(t *testing.T) {
 	}
 }
 
-func TestAPluginGetsThroughFirstAfterAnOutage(t *testing.T) {
+func TestAnAgentLeavesAPluginTimeAfterAnOutage(t *testing.T) {
 	direct, registry := newFleet(t)
 	proxy := testkit.NewHTTPProxy(t, registry.URL)
 	e, agent := startLoading(t, enginetest.NewFleet(t, proxy.URL), engine.Decode)
@@ -100,12 +101,13 @@ func TestAPluginGetsThroughFirstAfterAnOutage(t *testing.T) {
 	agent.Await("cannot look for the engine's own registration")
 	e.Unhealthy.Store(false)
 	agent.Await("the engine is ready")
-	searches := proxy.Count("GET ")
+	stillAway, searches := time.Now(), proxy.Count("GET ")
+	testkit.Eventually(t, "another search has failed", func() bool { return proxy.Count("GET ") > searches+1 })
 	proxy.Heal()
-	testkit.Eventually(t, "the agent has found nothing", func() bool { return proxy.Count("GET ") > searches+5 })
-	plugIn(t, direct, e, pluginBoots[0], engine.Decode, 1)
-	agent.Await("a plug-in has registered")
-	direct.Await("e0", engine.Ready, isBoot(pluginBoots[0]))
+	direct.Await("e0", engine.Ready)
+	if left := time.Since(stillAway); left < 4*time.Second {
+		t.Errorf("a plug-in had only %v to get through", left)
+	}
 }
 
 func TestAnEngineWithPluginsInOnlySomeRanksBecomesReadyAsStock(t *testing.T) {
