@@ -119,7 +119,9 @@ func (w *witness) boot(role string, tp, present int, fields jsonObject) jsonObje
 	}
 	return w.with(jsonObject{
 		"boot_id": id, "lease": uuid.NewString(), "ttl_seconds": 300, "role": role, "parallel": jsonObject{"tp": tp}, "workers": workers,
-		"model":    jsonObject{"name": "m", "revision": "r", "layers": 4, "kv_heads": 1, "mla": true, "hybrid": false},
+		"model": jsonObject{
+			"name": "m", "revision": "r", "layers": 4, "kv_heads": 1, "mla": true, "hybrid": false, "weights": "bf16:9f", "context_length": 4096,
+		},
 		"endpoint": "http://" + id[:8] + ".example:8100", "bootstrap": jsonObject{"host": "192.0.2.10", "port": 8998},
 	}, fields)
 }
@@ -153,6 +155,7 @@ func (w *witness) life() {
 		"kv": jsonObject{
 			"dtype": "bf16", "block_size": 16, "layout": "HND", "hash": "9f", "fabric": "ib0", "dtype_setting": "auto", "transfer_backend": "nixl",
 			"engine_version": "0.35.0", "model_path": "/models/m", "model_dtype": "bf16", "attention_backend": "FLASH_ATTN", "draft": "none",
+			"draft_model": "/models/d", "hybrid_manager": true, "sliding_window_dtype": "none", "transfer_mode": "request",
 		},
 		"labels": jsonObject{"zone": "a"}, "extra": jsonObject{"a": 1},
 	})

@@ -3,6 +3,7 @@ package engine
 import (
 	"bytes"
 	"cmp"
+	"math"
 	"slices"
 	"strings"
 
@@ -57,6 +58,8 @@ func (s *Spec) checkModel(provisional bool) error {
 		checkIdentifier("model.revision", s.Model.Revision, 256),
 		checkRange("model.layers", s.Model.Layers, 0, maxCount),
 		checkRange("model.kv_heads", s.Model.KVHeads, 0, maxCount),
+		checkIdentifier("model.weights", s.Model.Weights, 256),
+		checkRange("model.context_length", s.Model.ContextLength, 0, math.MaxInt32),
 		checkIdentifier("kv.dtype", s.KV.DType, 64),
 		checkRange("kv.block_size", s.KV.BlockSize, 0, maxCount),
 		checkIdentifier("kv.layout", s.KV.Layout, 64),
@@ -69,6 +72,9 @@ func (s *Spec) checkModel(provisional bool) error {
 		checkIdentifier("kv.model_dtype", s.KV.ModelDType, 64),
 		checkIdentifier("kv.attention_backend", s.KV.AttentionBackend, 256),
 		checkIdentifier("kv.draft", s.KV.Draft, 64),
+		checkIdentifier("kv.draft_model", s.KV.DraftModel, 1024),
+		checkIdentifier("kv.sliding_window_dtype", s.KV.SlidingWindowDType, 64),
+		checkIdentifier("kv.transfer_mode", s.KV.TransferMode, 64),
 	)
 }
 

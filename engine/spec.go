@@ -70,6 +70,10 @@ type Model struct {
 	MLA      *bool  `json:"mla,omitzero"`
 	// Hybrid says that the model has state-space or linear-attention layers.
 	Hybrid *bool `json:"hybrid,omitzero"`
+	// Weights is a digest of the checkpoint, as METHOD:DIGEST. Only digests of one method can be compared.
+	Weights string `json:"weights,omitzero"`
+	// ContextLength is the most tokens that the engine takes in one request.
+	ContextLength int `json:"context_length,omitzero"`
 }
 
 // KV describes the cache's format. Zero fields are "not given".
@@ -97,6 +101,14 @@ type KV struct {
 	AttentionBackend string `json:"attention_backend,omitzero"`
 	// Draft is the speculative method that the peer must share, or "none".
 	Draft string `json:"draft,omitzero"`
+	// DraftModel is the repository id or folder of that method's draft model, then "@" and its revision if one was given.
+	DraftModel string `json:"draft_model,omitzero"`
+	// HybridManager says whether vLLM's hybrid KV cache manager is on.
+	HybridManager *bool `json:"hybrid_manager,omitzero"`
+	// SlidingWindowDType is vLLM's cache dtype for sliding-window layers if they have their own, or "none".
+	SlidingWindowDType string `json:"sliding_window_dtype,omitzero"`
+	// TransferMode is the transfer_mode of vLLM's MooncakeConnector: "request" or "layerwise".
+	TransferMode string `json:"transfer_mode,omitzero"`
 }
 
 // HostPort is a server's address. An IPv6 host has no brackets.

@@ -45,6 +45,10 @@ class Model:
     mla: bool | None = None
     hybrid: bool | None = None
     """The model has state-space or linear-attention layers."""
+    weights: str = field(default="", metadata={"omit_empty": True})
+    """A digest of the checkpoint, as METHOD:DIGEST. Only digests of one method can be compared."""
+    context_length: int = field(default=0, metadata={"omit_empty": True})
+    """The most tokens that the engine takes in one request."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +75,14 @@ class KV:
     """vLLM's attention backend."""
     draft: str = field(default="", metadata={"omit_empty": True})
     """The speculative method that the peer must share, or none."""
+    draft_model: str = field(default="", metadata={"omit_empty": True})
+    """The repository id or folder of that method's draft model, then @ and its revision if one was given."""
+    hybrid_manager: bool | None = None
+    """Whether vLLM's hybrid KV cache manager is on."""
+    sliding_window_dtype: str = field(default="", metadata={"omit_empty": True})
+    """vLLM's cache dtype for sliding-window layers if they have their own, or none."""
+    transfer_mode: str = field(default="", metadata={"omit_empty": True})
+    """The transfer_mode of vLLM's MooncakeConnector: request or layerwise."""
 
 
 @dataclass(frozen=True)
