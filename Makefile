@@ -8,7 +8,7 @@ PIP := pip -q --disable-pip-version-check
 # The tests that start real processes all use this one build.
 export KVREGISTRY_TEST_BINARY := $(CURDIR)/bin/kvregistry
 
-.PHONY: build run dist lint clean test test-go test-python test-compat test-transfer test-connectors test-vllm test-sglang \
+.PHONY: build run dist lint clean test test-go test-python test-transfer test-connectors test-vllm test-sglang \
 	test-dist test-dashboard test-openapi test-deploy test-interop test-interop-ci test-cluster test-stress test-mutants chaos bench bench-smoke
 
 build:
@@ -51,10 +51,6 @@ test-cluster: build
 
 test-python: build
 	$(MAKE) -C python test
-
-# It builds the first release from git history, so a shallow clone will not do.
-test-compat: build
-	go test -count=1 -tags compat ./test/compat/...
 
 test-transfer test-connectors: build
 	$(MAKE) -C python $@

@@ -84,14 +84,3 @@ func TestCordonsTakeAnySpellingAndRefuseWhatIsNoHost(t *testing.T) {
 	c.do(http.MethodPut, "cordons/node", nil).refused(http.StatusTooManyRequests, engine.CodeRateLimited, "--max-engines")
 	c.in("other").do(http.MethodPut, "cordons/node", nil).refused(http.StatusTooManyRequests, engine.CodeRateLimited, "--max-namespaces")
 }
-
-func TestTheStoredFormatRisesOnlyWhenNeededAndUnsettlesNobody(t *testing.T) {
-	c := newCaller(t, registrytest.Options{})
-	c.register("plain", newBoot(1, 1))
-	same(t, "the format", c.status().StoredFormat, 1)
-	w, boot := c.watch(""), newBoot(1, 1)
-	boot.KV.Fabric = "ib0"
-	same(t, "the fabric", c.register("p", boot).KV.Fabric, "ib0")
-	same(t, "the format", c.status().StoredFormat, 2)
-	same(t, "the next event", w.next(new(engine.Summary), false), engine.EventEngine)
-}

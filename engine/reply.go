@@ -93,7 +93,7 @@ type Namespace struct {
 // Status is one replica's health and counters.
 type Status struct {
 	Version string `json:"version"`
-	// Format is the highest that this replica reads, and StoredFormat the one in etcd.
+	// Format is the one that this replica writes, and StoredFormat the one in etcd.
 	Format       int       `json:"format"`
 	StoredFormat int       `json:"stored_format"`
 	StartedAt    time.Time `json:"started_at"`

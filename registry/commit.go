@@ -143,8 +143,8 @@ func (c *committer) try(ctx context.Context, at store.Ref, decide decision, curr
 	case change == nil:
 		return false, nil
 	}
-	if format, what := change.Needs(); format > seen.Format && seen.Revision > 0 {
-		return false, c.upgrade(ctx, format, what)
+	if seen.Revision > 0 && seen.Format < store.Format { // etcd was full when the follower tried.
+		return false, c.store.Migrate(ctx, seen.Head)
 	}
 	began := time.Now()
 	revision, err := c.store.Commit(ctx, seen.Head, at, fence, change)

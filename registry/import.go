@@ -35,13 +35,7 @@ func (r *Registry) Import(ctx context.Context, x *engine.Export, dryRun bool) (r
 			change *store.Change
 			note   string
 		)
-		r.view.Read(func(s *view.EtcdState) {
-			change, note, err = step.decide(s, s.Entry(step.at))
-			if change != nil {
-				format, what := change.Needs()
-				err = r.committer.checkReplicas(s, format, what)
-			}
-		})
+		r.view.Read(func(s *view.EtcdState) { change, note, err = step.decide(s, s.Entry(step.at)) })
 		if err != nil {
 			return engine.Imported{}, err
 		}
@@ -94,7 +88,7 @@ func (r *Registry) importSteps(x *engine.Export) (steps []importStep) {
 			if err := checkViewBytes(s, e, more, &r.opts); err != nil {
 				return nil, "", err
 			}
-			return &store.Change{Record: rec, Imported: true}, note, nil
+			return &store.Change{Record: rec}, note, nil
 		}})
 	}
 	return steps

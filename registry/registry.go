@@ -50,6 +50,9 @@ type Registry struct {
 // Open starts a replica, which follows etcd until Close; ctx bounds only the
 // start. If an external etcd is away, Open succeeds after two seconds, and the
 // replica answers CodeUnavailable until Loaded is closed.
+//
+// It migrates data of an older format, which ends the replicas of older releases.
+// So call it last, when nothing else can keep the program from serving.
 func Open(ctx context.Context, opts Options) (*Registry, error) {
 	conn, err := opts.connect(ctx)
 	if err != nil {

@@ -91,7 +91,7 @@ func (r *rig) footprint() (keys, bytes, leases int) {
 	all, err := r.conn.KV.Get(r.t.Context(), "/", clientv3.WithPrefix())
 	r.check(err)
 	for _, kv := range all.Kvs {
-		if !strings.Contains(string(kv.Key), "/replica/") && !strings.Contains(string(kv.Key), "/format/") && !strings.Contains(string(kv.Key), "/events/") {
+		if !strings.Contains(string(kv.Key), "/replica/") && !strings.Contains(string(kv.Key), "/events/") {
 			keys, bytes = keys+1, bytes+len(kv.Value)
 		}
 	}

@@ -54,6 +54,7 @@ func Run(ctx context.Context, config Config, listening func(url string)) error {
 	if err != nil {
 		return err
 	}
+	// Open may migrate the stored data, so all that can fail comes before it.
 	reg, err := registry.Open(ctx, config.Registry)
 	if err != nil {
 		if ctx.Err() != nil {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/rs/zerolog"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
@@ -46,6 +47,9 @@ func (f *Follower) Run(ctx context.Context) error {
 	for {
 		state := view.NewEtcdState(ctx, f.Store.Keys)
 		err := f.list(state)
+		if err == nil && state.Format < store.Format {
+			err = f.migrate(state.Position)
+		}
 		listed := state.Position
 		if err == nil {
 			lastLogged = ""
@@ -94,6 +98,16 @@ func (f *Follower) list(state *view.EtcdState) error {
 		return view.ErrHeadChanged
 	}
 	return f.Store.Keys.CheckHead([]byte(state.Head))
+}
+
+// migrate comes after the listing, as it ends the older replicas and this one must take over at once.
+// A full etcd takes no write of any format, so reads and renewals go on, and the first commit migrates.
+func (f *Follower) migrate(listed view.Position) error {
+	f.Log.Info().Int("from", listed.Format).Int("to", store.Format).Msg("migrating the stored format; older replicas will exit")
+	if err := f.Store.Migrate(listed.Following, listed.Head); !errors.Is(err, rpctypes.ErrNoSpace) {
+		return err
+	}
+	return nil
 }
 
 // watch applies events to the view until the stream breaks or the listing is abandoned.

@@ -17,8 +17,6 @@ var ErrRestage = errors.New("the lease lapsed while its data was being written")
 type Change struct {
 	// Record is set if it changes.
 	Record *Record
-	// Imported marks a Record that comes from an export.
-	Imported bool
 	// Forget removes the name altogether.
 	Forget bool
 	// Lease is written, or with Release deleted, if its key is still at its Revision.

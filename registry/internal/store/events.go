@@ -11,7 +11,7 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// EventBatch is the events of one commit, which share a key. An older replica overlooks such keys.
+// EventBatch is the events of one commit, which share a key.
 type EventBatch struct {
 	Events []engine.FleetEvent `json:"events"`
 

@@ -15,23 +15,9 @@ import (
 	"github.com/kvregistry/kvregistry/lease"
 )
 
-// Format is the highest version of the stored data that this server reads. Raise
-// it when an older server would misread new data, or lose part of it by rewriting
-// a value. Change.Needs says which data that is: etcd stays in the older format
-// until some is written.
-const Format = 2
-
 // Values above this size are stored compressed, which lets the record and the
 // lease record of a 4,096-rank engine share one etcd request.
 const compressAbove = 64 << 10
-
-// head is rewritten, unchanged, by every commit. Its revision is therefore
-// that of the last acknowledged write, and its value guards each commit.
-type head struct {
-	Format int `json:"format"`
-	// Epoch is random, so that a wiped etcd cannot pass for the old one.
-	Epoch string `json:"epoch"`
-}
 
 // Record is all that is known of a name, apart from what its leases hold.
 type Record struct {
@@ -188,21 +174,4 @@ func unpack(value []byte, v any) (size int64, err error) {
 		}
 	}
 	return int64(len(value)), json.Unmarshal(value, v)
-}
-
-// FormatError means that this server must not touch the stored data.
-type FormatError string
-
-func (e FormatError) Error() string { return string(e) }
-
-// CheckHead returns a FormatError unless this server knows the format in the head's value.
-func (k Keys) CheckHead(value []byte) error {
-	h := parseHead(string(value))
-	if h.Format < 1 {
-		return FormatError(fmt.Sprintf("the etcd key %s was not written by kvregistry: give another --etcd-prefix", k.Head()))
-	}
-	if h.Format > Format {
-		return FormatError(fmt.Sprintf("the stored data has format %d, and this kvregistry reads only up to format %d: run a newer kvregistry. Nothing was changed", h.Format, Format))
-	}
-	return nil
 }

@@ -13,15 +13,14 @@ type Keys string
 
 // The kinds of watched key.
 const (
-	KindHead          = "head"
-	KindRecord        = "engine"
-	KindFence         = "fence"
-	KindLease         = "lease"
-	KindPresence      = "replica"
-	KindReplicaFormat = "format"
-	KindCordon        = "cordon"
-	KindCordonFence   = "cordon-fence"
-	KindEvents        = "events"
+	KindHead        = "head"
+	KindRecord      = "engine"
+	KindFence       = "fence"
+	KindLease       = "lease"
+	KindPresence    = "replica"
+	KindCordon      = "cordon"
+	KindCordonFence = "cordon-fence"
+	KindEvents      = "events"
 )
 
 // Ref names an engine.
@@ -55,10 +54,6 @@ func (k Keys) lease(id lease.ID) string { return k.Watched() + KindLease + "/" +
 
 func (k Keys) presence(id lease.ID) string { return k.Watched() + KindPresence + "/" + idText(id) }
 
-func (k Keys) replicaFormat(id lease.ID) string {
-	return k.Watched() + KindReplicaFormat + "/" + idText(id)
-}
-
 // bulk is the prefix of all the worker data under one lease.
 func (k Keys) bulk(id lease.ID) string { return string(k) + "/bulk/" + idText(id) + "/" }
 
@@ -82,7 +77,7 @@ type Key struct {
 // Parse takes a watched key apart.
 func (k Keys) Parse(key []byte) Key {
 	kind, rest, _ := strings.Cut(string(key[len(k.Watched()):]), "/")
-	if kind == KindLease || kind == KindPresence || kind == KindReplicaFormat {
+	if kind == KindLease || kind == KindPresence {
 		id, _ := strconv.ParseInt(rest, 16, 64) // A foreign key gives 0, which is no lease.
 		return Key{Kind: kind, Lease: lease.ID(id)}
 	}

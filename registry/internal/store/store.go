@@ -5,11 +5,9 @@ package store
 import (
 	"context"
 	"errors"
-	"fmt"
 	"strings"
 	"time"
 
-	"github.com/google/uuid"
 	"github.com/prometheus/client_golang/prometheus"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -77,26 +75,13 @@ func (s *Store) Do(ctx context.Context, name string, delay time.Duration, op cli
 	return retry.Hedge(ctx, delay, func(ctx context.Context) (clientv3.OpResponse, error) { return s.KV.Do(ctx, op) })
 }
 
-// ClaimPrefix checks the stored format, or writes the first one to an empty etcd,
-// which older replicas may share.
-func (s *Store) ClaimPrefix(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
-	defer cancel()
-	key := s.Keys.Head()
-	// Read first: a full etcd refuses any transaction that could write.
-	resp, err := s.Do(ctx, "list", QuickHedge, clientv3.OpGet(key))
-	if err != nil {
-		return fmt.Errorf("reaching etcd: %w", err)
-	}
-	if kvs := resp.Get().Kvs; len(kvs) > 0 {
-		return s.Keys.CheckHead(kvs[0].Value)
-	}
-	absent := []clientv3.Cmp{clientv3.Compare(clientv3.CreateRevision(key), "=", 0)}
-	put := []clientv3.Op{clientv3.OpPut(key, pack(head{Format: 1, Epoch: uuid.NewString()}))}
-	if _, err := s.Do(ctx, "commit", SlowHedge, clientv3.OpTxn(absent, put, nil)); err != nil {
-		return fmt.Errorf("writing %s: %w", key, err)
-	}
-	return nil
+// PresenceSettled is the value of a presence key that says "the registry is settled".
+const PresenceSettled = "settled"
+
+// PutPresence writes the key by which other replicas see this one.
+func (s *Store) PutPresence(ctx context.Context, id lease.ID, value string) error {
+	_, err := s.Do(ctx, "commit", SlowHedge, clientv3.OpPut(s.Keys.presence(id), value, clientv3.WithLease(clientv3.LeaseID(id))))
+	return err
 }
 
 // Revoke ends a lease, and deletes its keys.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"iter"
 	"slices"
-	"strconv"
 
 	"github.com/rs/zerolog"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -31,7 +30,7 @@ type Position struct {
 
 // Continues reports whether a value of the head key belongs to the same data as this position.
 func (p *Position) Continues(head []byte) bool {
-	return string(head) == p.Head || store.IsUpgrade(p.Head, string(head))
+	return string(head) == p.Head || store.IsMigration(p.Head, string(head))
 }
 
 // EtcdState holds the watched keys, arranged for reading. Once it is installed,
@@ -53,9 +52,7 @@ type EtcdState struct {
 	keys         store.Keys
 	headRevision int64
 	cordonFence  int64
-	// formats has the highest format of each replica that gives one.
-	formats map[lease.ID]int
-	leases  map[lease.ID]*leaseState
+	leases       map[lease.ID]*leaseState
 	// dirty lists the entries whose Boot is out of date.
 	dirty []*Entry
 }
@@ -64,7 +61,7 @@ type EtcdState struct {
 func NewEtcdState(ctx context.Context, keys store.Keys) *EtcdState {
 	s := &EtcdState{
 		Namespaces: map[string]*Namespace{}, Replicas: map[lease.ID]struct{}{}, Cordons: map[string]map[string]*engine.Cordon{},
-		Events: map[string]EventLog{}, keys: keys, formats: map[lease.ID]int{}, leases: map[lease.ID]*leaseState{},
+		Events: map[string]EventLog{}, keys: keys, leases: map[lease.ID]*leaseState{},
 	}
 	s.Following, s.Abandon = context.WithCancelCause(ctx)
 	return s
@@ -130,10 +127,6 @@ func (s *EtcdState) store(w write) {
 		delete(s.Replicas, w.Lease)
 	case w.Kind == store.KindPresence:
 		s.Replicas[w.Lease] = struct{}{}
-	case w.Kind == store.KindReplicaFormat && w.deleted:
-		delete(s.formats, w.Lease)
-	case w.Kind == store.KindReplicaFormat:
-		s.formats[w.Lease], _ = strconv.Atoi(string(w.kv.Value)) // Anything else counts as old.
 	case w.Kind == store.KindCordonFence && w.deleted:
 		s.cordonFence = 0
 	case w.Kind == store.KindCordonFence:
@@ -145,16 +138,6 @@ func (s *EtcdState) store(w write) {
 	case w.events != nil && len(w.events.Events) > 0:
 		s.addEvents(w.Ref.Namespace, w.events)
 	}
-}
-
-// ReplicasBelow counts the replicas that cannot read a format.
-func (s *EtcdState) ReplicasBelow(format int) (n int) {
-	for id := range s.Replicas {
-		if max(s.formats[id], 1) < format {
-			n++
-		}
-	}
-	return n
 }
 
 // LiveNamespaces counts the namespaces that have an engine that is not down.
