@@ -73,6 +73,8 @@ type Config struct {
 	logged   map[string]bool
 	// plugins says that a plug-in in the engine may register its spec and ranks.
 	plugins bool
+	// weights is shared by all that ask about the engine's process.
+	weights *loadedWeights
 }
 
 func (c *Config) isSidecar() bool { return len(c.Command) == 0 }
@@ -124,7 +126,7 @@ func (c *Config) Prepare() error {
 	case c.DrainTimeout < 0:
 		return fmt.Errorf("--drain-timeout is %v: want 0 or more", c.DrainTimeout)
 	}
-	c.logged = map[string]bool{}
+	c.logged, c.weights = map[string]bool{}, &loadedWeights{}
 	for _, step := range []func() error{
 		c.readCommand, c.prepareBoot, c.prepareEndpoint, c.prepareGiven, c.prepareName, c.prepareHealth, c.checkSpec,
 		c.preparePlugins, c.prepareEnv,
@@ -273,7 +275,7 @@ func (c *Config) prepareGiven() (err error) {
 
 // checkSpec asks by name for what neither the command line nor the running engine can tell.
 func (c *Config) checkSpec() error {
-	d, err := c.draft(c.engine, mirror.Reading{})
+	d, err := c.draft(c.engine, mirror.Reading{}, learn.Fact{})
 	if err != nil {
 		return err
 	}

@@ -45,6 +45,9 @@ type describer struct {
 	asked    bool
 	askErr   error
 	failures int
+	// weights is read once the engine has told all else.
+	weights    learn.Fact
+	weightsErr error
 
 	reader   mirror.Reader
 	readerAt engine.HostPort
@@ -102,6 +105,15 @@ func (d *describer) ask(ctx context.Context) {
 	if err != nil && (d.asked || d.failures >= askTries) {
 		d.askErr = fmt.Errorf("part of the spec stays unknown: %w", err)
 	}
+	if d.asked {
+		d.readWeights()
+	}
+}
+
+func (d *describer) readWeights() {
+	if c := d.config; c.Spec.Model.Weights == "" && !c.isLiteral() {
+		d.weights, d.weightsErr = c.weights.of(d.engine)
+	}
 }
 
 func (d *describer) readMirror(ctx context.Context, found *description) {
@@ -129,7 +141,7 @@ func (d *describer) readMirror(ctx context.Context, found *description) {
 
 // draft has the fixed spec once there is one, with the present warnings.
 func (d *describer) draft() (draft, error) {
-	now, err := d.config.draft(d.engine, d.reading)
+	now, err := d.config.draft(d.engine, d.reading, d.weights)
 	if d.fixed == nil {
 		return now, err
 	}
@@ -164,8 +176,10 @@ func (d *describer) known() engine.Registration {
 	if d.registrar == byPlugins {
 		warnings = slices.DeleteFunc(warnings, func(w string) bool { return strings.HasPrefix(w, learn.NoRanks) })
 	}
-	if d.askErr != nil {
-		warnings = append(warnings, d.askErr.Error())
+	for _, err := range []error{d.askErr, d.weightsErr} {
+		if err != nil {
+			warnings = append(warnings, err.Error())
+		}
 	}
 	if d.asked && now.spec.Role == "" && now.noRole != "" && d.config.isSidecar() {
 		warnings = append(warnings, now.noRole+": give --role")

@@ -26,10 +26,11 @@ type draft struct {
 
 func (d *draft) isWhole() bool { return d.spec.Role != "" && d.spec.Model.Name != "" }
 
-// draft joins the given spec with what e and its bootstrap server have told.
-func (c *Config) draft(e *learn.Engine, reading mirror.Reading) (draft, error) {
+// draft joins the given spec with what e, its bootstrap server and its checkpoint have told.
+func (c *Config) draft(e *learn.Engine, reading mirror.Reading, weights learn.Fact) (draft, error) {
 	report, given := e.Describe(&c.Spec), c.givenFacts()
 	learned := report.Facts
+	learned.Set("model.weights", weights.Value, weights.Source)
 	maps.Copy(learned, learn.FactsOf(engine.Spec{Parallel: reading.Parallel, KV: reading.KV}, func(string) string { return "the bootstrap server" }))
 	d := draft{facts: learn.Facts{}, workers: c.Workers, noRole: report.NoRole}
 	if report.Switched { // The flags describe the start.

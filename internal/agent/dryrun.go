@@ -23,9 +23,12 @@ func DryRun(ctx context.Context, c *Config, out io.Writer) error {
 	defer o.monitor.Close()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	seen := o.starting()
+	var seen observation
 	if c.isSidecar() {
 		seen = o.observe(ctx)
+	} else {
+		o.describer.readWeights()
+		seen = o.starting()
 	}
 	d, err := o.describer.draft()
 	if err := cmp.Or(ctx.Err(), err); err != nil {
@@ -77,7 +80,8 @@ func (c *Config) dryRunNotes(d *draft, willAsk bool) (notes []string) {
 	if c.engine.Registrar == learn.Itself {
 		return append(notes, "kvregistry's connector registers the final spec and the ranks.")
 	}
-	unknown := slices.DeleteFunc([]string{"role", "connector", "model.name", "model.layers", "model.kv_heads", "kv.dtype", "kv.block_size"},
+	unknown := slices.DeleteFunc(
+		[]string{"role", "connector", "model.name", "model.layers", "model.kv_heads", "kv.dtype", "kv.block_size", "model.weights"},
 		func(field string) bool { return d.facts.Text(field) != "" })
 	if len(unknown) > 0 {
 		notes = append(notes, "Not known: "+strings.Join(unknown, ", ")+".")

@@ -25,7 +25,7 @@ type recorded = map[string]any
 func stockCommand(t *testing.T, line string, more ...string) []string {
 	words := strings.Fields(line)
 	i := slices.IndexFunc(words, func(word string) bool { return !strings.Contains(word, "=") })
-	words[i] = testkit.WriteFile(t, t.TempDir(), words[i], "#!/bin/sh\nenv | grep -E '^(KVREGISTRY_(LABELS|ENDPOINT|PLUGINS)|VLLM_NIXL)'\necho engine-started\nexec sleep 600\n")
+	words[i] = testkit.WriteFile(t, t.TempDir(), words[i], "#!/bin/sh\nenv | grep -E '^(KVREGISTRY_(LABELS|ENDPOINT|PLUGINS|AGENT)|VLLM_NIXL)'\necho engine-started\nexec sleep 600\n")
 	testkit.Check(t, os.Chmod(words[i], 0o755))
 	// Through sh, as a file that was just written may be busy in a process that another test has forked.
 	return slices.Concat([]string{"env", "HF_HUB_CACHE=" + enginetest.ModelCache(t), "VLLM_HOST_IP=127.0.0.1"}, words[:i], []string{"sh"}, words[i:], more)

@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -39,7 +38,7 @@ func (c *Config) preparePlugins() error {
 	if users == "" {
 		c.Env = append(c.Env, pluginsVariable+"=on")
 	}
-	c.plugins = strings.EqualFold(cmp.Or(users, "on"), "on")
+	c.plugins = slices.Contains([]string{"", "on", "force"}, strings.ToLower(users))
 	return nil
 }
 

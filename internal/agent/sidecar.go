@@ -96,8 +96,9 @@ func (s *sidecar) step(ctx context.Context) {
 func (s *sidecar) endIfOver(seen observation, givenID string) bool {
 	switch {
 	case seen.switched:
+		loaded := s.weights
 		s.end("its spec has changed", true)
-		s.respecified = true
+		s.respecified, s.weights = true, loaded
 	case seen.port == monitor.PortClosed && s.listening:
 		s.end("its port is closed", false)
 	case seen.restarted:
@@ -125,6 +126,7 @@ func (s *sidecar) givenID() (string, error) {
 // crash unless the engine had been drained, or the end is known to be orderly.
 func (s *sidecar) end(evidence string, orderly bool) {
 	s.sawStart, s.listening, s.respecified = true, false, false
+	s.weights = &loadedWeights{}
 	s.observer.newBoot()
 	if s.lease == nil {
 		return

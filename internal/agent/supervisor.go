@@ -68,7 +68,13 @@ func (s *supervisor) run() (int, error) {
 	for _, server := range s.servers() {
 		s.publishers = append(s.publishers, newPublisher(s.client, server, bootID))
 	}
-	child, err := startProcess(s.Command, append(slices.Clone(s.Env), "KVREGISTRY_BOOT_ID="+bootID, "KVREGISTRY_NAME="+s.Name))
+	env := append(slices.Clone(s.Env), "KVREGISTRY_BOOT_ID="+bootID, "KVREGISTRY_NAME="+s.Name)
+	if s.plugins {
+		path, stop := serveEngine(s.Config)
+		defer stop()
+		env = append(env, socketVariable+"="+path)
+	}
+	child, err := startProcess(s.Command, env)
 	if err != nil {
 		return exitCodeOfFailedStart(err), fmt.Errorf("starting the engine: %w", err)
 	}

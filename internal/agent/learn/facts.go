@@ -34,7 +34,7 @@ type Facts map[string]Fact
 
 // Set ignores an empty text, list or number, which a spec takes for "not given".
 func (f Facts) Set(field string, value any, source string) {
-	if v := reflect.ValueOf(value); v.Kind() == reflect.Bool || !v.IsZero() {
+	if v := reflect.ValueOf(value); v.Kind() == reflect.Bool || v.IsValid() && !v.IsZero() {
 		f[field] = Fact{Value: value, Source: source}
 	}
 }

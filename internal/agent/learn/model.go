@@ -3,11 +3,11 @@ package learn
 import (
 	"cmp"
 	"encoding/json"
+	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
 	"regexp"
-	"strings"
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/textfile"
@@ -27,40 +27,41 @@ type modelConfig struct {
 var notJSON = regexp.MustCompile(`([:,\[]\s*)(-?Infinity|NaN)\b`)
 
 func (e *Engine) readModelConfig() modelConfig {
-	folder := e.modelFolder()
+	m, err := within(fileTimeout, func() (modelConfig, error) {
+		return readConfig(e.folderOf(cmp.Or(e.settings.text("hf_config_path"), e.settings.text(modelKey)))), nil
+	})
+	var overrides map[string]any
+	if m.members == nil || e.settings.decode(overridesKey, &overrides) != nil {
+		return modelConfig{path: m.path, problem: cmp.Or(err, m.problem)}
+	}
+	merged(m.members, overrides)
+	m = m.flattened()
+	m.quantized = m.quantized || m.members["quantization_config"] != nil
+	return m
+}
+
+func readConfig(folder string) modelConfig {
 	m := modelConfig{path: filepath.Join(folder, "config.json")}
 	text, err := os.ReadFile(m.path)
 	if folder == "" || err != nil {
 		return modelConfig{}
 	}
-	m.problem = json.Unmarshal(notJSON.ReplaceAll(textfile.ToUTF8(text), []byte("${1}null")), &m.members)
-	var overrides map[string]any
-	if m.problem != nil || m.members == nil || e.settings.decode(overridesKey, &overrides) != nil {
-		return modelConfig{path: m.path, problem: m.problem}
+	if err := json.Unmarshal(notJSON.ReplaceAll(textfile.ToUTF8(text), []byte("${1}null")), &m.members); err != nil {
+		return modelConfig{path: m.path, problem: fmt.Errorf("%s is not a JSON object: %w", m.path, err)}
 	}
-	merged(m.members, overrides)
+	_, err = os.Stat(filepath.Join(folder, "hf_quant_config.json"))
+	m.quantized = err == nil
+	return m
+}
+
+// flattened lays the language model's part over the rest.
+func (m modelConfig) flattened() modelConfig {
+	m.members = maps.Clone(m.members)
 	for _, key := range []string{"thinker_config", "text_config", "llm_config", "language_config"} {
 		inner, _ := m.members[key].(map[string]any)
 		maps.Copy(m.members, inner)
 	}
-	_, err = os.Stat(filepath.Join(folder, "hf_quant_config.json"))
-	m.quantized = err == nil || m.members["quantization_config"] != nil
 	return m
-}
-
-// modelFolder looks for a local folder, and then in Hugging Face's cache. It downloads nothing.
-func (e *Engine) modelFolder() string {
-	model := cmp.Or(e.settings.text("hf_config_path"), e.settings.text(modelKey))
-	if info, err := os.Stat(model); model == "" || err == nil && info.IsDir() {
-		return model
-	}
-	caches := cmp.Or(e.getenv("XDG_CACHE_HOME"), filepath.Join(e.getenv("HOME"), ".cache"))
-	home := cmp.Or(e.getenv("HF_HOME"), filepath.Join(caches, "huggingface"))
-	hub := cmp.Or(e.getenv("HF_HUB_CACHE"), e.getenv("HUGGINGFACE_HUB_CACHE"), filepath.Join(home, "hub"))
-	repository := filepath.Join(hub, "models--"+strings.ReplaceAll(model, "/", "--"))
-	revision := cmp.Or(e.settings.text("revision"), "main")
-	commit, _ := os.ReadFile(filepath.Join(repository, "refs", revision)) // A commit has no such file.
-	return filepath.Join(repository, "snapshots", cmp.Or(strings.TrimSpace(string(commit)), revision))
 }
 
 // number returns the first of the members that is a number.
@@ -95,7 +96,7 @@ func (m modelConfig) hybrid() bool {
 
 func (m modelConfig) describe(r *Report) {
 	if m.problem != nil {
-		r.warn("the model's layers and heads stay unknown, as %s is not a JSON object: %v", m.path, m.problem)
+		r.warn("the model's layers and heads stay unknown, as %v", m.problem)
 	}
 	if m.layers() == 0 { // The file has another form, or leaves the sizes to the model's code.
 		return

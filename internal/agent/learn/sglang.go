@@ -24,7 +24,7 @@ const (
 func (sglang) grammar() grammar {
 	return grammar{
 		single: []string{
-			"--model-path --model", "--served-model-name", "--revision", "--json-model-override-args",
+			"--model-path --model", "--served-model-name", "--revision", "--json-model-override-args", "--load-format", "--download-dir",
 			"--host", "--port", "--api-key", "--ssl-certfile", "--node-rank",
 			"--tp-size --tensor-parallel-size", "--pp-size --pipeline-parallel-size", "--dp-size --data-parallel-size",
 			"--attn-dp-size --attention-data-parallel-size", "--attn-cp-size --attention-context-parallel-size",

@@ -19,14 +19,15 @@ import (
 type vllm struct{}
 
 const (
-	vllmPort  = 8000
-	cacheInfo = "vllm:cache_config_info"
+	vllmPort    = 8000
+	cacheInfo   = "vllm:cache_config_info"
+	modelsRoute = "/v1/models"
 )
 
 func (vllm) grammar() grammar {
 	return grammar{
 		single: []string{
-			"model_path: --model", "--revision", "--hf-config-path", overridesKey + ": --hf-overrides",
+			"model_path: --model", "--revision", "--load-format", "--download-dir", "--hf-config-path", overridesKey + ": --hf-overrides",
 			"--host", "--port", "--uds", "--ssl-certfile", "--nnodes -n", "--node-rank -r",
 			"tp: --tensor-parallel-size -tp", "pp: --pipeline-parallel-size -pp", "dp: --data-parallel-size -dp",
 			"pcp: --prefill-context-parallel-size -pcp", "dcp: --decode-context-parallel-size -dcp",
@@ -85,7 +86,7 @@ func (vllm) askModel(ctx context.Context, at Server, s settings) error {
 			Owner            string `json:"owned_by"`
 		}
 	}
-	if err := at.getJSON(ctx, "/v1/models", &reply); err != nil || len(reply.Data) == 0 || reply.Data[0].Owner != "vllm" {
+	if err := at.getJSON(ctx, modelsRoute, &reply); err != nil || len(reply.Data) == 0 || reply.Data[0].Owner != "vllm" {
 		return cmp.Or(err, errOtherKind)
 	}
 	var names []string
@@ -94,9 +95,9 @@ func (vllm) askModel(ctx context.Context, at Server, s settings) error {
 			names = append(names, m.ID)
 		}
 	}
-	s.set("served_model_name", "/v1/models", names...)
+	s.set("served_model_name", modelsRoute, names...)
 	if root := reply.Data[0].Root; root != "" {
-		s.set(modelKey, "/v1/models", root)
+		s.set(modelKey, modelsRoute, root)
 	}
 	return nil
 }

@@ -17,6 +17,8 @@ import (
 // RecordedModel is the model in the recorded replies.
 const RecordedModel = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+const recordedRepository = "models--HuggingFaceTB--SmolLM2-135M-Instruct"
+
 //go:embed testdata/*.json testdata/*.txt
 var recordings embed.FS
 
@@ -32,7 +34,7 @@ func recording(name string) []byte {
 func ModelCache(t testing.TB) string {
 	t.Helper()
 	cache := t.TempDir()
-	repository := filepath.Join(cache, "models--HuggingFaceTB--SmolLM2-135M-Instruct")
+	repository := filepath.Join(cache, recordedRepository)
 	for path, text := range map[string]string{"refs/main": "12fd25f", "snapshots/12fd25f/config.json": string(recording("config.json"))} {
 		testkit.Check(t, os.MkdirAll(filepath.Dir(filepath.Join(repository, path)), 0o755))
 		testkit.WriteFile(t, repository, path, text)
