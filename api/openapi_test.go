@@ -41,7 +41,9 @@ func TestOpenAPIMatchesRealExchanges(t *testing.T) {
 	}
 	stories.Wait()
 	// A server cuts a plan at 65,536 links, which take too long to validate.
-	cut, _ := json.Marshal(plan.Plan{Reasons: []engine.Mismatch{}, Unchecked: []string{}, Links: []plan.Link{}, Truncated: true})
+	cut, _ := json.Marshal(plan.Plan{
+		Verdict: plan.Pairs, Reasons: []engine.Mismatch{}, Doubts: []engine.Mismatch{}, Unchecked: []string{}, Links: []plan.Link{}, Truncated: true,
+	})
 	if err := c.checkJSON("#/components/schemas/Plan", cut); err != nil {
 		t.Error(err)
 	}
@@ -294,7 +296,7 @@ func (w *witness) pairing() {
 	w.want(200, "register", "twin-d", w.boot("decode", 1, 1, twin))
 	w.want(200, "plan", "?producer=twin-p&consumer=twin-d", nil)
 	w.want(200, "pools", "", nil)
-	w.want(200, "register", "p", w.boot("prefill", 1, 1, nil))
+	w.want(200, "register", "p", w.boot("prefill", 1, 1, jsonObject{"connector": engine.NIXL}))
 	ask(200, 422, 422)
 	w.want(200, "findings", "", nil)
 	w.want(200, "pools", "", nil)

@@ -113,7 +113,7 @@ func TestATablePairsAndRoutesWithoutTheNetwork(t *testing.T) {
 	t.Parallel()
 	proxy, direct := testkit.NewHTTPProxy(t, sharedURL()), connect(t)
 	canary := newBoot(engine.Decode, 2, 0)
-	canary.Model.Revision = "next"
+	canary.Model.Name = "next"
 	for name, boot := range map[string]engine.Registration{
 		"p": newBoot(engine.Prefill, 2, 0), "d": newBoot(engine.Decode, 4, 0), "both": newBoot(engine.Both, 2, 0),
 		"canary": canary, "drained": newBoot(engine.Decode, 2, 0), "gone": newBoot(engine.Decode, 2, 0),

@@ -29,15 +29,17 @@ const (
 	NIXL            Connector = "nixl"
 	NIXLPush        Connector = "nixl-push"
 	Mooncake        Connector = "mooncake"
+	MooncakePull    Connector = "mooncake-pull"
 	FlagCX          Connector = "flagcx"
 	Ascend          Connector = "ascend"
 	AscendLayerwise Connector = "ascend-layerwise"
+	AscendHybrid    Connector = "ascend-hybrid"
 	SGLang          Connector = "sglang"
 )
 
 // Connectors lists every connector.
 func Connectors() []Connector {
-	return []Connector{Generic, NIXL, NIXLPush, Mooncake, FlagCX, Ascend, AscendLayerwise, SGLang}
+	return []Connector{Generic, NIXL, NIXLPush, Mooncake, MooncakePull, FlagCX, Ascend, AscendLayerwise, AscendHybrid, SGLang}
 }
 
 // Spec describes a boot. The first registration that is not provisional fixes it
@@ -55,7 +57,7 @@ type Spec struct {
 	Bootstrap *HostPort `json:"bootstrap,omitzero"`
 	// Workerless marks an engine that is routable but publishes no ranks.
 	Workerless bool `json:"workerless,omitzero"`
-	// Features are capabilities that select newer pairing rules.
+	// Features name options of the engine that the pairing rules read. What a release can do follows from KV.EngineVersion.
 	Features []string `json:"features,omitempty"`
 	// Extra is a small JSON object that the registry stores and returns.
 	Extra json.RawMessage `json:"extra,omitempty"`
@@ -123,7 +125,7 @@ type HostPort struct {
 func (s *Spec) Publishers() int {
 	p := s.Parallel.WithDefaults()
 	switch s.Connector {
-	case Ascend, AscendLayerwise, SGLang:
+	case Ascend, AscendLayerwise, AscendHybrid, SGLang:
 		return p.PCP
 	default:
 		return min(p.PCP, p.DCP)

@@ -1,24 +1,27 @@
 package plan
 
-// featurePCPReplicas selects the rules of vllm-ascend 0.35, in which DCP alone shards the cache.
-const featurePCPReplicas = "pcp_replicas"
+import "github.com/kvregistry/kvregistry/engine"
 
 // ascend is vllm-ascend's MooncakeConnectorV1, in which the consumer reads.
 type ascend struct{}
+
+func (p *pair) usesAscend() bool {
+	return p.name == engine.Ascend || p.name == engine.AscendLayerwise || p.name == engine.AscendHybrid
+}
 
 func (ascend) check(p *pair) {
 	w := p.byReplicas()
 	p.checkAscendGrids(w)
 	if p.onlyConsumerHasDCP() && !p.mla {
-		p.refuseDCP(DCPMismatch, "ascend needs model.mla to be true for DCP on the consumer alone")
+		p.limit(DCPMismatch, p.dcp(), "ascend needs model.mla to be true for DCP on the consumer alone")
 	}
 	p.checkSingleConsumerStage()
 	switch {
 	case p.p.PP == 1:
 	case p.p.PCP > 1:
-		p.refusePP(PPMismatch, "ascend needs 1 on a producer with pcp %d and dcp %d", p.p.PCP, p.p.DCP)
+		p.limit(PPMismatch, p.pp(), "ascend needs 1 on a producer with pcp %d and dcp %d", p.p.PCP, p.p.DCP)
 	case p.p.DCP > 1:
-		p.refusePP(Unsupported, "ascend has no known rule for stages on a producer with dcp %d", p.p.DCP)
+		p.unknown(Unsupported, p.pp(), "ascend has no known rule for stages on a producer with dcp %d", p.p.DCP)
 	}
 	if p.blocksDiffer() {
 		p.checkAscendBlocks(w.from.shards())
@@ -30,14 +33,15 @@ func (p *pair) checkAscendBlocks(shards int) {
 	switch {
 	case !eitherDivides(from, to) && shards == 1 && p.c.DCP == 1:
 		// Without shards it copies the attention kernel's smaller blocks, whose size no spec gives.
-		p.refuseField(Unsupported, "kv.block_size", from, to, "ascend has a known rule only where one divides the other")
+		p.unknown(Unsupported, p.blocks(), "ascend has a known rule only where one divides the other")
 	case !eitherDivides(from, to):
-		p.refuseBlocks("ascend needs one to divide the other")
+		p.limit(KVMismatch, p.blocks(), "ascend needs one to divide the other")
 	case p.c.DCP == 1:
 	case p.onlyConsumerHasDCP():
-		p.refuseBlocks("ascend needs them equal with DCP on the consumer alone")
+		p.limit(KVMismatch, p.blocks(), "ascend needs them equal with DCP on the consumer alone")
 	case to%from != 0 || shards%(to/from*p.c.DCP) != 0:
-		p.refuseBlocks("with DCP, ascend needs the consumer's to be the larger, by a factor that divides the ratio of the shard counts (%d to %d)", shards, p.c.DCP)
+		p.limit(KVMismatch, p.blocks(), "with DCP, ascend needs the consumer's to be the larger, "+
+			"by a factor that divides the ratio of the shard counts (%d to %d)", shards, p.c.DCP)
 	}
 }
 

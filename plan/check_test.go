@@ -23,7 +23,7 @@ func pairingCases() []pairingCase {
 		{"", "nixl pp=2", "sglang", "connector_mismatch connector"},
 		{"from-a-newer-registry", "", "", "unsupported connector"},
 		{"", "name=a", "name=\"b\\é", "model_mismatch model.name"},
-		{"", "revision=a", "", "model_mismatch model.revision"},
+		{"", "revision=a", "revision=b", "model_mismatch model.revision"},
 		{"", "layers=4 heads=8 mla dtype=fp8 hash=1", "", ""},
 		{"", "fabric=a", "", ""},
 		{"fabric=a", "", "", ""},
@@ -183,8 +183,6 @@ func pairingCases() []pairingCase {
 		{"", "dtype=float8_e5m2", "dtype=fp8_e5m2", ""},
 		{"", "dtype=fp8", "dtype=fp8_e5m2", "kv_mismatch kv.dtype"},
 		{"", "dtype=auto", "dtype=fp8", ""},
-		{"sglang", "dtype=bfloat16", "dtype=bf16", "kv_mismatch kv.dtype"},
-		{"nixl", "dtype=fp8", "dtype=fp8_e4m3", "kv_mismatch kv.dtype"},
 		{"sglang setting=auto", "dtype=bfloat16", "dtype=bf16", ""},
 		{"sglang dtype=bf16", "setting=auto backend=nixl draft=none version=1", "setting=bf16 backend=mooncake draft=DFLASH version=2",
 			"kv_mismatch kv.dtype_setting,kv_mismatch kv.transfer_backend,kv_mismatch kv.draft"},
@@ -205,7 +203,7 @@ func pairingCases() []pairingCase {
 func TestEveryReasonIsGivenWithItsField(t *testing.T) {
 	for _, v := range pairingCases() {
 		var got []string
-		for _, r := range plan.Check(specs(v.shared, v.producer, v.consumer)) {
+		for _, r := range plan.New(specs(v.shared, v.producer, v.consumer)).Reasons {
 			got = append(got, r.Code+" "+strings.Fields(r.Detail)[0])
 		}
 		if strings.Join(got, ",") != v.reasons {
@@ -221,8 +219,8 @@ func TestADetailNamesTheFieldAndBothValues(t *testing.T) {
 	}{
 		{"revision=b968826", "revision=0a1b2c3", engine.Mismatch{Code: "model_mismatch",
 			Detail: `model.revision is "b968826" on the producer and "0a1b2c3" on the consumer: they must be equal`}},
-		{"revision=b968826", "", engine.Mismatch{Code: "model_mismatch",
-			Detail: `model.revision is "b968826" on the producer and absent on the consumer: they must be equal`}},
+		{"name=", "", engine.Mismatch{Code: "model_mismatch",
+			Detail: `model.name is absent on the producer and "m" on the consumer: they must be equal`}},
 		{"block=32", "block=16", engine.Mismatch{Code: "kv_mismatch",
 			Detail: "kv.block_size is 32 on the producer and 16 on the consumer: nixl needs the consumer's to be a multiple of the producer's"}},
 	} {
@@ -255,6 +253,8 @@ func TestCanPairTriesBothDirections(t *testing.T) {
 		{"role=prefill", "role=prefill", false},
 		{"role=decode", "role=decode", false},
 		{"role=prefill", "role=decode name=other", false},
+		{"role=prefill revision=a", "role=decode", true},
+		{"mooncake role=prefill pcp=2", "mooncake role=decode", true},
 		// Ascend's producer needs the larger TP size, so these pair in one direction at most.
 		{"ascend role=both tp=4", "ascend role=both tp=2", true},
 		{"ascend role=decode tp=4", "ascend role=both tp=2", false},

@@ -84,7 +84,7 @@ func claimsOf(e *engine.Summary) (claims []claim) {
 
 // checkEngineIDs is for the connectors that assert that a peer's id is not their own.
 func (p *pair) checkEngineIDs(producer, consumer *engine.Summary) {
-	asserts := p.usesNIXL() || p.name == engine.Ascend || p.name == engine.AscendLayerwise
+	asserts := p.usesNIXL() || p.usesAscend()
 	if !asserts || producer.Name == consumer.Name {
 		return
 	}
@@ -94,7 +94,7 @@ func (p *pair) checkEngineIDs(producer, consumer *engine.Summary) {
 	}
 	for _, replica := range producer.Replicas {
 		if id := replica.EngineID; id != "" && own[id] {
-			p.refuseField(EngineIDConflict, "engine_id", id, id, "%s refuses a peer with its own id", p.name)
+			p.fail(EngineIDConflict, subject{"engine_id", id, id}, "%s refuses a peer with its own id", p.name)
 			return
 		}
 	}

@@ -7,10 +7,10 @@ type flagCX struct{}
 func (flagCX) check(p *pair) {
 	p.checkMooncakeCopy()
 	if !p.hybrid && p.misplacesHeads() {
-		p.refuseTP(ReplicatedHeads, "only one side exceeds model.kv_heads (%d), so flagcx would misplace heads", p.heads)
+		p.fail(ReplicatedHeads, p.tp(), "only one side exceeds model.kv_heads (%d), so flagcx would misplace heads", p.heads)
 	}
 	if p.p.PP > 1 || p.c.PP > 1 {
-		p.refusePP(PPMismatch, "flagcx needs 1 on both")
+		p.fail(PPMismatch, p.pp(), "flagcx needs 1 on both")
 	}
 }
 

@@ -8,18 +8,10 @@ import (
 // blocksDiffer reports whether both sides give a block size, and not the same one.
 func (p *pair) blocksDiffer() bool { return differ(p.producer.KV.BlockSize, p.consumer.KV.BlockSize) }
 
-func (p *pair) refuseBlocks(rule string, args ...any) {
-	p.refuseField(KVMismatch, "kv.block_size", p.producer.KV.BlockSize, p.consumer.KV.BlockSize, rule, args...)
-}
-
 func (p *pair) checkEqualBlocks() {
 	if p.blocksDiffer() {
-		p.refuseBlocks("%s needs them equal", p.name)
+		p.fail(KVMismatch, p.blocks(), "%s needs them equal", p.name)
 	}
-}
-
-func (p *pair) refuseLayouts(rule string, args ...any) {
-	p.refuseField(KVMismatch, "kv.layout", p.producer.KV.Layout, p.consumer.KV.Layout, rule, args...)
 }
 
 // layoutName gives vLLM's older layout names their present spelling.
@@ -40,6 +32,11 @@ func interleavesHeads(layout string) bool {
 	return slices.Contains([]string{"LBNHC", "LHBNC", "BLNHC", "BHLNC"}, layoutName(layout))
 }
 
+// scattersBlocks reports whether a layout is one of vLLM's in which the heads of a block lie apart.
+func scattersBlocks(layout string) bool {
+	return slices.Contains([]string{"LHBNC", "BHLNC"}, layoutName(layout))
+}
+
 // packsLayers reports whether a layout is one of vLLM's in which a block spans all layers.
 func packsLayers(layout string) bool {
 	return slices.Contains([]string{"BLHNC", "BLNHC", "BHLNC"}, layoutName(layout))
@@ -49,14 +46,20 @@ func (p *pair) layoutsDiffer() bool {
 	return differ(layoutName(p.producer.KV.Layout), layoutName(p.consumer.KV.Layout))
 }
 
+// ordersDiffer reports whether the two layouts are known to put a block's bytes in other orders.
+func (p *pair) ordersDiffer() bool {
+	return !p.mla && p.layoutsDiffer() && p.severalHeads(min(p.p.TP, p.c.TP)) &&
+		interleavesHeads(p.producer.KV.Layout) != interleavesHeads(p.consumer.KV.Layout)
+}
+
 // checkLayouts is for connectors that copy blocks without converting their layout.
 // splitsHeads says that some block is divided by head between workers.
-func (p *pair) checkLayouts(splitsHeads bool) {
+func (p *pair) checkLayouts(report func(string, subject, string, ...any), splitsHeads bool) {
 	switch {
 	case p.mla:
 	case p.layoutsDiffer():
-		p.refuseLayouts("%s needs them equal", p.name)
+		report(KVMismatch, p.layouts(), "%s needs them equal", p.name)
 	case splitsHeads && (interleavesHeads(p.producer.KV.Layout) || interleavesHeads(p.consumer.KV.Layout)):
-		p.refuseLayouts("between tp %d and tp %d, %s needs each head contiguous, as in HND (LBHNC)", p.p.TP, p.c.TP, p.name)
+		report(KVMismatch, p.layouts(), "between tp %d and tp %d, %s needs each head contiguous, as in HND (LBHNC)", p.p.TP, p.c.TP, p.name)
 	}
 }

@@ -44,7 +44,7 @@ func caches(p, c *engine.Spec) (from, to cache) {
 // tokenShard gives a worker's place in the round robin of blocks, and its length.
 func (c cache) tokenShard(r engine.Rank) (shard, period int) {
 	switch s := c.size; {
-	case c.Connector == engine.Ascend && slices.Contains(c.Features, "pcp_replicas"):
+	case c.Connector == engine.Ascend && (slices.Contains(c.Features, "pcp_replicas") || c.KV.EngineVersion != ""):
 		return (r.TP*s.PCP + r.PCP) % s.DCP, s.DCP
 	case c.Connector == engine.Ascend || c.Connector == engine.AscendLayerwise:
 		return r.PCP*s.DCP + r.TP%s.DCP, s.PCP * s.DCP

@@ -25,8 +25,13 @@ const maxLinks = 1 << 16
 
 // Plan says whether two engines can pair, and how.
 type Plan struct {
-	Compatible bool              `json:"compatible"`
-	Reasons    []engine.Mismatch `json:"reasons"`
+	Verdict Outcome `json:"verdict"`
+	// Compatible says that the links are known. They never are for a pair that fails, and may not be for a doubtful one.
+	Compatible bool `json:"compatible"`
+	// Reasons say why they are not: the verdict's failures, or else those of its doubts that leave the links unknown.
+	Reasons []engine.Mismatch `json:"reasons"`
+	// Doubts are all of the verdict's.
+	Doubts []engine.Mismatch `json:"doubts"`
 	// Unchecked names the fields, such as kv.block_size, that the connector's
 	// rules need and a side did not give. They may still be wrong when Compatible is true.
 	Unchecked []string `json:"unchecked"`
@@ -54,11 +59,9 @@ type Link struct {
 	Candidates []engine.Rank `json:"candidates,omitempty"`
 }
 
-// New returns the plan for two specs. An incompatible one has every reason and
-// no links.
+// New returns the plan for two specs.
 func New(producer, consumer *engine.Spec) Plan {
-	p := newPair(producer, consumer)
-	p.check()
+	p := judge(producer, consumer)
 	return p.plan(p.unchecked())
 }
 
@@ -70,18 +73,19 @@ func MostLinks(producer, consumer *engine.Spec) int {
 
 // Between is New for two running engines, whose engine ids it compares too.
 func Between(producer, consumer *engine.Summary) Plan {
-	p := newPair(&producer.Spec, &consumer.Spec)
-	p.check()
+	p := judge(&producer.Spec, &consumer.Spec)
 	unchecked := p.unchecked()
 	p.checkEngineIDs(producer, consumer)
 	return p.plan(unchecked)
 }
 
 func (p *pair) plan(unchecked []string) Plan {
-	if len(p.reasons) > 0 {
-		return Plan{Reasons: p.reasons, Unchecked: unchecked, Links: []Link{}}
+	v := p.verdict(unchecked)
+	plan := Plan{Verdict: v.Outcome(), Reasons: p.reasons(), Doubts: v.Doubts, Unchecked: v.Unchecked, Links: []Link{}}
+	plan.Compatible = len(plan.Reasons) == 0
+	if !plan.Compatible {
+		return plan
 	}
-	plan := Plan{Compatible: true, Reasons: []engine.Mismatch{}, Unchecked: unchecked}
 	t := p.topology()
 	for i := range p.c.PP * p.c.TP {
 		rank := engine.Rank{PP: i / p.c.TP, TP: i % p.c.TP}
@@ -134,9 +138,9 @@ type Peer struct {
 // engines. It reads neither the endpoint, the labels nor the bootstrap server.
 //
 // The error is an *engine.Error: CodeInvalid for a rank outside the asker's
-// layout, or CodeIncompatible with the reasons.
+// layout, or CodeIncompatible with the reasons why the links are not known.
 func Share(producer, consumer *engine.Spec, asker Side, rank engine.Rank) ([]Peer, error) {
-	p := newPair(producer, consumer)
+	p := judge(producer, consumer)
 	layout := p.c
 	switch asker {
 	case Consumer:
@@ -149,9 +153,8 @@ func Share(producer, consumer *engine.Spec, asker Side, rank engine.Rank) ([]Pee
 		return nil, engine.Errorf(engine.CodeInvalid, "rank %s is outside the %s's layout of dp %d x pp %d x tp %d x pcp %d",
 			rank, asker, layout.DP, layout.PP, layout.TP, layout.PCP)
 	}
-	p.check()
-	if len(p.reasons) > 0 {
-		return nil, incompatible(p.reasons)
+	if len(p.reasons()) > 0 {
+		return nil, p.incompatible()
 	}
 	if asker == Consumer {
 		return p.topology().producersOf(rank), nil

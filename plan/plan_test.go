@@ -47,13 +47,29 @@ func TestWorkersAreLinkedAsDocumented(t *testing.T) {
 	}
 }
 
+func TestEveryRankWithAPartOfItsOwnSends(t *testing.T) {
+	for _, v := range []pairingCase{
+		{"nixl heads=2 hybrid", "tp=4", "", "0>0 1>0 2>0 3>0"},
+		{"nixl heads=2 hybrid", "tp=4", "tp=2", "0>0 1>0 2>1 3>1"},
+		{"sglang mla layers=61", "pcp=8 +layer_split", "",
+			"0>0[0,8) 0.1>0[8,16) 0.2>0[16,24) 0.3>0[24,32) 0.4>0[32,40) 0.5>0[40,47) 0.6>0[47,54) 0.7>0[54,61)"},
+		{"sglang mla", "pcp=2 +layer_split", "", "0>0 0.1>0"},
+	} {
+		if got := formatLinks(plan.New(specs(v.shared, v.producer, v.consumer)).Links); got != v.reasons {
+			t.Errorf("%s: got %s, want %s", v.name(), got, v.reasons)
+		}
+	}
+}
+
 func TestAPlansJSONHasEmptyListsAndShowsCandidates(t *testing.T) {
-	checkJSON(t, "an incompatible plan", plan.New(specs("", "", "pcp=2")), `{"compatible": false, "links": [], "unchecked": ["kv.dtype"], "reasons": [
+	checkJSON(t, "an incompatible plan", plan.New(specs("", "", "pcp=2")), `{"verdict": "fails", "compatible": false, "links": [],
+		"doubts": [], "unchecked": ["kv.dtype"], "reasons": [
 		{"code": "consumer_pcp", "detail": "parallel.pcp is 1 on the producer and 2 on the consumer: a consumer must have 1"}]}`)
 
 	const first, second = `{"dp": 0, "pp": 0, "tp": 0, "pcp": 0}`, `{"dp": 0, "pp": 0, "tp": 1, "pcp": 0}`
 	p, c := specs("ascend mla layers=61", "tp=2", "")
-	checkJSON(t, "a plan with a choice", plan.New(p, c), fmt.Sprintf(`{"compatible": true, "reasons": [], "unchecked": ["kv.dtype", "kv.block_size"], "links": [
+	checkJSON(t, "a plan with a choice", plan.New(p, c), fmt.Sprintf(`{"verdict": "pairs", "compatible": true, "reasons": [],
+		"doubts": [], "unchecked": ["kv.dtype", "kv.block_size"], "links": [
 		{"producer": %[1]s, "consumer": %[1]s, "action": "transfer", "layers": [0, 61], "per_request": true, "candidates": [%[1]s, %[2]s]},
 		{"producer": %[2]s, "consumer": %[1]s, "action": "notify", "layers": [0, 61], "per_request": true}]}`, first, second))
 }
@@ -81,7 +97,7 @@ func TestAShareRefusesBadRanksAndIncompatiblePairs(t *testing.T) {
 		}
 	}
 	_, err := plan.Share(c, p, plan.Consumer, engine.Rank{})
-	if e, ok := errors.AsType[*engine.Error](err); !ok || e.Code != engine.CodeIncompatible || !reflect.DeepEqual(e.Reasons, plan.Check(c, p)) {
+	if e, ok := errors.AsType[*engine.Error](err); !ok || e.Code != engine.CodeIncompatible || !reflect.DeepEqual(e.Reasons, plan.Judge(c, p).Fails) {
 		t.Errorf("with the roles swapped: got %#v", err)
 	}
 }
@@ -128,12 +144,12 @@ func BenchmarkShare(b *testing.B) {
 	}
 }
 
-func BenchmarkCheck(b *testing.B) {
+func BenchmarkJudge(b *testing.B) {
 	p, c := specs("nixl layers=36 heads=8 dtype=bfloat16 block=16 layout=HND", "tp=4", "tp=8")
 	b.ReportAllocs()
 	for b.Loop() {
-		if reasons := plan.Check(p, c); reasons != nil {
-			b.Fatal(reasons)
+		if v := plan.Judge(p, c); v.Outcome() != plan.Pairs {
+			b.Fatal(v)
 		}
 	}
 }

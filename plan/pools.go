@@ -22,18 +22,20 @@ type Pools struct {
 	Unpaired []Unpaired `json:"unpaired"`
 }
 
-// Pool is a set of ready engines in which no prefill is known to fail with any decode.
+// Pool is a set of ready engines in which no prefill fails with any decode.
 type Pool struct {
 	// ID is a digest of one of the prefill specs. It stays the same while the
 	// pool has the same prefill specs, however many engines have each.
-	ID        string           `json:"id"`
-	Model     string           `json:"model"`
+	ID    string `json:"id"`
+	Model string `json:"model"`
+	// Revision and Weights are those of the first members that give them.
 	Revision  string           `json:"revision,omitzero"`
+	Weights   string           `json:"weights,omitzero"`
 	Connector engine.Connector `json:"connector"`
 	// Prefill and Decode are sorted names. An engine whose role is both is in each.
 	Prefill []string `json:"prefill"`
 	Decode  []string `json:"decode"`
-	// Warnings are Check's reasons against pairs in the pool. None is a known failure.
+	// Warnings are the doubts about pairs in the pool.
 	Warnings []engine.Mismatch `json:"warnings"`
 }
 
@@ -54,7 +56,8 @@ type Unpaired struct {
 	Role     engine.Role `json:"role"`
 	Model    string      `json:"model"`
 	Revision string      `json:"revision,omitzero"`
-	// Against names an engine of the same model that it fails with, and Reasons
+	Weights  string      `json:"weights,omitzero"`
+	// Against names an engine of the same model that it clashes with, and Reasons
 	// say why. Without one, the reason is NoPartner.
 	Against string            `json:"against,omitzero"`
 	Reasons []engine.Mismatch `json:"reasons"`
@@ -64,20 +67,29 @@ type Unpaired struct {
 //
 // Pairing is not transitive, so pools are a choice. The spec that most engines
 // have starts a pool with its commonest partner, and every other spec joins the
-// first pool in which it fails with no member. The result does not depend on the
-// engines' order, and the rules are applied to distinct specs, not to engines.
+// first pool in which it clashes with no member. A revision on one side only keeps
+// specs apart as long as each finds a pool otherwise. The result does not depend on
+// the engines' order, and the rules are applied to distinct specs, not to engines.
 func NewPools(engines []*engine.Summary) Pools {
 	result := Pools{Pools: []Pool{}, Unpaired: []Unpaired{}}
 	for _, groups := range groupByModel(engines) {
-		free := slices.Clone(groups)
-		for _, seed := range groups {
-			if members := growPool(seed, free); members != nil {
-				result.Pools = append(result.Pools, poolOf(members))
-				free = slices.DeleteFunc(free, func(g *specGroup) bool { return slices.Contains(members, g) })
+		pools, free := growPools(slices.Clone(groups), true)
+		more, free := growPools(free, false)
+		pools = append(pools, more...)
+		var left []*specGroup
+		for _, g := range free {
+			strict := g.failsWithItsRevision(groups)
+			if i := slices.IndexFunc(pools, func(members []*specGroup) bool { return g.fits(members, strict) }); i >= 0 {
+				pools[i] = append(pools[i], g)
+			} else {
+				left = append(left, g)
 			}
 		}
-		for _, g := range free {
-			result.Unpaired = append(result.Unpaired, explain(g, groups)...)
+		for _, g := range left {
+			result.Unpaired = append(result.Unpaired, explain(g, groups, pools)...)
+		}
+		for _, members := range pools {
+			result.Pools = append(result.Pools, poolOf(members))
 		}
 	}
 	slices.SortFunc(result.Pools, func(a, b Pool) int {
@@ -87,18 +99,30 @@ func NewPools(engines []*engine.Summary) Pools {
 	return result
 }
 
+// growPools starts a pool with each free group in turn, and returns the groups that are left.
+func growPools(free []*specGroup, strict bool) (pools [][]*specGroup, left []*specGroup) {
+	for _, seed := range slices.Clone(free) {
+		if members := growPool(seed, free, strict); members != nil {
+			pools = append(pools, members)
+			free = slices.DeleteFunc(free, func(g *specGroup) bool { return slices.Contains(members, g) })
+		}
+	}
+	return pools, free
+}
+
 // growPool returns the pool that seed starts among the free groups, or nil if it has no partner there.
-func growPool(seed *specGroup, free []*specGroup) []*specGroup {
-	if !slices.Contains(free, seed) {
+func growPool(seed *specGroup, free []*specGroup, strict bool) []*specGroup {
+	members := []*specGroup{seed}
+	if !slices.Contains(free, seed) || !seed.fits(nil, strict) {
 		return nil
 	}
-	partner := slices.IndexFunc(free, func(g *specGroup) bool { return seed.meets(g) && g.fits(seed, g) && seed.fits(seed) })
+	partner := slices.IndexFunc(free, func(g *specGroup) bool { return seed.meets(g) && g.fits(members, strict) })
 	if partner < 0 {
 		return nil
 	}
-	members := slices.Compact([]*specGroup{seed, free[partner]})
+	members = slices.Compact(append(members, free[partner]))
 	for _, g := range free {
-		if !slices.Contains(members, g) && g.fits(members...) && g.fits(g) {
+		if !slices.Contains(members, g) && g.fits(members, strict) {
 			members = append(members, g)
 		}
 	}
@@ -108,8 +132,9 @@ func growPool(seed *specGroup, free []*specGroup) []*specGroup {
 func poolOf(members []*specGroup) Pool {
 	slices.SortFunc(members, func(a, b *specGroup) int { return strings.Compare(a.key, b.key) })
 	spec := members[0].spec
-	pool := Pool{Model: spec.Model.Name, Revision: spec.Model.Revision, Connector: cmp.Or(spec.Connector, engine.Generic), Warnings: []engine.Mismatch{}}
+	pool := Pool{Model: spec.Model.Name, Connector: connectorName(spec), Warnings: []engine.Mismatch{}}
 	for _, g := range members {
+		pool.Revision, pool.Weights = cmp.Or(pool.Revision, g.spec.Model.Revision), cmp.Or(pool.Weights, g.spec.Model.Weights)
 		if g.spec.Role.Consumes() {
 			pool.Decode = append(pool.Decode, g.names...)
 		}
@@ -121,7 +146,7 @@ func poolOf(members []*specGroup) Pool {
 		pool.ID = cmp.Or(pool.ID, hex.EncodeToString(sum[:6]))
 		for _, consumer := range members {
 			if consumer.spec.Role.Consumes() {
-				pool.warn(Check(g.spec, consumer.spec))
+				pool.warn(judge(g.spec, consumer.spec).mismatches(doubted, unlinked))
 			}
 		}
 	}
@@ -138,21 +163,25 @@ func (p *Pool) warn(reasons []engine.Mismatch) {
 	}
 }
 
-// explain says why a group is in no pool, by the commonest spec that it fails
-// with. One of its own revision is preferred, as that is the partner it was meant to have.
-func explain(g *specGroup, groups []*specGroup) []Unpaired {
-	u := Unpaired{Role: g.spec.Role, Model: g.spec.Model.Name, Revision: g.spec.Model.Revision}
+// explain says why a group is in no pool, by the commonest spec that it fails with, or else by what keeps
+// it out of the first pool. One of its own revision is preferred, as that is the partner it was meant to have.
+func explain(g *specGroup, groups []*specGroup, pools [][]*specGroup) []Unpaired {
+	u := Unpaired{Role: g.spec.Role, Model: g.spec.Model.Name, Revision: g.spec.Model.Revision, Weights: g.spec.Model.Weights}
 	for _, other := range groups {
 		sameRevision := other.spec.Model.Revision == u.Revision
 		if u.Against != "" && !sameRevision {
 			continue
 		}
-		if reasons := g.failuresWith(other); len(reasons) > 0 {
+		if reasons := failuresBetween(g.spec, other.spec); reasons != nil {
 			u.Against, u.Reasons = other.names[0], reasons
 			if sameRevision {
 				break
 			}
 		}
+	}
+	if u.Against == "" && len(pools) > 0 {
+		with, reasons := g.clash(pools[0])
+		u.Against, u.Reasons = with.names[0], reasons
 	}
 	if u.Against == "" {
 		lacking := engine.Prefill

@@ -53,8 +53,39 @@ var poolCases = []struct{ name, engines, want string }{
 	{"unknown layers only warn", "p0 pp=2, d0 pp=3", "[p0] [d0]?"},
 	{"an unknown attention only warns", "p0 sglang tp=2, d0 sglang tp=2 dcp=2", "[p0] [d0]?"},
 	{"a known one fails", "p0 sglang tp=2 mla=false, d0 sglang tp=2 dcp=2", "d0:dcp_mismatch:p0 p0:dcp_mismatch:d0"},
+	{"a revision on one side only", "p0 revision=a, d0", "[p0] [d0]?"},
+	{"main is no revision", "p0 revision=main, d0, p1, d1 revision=main", "[p0 p1] [d0 d1]"},
+	{"a revision keeps two whole fleets apart", "p0 revision=a, d0 revision=a, p1, d1", "[p0] [d0] [p1] [d1]"},
+	{"unless their weights are equal", "p0 revision=a weights=m:1, d0 revision=a weights=m:1, p1 weights=m:1, d1 weights=m:1",
+		"[p0 p1] [d0 d1]??"},
+	{"a canary of another revision leaves the rest together", "p0 revision=a, p1 revision=a, d0, d1, p2 revision=b, d2 revision=b",
+		"[p0 p1] [d0 d1]? [p2] [d2]"},
+	{"a canary of their revision joins them", "p0 revision=a, p1 revision=a, d0, d1, p2 revision=a, d2 revision=a", "[p0 p1 p2] [d0 d1 d2]?"},
+	{"a canary of none joins them", "p0 revision=a, p1 revision=a, d0, d1, p2, d2", "[p0 p1 p2] [d0 d1 d2]?"},
+	{"other weights are never a missing side", "p0 weights=m:1, d0 weights=m:1, p1 revision=b weights=m:2", "[p0] [d0] p1:model_mismatch:d0"},
+	{"two weights under one name", "p0 weights=m:1, d0 weights=m:1, p1 weights=m:2, d1 weights=m:2", "[p0] [d0] [p1] [d1]"},
+	{"weights that one side does not give", "p0 weights=m:1, p1, d0", "[p0 p1] [d0]"},
+	{"two weights do not meet through a decode without", "p0 weights=m:1, p1 weights=m:2, d0", "[p0] [d0] p1:model_mismatch:p0"},
+	{"nor through a prefill without", "p0, d0 weights=m:1, d1 weights=m:2", "[p0] [d0] d1:model_mismatch:d0"},
+	{"nor through another method", "p0 weights=m:1, p1 weights=m:2, d0 weights=n:1", "[p0] [d0]? p1:model_mismatch:p0"},
+	{"one revision vouches for two weights", "p0 revision=a weights=m:1, p1 revision=a weights=m:2, d0 revision=a", "[p0 p1] [d0]"},
+	{"nor do two revisions meet", "p0 revision=a, p1 revision=b, d0", "[p0] [d0]? p1:model_mismatch:p0"},
+	{"nor two dtypes", "p0 dtype=bf16, p1 dtype=fp8, p2 dtype=bfloat16, d0", "[p0 p2] [d0] p1:kv_mismatch:p0"},
+	{"nor two layouts that are copied as they are", "p0 mooncake layout=HND, p1 mooncake layout=NHD, d0 mooncake", "[p0] [d0] p1:kv_mismatch:p0"},
+	{"nor two such block sizes", "p0 mooncake block=16, p1 mooncake block=32, d0 mooncake", "[p0] [d0] p1:kv_mismatch:p0"},
+	{"two fabrics may meet", "p0 fabric=a, p1 fabric=b, d0", "[p0 p1] [d0]"},
+	{"a context length only warns", "p0 sglang context=4096, d0 sglang context=8192", "[p0] [d0]?"},
+	{"a decode that permutes takes one layout", "p0 nixl layout=HND, p1 nixl layout=NHD, d0 nixl layout=NHD +permute_local_kv",
+		"[p0] [d0] p1:kv_mismatch:p0"},
+	{"and does not join prefills of two",
+		"p0 nixl layout=HND, p1 nixl layout=HND, p2 nixl layout=NHD, p3 nixl layout=NHD, d0 nixl, d1 nixl, d2 nixl layout=NHD +permute_local_kv",
+		"[p0 p1 p2 p3] [d0 d1] d2:kv_mismatch:p0"},
+	{"but MLA is never permuted", "p0 nixl mla layout=HND, p1 nixl mla layout=NHD, d0 nixl layout=NHD +permute_local_kv", "[p0 p1] [d0]"},
+	{"a decode on a CPU converts for one backend",
+		"p0 nixl attention=CPU_ATTN, p1 nixl attention=FLASH_ATTN, d0 nixl attention=CPU_ATTN +skip_compat_hash", "[p0] [d0] p1:kv_mismatch:p0"},
 	{"every field is in the id", "p0 layers=4 heads=2 mla=false dtype=x block=16 layout=HND hash=h fabric=f " +
-		"hybrid=false setting=s backend=b version=v path=p compute=c attention=a draft=d pp=2 split=1,3 tp=2 pcp=2 dcp=2 +a +b, d0 tp=4 dcp=2", "[p0] [d0]"},
+		"hybrid=false setting=s backend=b version=v path=p compute=c attention=a draft=d " +
+		"weights=m:1 context=9 drafter=e manager=false window=w mode=request pp=2 split=1,3 tp=2 pcp=2 dcp=2 +a +b, d0 tp=4 dcp=2", "[p0] [d0]"},
 }
 
 func TestPools(t *testing.T) {
@@ -74,7 +105,9 @@ func randomFleet(r *rand.Rand, tag, shared string) []*engine.Summary {
 	shared += " " + pick("generic nixl mooncake sglang ascend")
 	var engines []string
 	for i := range r.IntN(14) {
-		engines = append(engines, fmt.Sprint(pick("p p p d d d b"), tag, i, " ", shared, " ", pick("revision=b _ _ _ _"), " ", pick("tp=2 tp=3 tp=6 _"), " ",
+		engines = append(engines, fmt.Sprint(pick("p p p d d d b"), tag, i, " ", shared, " ", pick("revision=b _ _ _ _"), " ",
+			pick("tp=2 tp=3 tp=6 _"), " ", pick("weights=m:1 weights=m:2 weights=n:1 _ _ _ _ _"), " ",
+			pick("layout=HND layout=NHD _ _"), " ", pick("+permute_local_kv _"), " ",
 			pick("dtype=x dtype=y _ _ _"), " ", pick("block=16 block=32 _ _"), " ", pick("pcp=2 pp=2 pp=3 _ _ _ _ _ _ _")))
 	}
 	fleet := fleetOf(engines...)
@@ -106,7 +139,7 @@ func TestEveryPrefillOfAPoolPairsWithEveryDecodeAndNobodyIsLeftOutNeedlessly(t *
 				for _, d := range names {
 					if byName[p].Role.Produces() && byName[d].Role.Consumes() {
 						paired = true
-						if len(plan.Failures(&byName[p].Spec, &byName[d].Spec)) > 0 {
+						if plan.Judge(&byName[p].Spec, &byName[d].Spec).Outcome() == plan.Fails {
 							return false
 						}
 					}
@@ -125,7 +158,15 @@ func TestEveryPrefillOfAPoolPairsWithEveryDecodeAndNobodyIsLeftOutNeedlessly(t *
 				places[name]++
 			}
 			for _, u := range pools.Unpaired {
-				if works(append(members, u.Name)) {
+				var specs []*engine.Spec
+				for _, name := range members {
+					specs = append(specs, &byName[name].Spec)
+				}
+				left := &byName[u.Name].Spec
+				_, clash := plan.Clash(left, specs)
+				unproven := slices.ContainsFunc(specs, func(s *engine.Spec) bool { return plan.Unproven(left, s) })
+				failsWithItsOwn := u.Against != "" && byName[u.Against].Model.Revision == u.Revision
+				if clash == nil && (!unproven || !failsWithItsOwn) && works(append(members, u.Name)) {
 					t.Fatalf("%s could be in %+v", u.Name, pool)
 				}
 			}
@@ -158,12 +199,47 @@ func TestOrderAndUnrelatedChangesDoNotReshufflePools(t *testing.T) {
 		for _, e := range otherRevision {
 			e.Model.Revision = "unrelated"
 		}
+		for _, e := range fleet { // An engine without a revision could be the side that another lacks.
+			e.Model.Revision += "-given"
+		}
+		want = plan.NewPools(fleet)
 		got := plan.NewPools(slices.Concat(randomFleet(r, "m", "name=unrelated"), fleet, otherRevision)).Pools
 		got = slices.DeleteFunc(got, func(p plan.Pool) bool { return p.Model == "unrelated" || p.Revision == "unrelated" })
 		if diff := cmp.Diff(want.Pools, got); diff != "" {
 			t.Fatal(diff)
 		}
 	})
+}
+
+func TestNoPoolHasTwoValuesOfWhatDecidesTheMeaningOfKV(t *testing.T) {
+	checkFleets(t, func(t *rapid.T, _ *rand.Rand, fleet []*engine.Summary) {
+		for _, pool := range plan.NewPools(fleet).Pools {
+			members := slices.DeleteFunc(slices.Clone(fleet), func(e *engine.Summary) bool {
+				return !slices.Contains(pool.Prefill, e.Name) && !slices.Contains(pool.Decode, e.Name)
+			})
+			for _, a := range members {
+				for _, b := range members {
+					vouched := a.Model.Revision != "" && a.Model.Revision == b.Model.Revision
+					permuted := a.Connector == engine.NIXL && slices.ContainsFunc(members, func(d *engine.Summary) bool {
+						return d.Role.Consumes() && d.KV.Layout == "NHD" && len(d.Features) > 0
+					})
+					if a.KV.DType == "x" && b.KV.DType == "y" || a.Model.Weights == "m:1" && b.Model.Weights == "m:2" && !vouched ||
+						permuted && a.Role.Produces() && b.Role.Produces() && a.KV.Layout == "HND" && b.KV.Layout == "NHD" {
+						t.Fatalf("%+v and %+v share a pool", a.Spec, b.Spec)
+					}
+				}
+			}
+		}
+	})
+}
+
+// The id is one that a release gave, so labels and scripts may hold it.
+func TestAPoolKeepsItsIDAcrossReleases(t *testing.T) {
+	fleet := fleetOf("p0 layers=4 heads=2 mla=false dtype=x block=16 layout=HND hash=h fabric=f hybrid=false setting=s backend=b "+
+		"version=v path=p compute=c attention=a draft=d pp=2 split=1,3 tp=2 pcp=2 dcp=2 +a +b", "d0 tp=4 dcp=2")
+	if got := plan.NewPools(fleet).Pools[0].ID; got != "11f5810b94df" {
+		t.Errorf("got %s", got)
+	}
 }
 
 func TestAPoolKeepsItsIDWhileItScales(t *testing.T) {
@@ -242,7 +318,7 @@ func BenchmarkPools(b *testing.B) {
 				for p := 0; p < size; p += 2 {
 					for d := 1; d < size; d += 2 {
 						if fleet[p].Model.Revision == fleet[d].Model.Revision {
-							plan.Failures(&fleet[p].Spec, &fleet[d].Spec)
+							plan.CanPair(&fleet[p].Spec, &fleet[d].Spec)
 						}
 					}
 				}

@@ -42,7 +42,7 @@ func divisors(n int) (all []int) {
 func drawPair(t *rapid.T, connector engine.Connector) (p, c *engine.Spec) {
 	model := pick(t, "model", "mla", "heads=2", "heads=1", "heads=4", "mla heads=16", "heads=12", "")
 	features := pick(t, "features", "", "+unequal_dcp +replicated_heads +unequal_pp +pipeline_pull +all_cp_ranks", "+kv_sharding",
-		"+pcp_replicas", "+layer_split")
+		"+pcp_replicas", "+layer_split", "version=0.36.0", "version=9.0.0 mode=layerwise")
 	tp := pick(t, "producer tp", 4, 2, 8, 1, 6, 12, 3)
 	consumerTP := pick(t, "consumer tp", append(divisors(tp), 2*tp, 3*tp)...)
 	pcp, dcp, consumerDCP := 1, 1, 1
@@ -225,7 +225,7 @@ func TestNoRegistrableSpecsPanic(t *testing.T) {
 		}
 		for _, connector := range engine.Connectors() {
 			p.Connector, c.Connector = connector, connector
-			compatible := plan.Check(p, c) == nil
+			compatible := plan.New(p, c).Compatible
 			for asker, s := range map[plan.Side]*engine.Spec{plan.Producer: p, plan.Consumer: c} {
 				size := s.Parallel.WithDefaults()
 				if _, err := plan.Share(p, c, asker, size.RankAt(size.Size()-1)); (err == nil) != compatible {

@@ -69,27 +69,32 @@ func (g grid) place(s slot) (group, replica, shard int) {
 }
 
 func (p *pair) hasPCPReplicas() bool {
-	return p.name == engine.Ascend && p.bothHave(featurePCPReplicas)
+	return p.name == engine.Ascend && p.bothHave(pcpReplicas) || p.name == engine.AscendHybrid
 }
 
 // onlyConsumerHasDCP reports whether each consumer worker picks its own blocks out of a whole copy.
 func (p *pair) onlyConsumerHasDCP() bool { return p.p.DCP == 1 && p.c.DCP > 1 && p.hasPCPReplicas() }
 
-// checkAscendGrids has the rules of both Ascend connectors. It reports whether
+func (p *pair) checkAscendTP() {
+	if p.p.TP < p.c.TP && eitherDivides(p.p.TP, p.c.TP) {
+		p.limit(TPNotDivisible, p.tp(), "%s needs the producer's to be a multiple of the consumer's", p.name)
+	}
+}
+
+// checkAscendGrids has the rules of the Ascend connectors that take DCP. It reports whether
 // both engines have a grid.
 func (p *pair) checkAscendGrids(w replicaSets) bool {
-	if p.p.TP < p.c.TP && eitherDivides(p.p.TP, p.c.TP) {
-		p.refuseTP(TPNotDivisible, "%s needs the producer's to be a multiple of the consumer's", p.name)
-	}
+	p.checkAscendTP()
 	switch {
 	case w.from.shards()%p.c.DCP == 0:
 	case !p.hasPCPReplicas():
-		p.refuseDCP(DCPMismatch, "%s needs the producer's, times its pcp of %d, to be a multiple of the consumer's", p.name, p.p.PCP)
+		p.limit(DCPMismatch, p.dcp(), "%s needs the producer's, times its pcp of %d, to be a multiple of the consumer's", p.name, p.p.PCP)
 	case p.c.DCP%p.p.DCP != 0:
-		p.refuseDCP(DCPMismatch, "one must divide the other")
+		p.limit(DCPMismatch, p.dcp(), "one must divide the other")
 	}
 	if w.from.replicas == 0 || w.to.replicas == 0 {
-		p.refuseDCP(Unsupported, "%s needs each to divide the number of TP ranks that share a KV head, by model.kv_heads or model.mla", p.name)
+		p.unknown(Unsupported, p.dcp(),
+			"%s needs each to divide the number of TP ranks that share a KV head, by model.kv_heads or model.mla", p.name)
 		return false
 	}
 	return p.p.TP%p.c.TP == 0

@@ -14,8 +14,6 @@ const (
 	featureAllCPRanks = "all_cp_ranks"
 	// featureKVSharding is --enable-kv-cache-sharding, on the producer alone.
 	featureKVSharding = "kv_sharding"
-	// featureShardsAnyModel marks a consumer that applies kv_sharding's rule without asking for MLA.
-	featureShardsAnyModel = "kv_sharding_any_model"
 	// featureLayerSplit is --enable-dsa-cache-layer-split, on the producer alone.
 	featureLayerSplit = "layer_split"
 )
@@ -29,10 +27,10 @@ type sglang struct{}
 func (sglang) check(p *pair) {
 	p.checkEqualBlocks()
 	if p.layoutsDiffer() {
-		p.refuseLayouts("sglang needs them equal")
+		p.fail(KVMismatch, p.layouts(), "sglang needs them equal")
 	}
 	if p.c.PP > 1 && p.c.PP != p.p.PP {
-		p.refusePP(PPMismatch, "sglang needs the consumer to have 1 or the producer's")
+		p.limit(PPMismatch, p.pp(), "sglang needs the consumer to have 1 or the producer's")
 	}
 	p.checkSameSplit()
 
@@ -40,31 +38,31 @@ func (sglang) check(p *pair) {
 	switch {
 	case p.p.DCP == 1 && p.c.DCP == 1:
 	case p.p.DCP > 1 && p.p.DCP != p.c.DCP:
-		p.refuseDCP(DCPMismatch, "sglang needs the producer to have 1 or the consumer's")
+		p.fail(DCPMismatch, p.dcp(), "sglang needs the producer to have 1 or the consumer's")
 	case p.p.DCP > 1 && p.p.TP != p.c.TP:
-		p.refuseTP(DCPMismatch, "sglang joins only equal DCP ranks, so with dcp %d they must be equal", p.p.DCP)
+		p.fail(DCPMismatch, p.tp(), "sglang joins only equal DCP ranks, so with dcp %d they must be equal", p.p.DCP)
 	}
 	if p.c.DCP > 1 && (!p.mla || p.p.PCP > 1 || sharded) {
-		p.refuseDCP(DCPMismatch, "sglang's DCP needs model.mla to be true, and a producer with neither PCP nor %s", featureKVSharding)
+		p.limit(DCPMismatch, p.dcp(), "sglang's DCP needs model.mla to be true, and a producer with neither PCP nor %s", featureKVSharding)
 	}
 
 	switch {
 	case p.p.PCP == 1:
 		if p.shardsAlongTP() && p.p.TP != p.c.TP {
-			p.refuseTP(TPNotDivisible, "sglang needs them equal with %s", featureKVSharding)
+			p.limit(TPNotDivisible, p.tp(), "sglang needs them equal with %s", featureKVSharding)
 		}
 	case slices.Contains(p.producer.Features, featureLayerSplit):
 		if p.p.PP > 1 || sharded {
-			p.refusePCP(Unsupported, "sglang has no known rule for %s with stages or with %s", featureLayerSplit, featureKVSharding)
+			p.unknown(Unsupported, p.pcp(), "sglang has no known rule for %s with stages or with %s", featureLayerSplit, featureKVSharding)
 		}
 	case !sharded && p.usesAllCPRanks(p.producer) != p.usesAllCPRanks(p.consumer):
-		p.refusePCP(Unsupported, "the feature %s must be on both engines or on neither", featureAllCPRanks)
+		p.unknown(Unsupported, p.pcp(), "the feature %s must be on both engines or on neither", featureAllCPRanks)
 	}
 }
 
 // shardsAlongTP reports whether the producer's pages are dealt out over its TP ranks.
 func (p *pair) shardsAlongTP() bool {
-	applies := p.mla || slices.Contains(p.consumer.Features, featureShardsAnyModel)
+	applies := p.mla || p.has(Consumer, shardsAnyModel)
 	return applies && p.p.PCP == 1 && slices.Contains(p.producer.Features, featureKVSharding)
 }
 

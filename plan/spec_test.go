@@ -20,12 +20,14 @@ func spec(words string) *engine.Spec {
 	numbers := map[string]*int{
 		"dp": &s.Parallel.DP, "pp": &s.Parallel.PP, "tp": &s.Parallel.TP, "pcp": &s.Parallel.PCP, "dcp": &s.Parallel.DCP,
 		"offset": &s.Parallel.DPOffset, "layers": &s.Model.Layers, "heads": &s.Model.KVHeads, "block": &s.KV.BlockSize,
+		"context": &s.Model.ContextLength,
 	}
 	texts := map[string]*string{
 		"role": (*string)(&s.Role), "name": &s.Model.Name, "revision": &s.Model.Revision,
 		"dtype": &s.KV.DType, "layout": &s.KV.Layout, "hash": &s.KV.Hash, "fabric": &s.KV.Fabric,
 		"setting": &s.KV.DTypeSetting, "backend": &s.KV.TransferBackend, "version": &s.KV.EngineVersion, "path": &s.KV.ModelPath,
 		"compute": &s.KV.ModelDType, "attention": &s.KV.AttentionBackend, "draft": &s.KV.Draft,
+		"weights": &s.Model.Weights, "drafter": &s.KV.DraftModel, "window": &s.KV.SlidingWindowDType, "mode": &s.KV.TransferMode,
 	}
 	for word := range strings.FieldsSeq(words) {
 		key, value, assigns := strings.Cut(word, "=")
@@ -42,6 +44,8 @@ func spec(words string) *engine.Spec {
 			s.Model.MLA = new(value != "false")
 		case key == "hybrid":
 			s.Model.Hybrid = new(value != "false")
+		case key == "manager":
+			s.KV.HybridManager = new(value != "false")
 		case word[0] == '+':
 			s.Features = append(s.Features, word[1:])
 		case assigns:

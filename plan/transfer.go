@@ -47,7 +47,8 @@ type TransferOptions struct {
 // A request is a transfer that a connector is filling in.
 type request struct {
 	Transfer
-	producer *engine.Summary
+	producer  *engine.Summary
+	connector engine.Connector
 	// sizes and replica are the producer's. The replica is zero if it is workerless.
 	sizes       engine.Parallel
 	replica     engine.Replica
@@ -55,7 +56,7 @@ type request struct {
 	random      [32]byte
 }
 
-// NewTransfer routes one request through two engines. Unless reading Rand
+// NewTransfer routes one request through two engines, also if their verdict is doubtful. Unless reading Rand
 // fails, the error is an *engine.Error, the first that applies of CodeDown,
 // CodeNotRoutable, CodeIncompatible and CodeInvalid. The last is for a DP rank
 // that does not exist, and for an address or id that the connector needs and lacks.
@@ -64,13 +65,13 @@ func NewTransfer(producer, consumer *engine.Summary, opts TransferOptions) (Tran
 	if err != nil {
 		return Transfer{}, err
 	}
-	p := newPair(&producer.Spec, &consumer.Spec)
-	p.check()
+	p := judge(&producer.Spec, &consumer.Spec)
 	p.checkEngineIDs(producer, consumer)
-	if len(p.reasons) > 0 {
-		return Transfer{}, incompatible(p.reasons)
+	rules := connectorOf(p.name)
+	if p.failed() || rules == nil {
+		return Transfer{}, p.incompatible()
 	}
-	r := &request{producer: producer, sizes: p.p, callbackURL: opts.CallbackURL}
+	r := &request{producer: producer, connector: p.name, sizes: p.p, callbackURL: opts.CallbackURL}
 	source := opts.Rand
 	if source == nil {
 		source = rand.Reader
@@ -88,7 +89,7 @@ func NewTransfer(producer, consumer *engine.Summary, opts TransferOptions) (Tran
 	}
 	r.Producer, r.Consumer = newLeg(producer, producerDP), newLeg(consumer, consumerDP)
 	r.replica = replicaOf(producer, producerDP)
-	if err := connectorOf(p.name).route(r); err != nil {
+	if err := rules.route(r); err != nil {
 		return Transfer{}, err
 	}
 	return r.Transfer, nil
@@ -134,7 +135,7 @@ func (r *request) need(present bool, what string) error {
 	if present {
 		return nil
 	}
-	return engine.Errorf(engine.CodeInvalid, "the producer %s registered no %s, which a %s consumer needs", r.producer.Name, what, r.producer.Connector)
+	return engine.Errorf(engine.CodeInvalid, "the producer %s registered no %s, which a %s consumer needs", r.producer.Name, what, r.connector)
 }
 
 func (r *request) needEngineID() error { return r.need(r.replica.EngineID != "", "engine_id") }

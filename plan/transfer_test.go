@@ -78,12 +78,16 @@ func TestEachConnectorGetsTheRequestsThatItExpects(t *testing.T) {
 	}{
 		{"generic", "xfer-" + uuid, "sequential", prefill + `, "transfer_id": "ID"}`, decode + named + `, "transfer_id": "ID", "remote_block_ids": [[7]]}`},
 		{"nixl", "xfer-" + uuid, "sequential", prefill + nulls, decode + named + `, "remote_block_ids": [[7]]}`},
-		{"nixl-push", "xfer-" + uuid, "concurrent", prefill + "}", decode + named + `, "remote_request_id": "ID", "tp_size": 4, "pp_size": 1}`},
+		{"nixl-push", "xfer-" + uuid, "concurrent", prefill + `, "transfer_id": "ID"}`,
+			decode + named + `, "transfer_id": "ID", "remote_request_id": "ID", "tp_size": 4, "pp_size": 1}`},
 		{"mooncake", "xfer-" + uuid, "concurrent", prefill + `, "transfer_id": "ID"}, "min_tokens": 1`,
+			decode + `, "transfer_id": "ID", "remote_engine_id": "p_dp2", "remote_bootstrap_addr": "http://p.example:8998"}`},
+		{"mooncake-pull", "xfer-" + uuid, "concurrent", prefill + `, "transfer_id": "ID"}, "min_tokens": 1`,
 			decode + `, "transfer_id": "ID", "remote_engine_id": "p_dp2", "remote_bootstrap_addr": "http://p.example:8998"}`},
 		{"flagcx", "fgx-" + uuid, "concurrent", prefill + `, "transfer_id": "ID"}, "min_tokens": 1`,
 			decode + `, "transfer_id": "ID", "remote_host": "192.0.2.12", "remote_port": 5602, "remote_tp_size": 4}`},
 		{"ascend", "xfer-" + uuid, "sequential", prefill + nulls + `, "min_tokens": 1`, decode + named + `, "remote_block_ids": [[7]]}`},
+		{"ascend-hybrid", "xfer-" + uuid, "sequential", prefill + nulls + `, "min_tokens": 1`, decode + named + `, "remote_block_ids": [[7]]}`},
 		{"ascend-layerwise", "xfer-" + uuid, "consumer_first", prefill + `, "remote_block_ids": [[7]]}`, decode + `, "metaserver": "` + callback + `"}`},
 		{"sglang", "34", "concurrent", room + `, "routed_dp_rank": 2`, room + `, "routed_dp_rank": 1, "disagg_prefill_dp_rank": 2`},
 	} {

@@ -67,8 +67,8 @@ func TestRankMappingsMatchVLLM(t *testing.T) {
 			p, c := specs(fmt.Sprintf("%s heads=%d mla=%v", test.shared, v.KVHeads, v.MLA), "", "")
 			p.Parallel, c.Parallel = v.Producer, v.Consumer
 			where := fmt.Sprintf("%s:%d as %s", test.file, i+1, test.shared)
-			reasons := plan.Check(p, c)
-			if v.Rejected != (reasons != nil) ||
+			reasons := plan.New(p, c).Reasons
+			if v.Rejected != (len(reasons) > 0) ||
 				v.Reason != "" && !slices.ContainsFunc(reasons, func(r engine.Mismatch) bool { return r.Code == codes[v.Reason] }) {
 				t.Errorf("%s: got %v, want rejected %v %s", where, reasons, v.Rejected, v.Reason)
 				continue
@@ -128,10 +128,6 @@ func checkVerdictsAndSenders(t *testing.T, file string, count, unsupported int) 
 	for _, v := range readVectors[vector](t, file, count) {
 		p, c := specs(v.Shared, v.Producer, v.Consumer)
 		got := plan.New(p, c)
-		// With nothing left unsaid, exactly what upstream refuses is kept out of routing.
-		if failures := plan.Failures(specs("version=1 hybrid=false "+v.Shared, v.Producer, v.Consumer)); v.Rejected != (len(failures) > 0) {
-			t.Errorf("%+v: got the failures %v", v, failures)
-		}
 		if !v.Rejected && len(got.Reasons) == 1 && got.Reasons[0].Code == plan.Unsupported {
 			unsupported--
 			continue

@@ -30,7 +30,7 @@ func TestExplainNamesEveryObstacle(t *testing.T) {
 	sh.publish("p", engine.Prefill, 2, "192.0.2.10", func(r *engine.Registration) { r.Model.Revision, r.KV.BlockSize = "abc", 32 })
 	sh.publish("d", engine.Decode, 4, "192.0.2.20", func(r *engine.Registration) { r.KV.BlockSize, r.Workers = 16, r.Workers[:2] })
 	sh.run(1, "explain", "p", "d").prints(
-		`\Ap -> d: CANNOT pair$`, `- model_mismatch: `, `- kv_mismatch: `, `- d is incomplete \(missing tp=2, tp=3\)$`,
+		`\Ap -> d: CANNOT pair$`, `- kv_mismatch: `, `- d is incomplete \(missing tp=2, tp=3\)$`,
 		`^  model.revision +abc +\(not given\)$`, `^  kv.block_size +32 +16$`)
 
 	sh.publish("d", engine.Decode, 2, "192.0.2.20", func(r *engine.Registration) { r.Model.Revision = "abc" })

@@ -129,7 +129,7 @@ func TestUnequalPageSizesAreSeenHoweverTheAgentIsStarted(t *testing.T) {
 			_, name := flagless(fleet, e.Port, flags, command)
 			specs = append(specs, &fleet.Await(name, engine.Ready).Spec)
 		}
-		reasons := plan.Check(specs[0], specs[1])
+		reasons := plan.Judge(specs[0], specs[1]).Fails
 		if len(reasons) != 1 || reasons[0].Code != plan.KVMismatch || specs[0].KV.BlockSize != 32 || specs[1].KV.BlockSize != 64 {
 			t.Errorf("%s: the reasons are %v for %+v and %+v", how, reasons, specs[0].KV, specs[1].KV)
 		}

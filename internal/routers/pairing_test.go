@@ -61,8 +61,8 @@ func TestWhatIsFed(t *testing.T) {
 		"one side is fed whole":              {fleet: "pA1 pB1", want: "pA1 pB1"},
 		"no pool, so nothing moves":          {fleet: "+pA1 dB1 dB2", want: "pA1"},
 		"a wrong pair in the router is cut":  {fleet: "+pA1 +dA1 +pB1", want: "dA1 pA1"},
-		"one side gives no revision":         {fleet: "p01 dA1", want: "dA1 p01", warning: "give no revision"},
-		"but a pool needs no such guess":     {fleet: "p01 pA1 dA1", want: "dA1 pA1"},
+		"one side gives no revision":         {fleet: "p01 dA1", want: "dA1 p01"},
+		"and joins a pool that has one":      {fleet: "p01 pA1 dA1", want: "dA1 p01 pA1"},
 		"models are apart":                   {fleet: "pA1 dA1 pBx dBx", want: "dA1 dBx pA1 pBx"},
 		"unless the router mixes them":       {router: mixing, fleet: "pA1 dA1 +pAx +dAx", want: "dAx pAx"},
 		"as it does with regular workers":    {router: mixing, fleet: "+rAx rA1 rA2", want: "rAx"},
@@ -178,7 +178,7 @@ func TestNoChurnPutsAWrongPairInTheRouter(t *testing.T) {
 		}
 		check := func() {
 			router.pairs(func(p, d Target) {
-				if failures := plan.Failures(p.Spec, d.Spec); len(failures) > 0 {
+				if failures := plan.Judge(p.Spec, d.Spec).Fails; len(failures) > 0 {
 					t.Fatalf("seed %d, %s: the router has %s and %s: %v", seed, mode, p.URL, d.URL, failures)
 				}
 			})

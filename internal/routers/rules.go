@@ -88,7 +88,7 @@ func (r *rules) check(a, b *engine.Spec) []engine.Mismatch {
 		if !pair[0].Role.Produces() || !pair[1].Role.Consumes() {
 			continue
 		}
-		if failures := plan.Failures(pair[0], pair[1]); len(failures) > 0 {
+		if failures := plan.Judge(pair[0], pair[1]).Fails; len(failures) > 0 {
 			return failures
 		}
 	}

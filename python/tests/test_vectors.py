@@ -1,6 +1,7 @@
 """The vectors that keep this package and Go's plan identical."""
 
 import copy
+import dataclasses
 import json
 
 import kvregistry as k
@@ -21,11 +22,13 @@ def exact(value):
     return json.dumps(value, sort_keys=True)
 
 
-def test_pairing_gives_the_same_reasons():
+def test_pairing_gives_the_same_verdicts_and_reasons():
     for case in cases("pairing.jsonl"):
         specs = decode(k.Spec, case["producer"]), decode(k.Spec, case["consumer"])
         assert [vars(reason) for reason in k.mismatches(*specs)] == case["reasons"], case["name"]
-        assert len(k.failures(*specs)) == case["failures"], case["name"]
+        verdict = k.verdict(*specs)
+        assert dataclasses.asdict(verdict) == {key: case[key] for key in ("fails", "doubts", "unchecked")}, case["name"]
+        assert list(k.failures(*specs)) == verdict.fails, case["name"]
 
 
 def test_pools_have_the_same_ids_members_and_reasons_in_any_order():

@@ -28,7 +28,7 @@ from .errors import (
 )
 from .legs import apply_leg, transfer
 from .matcher import Match, Matcher, Ticket, TransferTimeout, Unmatched
-from .pairing import failures, mismatches
+from .pairing import Verdict, failures, mismatches, verdict
 from .peers import CacheStats, Drop, PeerCache
 from .pooling import pools
 from .registration import Registration
@@ -111,6 +111,7 @@ __all__ = [
     "Unavailable",
     "Unmatched",
     "Unpaired",
+    "Verdict",
     "VersionChanged",
     "Watch",
     "Worker",
@@ -119,4 +120,5 @@ __all__ = [
     "mismatches",
     "pools",
     "transfer",
+    "verdict",
 ]

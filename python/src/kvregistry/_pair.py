@@ -1,11 +1,22 @@
-"""A producer and a consumer, and the checks that several connectors share. It mirrors the Go package plan."""
+"""A producer and a consumer being judged. It mirrors the Go package plan."""
 
-import itertools
+from collections.abc import Callable
+from enum import IntEnum
 
+from ._tables import CHANGES, UPSTREAMS, Field, Subject, Version, differ, layer_count
 from .engine import Mismatch, Spec
 
 _OLD_LAYOUT_NAMES = {"HND": "LBHNC", "NHD": "LBNHC"}
 _INTERLEAVED_HEADS = ("LBNHC", "LHBNC", "BLNHC", "BHLNC")
+
+Report = Callable[[str, Subject, str], None]
+
+
+class Severity(IntEnum):
+    DOUBTED = 0
+    UNLINKED = 1
+    """A doubt that leaves the links unknown."""
+    FAILING = 2
 
 
 def either_divides(a: int, b: int) -> bool:
@@ -13,18 +24,20 @@ def either_divides(a: int, b: int) -> bool:
     return a % b == 0 or b % a == 0
 
 
-def differ(a: object, b: object) -> bool:
-    """Reports whether both sides give a value, and not the same one."""
-    return bool(a and b and a != b)
+def connector_name(spec: Spec) -> str:
+    return spec.connector or "generic"
 
 
-def layer_count(spec: Spec) -> int:
-    return spec.model.layers or sum(spec.parallel.pp_layers)
+def produces(spec: Spec) -> bool:
+    return spec.role in ("prefill", "both")
 
 
-def _release_unknown(spec: Spec) -> bool:
-    """Reports whether a feature may be missing only because nobody listed any."""
-    return not spec.kv.engine_version and not spec.features
+def consumes(spec: Spec) -> bool:
+    return spec.role in ("decode", "both")
+
+
+def has_draft(spec: Spec) -> bool:
+    return spec.kv.draft.lower() not in ("", "none")
 
 
 def _layout_name(layout: str) -> str:
@@ -43,93 +56,152 @@ class Pair:
     def __init__(self, producer: Spec, consumer: Spec) -> None:
         self.producer, self.consumer = producer, consumer
         self.p, self.c = producer.parallel, consumer.parallel
-        self.name = producer.connector or "generic"
+        self.name = connector_name(consumer if connector_name(producer) == "generic" else producer)
+        self.same_connector = connector_name(producer) == connector_name(consumer)
+        self.uses_nixl = self.name in ("nixl", "nixl-push")
+        self.uses_ascend = self.name in ("ascend", "ascend-layerwise", "ascend-hybrid")
+        self.uses_mooncake_copy = self.name in ("mooncake", "mooncake-pull", "flagcx")
+        self.upstream = UPSTREAMS.get(self.name)
+        self.versions = {
+            "producer": Version(producer.kv.engine_version),
+            "consumer": Version(consumer.kv.engine_version),
+        }
+
         self.mla = bool(consumer.model.mla if producer.model.mla is None else producer.model.mla)
+        self.hybrid = bool(consumer.model.hybrid if producer.model.hybrid is None else producer.model.hybrid)
         self.heads = 1 if self.mla else producer.model.kv_heads or consumer.model.kv_heads
         self.layers = layer_count(producer) or layer_count(consumer)
-        self.blocks = (producer.kv.block_size, consumer.kv.block_size)
-        self.layouts = (_layout_name(producer.kv.layout), _layout_name(consumer.kv.layout))
-        self.interleaved = tuple(layout in _INTERLEAVED_HEADS for layout in self.layouts)
-        self.hybrid = bool(consumer.model.hybrid if producer.model.hybrid is None else producer.model.hybrid)
-        # Leaves out the refusals that only ask for more to be said.
-        self.only_known = False
-        # Gives every release's features to a side whose release is unknown.
+        self.block_sizes = (producer.kv.block_size, consumer.kv.block_size)
+        self.layout_names = (_layout_name(producer.kv.layout), _layout_name(consumer.kv.layout))
+        self.interleaved = tuple(layout in _INTERLEAVED_HEADS for layout in self.layout_names)
+        modes = (producer.kv.transfer_mode.lower(), consumer.kv.transfer_mode.lower())
+        self.layerwise = self.name == "mooncake" and "layerwise" in modes
+        # It takes a layer count to tell which stages share layers.
+        self.stages_overlap = (self.p.pp != self.c.pp or self.layerwise) and min(self.p.pp, self.c.pp) > 1
+
+        self.tp = Subject("parallel.tp", self.p.tp, self.c.tp)
+        self.pp = Subject("parallel.pp", self.p.pp, self.c.pp)
+        self.dcp = Subject("parallel.dcp", self.p.dcp, self.c.dcp)
+        self.pcp = Subject("parallel.pcp", self.p.pcp, self.c.pcp)
+        self.blocks = Subject("kv.block_size", *self.block_sizes)
+        self.layouts = Subject("kv.layout", producer.kv.layout, consumer.kv.layout)
+
+        # Gives every change to a side whose version is vague.
         self.newest = False
-        self.reasons: list[Mismatch] = []
+        self.findings: list[tuple[Mismatch, Severity]] = []
 
-    def refuse(self, code: str, field: str, producer: object, consumer: object, rule: str) -> None:
-        detail = f"{field} is {show(producer)} on the producer and {show(consumer)} on the consumer: {rule}"
-        self.reasons.append(Mismatch(code, detail))
+    def _add(self, severity: Severity, code: str, on: Subject, rule: str) -> None:
+        detail = f"{on.field} is {show(on.producer)} on the producer and {show(on.consumer)} on the consumer: {rule}"
+        self.findings.append((Mismatch(code, detail), severity))
 
-    def refuse_size(self, code: str, axis: str, rule: str) -> None:
-        self.refuse(code, f"parallel.{axis}", getattr(self.p, axis), getattr(self.c, axis), rule)
+    def fail(self, code: str, on: Subject, rule: str) -> None:
+        """For what corrupts, hangs or is compared by a handshake. It fails on every version."""
+        self._add(Severity.FAILING, code, on, rule)
 
-    def refuse_blocks(self, rule: str) -> None:
-        self.refuse("kv_mismatch", "kv.block_size", *self.blocks, rule)
+    def limit(self, code: str, on: Subject, rule: str) -> None:
+        """For what upstream refuses loudly, so that a newer release will either refuse it too or serve it."""
+        upstream = self.upstream
+        if upstream is None or not any(v.dev or v.release > upstream.checked for v in self.versions.values()):
+            self.fail(code, on, rule)
+            return
+        # Links are defined for any heads, stages and layouts, and for any block sizes unless tokens are dealt out.
+        whole_blocks = self.p.pcp * self.p.dcp * self.c.dcp == 1
+        linked = code in ("replicated_heads", "pp_mismatch") or (code == "kv_mismatch" and whole_blocks)
+        report = self.doubt if linked else self.unknown
+        report(code, on, f"{rule} (last checked on {upstream.name} {'.'.join(map(str, upstream.checked))})")
 
-    def refuse_layouts(self, rule: str) -> None:
-        self.refuse("kv_mismatch", "kv.layout", self.producer.kv.layout, self.consumer.kv.layout, rule)
+    def doubt(self, code: str, on: Subject, rule: str) -> None:
+        """For what may matter, and leaves the links as they are."""
+        self._add(Severity.DOUBTED, code, on, rule)
 
-    def both_have(self, feature: str) -> bool:
-        """Reports whether the two engines have a feature that comes with a release."""
-        return all(
-            feature in spec.features or (self.newest and _release_unknown(spec))
-            for spec in (self.producer, self.consumer)
-        )
+    def unknown(self, code: str, on: Subject, rule: str) -> None:
+        """For a doubt that leaves the links unknown."""
+        self._add(Severity.UNLINKED, code, on, rule)
 
-    def guesses(self) -> list["Pair"]:
-        """Returns the pair, unchecked, under every reading of what its specs leave open."""
-        a, b = self.producer, self.consumer
-        open_mla = not self.heads and a.model.mla is None and b.model.mla is None
-        open_hybrid = a.model.hybrid is None and b.model.hybrid is None
-        open_release = self.name != "generic" and (_release_unknown(a) or _release_unknown(b))
-        found = []
-        for mla, hybrid, newest in itertools.product({False, open_mla}, {False, open_hybrid}, {False, open_release}):
-            guess = Pair(a, b)
-            if mla:
-                guess.mla, guess.heads = True, 1
-            guess.hybrid |= hybrid
-            guess.newest = newest
-            found.append(guess)
-        return found
+    def mismatches(self, *severities: Severity) -> list[Mismatch]:
+        return [mismatch for mismatch, severity in self.findings if severity in severities]
 
-    def uses_nixl(self) -> bool:
-        return self.name in ("nixl", "nixl-push")
+    @property
+    def fails(self) -> list[Mismatch]:
+        return self.mismatches(Severity.FAILING)
+
+    @property
+    def doubts(self) -> list[Mismatch]:
+        return self.mismatches(Severity.DOUBTED, Severity.UNLINKED)
+
+    @property
+    def reasons(self) -> list[Mismatch]:
+        """Why the pair has no links: its failures, or else the doubts that leave the links unknown."""
+        return self.fails or self.mismatches(Severity.UNLINKED)
+
+    # Each assume method changes the pair and returns True, if the specs leave that open.
+
+    def assume_mla(self) -> bool:
+        if self.heads or self.producer.model.mla is not None or self.consumer.model.mla is not None:
+            return False
+        self.mla, self.heads = True, 1
+        return True
+
+    def assume_hybrid(self) -> bool:
+        if self.producer.model.hybrid is not None or self.consumer.model.hybrid is not None:
+            return False
+        self.hybrid = True
+        return True
+
+    def assume_newest(self) -> bool:
+        self.newest = self.upstream is not None and any(version.vague for version in self.versions.values())
+        return self.newest
+
+    def has(self, side: str, name: str) -> bool:
+        """Reports whether the release of the "producer" or the "consumer" has a change."""
+        change, version = CHANGES[name], self.versions[side]
+        listed = change.feature and name in (self.producer if side == "producer" else self.consumer).features
+        released = self.upstream is not None and version.release >= change.since
+        return listed or released or (self.newest and version.vague)
+
+    def both_have(self, name: str) -> bool:
+        return self.has("producer", name) and self.has("consumer", name)
+
+    @property
+    def skips_hash(self) -> bool:
+        handshaker = self.producer if self.name == "nixl-push" else self.consumer
+        return self.uses_nixl and "skip_compat_hash" in handshaker.features
+
+    @property
+    def compares_settings(self) -> bool:
+        """Whether the fields that belong to a connector's handshake count for this pair."""
+        same_hash = "" != self.producer.kv.hash == self.consumer.kv.hash
+        return self.same_connector and not self.skips_hash and not (self.uses_nixl and same_hash)
+
+    def compares(self, field: Field) -> bool:
+        """Reports whether the field must be equal for this pair."""
+        if field.name == "kv.hash":
+            return not self.skips_hash
+        if field.connectors is None:
+            return field.equal
+        return self.name in field.connectors and self.compares_settings
 
     def replicates(self, tp: int) -> bool:
         """Reports whether this TP size holds copies of a KV head. Connectors never split MLA by head."""
         return not self.mla and 0 < self.heads < tp
 
-    def check_equal_blocks(self) -> None:
-        if differ(*self.blocks):
-            self.refuse_blocks(f"{self.name} needs them equal")
+    def several_heads(self, tp: int) -> bool:
+        """Reports whether a rank of an engine of this TP size may hold more than one KV head."""
+        return not self.heads or tp < self.heads
 
-    def check_layouts(self, splits_heads: bool) -> None:
-        """Checks a connector that copies blocks without converting their layout."""
-        if self.mla:
-            return
-        if differ(*self.layouts):
-            self.refuse_layouts(f"{self.name} needs them equal")
-        elif splits_heads and any(self.interleaved):
-            self.refuse_layouts(
-                f"between tp {self.p.tp} and tp {self.c.tp}, {self.name} needs each head contiguous, as in HND (LBHNC)"
-            )
+    @property
+    def orders_differ(self) -> bool:
+        """Whether the two layouts are known to put a block's bytes in other orders."""
+        several = self.several_heads(min(self.p.tp, self.c.tp))
+        return not self.mla and differ(*self.layout_names) and several and self.interleaved[0] != self.interleaved[1]
 
-    def check_single_consumer_stage(self) -> None:
-        if self.c.pp > 1:
-            self.refuse_size("pp_mismatch", "pp", f"{self.name} needs 1 on the consumer")
+    @property
+    def checks_layout_names(self) -> bool:
+        """Whether a NIXL consumer's handshake compares the layouts."""
+        return not self.mla and (not self.both_have("layer_views") or self.several_heads(self.c.tp))
 
-    def check_same_split(self) -> None:
-        if self.p.pp != self.c.pp:
-            return
-        if self.only_known and self.name == "sglang" and not (self.p.pp_layers and self.c.pp_layers):
-            return  # The split that stands in for an absent one is vLLM's, and SGLang's own may be the other side's.
-        # vLLM gives the spare layers to the stages just before the last one.
-        stages = self.p.pp
-        even, spare = divmod(self.layers, stages)
-        default = [even + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages)]
-        for stage, (a, b) in enumerate(zip(self.p.pp_layers or default, self.c.pp_layers or default, strict=False)):
-            if a != b:
-                rule = f"{self.name} pairs equal pipelines stage by stage"
-                self.refuse("pp_mismatch", f"parallel.pp_layers[{stage}]", a, b, rule)
-                return
+    @property
+    def permutes(self) -> bool:
+        """Whether the handshake makes the consumer reorder what it receives. It refuses to for a hybrid."""
+        asked = "permute_local_kv" in self.consumer.features and self.layout_names == ("LBHNC", "LBNHC")
+        return asked and self.checks_layout_names and not self.hybrid

@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ._pair import Pair
-from .engine import HostPort, Mismatch, Replica, Summary
+from ._tables import Subject
+from .engine import HostPort, Replica, Summary
 from .errors import Down, Incompatible, Invalid, NotRoutable
-from .pairing import mismatches
+from .pairing import judge
 from .replies import Leg, Transfer
 
 _PARAMS = "kv_transfer_params"
@@ -26,7 +27,7 @@ def transfer(
     callback_url: str | None = None,
     randbytes: Callable[[int], bytes] = os.urandom,
 ) -> Transfer:
-    """Routes one request through two engines, as the server would but without it.
+    """Routes one request through two engines, as the server would but without it. A doubtful pair gets legs.
 
     A DP rank is local to its engine, and None picks one at random. callback_url is where an ascend-layerwise consumer
     calls the router back. Raises the first that applies of Down, NotRoutable, Incompatible and Invalid.
@@ -40,19 +41,21 @@ def transfer(
     for side, engine in sides:
         if engine.state != "ready":
             raise NotRoutable(f"the {side} {engine.name} is {engine.state}: pick a ready engine")
-    reasons = mismatches(producer, consumer) + _shared_engine_id(producer, consumer)
-    if reasons:
-        incompatible = Incompatible("the engines cannot pair: " + ". ".join(reason.detail for reason in reasons))
-        incompatible.reasons = reasons
+    pair = judge(producer, consumer)
+    _check_engine_ids(pair, producer, consumer)
+    if pair.fails or pair.name not in _ROUTES:
+        what = "the engines cannot pair" if pair.fails else "the engines may pair, but their links are not known"
+        incompatible = Incompatible(f"{what}: " + ". ".join(reason.detail for reason in pair.reasons))
+        incompatible.reasons = tuple(pair.reasons)
         raise incompatible
 
     random = randbytes(32)
     producer_dp = _pick_dp("producer", producer, producer_dp, random[16:20])
     consumer_dp = _pick_dp("consumer", consumer, consumer_dp, random[20:24])
     request = _Request(
-        _LegBuilder(producer, producer_dp), _LegBuilder(consumer, consumer_dp), random, callback_url or ""
+        pair.name, _LegBuilder(producer, producer_dp), _LegBuilder(consumer, consumer_dp), random, callback_url or ""
     )
-    _ROUTES[producer.connector or "generic"](request)
+    _ROUTES[pair.name](request)
     return Transfer(
         transfer_id=request.id, order=request.order, producer=request.producer.leg(), consumer=request.consumer.leg()
     )
@@ -69,16 +72,14 @@ def apply_leg(leg: Leg, request: Mapping[str, Any], other_reply: Mapping[str, An
     return _merge(_merge(body, leg.body), forwarded)
 
 
-def _shared_engine_id(producer: Summary, consumer: Summary) -> tuple[Mismatch, ...]:
+def _check_engine_ids(p: Pair, producer: Summary, consumer: Summary) -> None:
     """Checks the connectors that assert that a peer's id is not their own."""
-    p = Pair(producer, consumer)
-    if producer.name == consumer.name or not (p.uses_nixl() or p.name in ("ascend", "ascend-layerwise")):
-        return ()
+    if producer.name == consumer.name or not (p.uses_nixl or p.uses_ascend):
+        return
     own = {replica.engine_id for replica in consumer.replicas}
     shared = next((r.engine_id for r in producer.replicas if r.engine_id and r.engine_id in own), "")
     if shared:
-        p.refuse("engine_id_conflict", "engine_id", shared, shared, f"{p.name} refuses a peer with its own id")
-    return tuple(p.reasons)
+        p.fail("engine_id_conflict", Subject("engine_id", shared, shared), f"{p.name} refuses a peer with its own id")
 
 
 def _merge(base: dict[str, Any], patch: Mapping[str, Any]) -> dict[str, Any]:
@@ -125,14 +126,16 @@ class _LegBuilder:
 
 
 class _Request:
-    def __init__(self, producer: _LegBuilder, consumer: _LegBuilder, random: bytes, callback_url: str) -> None:
-        self.producer, self.consumer = producer, consumer
+    def __init__(
+        self, connector: str, producer: _LegBuilder, consumer: _LegBuilder, random: bytes, callback_url: str
+    ) -> None:
+        self.connector, self.producer, self.consumer = connector, producer, consumer
         self.random, self.callback_url = random, callback_url
         self.id = self.order = ""
 
     def missing_error(self, what: str) -> Invalid:
         engine = self.producer.engine
-        return Invalid(f"the producer {engine.name} registered no {what}, which a {engine.connector} consumer needs")
+        return Invalid(f"the producer {engine.name} registered no {what}, which a {self.connector} consumer needs")
 
     def engine_id(self) -> str:
         if not self.producer.replica.engine_id:
@@ -192,7 +195,8 @@ def _nixl(r: _Request) -> None:
 
 
 def _nixl_push(r: _Request) -> None:
-    _, decode = r.vllm("xfer-", "concurrent")
+    prefill, decode = r.vllm("xfer-", "concurrent")
+    prefill["transfer_id"] = decode["transfer_id"] = r.id
     sizes = r.producer.engine.parallel
     decode["remote_engine_id"] = r.engine_id()
     decode.update(r.side_channel(), remote_request_id=r.id, tp_size=sizes.tp, pp_size=sizes.pp)
@@ -249,8 +253,10 @@ _ROUTES: dict[str, Callable[[_Request], None]] = {
     "nixl": _nixl,
     "nixl-push": _nixl_push,
     "mooncake": _mooncake,
+    "mooncake-pull": _mooncake,
     "flagcx": _flagcx,
     "ascend": _ascend,
     "ascend-layerwise": _ascend_layerwise,
+    "ascend-hybrid": _ascend,
     "sglang": _sglang,
 }

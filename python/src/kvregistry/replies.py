@@ -72,8 +72,13 @@ class Link:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    verdict: str
+    """One of "pairs", "doubtful" and "fails". Only the last refuses the pair."""
     compatible: bool
+    """The links are known."""
     reasons: tuple[Mismatch, ...] = ()
+    """Why they are not: the failures, or else the doubts that leave them unknown."""
+    doubts: tuple[Mismatch, ...] = ()
     unchecked: tuple[str, ...] = ()
     """The fields, such as "kv.block_size", that the connector's rules need and a side did not give."""
     links: tuple[Link, ...] = ()
@@ -82,17 +87,18 @@ class Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class Pool:
-    """Ready engines of which no prefill is known to fail with any decode."""
+    """Ready engines of which no prefill fails with any decode."""
 
     id: str
     model: str
     revision: str = ""
+    weights: str = ""
     connector: str = "generic"
     prefill: tuple[str, ...] = ()
     decode: tuple[str, ...] = ()
     """Sorted names. An engine whose role is "both" is in each."""
     warnings: tuple[Mismatch, ...] = ()
-    """The mismatches within the pool. None is a known failure."""
+    """The doubts about pairs in the pool."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +109,7 @@ class Unpaired:
     role: str
     model: str
     revision: str = ""
+    weights: str = ""
     against: str = ""
     """The engine that the reasons are about. It is empty for the reason "no_partner"."""
     reasons: tuple[Mismatch, ...] = ()
