@@ -1,5 +1,16 @@
 package plan
 
+import "strings"
+
+// CheckedReleases gives the newest checked release of each project, by its package's name.
+func CheckedReleases() map[string]string {
+	releases := map[string]string{}
+	for _, u := range upstreams {
+		releases[strings.ToLower(u.Name)] = u.Checked.String()
+	}
+	return releases
+}
+
 // Table is one that Python's rules read too.
 type Table struct {
 	Name string

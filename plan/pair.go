@@ -99,8 +99,7 @@ func (p *pair) limit(code string, on subject, rule string, args ...any) {
 	if code == ReplicatedHeads || code == PPMismatch || code == KVMismatch && p.p.PCP*p.p.DCP*p.c.DCP == 1 {
 		s = doubted
 	}
-	v := p.upstream.Checked
-	p.add(s, code, on, fmt.Sprintf(rule, args...)+fmt.Sprintf(" (last checked on %s %d.%d.%d)", p.upstream.Name, v[0], v[1], v[2]))
+	p.add(s, code, on, fmt.Sprintf("%s (last checked on %s %s)", fmt.Sprintf(rule, args...), p.upstream.Name, p.upstream.Checked))
 }
 
 // doubt is for what may matter, and leaves the links as they are.

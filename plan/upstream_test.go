@@ -4,8 +4,11 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"path/filepath"
 	"reflect"
+	"regexp"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/kvregistry/kvregistry/engine"
@@ -14,7 +17,7 @@ import (
 )
 
 // readVectors loads what upstream's own functions answered; see testdata/README.md.
-func readVectors[T any](t *testing.T, name string, count int) []T {
+func readVectors[T any](t *testing.T, name string, least int) []T {
 	t.Helper()
 	file, err := os.Open("testdata/" + name)
 	testkit.Check(t, err)
@@ -27,8 +30,8 @@ func readVectors[T any](t *testing.T, name string, count int) []T {
 		testkit.Check(t, decoder.Decode(&v))
 		vectors = append(vectors, v)
 	}
-	if len(vectors) != count {
-		t.Fatalf("%s has %d cases, want %d", name, len(vectors), count)
+	if len(vectors) < least {
+		t.Fatalf("%s has %d cases, want at least %d", name, len(vectors), least)
 	}
 	return vectors
 }
@@ -113,40 +116,90 @@ func TestTheDefaultSplitMatchesVLLM(t *testing.T) {
 	}
 }
 
-func TestVerdictsAndSendersMatchUpstream(t *testing.T) {
-	checkVerdictsAndSenders(t, "upstream_vectors.jsonl", 904, 0)
-	checkVerdictsAndSenders(t, "newer_vectors.jsonl", 1374, 4)
+// A releaseVector is a layout and upstream's answer, or else the names in one part of its handshake.
+type releaseVector struct {
+	Shared, Producer, Consumer string
+	Rejected                   bool
+	Sources                    [][]int
+	Handshake                  string
+	Names                      []string
 }
 
-// checkVerdictsAndSenders lets a given number of the layouts that upstream takes be unsupported, which only warns.
-func checkVerdictsAndSenders(t *testing.T, file string, count, unsupported int) {
-	type vector struct {
-		Shared, Producer, Consumer string
-		Rejected                   bool
-		Sources                    [][]int
+func TestVerdictsAndSendersMatchEachRecordedRelease(t *testing.T) {
+	paths, err := filepath.Glob("testdata/releases/*.jsonl")
+	testkit.Check(t, err)
+	for _, path := range paths {
+		name := filepath.Base(path)
+		version := regexp.MustCompile(`\d.*`).FindString(strings.TrimSuffix(name, ".jsonl"))
+		t.Run(name, func(t *testing.T) {
+			for _, v := range readVectors[releaseVector](t, "releases/"+name, 100) {
+				if v.Handshake == "" {
+					checkVerdictAndSenders(t, version, &v)
+				}
+			}
+		})
 	}
-	for _, v := range readVectors[vector](t, file, count) {
-		p, c := specs(v.Shared, v.Producer, v.Consumer)
-		got := plan.New(p, c)
-		if !v.Rejected && len(got.Reasons) == 1 && got.Reasons[0].Code == plan.Unsupported {
-			unsupported--
+}
+
+// With nothing left unsaid, exactly what upstream refuses fails, and all else pairs.
+func checkVerdictAndSenders(t *testing.T, version string, v *releaseVector) {
+	t.Helper()
+	p, c := specs("hybrid=false version="+version+" "+v.Shared, v.Producer, v.Consumer)
+	got, want := plan.New(p, c), plan.Pairs
+	if v.Rejected {
+		want = plan.Fails
+	}
+	if got.Verdict != want {
+		t.Errorf("%+v: the verdict is %s: %v %v", *v, got.Verdict, got.Reasons, got.Doubts)
+		return
+	}
+	sources := make([][]int, len(v.Sources))
+	for _, l := range got.Links {
+		if v.Sources != nil && (l.Action == plan.ActionTransfer || l.PerRequest) {
+			sources[l.Consumer.TP] = append(sources[l.Consumer.TP], p.Parallel.WithDefaults().Index(l.Producer))
+		}
+	}
+	if !slices.EqualFunc(sources, v.Sources, slices.Equal) {
+		t.Errorf("%+v: got %v", *v, sources)
+	}
+}
+
+func TestAReleaseCountsAsCheckedOnlyWithItsRecord(t *testing.T) {
+	for project, version := range plan.CheckedReleases() {
+		if paths, _ := filepath.Glob("testdata/releases/" + project + "-" + version + "*.jsonl"); len(paths) == 0 {
+			t.Errorf("%s %s has no record", project, version)
+		}
+	}
+}
+
+func TestAllThatNIXLHashesIsARuleOrIsDocumentedAsNotDescribed(t *testing.T) {
+	rules := map[string]string{
+		"vllm_version": "kv.engine_version", "nixl_connector_version": "kv.engine_version", "model": "kv.model_path",
+		"dtype": "kv.model_dtype", "num_kv_heads": "model.kv_heads", "num_hidden_layers": "model.layers",
+		"attn_backend_name": "kv.attention_backend", "cache_dtype": "kv.dtype_setting", "is_hma_enabled": "kv.hybrid_manager",
+		"sliding_window_cache_dtype": "kv.sliding_window_dtype", "speculative_config": "kv.draft", "transfer_mode": "connector",
+		"draft method": "kv.draft", "draft model": "kv.draft_model", "draft revision": "kv.draft_model",
+	}
+	_, undescribed, _ := strings.Cut(testkit.ReadFile(t, "../docs/connectors.md"), "### What specs do not describe")
+	undescribed, _, _ = strings.Cut(undescribed, "\n#")
+	hashed := 0
+	for _, v := range readVectors[releaseVector](t, "releases/vllm-"+plan.CheckedReleases()["vllm"]+".jsonl", 100) {
+		prefix, isHash := map[string]string{"hash": "", "hash of the draft": "draft "}[v.Handshake]
+		if !isHash {
 			continue
 		}
-		if got.Compatible == v.Rejected {
-			t.Errorf("%+v: got the reasons %v", v, got.Reasons)
-			continue
-		}
-		sources := make([][]int, len(v.Sources))
-		for _, l := range got.Links {
-			if v.Sources != nil && (l.Action == plan.ActionTransfer || l.PerRequest) {
-				sources[l.Consumer.TP] = append(sources[l.Consumer.TP], p.Parallel.WithDefaults().Index(l.Producer))
+		for _, name := range v.Names {
+			hashed++
+			isRule := slices.ContainsFunc(plan.Fields(), func(f plan.Field) bool {
+				compared := f.Equal && (f.Connectors == nil || slices.Contains(f.Connectors, engine.NIXL))
+				return f.Name == rules[prefix+name] && (compared || f.Name == "connector")
+			})
+			if !isRule && !strings.Contains(undescribed, "`"+name+"`") {
+				t.Errorf("%s%s has no rule, and docs/connectors.md does not name it", prefix, name)
 			}
 		}
-		if !slices.EqualFunc(sources, v.Sources, slices.Equal) {
-			t.Errorf("%+v: got %v", v, sources)
-		}
 	}
-	if unsupported != 0 {
-		t.Errorf("%s: the count of unsupported layouts is off by %d", file, -unsupported)
+	if hashed < len(rules) {
+		t.Errorf("the record has only %d of the hash's factors", hashed)
 	}
 }
