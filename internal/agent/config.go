@@ -81,7 +81,12 @@ func (c *Config) isSidecar() bool { return len(c.Command) == 0 }
 
 // selfRegisters reports whether the engine may register its own spec, under the agent's boot id.
 func (c *Config) selfRegisters() bool {
-	return c.engine.Registrar == learn.Itself || c.engine.Registrar == learn.MaybeItself && c.Spec.Role == ""
+	return c.engine.Registrar == learn.MaybeItself && c.Spec.Role == ""
+}
+
+// hasForeignConnector reports whether the agent can learn the spec of an engine whose connector may register it too.
+func (c *Config) hasForeignConnector() bool {
+	return c.selfRegisters() && c.engine.Recognized() && c.canAsk()
 }
 
 // hasSpec reports whether the operator gave enough to register the engine.
@@ -103,7 +108,7 @@ func (c *Config) isLiteral() bool {
 
 // canAsk reports whether the agent can tell when the engine is up, and where to ask it.
 func (c *Config) canAsk() bool {
-	return c.HealthURL != "" && strings.HasPrefix(strings.ToLower(c.Spec.Endpoint), "http") && c.engine.Registrar != learn.Itself && c.NodeRank == 0
+	return c.HealthURL != "" && strings.HasPrefix(strings.ToLower(c.Spec.Endpoint), "http") && c.NodeRank == 0
 }
 
 func (c *Config) logOnce(warnings []string) {
@@ -140,7 +145,7 @@ func (c *Config) Prepare() error {
 
 func (c *Config) readCommand() (err error) {
 	c.engine, err = learn.Read(c.Command, os.Getenv)
-	if err != nil && c.Name == "" {
+	if err != nil && (c.Name == "" || errors.Is(err, learn.ErrWithdrawnClass)) {
 		return err
 	}
 	if err != nil { // The engine may read more than we do, and the operator has said what to call it.
@@ -178,13 +183,13 @@ func (c *Config) prepareEndpoint() error {
 
 var notInName = regexp.MustCompile(`[^A-Za-z0-9.]+`)
 
-// prepareName gives the name that kvregistry's vLLM connector would. No two live engines share an endpoint.
+// prepareName gives the name that a plug-in would. No two live engines share an endpoint.
 func (c *Config) prepareName() error {
 	at, hasEndpoint := c.Spec.EndpointAddress()
 	switch {
 	case c.Name != "":
 	case c.engine.Name != "":
-		c.Name, c.Sources["name"] = strings.TrimSpace(c.engine.Name), "the connector's settings"
+		c.Name, c.Sources["name"] = c.engine.Name, "the plug-in's settings"
 	case hasEndpoint:
 		address := fmt.Sprintf("%s-%d", strings.ToLower(at.Host), at.Port)
 		c.Name, c.Sources["name"] = strings.TrimLeft(notInName.ReplaceAllString(address, "-"), "-"), "the endpoint"
@@ -256,11 +261,14 @@ func (c *Config) prepareGiven() (err error) {
 	if c.Mirror == "" {
 		return nil
 	}
+	if s.Connector == "" && mirror.KindOf(c.engine.Connector()) == c.Mirror {
+		s.Connector, c.Sources["connector"] = c.engine.Connector(), "the engine's command line"
+	}
 	if s.Connector == "" {
 		s.Connector, c.Sources["connector"] = c.Mirror.Connector(), "--mirror"
 	}
 	switch {
-	case s.Connector != c.Mirror.Connector():
+	case mirror.KindOf(s.Connector) != c.Mirror:
 		return fmt.Errorf("connector is %q, but --mirror %s is for %s", s.Connector, c.Mirror, c.Mirror.Connector())
 	case len(c.Workers) > 0:
 		return errors.New("the file lists workers, but --mirror reads them from the engine: remove one or the other")
@@ -279,17 +287,14 @@ func (c *Config) checkSpec() error {
 	if err != nil {
 		return err
 	}
-	beyondLabels := c.givesMoreThanLabels()
 	switch {
-	case c.engine.Registrar == learn.Itself && beyondLabels:
-		c.warnings = append(c.warnings, "kvregistry's connector registers this engine, so of the given spec only the endpoint and the labels count")
-	case c.engine.Registrar == learn.Itself, c.NodeRank > 0:
+	case c.NodeRank > 0:
 	case d.spec.Role == "" && c.engine.Registrar == learn.Agent:
 		return fmt.Errorf("the engine has no role, as %s: add that, or give --role", d.noRole)
 	case c.canAsk():
 	case c.isSidecar() && !d.isWhole():
 		return errors.New("a sidecar needs a spec, or an engine to ask: give --endpoint, or -f, or --role and --model; or put an engine command after --")
-	case d.spec.Role == "" && beyondLabels:
+	case d.spec.Role == "" && c.givesMoreThanLabels():
 		return errors.New("the engine has no role: give --role or --endpoint, or no spec at all for an engine that registers itself")
 	case d.spec.Role != "" && !d.isWhole():
 		return errors.New("model.name is not known: give --model, or an --endpoint at which to ask the engine")

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/agent/learn"
@@ -67,7 +66,7 @@ func newDescriber(c *Config, log *changeLog) *describer {
 		config: c, log: log, engine: c.engine, asked: !c.canAsk(),
 		server: learn.Server{Client: newProbeClient(), Endpoint: c.Spec.Endpoint, APIKey: c.APIKey},
 	}
-	if c.plugins {
+	if c.plugins || c.hasForeignConnector() {
 		d.registrar = undecided
 	}
 	return d
@@ -174,7 +173,7 @@ func (d *describer) known() engine.Registration {
 
 	warnings := slices.Concat(d.config.warnings, d.warnings, now.warnings)
 	if d.registrar == byPlugins {
-		warnings = slices.DeleteFunc(warnings, func(w string) bool { return strings.HasPrefix(w, learn.NoRanks) })
+		warnings = slices.DeleteFunc(warnings, learn.IsAboutStock)
 	}
 	for _, err := range []error{d.askErr, d.weightsErr} {
 		if err != nil {
@@ -222,7 +221,7 @@ func (d *describer) isFinal(now *draft) bool {
 	switch {
 	case d.fixed != nil:
 		return true
-	case !now.isWhole() || c.engine.Registrar == learn.Itself || d.registrar != byAgent:
+	case !now.isWhole() || d.registrar != byAgent:
 		return false
 	case c.isLiteral():
 		return true

@@ -36,10 +36,6 @@ func (c *Config) draft(e *learn.Engine, reading mirror.Reading, weights learn.Fa
 	if report.Switched { // The flags describe the start.
 		given["role"] = learned["role"]
 	}
-	// An absent revision equals only an absent one, so a model that is named by hand gets none that its peers may lack.
-	if c.Spec.Model.Name != "" && c.Spec.Model.Revision == "" {
-		delete(learned, "model.revision")
-	}
 	if c.isLiteral() {
 		defaults := engine.Spec{Connector: engine.Generic, Parallel: engine.Parallel{}.WithDefaults()}
 		d.facts = learn.FactsOf(defaults, func(string) string { return "the default" })

@@ -12,8 +12,6 @@ import (
 	"strings"
 	"text/tabwriter"
 	"unicode"
-
-	"github.com/kvregistry/kvregistry/internal/agent/learn"
 )
 
 // DryRun prints what a prepared Config would register, and where each value comes from.
@@ -76,9 +74,6 @@ func (c *Config) dryRunNotes(d *draft, willAsk bool) (notes []string) {
 		for _, server := range servers {
 			notes = append(notes, fmt.Sprintf("A DP rank is registered as %s, at %s.", server.Name, server.Spec.Endpoint))
 		}
-	}
-	if c.engine.Registrar == learn.Itself {
-		return append(notes, "kvregistry's connector registers the final spec and the ranks.")
 	}
 	unknown := slices.DeleteFunc(
 		[]string{"role", "connector", "model.name", "model.layers", "model.kv_heads", "kv.dtype", "kv.block_size", "model.weights"},

@@ -25,7 +25,9 @@ type recorded = map[string]any
 func stockCommand(t *testing.T, line string, more ...string) []string {
 	words := strings.Fields(line)
 	i := slices.IndexFunc(words, func(word string) bool { return !strings.Contains(word, "=") })
-	words[i] = testkit.WriteFile(t, t.TempDir(), words[i], "#!/bin/sh\nenv | grep -E '^(KVREGISTRY_(LABELS|ENDPOINT|PLUGINS|AGENT)|VLLM_NIXL)'\necho engine-started\nexec sleep 600\n")
+	const program = "#!/bin/sh\n" +
+		"env | grep -E '^(KVREGISTRY_(LABELS|ENDPOINT|PLUGINS|AGENT)|VLLM_NIXL)'\necho engine-started\nexec sleep 600\n"
+	words[i] = testkit.WriteFile(t, t.TempDir(), words[i], program)
 	testkit.Check(t, os.Chmod(words[i], 0o755))
 	// Through sh, as a file that was just written may be busy in a process that another test has forked.
 	return slices.Concat([]string{"env", "HF_HUB_CACHE=" + enginetest.ModelCache(t), "VLLM_HOST_IP=127.0.0.1"}, words[:i], []string{"sh"}, words[i:], more)
@@ -68,12 +70,12 @@ func TestAnSGLangEngineNeedsNoFlags(t *testing.T) {
 	got := fleet.Await(name, engine.Ready)
 	want := engine.Spec{
 		Role: engine.Prefill, Connector: engine.SGLang, Endpoint: e.URL(), Labels: map[string]string{"zone": "a"},
-		Model: engine.Model{Name: enginetest.RecordedModel, Layers: 30, KVHeads: 3, MLA: new(false), Hybrid: new(false)},
+		Model: engine.Model{Name: enginetest.RecordedModel, Layers: 30, KVHeads: 3, MLA: new(false), Hybrid: new(false), ContextLength: 8192},
 		KV: engine.KV{
 			DType: "bfloat16", BlockSize: 32, DTypeSetting: "auto", TransferBackend: "mooncake", EngineVersion: "1.0.1",
 			ModelPath: enginetest.RecordedModel, ModelDType: "bfloat16", Draft: "none",
 		},
-		Parallel: engine.Parallel{}.WithDefaults(), Features: []string{"kv_sharding_any_model"},
+		Parallel:  engine.Parallel{}.WithDefaults(),
 		Bootstrap: &engine.HostPort{Host: "127.0.0.1", Port: e.BootstrapPort},
 	}
 	if diff := cmp.Diff(want, got.Spec); diff != "" || len(got.Warnings) > 0 || got.Replicas[0].Ports["zmq"] != e.RankPort(0) {
@@ -92,12 +94,13 @@ func TestAVLLMEngineNeedsNoFlags(t *testing.T) {
 	got := fleet.Await(name, engine.Ready)
 	want := engine.Spec{
 		Role: engine.Prefill, Connector: engine.Mooncake, Endpoint: o.URL(),
-		Model: engine.Model{Name: enginetest.RecordedModel, Layers: 30, KVHeads: 3, MLA: new(false), Hybrid: new(false)},
+		Model: engine.Model{Name: enginetest.RecordedModel, Layers: 30, KVHeads: 3, MLA: new(false), Hybrid: new(false), ContextLength: 1024},
 		KV: engine.KV{
 			DType: "bfloat16", BlockSize: 128, DTypeSetting: "auto", EngineVersion: "0.35.0",
 			ModelPath: enginetest.RecordedModel, ModelDType: "bfloat16", Draft: "none",
+			HybridManager: new(true), SlidingWindowDType: "none", TransferMode: "request",
 		},
-		Parallel: engine.Parallel{}.WithDefaults(), Features: []string{"replicated_heads", "unequal_pp"},
+		Parallel:  engine.Parallel{}.WithDefaults(),
 		Bootstrap: &engine.HostPort{Host: "127.0.0.1", Port: o.BootstrapPort},
 	}
 	if diff := cmp.Diff(want, got.Spec); diff != "" || len(got.Warnings) > 0 || got.Replicas[0].EngineID == "" {
@@ -153,6 +156,15 @@ func TestAGivenValueWinsAndItsContradictionIsNamed(t *testing.T) {
 		if s := fleet.Await(name, engine.Ready, warnsOf(contradiction)); s.KV.DType != "float16" {
 			t.Errorf("%s has %+v", name, s.KV)
 		}
+	}
+}
+
+func TestAModelThatIsNamedByHandKeepsTheEnginesRevision(t *testing.T) {
+	fleet, _ := newFleet(t)
+	e := startSGLang(t, engine.Decode, recorded{"revision": "abc1234"})
+	fleet.Agent("d0", []string{"--endpoint", e.URL(), "--model", enginetest.RecordedModel}, nil)
+	if s := fleet.Await("d0", engine.Ready); s.Model.Revision != "abc1234" {
+		t.Errorf("got %+v", s.Model)
 	}
 }
 
@@ -218,20 +230,6 @@ func TestASidecarIsToldWhatItCannotLearn(t *testing.T) {
 	fleet.Agent("d1", []string{"--endpoint", o.URL(), "--role", "decode"}, nil)
 	if s := fleet.Await("d1", engine.Ready, warnsOf("give --connector and --tp")); s.KV.BlockSize != 128 || s.Model.Name != enginetest.RecordedModel {
 		t.Errorf("got %+v", s.Spec)
-	}
-}
-
-func TestTheConnectorKeepsItsSpecAndGetsTheLabels(t *testing.T) {
-	fleet, _ := newFleet(t)
-	o := enginetest.NewOptions(t, engine.Prefill, engine.NIXL)
-	o.Recorded = recorded{}
-	enginetest.Start(t, o)
-	agent, name := flagless(fleet, o.Port, []string{"--label", `zone=a "b"`},
-		vllmCommand(t, "", o.Port, `{"kv_connector": "NixlConnector", "kv_connector_module_path": "kvregistry.vllm", "kv_role": "kv_producer"}`))
-	agent.Await(regexp.QuoteMeta(`KVREGISTRY_LABELS={"zone":"a \"b\""}`))
-	agent.Await("KVREGISTRY_ENDPOINT=" + o.URL() + "\n")
-	if s := fleet.Await(name, engine.Incomplete, warnsOf("has not registered")); !s.Provisional || s.Role != engine.Prefill {
-		t.Errorf("got %+v", s)
 	}
 }
 

@@ -57,6 +57,8 @@ func (p *publisher) decideRegistrar() bool {
 		p.config.Log.Info("a plug-in has registered the engine's spec and ranks")
 		d.registrar = byPlugins
 	case time.Since(s.failedAt) < pluginRetry:
+	case !lacksRanks && p.config.hasForeignConnector() && p.incompleteProbes < patientProbes: // It may register later than ours do.
+		p.incompleteProbes++
 	case !lacksRanks:
 		d.registrar = byAgent
 	case p.incompleteProbes < patientProbes:

@@ -28,7 +28,7 @@ type publisher struct {
 	bootID   string
 	// unregisteredProbes counts those that found the engine healthy, and its spec still provisional.
 	unregisteredProbes int
-	// incompleteProbes counts those that found the engine healthy, and ranks of its plug-in missing.
+	// incompleteProbes counts those that found the engine healthy, and all or part of its own registration missing.
 	incompleteProbes int
 	// pluginBootID is the boot that a plug-in registers under. It differs from bootID once the agent has given up on that.
 	pluginBootID string

@@ -11,7 +11,7 @@ import (
 )
 
 // servers returns a Config for each API server that the agent registers. There are several where vLLM
-// gives each DP rank a port: the endpoint's plus its local rank. kvregistry's connector does the same by itself.
+// gives each DP rank a port: the endpoint's plus its local rank.
 func (c *Config) servers() []*Config {
 	ranks := c.engine.Ranks()
 	at, hasEndpoint := c.Spec.EndpointAddress()

@@ -95,7 +95,8 @@ func TestEveryNodeHasAPrivateSocketUntilItsExit(t *testing.T) {
 	for _, tmp := range []string{os.TempDir(), long, filepath.Join(long, "absent")} {
 		env := []string{"TMPDIR=" + tmp, "KVREGISTRY_SERVER=http://" + testkit.FreeAddress(t)}
 		command := stockCommand(t, "KVREGISTRY_PLUGINS=force sglang serve "+model+" --node-rank 1")
-		agent := enginetest.Run(t, env, append([]string{registrytest.Binary(t), "agent", "--name", "p0", "--boot-id", pluginBoots[0], "--"}, command...)...)
+		agentCommand := []string{registrytest.Binary(t), "agent", "--name", "p0", "--boot-id", pluginBoots[0], "--"}
+		agent := enginetest.Run(t, env, append(agentCommand, command...)...)
 		socket := agent.Await(socketLine)
 		info, err := os.Stat(filepath.Dir(socket))
 		testkit.Check(t, err)

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"os"
 	"path/filepath"
@@ -18,7 +19,26 @@ import (
 // fileTimeout bounds the reads of a model's files, which are often on a network. Plug-ins wait 10 s for the digest.
 const fileTimeout = 8 * time.Second
 
-var errHung = errors.New("the file system does not answer")
+// maxFileBytes leaves room for a config.json that lists every quantized module.
+const maxFileBytes = 32 << 20
+
+var (
+	errHung     = errors.New("the file system does not answer")
+	errTooLarge = fmt.Errorf("has over %d MiB", maxFileBytes>>20)
+)
+
+func readSmallFile(path string) ([]byte, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	text, err := io.ReadAll(io.LimitReader(f, maxFileBytes+1))
+	if len(text) > maxFileBytes {
+		return nil, fmt.Errorf("%s %w", path, errTooLarge)
+	}
+	return text, err
+}
 
 // within leaves read behind after the timeout, since nothing interrupts a call into a hung file system.
 func within[T any](timeout time.Duration, read func() (T, error)) (T, error) {
@@ -79,7 +99,7 @@ func quantizationOf(config modelConfig) map[string]any {
 		return inConfig
 	}
 	var modelOpt struct{ Quantization map[string]any }
-	text, _ := os.ReadFile(filepath.Join(filepath.Dir(config.path), "hf_quant_config.json")) // Most checkpoints have none.
+	text, _ := readSmallFile(filepath.Join(filepath.Dir(config.path), "hf_quant_config.json")) // Most checkpoints have none.
 	_ = json.Unmarshal(text, &modelOpt)
 	return modelOpt.Quantization
 }
@@ -113,7 +133,7 @@ func (e *Engine) weightsFolder() string {
 		}
 		return downloaded
 	}
-	if usual != "" { // vLLM resolves the revision in the usual cache, and leaves a ref in the other as it was.
+	if e.kind == (vllm{}) && usual != "" { // It resolves the revision in the usual cache, and leaves a ref in the other as it was.
 		return filepath.Join(repository(e.expand(downloads), model), "snapshots", filepath.Base(usual))
 	}
 	return downloaded
@@ -134,7 +154,8 @@ func (e *Engine) folderOf(model string) string {
 }
 
 func (e *Engine) usesHub(model string) bool {
-	return model != "" && !strings.Contains(model, "://") && !isTrue(e.getenv("VLLM_USE_MODELSCOPE")) && !isTrue(e.getenv("SGLANG_USE_MODELSCOPE"))
+	modelScope := isTrue(e.getenv("VLLM_USE_MODELSCOPE")) || isTrue(e.getenv("SGLANG_USE_MODELSCOPE"))
+	return model != "" && !strings.Contains(model, "://") && !modelScope
 }
 
 // expand reads a cache's path as huggingface_hub does.
@@ -153,7 +174,7 @@ func repository(cache, model string) string {
 func (e *Engine) snapshot(cache, model string) string {
 	root := repository(cache, model)
 	revision := cmp.Or(e.settings.text("revision"), "main")
-	ref, _ := os.ReadFile(filepath.Join(root, "refs", revision)) // A commit has no such file.
+	ref, _ := readSmallFile(filepath.Join(root, "refs", revision)) // A commit has no such file.
 	commit := cmp.Or(strings.TrimSpace(string(ref)), revision)
 	// vLLM does not tell its revision over HTTP.
 	if !e.recognized && e.kind == (vllm{}) {

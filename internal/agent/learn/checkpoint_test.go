@@ -48,8 +48,8 @@ func TestTheCheckpointIsFoundWhereTheEngineLoadsIt(t *testing.T) {
 			t.Errorf("%s: got %q from %q and %v, want it from %q", line, got, got.Source, err, want)
 		}
 	}
-	told := url.Values{"model": {enginetest.RecordedModel}, "revision": {"c1"}, "download_dir": {hub}}
-	for line, want := range map[string]string{"./start": old, "vllm serve " + current: current} {
+	told := url.Values{"model": {enginetest.RecordedModel}, "download_dir": {downloads}}
+	for line, want := range map[string]string{"env HOME=" + home + " ./start": stale, "vllm serve " + current: current} {
 		if got, err := read(t, line).Loading(told.Get).Weights(); err != nil || got.Source != want {
 			t.Errorf("%s with a plug-in: got %q and %v, want %q", line, got.Source, err, want)
 		}

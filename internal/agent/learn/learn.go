@@ -33,17 +33,16 @@ func kinds() []kind { return []kind{sglang{}, vllm{}} }
 // Registrar says who registers an engine's spec.
 type Registrar int
 
-// An engine that is not known to be stock may register itself, and one with kvregistry's connector does.
+// An engine that is not known to be stock may register itself, with the client.
 const (
 	MaybeItself Registrar = iota
 	Agent
-	Itself
 )
 
 // Launch is what must be known before the engine starts.
 type Launch struct {
 	Registrar Registrar
-	// Name is the one in the settings of kvregistry's connector.
+	// Name is the one in the settings of the vLLM plug-in.
 	Name   string
 	APIKey string
 	// NodeRank is above 0 on a node of a multi-node engine that has no API server.
@@ -59,9 +58,10 @@ type Engine struct {
 	recognized bool
 	settings   settings
 	model      modelConfig
-	// transfer is vLLM's connector between engines.
-	transfer transfer
-	getenv   func(string) string
+	// connectors are all of vLLM's, and transfer is the one between engines.
+	connectors []transfer
+	transfer   transfer
+	getenv     func(string) string
 }
 
 // Report is an engine's own account of itself.
@@ -173,7 +173,7 @@ func (e *Engine) Ask(ctx context.Context, at Server) (*Engine, error) {
 func (e *Engine) Describe(given *engine.Spec) Report {
 	r := Report{Facts: Facts{}}
 	if e.kind != nil {
-		e.model.describe(&r)
+		e.model.describe(e.kind, &r)
 		e.kind.describe(e, given, &r)
 	}
 	return r

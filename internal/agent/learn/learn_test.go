@@ -67,7 +67,7 @@ func TestCommandLines(t *testing.T) {
 		kv + `{"kv_connector":"NixlConnector","kv_connector_extra_config":{"enforce_handshake_compat":false}}`: "features.skip_compat_hash=true",
 		kv + `{"kv_connector":"MooncakeConnectorV1","kv_role":"kv_consumer"}`:                                  "role=decode connector=ascend",
 		kv + `{"kv_connector":"MooncakeLayerwiseConnector"}`:                                                   "connector=ascend-layerwise",
-		kv + `{"kv_connector":"LMCacheConnectorV1","kv_role":"kv_both"}`:                                       "connector= role=",
+		kv + `{"kv_connector":"LMCacheConnectorV1","kv_role":"kv_both"}`:                                       "connector=generic role=both",
 		kv + `{"kv_connector":"MultiConnector","kv_role":"kv_both","kv_connector_extra_config":{"connectors":[` +
 			`{"kv_connector":"OffloadingConnector"},{"kv_connector":"FlagCXConnector","kv_role":"kv_producer"}]}}`: "role=prefill connector=flagcx",
 		serve + "--kv_transfer_config.kv_role kv_producer --kv-transfer-config.kv_connector=MooncakeConnector " +
@@ -128,27 +128,6 @@ func TestTheKeyIsFoundWhereTheEngineLooks(t *testing.T) {
 	}
 }
 
-func TestModelConfigs(t *testing.T) {
-	for text, facts := range map[string]string{
-		`{"num_hidden_layers": 61, "num_attention_heads": 128, "kv_lora_rank": 512, "dtype": "bfloat16"}`:  "model.mla=true model.hybrid=false model.kv_heads=128 kv.dtype=bfloat16 parallel.pp_layers=[15,15,15,16]",
-		`{"torch_dtype": "float16", "text_config": {"num_hidden_layers": 8, "num_key_value_heads": 2}}`:    "model.layers=8 model.kv_heads=2 kv.dtype=float16 parallel.pp_layers=",
-		`{"num_hidden_layers": 8, "mamba_d_state": 1, "time_step_limit": [0.0, Infinity]}`:                 "model.hybrid=true",
-		`{"num_hidden_layers": 8, "layer_types": ["linear_attention"], "kv_lora_rank": 1}`:                 "model.hybrid=true features.all_cp_ranks=true",
-		`{"num_hidden_layers": 8, "layer_types": ["sliding_attention"], "torch_dtype": "float32"}`:         "model.hybrid=false kv.dtype= kv.dtype_setting=auto",
-		`{"num_hidden_layers": 8, "dtype": "bfloat16", "quantization_config": {"kv_cache_scheme": "fp8"}}`: "kv.dtype= kv.dtype_setting= kv.model_dtype=bfloat16",
-		`{"num_hidden_layers": 8, "num_kv_heads": 71, "multi_query": true}`:                                "model.kv_heads=",
-		`{"model_type": "of-its-own", "dtype": {"odd": 1}}`:                                                "model.mla= model.hybrid=",
-		`{"num_hidden_layers": 8,`: "model.layers=",
-	} {
-		folder := t.TempDir()
-		testkit.WriteFile(t, folder, "config.json", text)
-		expect(t, read(t, "sglang serve "+folder+" --pp-size 4"), text, facts)
-	}
-	folder := t.TempDir()
-	testkit.WriteFile(t, folder, "config.json", `{"num_hidden_layers": 8}`)
-	expect(t, read(t, "vllm serve "+folder+" --hf-overrides.num_hidden_layers 2"), "an override", "model.layers=2")
-}
-
 func TestEndpoints(t *testing.T) {
 	for line, want := range map[string]string{
 		launch:                "http://127.0.0.1:30000",
@@ -156,7 +135,7 @@ func TestEndpoints(t *testing.T) {
 		serve + "--host a --ssl-certfile c --port=1":             "https://a:1",
 		"env VLLM_HOST_IP=192.0.2.1 " + serve:                    "http://192.0.2.1:8000",
 		"env SGLANG_HOST_IP=2001:db8::1 " + launch + "--host ::": "http://[2001:db8::1]:30000",
-		kv + `{"kv_connector":"NixlConnector","kv_connector_module_path":"kvregistry.vllm",` +
+		kv + `{"kv_connector":"NixlConnector",` +
 			`"kv_connector_extra_config":{"kvregistry":{"endpoint":"http://b:2"}}}`: "http://b:2",
 	} {
 		if got, err := read(t, line).Endpoint(); err != nil || got.String() != want {
@@ -239,13 +218,6 @@ func TestOtherSpellingsContradictNothing(t *testing.T) {
 	given := engine.Spec{Role: engine.Decode, Model: engine.Model{Name: "b"}, KV: engine.KV{DType: "BF16"}, Parallel: engine.Parallel{TP: 2}}
 	got := Contradictions(FactsOf(given, func(string) string { return "a flag" }), learned)
 	if len(got) != 1 || !strings.HasPrefix(got[0], "parallel.tp ") {
-		t.Errorf("got %q", got)
-	}
-}
-
-func TestAMisspelledConnectorIsNamed(t *testing.T) {
-	got := read(t, kv+`{"kv_connector":"nixlconnector","kv_role":"kv_both"}`).Describe(&engine.Spec{}).Warnings
-	if len(got) != 1 || !strings.Contains(got[0], `"nixlconnector"`) {
 		t.Errorf("got %q", got)
 	}
 }

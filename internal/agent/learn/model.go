@@ -3,8 +3,10 @@ package learn
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -20,7 +22,9 @@ type modelConfig struct {
 	path    string
 	// quantized says that the checkpoint may choose the cache's dtype.
 	quantized bool
-	problem   error
+	// nested says that the language model has a part of its own.
+	nested  bool
+	problem error
 }
 
 // notJSON matches the numbers that Python writes and JSON lacks, as in Mamba's time_step_limit.
@@ -42,8 +46,14 @@ func (e *Engine) readModelConfig() modelConfig {
 
 func readConfig(folder string) modelConfig {
 	m := modelConfig{path: filepath.Join(folder, "config.json")}
-	text, err := os.ReadFile(m.path)
-	if folder == "" || err != nil {
+	if folder == "" {
+		return modelConfig{}
+	}
+	text, err := readSmallFile(m.path)
+	if errors.Is(err, errTooLarge) {
+		return modelConfig{path: m.path, problem: err}
+	}
+	if err != nil {
 		return modelConfig{}
 	}
 	if err := json.Unmarshal(notJSON.ReplaceAll(textfile.ToUTF8(text), []byte("${1}null")), &m.members); err != nil {
@@ -56,69 +66,42 @@ func readConfig(folder string) modelConfig {
 
 // flattened lays the language model's part over the rest.
 func (m modelConfig) flattened() modelConfig {
+	outer := m
 	m.members = maps.Clone(m.members)
 	for _, key := range []string{"thinker_config", "text_config", "llm_config", "language_config"} {
-		inner, _ := m.members[key].(map[string]any)
-		maps.Copy(m.members, inner)
+		if inner, ok := m.members[key].(map[string]any); ok {
+			m.nested = true
+			maps.Copy(m.members, inner)
+		}
+	}
+	// Where the two parts disagree, vLLM takes the outer dtype and SGLang the inner.
+	switch inner := m.dtype(); {
+	case outer.dtype() == "":
+	case inner == "":
+		m.members["dtype"] = outer.dtype()
+	case inner != outer.dtype():
+		m.members["dtype"], m.members["torch_dtype"] = nil, nil
 	}
 	return m
 }
 
-// number returns the first of the members that is a number.
-func (m modelConfig) number(keys ...string) int {
-	for _, key := range keys {
-		if n, ok := m.members[key].(float64); ok {
-			return int(n)
-		}
-	}
-	return 0
+func (m modelConfig) dtype() string {
+	saved, _ := m.members["dtype"].(string)
+	older, _ := m.members["torch_dtype"].(string)
+	return cmp.Or(saved, older)
 }
 
-func (m modelConfig) layers() int { return m.number("num_hidden_layers", "n_layer") }
-func (m modelConfig) mla() bool {
-	return m.number("kv_lora_rank") > 0 || m.members["compress_ratios"] != nil
-}
-
-var (
-	hybridMember = regexp.MustCompile(`^(mamba_|ssm_|linear_(attn|conv|num)_|hybrid_override_pattern|full_attention_interval|attn_type_list|conv_L_cache)`)
-	hybridLayer  = regexp.MustCompile(`mamba|linear|conv|recurrent|hybrid`)
-)
-
-func (m modelConfig) hybrid() bool {
-	for key, value := range m.members {
-		if value != nil && hybridMember.MatchString(key) {
-			return true
-		}
-	}
-	layers, _ := json.Marshal([]any{m.members["layer_types"], m.members["layers_block_type"], m.members["block_types"]})
-	return hybridLayer.Match(layers)
-}
-
-func (m modelConfig) describe(r *Report) {
-	if m.problem != nil {
-		r.warn("the model's layers and heads stay unknown, as %v", m.problem)
-	}
-	if m.layers() == 0 { // The file has another form, or leaves the sizes to the model's code.
-		return
-	}
-	f := r.Facts
-	f.Set("model.layers", m.layers(), m.path)
-	f.Set("model.mla", m.mla(), m.path)
-	f.Set("model.hybrid", m.hybrid(), m.path)
-	if m.members["multi_query"] != true { // There the count depends on the architecture.
-		f.Set("model.kv_heads", m.number("n_head_kv", "num_kv_heads", "num_key_value_heads", "multi_query_group_num",
-			"num_attention_groups", "num_attention_heads", "n_head"), m.path)
-	}
-}
-
-// describeWeights has what both engines spell alike.
-func (e *Engine) describeWeights(f Facts) {
+// describeModel has what both engines spell alike.
+func (e *Engine) describeModel(f Facts) {
 	s := e.settings
 	f.take("model.name", s, modelKey)
 	f.take("model.name", s, "served_model_name")
 	f.allow("model.name", s["served_model_name"].values...)
 	if s.text("revision") != "main" { // That is also what no revision means.
 		f.take("model.revision", s, "revision")
+	}
+	if n := s.number(contextKey); n > 0 && n <= math.MaxInt32 { // vLLM's command line may also have 32k, or -1 for what fits.
+		f.Set("model.context_length", n, s.source(contextKey))
 	}
 	f.take("kv.model_path", s, modelKey)
 	f.take("kv.engine_version", s, versionKey)
@@ -128,14 +111,14 @@ func (e *Engine) describeWeights(f Facts) {
 // replaced a cache dtype of "auto" where its checkpoint asks for that.
 func (e *Engine) describeDTypes(f Facts, settled bool) {
 	s, m := e.settings, e.model
-	saved, _ := cmp.Or(m.members["dtype"], m.members["torch_dtype"]).(string)
+	saved := m.dtype()
 	// What an engine makes of float32 depends on the device.
 	if (e.recognized || s.has("dtype")) && saved != "float32" {
 		f.Set("kv.model_dtype", engine.CanonicalDType(saved), m.path)
 	}
 	f.Set("kv.model_dtype", engine.CanonicalDType(s.text("dtype")), s.source("dtype"))
 
-	const key = "kv_cache_dtype"
+	const key = cacheDTypeKey
 	switch setting := cmp.Or(s.text(key), "auto"); {
 	case !e.recognized && !s.has(key):
 	case setting != "auto":

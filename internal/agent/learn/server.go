@@ -1,11 +1,13 @@
 package learn
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
+	"strconv"
 	"strings"
 
 	"github.com/kvregistry/kvregistry/internal/agent/fetch"
@@ -46,6 +48,27 @@ func (s Server) getJSON(ctx context.Context, path string, into any) error {
 		return errOtherKind
 	}
 	return err
+}
+
+const modelsRoute = "/v1/models"
+
+// servedModel is an entry of /v1/models.
+type servedModel struct {
+	ID, Root, Parent string
+	Owner            string `json:"owned_by"`
+	ContextLength    int    `json:"max_model_len"`
+}
+
+// models returns at least one model, and notes the context length that the engine has resolved.
+func (s Server) models(ctx context.Context, into settings) ([]servedModel, error) {
+	var reply struct{ Data []servedModel }
+	if err := s.getJSON(ctx, modelsRoute, &reply); err != nil || len(reply.Data) == 0 {
+		return nil, cmp.Or(err, errOtherKind)
+	}
+	if n := reply.Data[0].ContextLength; n > 0 {
+		into.set(contextKey, modelsRoute, strconv.Itoa(n))
+	}
+	return reply.Data, nil
 }
 
 // optional is for a route that some releases or settings lack.

@@ -13,9 +13,11 @@ import (
 // The settings that every kind of engine has under one key.
 const (
 	// versionKey is set once the engine has answered.
-	versionKey   = "version"
-	modelKey     = "model_path"
-	overridesKey = "json_model_override_args"
+	versionKey    = "version"
+	modelKey      = "model_path"
+	contextKey    = "context_length"
+	cacheDTypeKey = "kv_cache_dtype"
+	overridesKey  = "json_model_override_args"
 )
 
 // byDefault is the source of a value that the command line leaves out.

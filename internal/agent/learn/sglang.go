@@ -29,7 +29,7 @@ func (sglang) grammar() grammar {
 			"--tp-size --tensor-parallel-size", "--pp-size --pipeline-parallel-size", "--dp-size --data-parallel-size",
 			"--attn-dp-size --attention-data-parallel-size", "--attn-cp-size --attention-context-parallel-size",
 			"--dcp-size --decode-context-parallel-size",
-			"--dtype", "--kv-cache-dtype", "--page-size", "--speculative-algorithm",
+			"--context-length", "--dtype", "--kv-cache-dtype", "--page-size", "--speculative-algorithm",
 			"--disaggregation-mode", "--disaggregation-transfer-backend", "--disaggregation-bootstrap-port",
 		},
 		switches: []string{
@@ -86,7 +86,8 @@ func (k sglang) ask(ctx context.Context, at Server, s settings) error {
 	if mode != "" {
 		s.set(modeNowKey, "/model_info", mode)
 	}
-	return err
+	_, modelsErr := at.models(ctx, s)
+	return cmp.Or(err, optional(modelsErr))
 }
 
 // modeNow is empty for an engine that cannot switch its role. /server_info does not follow a switch.
@@ -121,7 +122,7 @@ func (k sglang) describe(e *Engine, _ *engine.Spec, r *Report) {
 	f.Set("connector", engine.SGLang, "the kind of engine")
 	const bootstrap, backend, draft = "disaggregation_bootstrap_port", "disaggregation_transfer_backend", "speculative_algorithm"
 	f.Set("bootstrap.port", cmp.Or(s.number(bootstrap), mirror.DefaultPort), s.source(bootstrap))
-	e.describeWeights(f)
+	e.describeModel(f)
 	e.describeDTypes(f, false)
 	f.Set("kv.block_size", s.number("page_size"), s.source("page_size"))
 	if e.Answered() || s.text(backend) != "mooncake_tcp" { // SGLang renames that one as it starts.
@@ -175,7 +176,6 @@ func (sglang) describeFeatures(e *Engine, f Facts) {
 		f.addFeature(feature, s.on(key), s.source(key))
 	}
 	const allRanks = "SGLANG_DISAGGREGATION_ALL_CP_RANKS_TRANSFER"
-	f.addFeature("all_cp_ranks", e.model.hybrid() && e.model.mla(), e.model.path)
+	f.addFeature("all_cp_ranks", f.Text("model.hybrid") == "true" && f.Text("model.mla") == "true", e.model.path)
 	f.addFeature("all_cp_ranks", isTrue(e.getenv(allRanks)), allRanks)
-	f.addFeature("kv_sharding_any_model", s.atLeast(1, 0, 1), "the engine's version")
 }

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
@@ -19,9 +18,8 @@ import (
 type vllm struct{}
 
 const (
-	vllmPort    = 8000
-	cacheInfo   = "vllm:cache_config_info"
-	modelsRoute = "/v1/models"
+	vllmPort  = 8000
+	cacheInfo = "vllm:cache_config_info"
 )
 
 func (vllm) grammar() grammar {
@@ -35,11 +33,12 @@ func (vllm) grammar() grammar {
 			"dp_start: --data-parallel-start-rank -dpr", "dp_backend: --data-parallel-backend -dpb", "--distributed-executor-backend",
 			"--dtype", "--kv-cache-dtype", "--block-size", "--attention-backend", "--attention-config -ac",
 			"--speculative-config -sc", "--spec-method", "--spec-model", "--kv-transfer-config",
+			contextKey + ": --max-model-len", "--kv-offloading-size",
 		},
 		lists: []string{"--served-model-name", "--api-key"},
 		switches: []string{
 			"--headless", "--grpc", "hybrid_lb: --data-parallel-hybrid-lb -dph", "external_lb: --data-parallel-external-lb -dpe",
-			"multi_port: --data-parallel-multi-port-external-lb -dpm",
+			"multi_port: --data-parallel-multi-port-external-lb -dpm", "--disable-hybrid-kv-cache-manager",
 		},
 	}
 }
@@ -54,6 +53,7 @@ func (k vllm) read(e *Engine, args []string) error {
 		return err
 	}
 	s.setModel(positional)
+	s.expandRecipe()
 	e.settings, e.APIKey = s, cmp.Or(s.text("api_key"), e.getenv("VLLM_API_KEY"))
 	if s.on("headless") {
 		e.NodeRank = s.size("node_rank")
@@ -80,23 +80,18 @@ func (k vllm) ask(ctx context.Context, at Server, s settings) error {
 }
 
 func (vllm) askModel(ctx context.Context, at Server, s settings) error {
-	var reply struct {
-		Data []struct {
-			ID, Root, Parent string
-			Owner            string `json:"owned_by"`
-		}
-	}
-	if err := at.getJSON(ctx, modelsRoute, &reply); err != nil || len(reply.Data) == 0 || reply.Data[0].Owner != "vllm" {
+	models, err := at.models(ctx, s)
+	if err != nil || !slices.Contains([]string{"vllm", "vllm-frontend-rs"}, models[0].Owner) {
 		return cmp.Or(err, errOtherKind)
 	}
 	var names []string
-	for _, m := range reply.Data {
+	for _, m := range models {
 		if m.Parent == "" { // The others are LoRA adapters.
 			names = append(names, m.ID)
 		}
 	}
 	s.set("served_model_name", modelsRoute, names...)
-	if root := reply.Data[0].Root; root != "" {
+	if root := models[0].Root; root != "" {
 		s.set(modelKey, modelsRoute, root)
 	}
 	return nil
@@ -116,7 +111,9 @@ func (vllm) askCache(ctx context.Context, at Server, s settings) error {
 	}
 	parser := expfmt.NewTextParser(model.UTF8Validation)
 	families, err := parser.TextToMetricFamilies(&series)
-	keys := map[string]string{"block_size": "block_size", "cache_dtype": "kv_cache_dtype", "kv_cache_layout": "layout"}
+	keys := map[string]string{
+		"block_size": "block_size", "cache_dtype": cacheDTypeKey, "kv_cache_layout": "layout", slidingWindowKey: slidingWindowKey,
+	}
 	ranks := map[string]bool{}
 	for _, metric := range families[cacheInfo].GetMetric() {
 		for _, label := range metric.GetLabel() {
@@ -136,16 +133,19 @@ func (vllm) askCache(ctx context.Context, at Server, s settings) error {
 
 func (k vllm) describe(e *Engine, given *engine.Spec, r *Report) {
 	s, f := e.settings, r.Facts
-	e.describeWeights(f)
+	e.describeModel(f)
 	e.describeDTypes(f, s.has("dp_served"))
-	if s.has("dp_served") || !e.model.hybrid() { // vLLM enlarges a hybrid's blocks as it starts.
+	if s.has("dp_served") || e.model.members == nil || f.Text("model.hybrid") == "false" { // vLLM enlarges a hybrid's blocks as it starts.
 		f.Set("kv.block_size", s.number("block_size"), s.source("block_size"))
 	}
 	f.take("kv.layout", s, "layout")
+	k.describeSlidingWindow(s, f)
 	if e.recognized {
 		k.describeSizes(e, f)
-		k.describeKernels(e, f)
-		if e.model.mla() && isTrue(e.getenv("VLLM_MLA_DISABLE")) {
+		k.describeBackend(s, f)
+		k.describeDraft(e, f)
+		k.describeHybridManager(e, f)
+		if isTrue(e.getenv("VLLM_MLA_DISABLE")) {
 			f.Set("model.mla", false, "VLLM_MLA_DISABLE")
 		}
 	} else {
@@ -176,31 +176,6 @@ func (vllm) describeSizes(e *Engine, f Facts) {
 	}
 	if s.size("pp") > 1 {
 		f.Set("parallel.pp_layers", numbers(e.getenv("VLLM_PP_LAYER_PARTITION")), "VLLM_PP_LAYER_PARTITION")
-	}
-}
-
-// describeKernels leaves out an attention backend or a speculative method that vLLM is left to choose.
-func (vllm) describeKernels(e *Engine, f Facts) {
-	s := e.settings
-	var attention struct{ Backend string }
-	_ = s.decode("attention_config", &attention) // vLLM refuses a bad one itself.
-	for key, backend := range map[string]string{"attention_config": attention.Backend, "attention_backend": s.text("attention_backend")} {
-		if !strings.EqualFold(backend, "auto") {
-			f.Set("kv.attention_backend", backend, s.source(key))
-		}
-	}
-	var speculation struct{ Method string }
-	_ = s.decode("speculative_config", &speculation)
-	method := cmp.Or(s.text("spec_method"), speculation.Method)
-	source := cmp.Or(s["spec_method"].source, s.source("speculative_config"))
-	switch {
-	case method == "" && !s.has("speculative_config") && !s.has("spec_model"),
-		slices.Contains([]string{"ngram", "ngram_gpu", "suffix", "draft_model"}, method):
-		f.Set("kv.draft", "none", source)
-	case strings.HasSuffix(method, "mtp"): // vLLM renames deepseek_mtp and its like.
-		f.Set("kv.draft", "mtp", source)
-	case slices.Contains([]string{"eagle", "eagle3", "dflash", "dspark"}, method):
-		f.Set("kv.draft", method, source)
 	}
 }
 

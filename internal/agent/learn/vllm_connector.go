@@ -2,22 +2,31 @@ package learn
 
 import (
 	"cmp"
+	"errors"
 	"net"
+	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/agent/mirror"
 )
 
+const transferKey = "kv_transfer_config"
+
+// ErrWithdrawnClass is for a command line with which vLLM would fail to import its connector.
+var ErrWithdrawnClass = errors.New(`the class kvregistry.vllm is withdrawn: remove "kv_connector_module_path" ` +
+	"from --kv-transfer-config, as the plug-in is the same code and the agent turns it on")
+
+// These begin the warnings that hold only if the agent registers the engine.
 const (
-	transferKey     = "kv_transfer_config"
-	sideChannelHost = "VLLM_NIXL_SIDE_CHANNEL_HOST"
-	sideChannelPort = 5600
+	noRanks = "POST /transfers cannot name this producer, as "
+	noRules = "the agent does not know the connector "
 )
 
-// NoRanks begins the warning about a producer whose ranks are needed and cannot be learned.
-const NoRanks = "POST /transfers cannot name this producer, as "
+// IsAboutStock reports whether a warning is void once the engine has registered itself.
+func IsAboutStock(warning string) bool {
+	return strings.HasPrefix(warning, noRanks) || strings.HasPrefix(warning, noRules)
+}
 
 // transfer is vLLM's --kv-transfer-config.
 type transfer struct {
@@ -31,32 +40,70 @@ type transfer struct {
 		Enforce    any        `json:"enforce_handshake_compat"`
 		Bootstrap  string     `json:"bootstrap_server_address"`
 		Connectors []transfer `json:"connectors"`
-		// Ours has the settings of kvregistry's connector, which checks them itself.
+		// Ours has the settings of kvregistry's plug-in, which checks them itself.
 		Ours any `json:"kvregistry"`
 	} `json:"kv_connector_extra_config"`
 }
 
-// connector is empty for one that the registry has no rules for.
+// localConnectors move no KV between engines: they offload it, or make it up for a benchmark. Stores such as
+// LMCache are not among them, since a prefill and a decode engine can meet in one.
+var localConnectors = strings.Fields(`OffloadingConnector SimpleCPUOffloadConnector HiSparseConnector PreemptOffloadConnector
+	DecodeBenchConnector PrefillBenchConnector ExampleHiddenStatesConnector`)
+
+// connector is Generic for one that the registry has no rules for, and empty for one that reaches no other engine.
 func (t *transfer) connector() engine.Connector {
-	if t.Name == "NixlConnector" && t.Extra.Mode == "push" {
+	switch {
+	case t.Name == "" || slices.Contains(localConnectors, t.Name):
+		return ""
+	case t.Name == "NixlConnector" && t.Extra.Mode == "push":
 		return engine.NIXLPush
 	}
-	return map[string]engine.Connector{
+	return cmp.Or(map[string]engine.Connector{
 		"NixlConnector": engine.NIXL, "NixlPullConnector": engine.NIXL, "NixlPushConnector": engine.NIXLPush,
 		"MooncakeConnector": engine.Mooncake, "FlagCXConnector": engine.FlagCX,
 		"MooncakeConnectorV1": engine.Ascend, "MooncakeLayerwiseConnector": engine.AscendLayerwise,
-	}[t.Name]
+		"MooncakePullConnector": engine.MooncakePull, "MooncakeHybridConnector": engine.AscendHybrid,
+	}[t.Name], engine.Generic)
 }
 
-// betweenEngines returns the first connector with rules, looking inside a MultiConnector, or else t.
-func (t transfer) betweenEngines() transfer {
-	for _, inner := range t.Extra.Connectors {
-		if found := inner.betweenEngines(); found.connector() != "" {
-			found.Role, found.EngineID = cmp.Or(found.Role, t.Role), cmp.Or(found.EngineID, t.EngineID)
-			return found
-		}
+// Connector is the engine's, as far as its command line tells. vllm-ascend puts a protocol of its own under the name
+// MooncakePullConnector. CANN's variables show that platform, and so does a vLLM that has no such connector itself.
+func (e *Engine) Connector() engine.Connector {
+	connector := e.transfer.connector()
+	onAscend := e.getenv("ASCEND_HOME_PATH") != "" || e.getenv("ASCEND_TOOLKIT_HOME") != ""
+	if connector == engine.MooncakePull && (onAscend || e.Answered() && !e.settings.atLeast(0, 36)) {
+		return engine.Generic
 	}
-	return t
+	return connector
+}
+
+func (t *transfer) role() engine.Role {
+	return map[string]engine.Role{"kv_producer": engine.Prefill, "kv_consumer": engine.Decode, "kv_both": engine.Both}[t.Role]
+}
+
+// flattened lists the connectors inside a MultiConnector, or else t.
+func (t transfer) flattened() (all []transfer) {
+	for _, inner := range t.Extra.Connectors {
+		inner.Role, inner.EngineID = cmp.Or(inner.Role, t.Role), cmp.Or(inner.EngineID, t.EngineID)
+		all = append(all, inner.flattened()...)
+	}
+	if len(all) == 0 && t.Name != "" {
+		return []transfer{t}
+	}
+	return all
+}
+
+// rank is lowest for the connector that pairs the engine. A store beside it is usually kv_both.
+func (t *transfer) rank() int {
+	switch connector := t.connector(); {
+	case connector == "":
+		return 3
+	case connector != engine.Generic:
+		return 0
+	case t.role() != engine.Both:
+		return 1
+	}
+	return 2
 }
 
 func (e *Engine) readTransfer() error {
@@ -64,52 +111,81 @@ func (e *Engine) readTransfer() error {
 	if err := e.settings.decode(transferKey, &outer); err != nil {
 		return err
 	}
-	t := outer.betweenEngines()
-	e.transfer = t
-	switch {
-	case t.Module == "kvregistry.vllm":
-		e.Registrar = Itself
-		ours, _ := t.Extra.Ours.(map[string]any)
-		e.Name, _ = ours["name"].(string)
-		if endpoint, _ := ours["endpoint"].(string); endpoint != "" {
-			e.settings.set("endpoint", e.settings.source(transferKey), strings.TrimSpace(endpoint))
-		}
-	case t.Name == "" || t.connector() != "":
-		e.Registrar = Agent
+	e.connectors, e.Registrar = outer.flattened(), Agent
+	if len(e.connectors) == 0 {
+		return nil
+	}
+	if slices.ContainsFunc(append(e.connectors, outer), func(t transfer) bool { return t.Module == "kvregistry.vllm" }) {
+		return ErrWithdrawnClass
+	}
+	t := slices.MinFunc(e.connectors, func(a, b transfer) int { return a.rank() - b.rank() })
+	e.transfer, e.Name = t, t.ours("name")
+	if endpoint := t.ours("endpoint"); endpoint != "" {
+		e.settings.set("endpoint", e.settings.source(transferKey), endpoint)
+	}
+	if t.connector() == "" || t.connector() == engine.Generic && t.Module != "" {
+		e.Registrar = MaybeItself
 	}
 	return nil
 }
 
+func (t *transfer) ours(key string) string {
+	settings, _ := t.Extra.Ours.(map[string]any)
+	text, _ := settings[key].(string)
+	return strings.TrimSpace(text)
+}
+
+// describeOurs follows the plug-in's settings, so that an engine has one spec whether or not the plug-in runs.
+func (e *Engine) describeOurs(given *engine.Spec, f Facts) {
+	t, source := &e.transfer, e.settings.source(transferKey)
+	if role, err := engine.ParseRole("role", t.ours("role")); err == nil {
+		f.Set("role", role, source)
+	}
+	f.Set("kv.fabric", cmp.Or(e.getenv("KVREGISTRY_FABRIC"), t.ours("fabric")), "the plug-in's settings")
+	settings, _ := t.Extra.Ours.(map[string]any)
+	labels, _ := settings["labels"].(map[string]any)
+	for key, value := range labels {
+		_, overruled := given.Labels[key]
+		if text, ok := value.(string); ok && !overruled {
+			f["labels."+key] = Fact{Value: text, Source: source}
+		}
+	}
+}
+
 func (e *Engine) describeTransfer(given *engine.Spec, r *Report) {
 	t, s, f, source := &e.transfer, e.settings, r.Facts, e.settings.source(transferKey)
+	switch connector := e.Connector(); {
+	case connector == "" && t.Name != "" && given.Role == "":
+		r.warn("the connector %q moves no KV between engines, so the engine has no role: add one that does, or give --role", t.Name)
+	case connector == engine.Generic && given.Connector != "":
+	case connector == engine.Generic:
+		r.warn(noRules+"%q, so it is served as generic, with few checks: give --connector if it speaks a known protocol", t.Name)
+		fallthrough
+	default:
+		f.Set("connector", connector, source)
+	}
 	if t.connector() != "" {
-		f.Set("connector", t.connector(), source)
-		f.Set("role", map[string]engine.Role{"kv_producer": engine.Prefill, "kv_consumer": engine.Decode, "kv_both": engine.Both}[t.Role], source)
+		f.Set("role", t.role(), source)
+		e.describeOurs(given, f)
 	}
 	if e.recognized && f.Text("role") == "" {
 		r.NoRole = "vLLM runs without a --kv-transfer-config that has a kv_role and a connector between engines"
 	}
-	// A connector from another module may register itself, but none of vLLM's own does.
-	if t.Name != "" && t.Module == "" && t.connector() == "" && given.Role == "" {
-		r.warn("the agent does not know the connector %q: check its spelling, or give --role unless the engine registers itself", t.Name)
+	if s.has("kv_offloading_size") && t.connector() != "" {
+		r.warn("--kv-offloading-size makes vLLM replace %s, so no KV reaches other engines: put both connectors into a MultiConnector", t.Name)
+	}
+	if t.connector() == engine.Mooncake {
+		e.describeTransferMode(f)
 	}
 	if t.Role == "kv_both" {
 		f.allow("role", string(engine.Prefill), string(engine.Decode))
 	}
-	const byVersion = "the engine's version"
-	switch connector := cmp.Or(given.Connector, t.connector()); connector {
+	switch connector := cmp.Or(given.Connector, e.Connector()); connector {
 	case engine.NIXL, engine.NIXLPush:
-		pulls := connector == engine.NIXL
-		f.addFeature("unequal_dcp", pulls && s.atLeast(0, 33), byVersion)
-		f.addFeature("pipeline_pull", pulls && s.atLeast(0, 35), byVersion)
-		f.addFeature("permute_local_kv", pulls && isTrue(Fact{Value: t.Permute}.String()), source)
+		f.addFeature("permute_local_kv", connector == engine.NIXL && isTrue(Fact{Value: t.Permute}.String()), source)
 		f.addFeature("skip_compat_hash", t.Extra.Enforce == false || t.Extra.Enforce == 0.0, source)
-	case engine.Mooncake:
-		f.addFeature("replicated_heads", s.atLeast(0, 33), byVersion)
-		f.addFeature("unequal_pp", s.atLeast(0, 33), byVersion)
+	case engine.Mooncake, engine.MooncakePull:
 		e.describeBootstrap(f)
-	case engine.Ascend:
-		f.addFeature("pcp_replicas", s.atLeast(0, 35), byVersion)
 	}
 	if e.usesNIXL() {
 		e.checkNIXL(given, r)
@@ -127,85 +203,5 @@ func (e *Engine) describeBootstrap(f Facts) {
 		port, _ := strconv.Atoi(digits)
 		f.Set("bootstrap.host", host, e.settings.source(transferKey))
 		f.Set("bootstrap.port", port, e.settings.source(transferKey))
-	}
-}
-
-func (e *Engine) usesNIXL() bool {
-	return e.transfer.connector() == engine.NIXL || e.transfer.connector() == engine.NIXLPush
-}
-
-// sideChannel returns the host on which NIXL's side channel will listen, and whether the agent must set it.
-// vLLM's default is localhost, with which a peer on another machine dials itself.
-func (e *Engine) sideChannel(spec *engine.Spec) (host string, ours bool) {
-	at, _ := spec.EndpointAddress()
-	switch given := e.getenv(sideChannelHost); {
-	case given != "", engine.IsLoopback(at.Host):
-		return cmp.Or(given, "localhost"), false
-	case e.settings.text("dp_backend") == "ray": // Ray would carry one node's address to the others.
-		return "", false
-	case isOwnAddress(at.Host):
-		return at.Host, true
-	}
-	host, _, _ = e.ownAddress("VLLM_HOST_IP")
-	return cmp.Or(host, "localhost"), host != ""
-}
-
-// Env returns the variables that the engine needs in order to be reached by peers of the given spec's endpoint.
-func (e *Engine) Env(spec *engine.Spec) []string {
-	if !e.usesNIXL() {
-		return nil
-	}
-	if host, ours := e.sideChannel(spec); ours {
-		return []string{sideChannelHost + "=" + host}
-	}
-	return nil
-}
-
-func (e *Engine) checkNIXL(given *engine.Spec, r *Report) {
-	at, hasEndpoint := given.EndpointAddress()
-	if host, _ := e.sideChannel(given); engine.IsLoopback(host) && hasEndpoint && !engine.IsLoopback(at.Host) {
-		r.warn("NIXL's side channel is on %s, so a peer on another machine would dial itself: set %s to this machine's address", host, sideChannelHost)
-	}
-	if e.transfer.Role == "kv_both" && max(e.settings.size("pp"), e.settings.size("pcp")) > 1 {
-		r.warn("vLLM refuses kv_both with pipeline or prefill context parallelism: set kv_role to kv_producer")
-	}
-}
-
-// describeWorkers lists a producer's ranks for the connectors whose requests must name them.
-// It never asks NIXL's side channel, whose listener ends on a request that it does not expect.
-func (e *Engine) describeWorkers(given *engine.Spec, r *Report) {
-	t, s := &e.transfer, e.settings
-	pushes := t.connector() == engine.NIXLPush
-	if !pushes && t.connector() != engine.FlagCX {
-		return
-	}
-	at, _ := given.EndpointAddress()
-	host, variable, base := at.Host, "FLAGCX_BOOTSTRAP_PORT", mirror.DefaultPort
-	if pushes {
-		host, _ = e.sideChannel(given)
-		variable, base = "VLLM_NIXL_SIDE_CHANNEL_PORT", sideChannelPort
-	}
-	port, _ := strconv.Atoi(e.getenv(variable))
-	sizes := engine.Parallel{DP: s.size("dp"), PP: s.size("pp"), TP: s.size("tp")}.WithDefaults()
-	spread := s.size("nnodes") > 1 || s.has("dp_local") || s.has("dp_rank") || s.text("dp_backend") == "ray" || s.text("distributed_executor_backend") == "ray"
-	switch most := (engine.Limits{}).WithDefaults().Workers; {
-	case pushes && t.EngineID == "":
-		r.warn(NoRanks + "vLLM keeps a random engine id to itself: put an engine_id that is new at each start into --kv-transfer-config")
-		return
-	case spread || host == "" || max(sizes.DP, sizes.PP, sizes.TP) > most || sizes.Size() > most:
-		r.warn(NoRanks + "the command line does not say where its ranks are: list the workers in a file")
-		return
-	}
-	for i := range sizes.Size() {
-		w := engine.Worker{Rank: sizes.RankAt(i), Host: host}
-		offset := w.Rank.DP*sizes.TP + w.Rank.TP
-		if pushes {
-			offset, w.EngineID = w.Rank.DP, t.EngineID
-		}
-		if pushes && sizes.DP > 1 {
-			w.EngineID += "_dp" + strconv.Itoa(w.Rank.DP)
-		}
-		w.Ports = map[string]int{"side_channel": cmp.Or(port, base) + offset}
-		r.Workers = append(r.Workers, w)
 	}
 }

@@ -42,10 +42,10 @@ func ParseKind(s string) (Kind, error) {
 
 // KindOf returns the kind of server that a connector's producers run, or "" if they run none.
 func KindOf(c engine.Connector) Kind {
-	return map[engine.Connector]Kind{engine.SGLang: SGLang, engine.Mooncake: Mooncake}[c]
+	return map[engine.Connector]Kind{engine.SGLang: SGLang, engine.Mooncake: Mooncake, engine.MooncakePull: Mooncake}[c]
 }
 
-// Connector is the connector of the engines that run this kind of server.
+// Connector is the usual connector of the engines that run this kind of server.
 func (k Kind) Connector() engine.Connector {
 	if k == Mooncake {
 		return engine.Mooncake

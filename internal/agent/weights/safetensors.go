@@ -153,7 +153,8 @@ func (d *folder) readHeader(file string) (h header, err error) {
 	for name, entry := range entries {
 		var t tensor
 		err := json.Unmarshal(entry, &t)
-		if begin, end := t.Offsets[0], t.Offsets[1]; err != nil || !dtypeName.MatchString(t.DType) || begin < 0 || end < begin || end > size-data {
+		begin, end := t.Offsets[0], t.Offsets[1]
+		if err != nil || !dtypeName.MatchString(t.DType) || begin < 0 || end < begin || end > size-data {
 			return nil, fmt.Errorf("%s is cut short, or its header is corrupt at %.200q", f.Name(), name)
 		}
 		t.Offsets[0] += data

@@ -61,7 +61,7 @@ func TestTheDigestIsStable(t *testing.T) {
 
 func TestCopiesOfTheSameWeightsHaveOneDigest(t *testing.T) {
 	want := read(t, weights.Checkpoint{Layers: depth}, 1, base()).String()
-	backwards := base()
+	backwards, withDraft := base(), layers("model.layers", 0, depth+1, llama...)
 	slices.Reverse(backwards)
 	for how, c := range map[string]struct {
 		layers, files int
@@ -71,8 +71,8 @@ func TestCopiesOfTheSameWeightsHaveOneDigest(t *testing.T) {
 		"in another order":       {depth, 2, backwards},
 		"without config.json":    {0, 1, base()},
 		"under another prefix":   {depth, 1, layers("language_model.model.layers", 0, depth, llama...)},
-		"with a draft layer":     {depth, 3, layers("model.layers", 0, depth+1, llama...)},
-		"with DeepSeek's draft":  {0, 3, append(layers("model.layers", 0, depth+1, llama...), layers("model.layers", depth, depth+1, "eh_proj.weight")...)},
+		"with a draft layer":     {depth, 3, withDraft},
+		"with DeepSeek's draft":  {0, 3, append(withDraft, layers("model.layers", depth, depth+1, "eh_proj.weight")...)},
 		"with Qwen's draft":      {depth, 1, append(base(), layers("mtp.layers", 0, 1, llama...)...)},
 		"with a vision tower":    {0, 1, append(base(), layers("vision_tower.encoder.layers", 0, 2*depth, llama...)...)},
 		"with an unknown tower":  {depth, 1, append(base(), layers("eyes.blocks", 0, 2*depth, llama...)...)},
@@ -100,7 +100,8 @@ func TestAFineTuneOfOneProjectionHasAnotherDigest(t *testing.T) {
 		differs(append(base(), layers("model.layers", 0, depth, kind)...), kind, 0, 1)
 	}
 	// Only layer 1 has attention, which is neither the first, the middle nor the last.
-	differs(append(layers("backbone.layers", 0, depth, "mixer.in_proj.weight"), layers("backbone.layers", 1, 2, "mixer.k_proj.weight")...), "k_proj", 0, 1)
+	mamba := layers("backbone.layers", 0, depth, "mixer.in_proj.weight")
+	differs(append(mamba, layers("backbone.layers", 1, 2, "mixer.k_proj.weight")...), "k_proj", 0, 1)
 	differs(append(base(), layers("visual.blocks", 0, 2*depth, llama...)...), "model.layers", 0, 1)
 	for _, kind := range []string{"attn.c_attn.weight", "self_attn.qkv_proj.weight", "self_attention.query_key_value.weight"} {
 		for _, queriesPerKey := range []float64{1, 4, 8, 71} {

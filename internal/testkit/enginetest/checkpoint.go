@@ -61,7 +61,8 @@ func WriteSafetensors(t testing.TB, path string, tensors []Tensor) {
 	t.Helper()
 	entries, end := object{"__metadata__": object{"format": "pt"}}, int64(0)
 	for _, tensor := range tensors {
-		entries[tensor.Name] = object{"dtype": tensor.DType, "shape": []int64{tensor.Bytes / 2}, "data_offsets": []int64{end, end + tensor.Bytes}}
+		offsets := []int64{end, end + tensor.Bytes}
+		entries[tensor.Name] = object{"dtype": tensor.DType, "shape": []int64{tensor.Bytes / 2}, "data_offsets": offsets}
 		end += tensor.Bytes
 	}
 	header, err := json.Marshal(entries)

@@ -46,8 +46,10 @@ type Options struct {
 	// APIKey, if set, is needed for the routes under /v1, as in vLLM, and for SGLang's recorded ones.
 	APIKey string
 	// Recorded, if not nil, makes the stand-in describe itself with a real engine's replies. Its
-	// members replace those of the same name in SGLang's replies, or in the labels of vLLM's cache metric.
+	// members replace those of the same name in the replies, the served model, and the labels of vLLM's cache metric.
 	Recorded map[string]any
+	// Rust takes the recorded replies from vLLM's Rust frontend.
+	Rust bool
 	// HealthTime is how long /health takes.
 	HealthTime time.Duration
 }
@@ -63,6 +65,9 @@ type Engine struct {
 	Options
 	// Unhealthy makes /health answer 503.
 	Unhealthy atomic.Bool
+
+	// Running is the count of requests in vLLM's recorded metrics.
+	Running atomic.Int64
 
 	switched atomic.Value
 	id       string

@@ -48,6 +48,10 @@ func (e *Engine) SwitchRole(role engine.Role) { e.switched.Store(role) }
 // recorded returns a recorded object, with this stand-in's values in place of the real engine's.
 func (e *Engine) recorded(name string) (members object) {
 	_ = json.Unmarshal(recording(name), &members)
+	return e.overlay(members)
+}
+
+func (e *Engine) overlay(members object) object {
 	own := object{"disaggregation_mode": e.Role, "port": e.Port, "dp_size": e.DP, "disaggregation_bootstrap_port": e.BootstrapPort}
 	for _, values := range []object{own, e.Recorded} {
 		for key, value := range values {
@@ -77,16 +81,32 @@ func (e *Engine) withRecorded(rest http.Handler) http.Handler {
 			}
 			return info
 		})
+		reply(mux, "GET /v1/models", func(*http.Request) any {
+			return object{"object": "list", "data": []object{e.overlay(object{"id": RecordedModel, "owned_by": "sglang", "max_model_len": 8192})}}
+		})
 		return mux
 	}
-	reply(mux, "GET /version", func(*http.Request) any { return e.recorded("vllm-version.json") })
-	reply(mux, "GET /v1/models", func(*http.Request) any { return e.recorded("vllm-models.json") })
+	frontend := "vllm-"
+	if e.Rust {
+		frontend = "vllm-rs-"
+	}
+	reply(mux, "GET /version", func(*http.Request) any { return e.recorded(frontend + "version.json") })
+	reply(mux, "GET /v1/models", func(*http.Request) any { return e.recordedModels(frontend + "models.json") })
+	reply(mux, "GET /load", func(*http.Request) any { return object{"server_load": 0} })
 	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, _ *http.Request) {
-		metrics := recording("vllm-metrics.txt")
+		metrics := running.ReplaceAll(recording(frontend+"metrics.txt"), fmt.Appendf(nil, "$1 %d", e.Running.Load()))
 		for label, value := range e.Recorded {
 			metrics = regexp.MustCompile(`\b`+label+`="[^"]*"`).ReplaceAll(metrics, fmt.Appendf(nil, `%s="%v"`, label, value))
 		}
 		_, _ = w.Write(metrics)
 	})
 	return mux
+}
+
+var running = regexp.MustCompile(`(vllm:num_requests_running\{.*\}) \S+`)
+
+func (e *Engine) recordedModels(name string) object {
+	models := e.recorded(name)
+	e.overlay(models["data"].([]any)[0].(object))
+	return models
 }
