@@ -64,11 +64,10 @@ function actions(view, engine) {
 
 function facts(view, engine) {
   const given = (object) => Object.entries(object ?? {}).filter(([, value]) => value !== undefined).map(([key, value]) => h("code.chip", `${key}=${value}`));
-  const { layers, kv_heads, mla, hybrid } = engine.model;
   const ids = [...new Set(engine.replicas.map((replica) => replica.engine_id).filter(Boolean))];
   const rows = {
     Role: engine.role ? `${engine.role}, by ${engine.connector}` : "not known yet",
-    Model: [modelName(engine.model), " ", given({ layers, kv_heads, mla, hybrid })],
+    Model: [modelName(engine.model), " ", given({ ...engine.model, name: undefined, revision: undefined })],
     Layout: layout(engine.parallel) + (engine.parallel.dp_offset ? `, from DP rank ${engine.parallel.dp_offset}` : ""),
     KV: given(engine.kv),
     Features: engine.features?.join(", "),

@@ -8,7 +8,7 @@ const texts = new WeakMap();
 function textOf(engine) {
   if (!texts.has(engine)) {
     const parts = [
-      engine.name, engine.boot_id, engine.endpoint, engine.bootstrap?.host, modelName(engine.model), ...engine.hosts,
+      engine.name, engine.boot_id, engine.endpoint, engine.bootstrap?.host, modelName(engine.model), engine.model.weights, ...engine.hosts,
       ...engine.replicas.map((replica) => replica.engine_id),
       ...Object.entries(engine.labels ?? {}).map(([key, value]) => `${key}=${value}`),
     ];

@@ -76,12 +76,16 @@ func (p *Printer) Engine(s *engine.Summary) {
 	p.field("Connector", joinNonEmpty(string(s.Connector), strings.Join(s.Features, ", ")))
 	p.field("Model", joinNonEmpty(cmp.Or(modelName(s.Model), "not known yet"), either(s.Model.Layers > 0, count(s.Model.Layers, "layer"), ""),
 		either(s.Model.KVHeads > 0, count(s.Model.KVHeads, "KV head"), ""),
-		either(s.Model.MLA != nil && *s.Model.MLA, "MLA", ""), either(s.Model.Hybrid != nil && *s.Model.Hybrid, "hybrid", "")))
+		either(s.Model.MLA != nil && *s.Model.MLA, "MLA", ""), either(s.Model.Hybrid != nil && *s.Model.Hybrid, "hybrid", ""),
+		unlessZero("context length %d", s.Model.ContextLength)))
+	p.field("Weights", s.Model.Weights)
 	p.field("KV", joinNonEmpty(s.KV.DType, unlessZero("block size %d", s.KV.BlockSize), s.KV.Layout, unlessZero("hash %s", s.KV.Hash),
 		unlessZero("fabric %s", s.KV.Fabric)))
 	p.field("Settings", joinNonEmpty(unlessZero("version %s", s.KV.EngineVersion), unlessZero("path %s", s.KV.ModelPath),
 		unlessZero("model dtype %s", s.KV.ModelDType), unlessZero("KV dtype setting %s", s.KV.DTypeSetting),
-		unlessZero("attention %s", s.KV.AttentionBackend), unlessZero("transfer by %s", s.KV.TransferBackend), unlessZero("draft %s", s.KV.Draft)))
+		unlessZero("attention %s", s.KV.AttentionBackend), unlessZero("transfer by %s", s.KV.TransferBackend),
+		unlessZero("transfer mode %s", s.KV.TransferMode), unlessZero("draft %s", s.KV.Draft), unlessZero("draft model %s", s.KV.DraftModel),
+		unlessZero("sliding window dtype %s", s.KV.SlidingWindowDType), unlessZero("hybrid manager %s", onOrOff(s.KV.HybridManager))))
 	p.field("Layout", joinNonEmpty(knownLayout(s), unlessZero("DP offset %d", s.Parallel.DPOffset), either(s.Workerless, "workerless", "")))
 	p.field("Endpoint", joinNonEmpty(s.Endpoint, unlessZero("held by %s", s.EndpointHolder)))
 	if b := s.Bootstrap; b != nil {

@@ -84,6 +84,14 @@ func keyValues[V any](m map[string]V) string {
 // modelName names a model with its revision.
 func modelName(m engine.Model) string { return m.Name + unlessZero("@%s", m.Revision) }
 
+// onOrOff gives "" for a setting that is not given.
+func onOrOff(setting *bool) string {
+	if setting == nil {
+		return ""
+	}
+	return either(*setting, "on", "off")
+}
+
 func layout(p engine.Parallel) string {
 	return strings.Join(usedAxes(p, "%s%d", p.DP, p.PP, p.TP, p.PCP, p.DCP), "x")
 }

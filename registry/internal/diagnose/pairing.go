@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 	"github.com/kvregistry/kvregistry/plan"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
@@ -25,10 +26,20 @@ func ofPairing(engines []*engine.Summary, boots map[string]*view.Boot) (findings
 			stalled[s.Model.Name] = append(stalled[s.Model.Name], boots[s.Name])
 		}
 	}
+	misnamed := fleet.FindMisnamed(engines)
 	for model, members := range stalled {
-		if wanted(members) {
-			findings = append(findings, ofStalledModel(model, members))
+		if !wanted(members) {
+			continue
 		}
+		f := ofStalledModel(model, members)
+		if m, ok := misnamed[model]; ok {
+			f.Detail, f.Advice = f.Detail+". "+m.String(), fleet.ServedNameAdvice
+			f.Producer, f.Consumer = m.Engine.Name, m.Other.Name
+			if m.Other.Role.Produces() {
+				f.Producer, f.Consumer = f.Consumer, f.Producer
+			}
+		}
+		findings = append(findings, f)
 	}
 	return append(findings, ofUnpaired(pools.Unpaired)...)
 }
