@@ -20,7 +20,12 @@ func (s *Server) plan(c *call) error {
 		}
 	}
 	producer, consumer := pair[0].Summary(), pair[1].Summary()
-	return s.build(c, plan.MostLinks(&producer.Spec, &consumer.Spec)*itemBytes, func() any { return plan.Between(producer, consumer) })
+	return s.build(c, plan.MostLinks(&producer.Spec, &consumer.Spec)*itemBytes, func() any {
+		return struct {
+			plan.Plan
+			Fields []fleet.FieldValues `json:"fields"`
+		}{plan.Between(producer, consumer), fleet.Compare(&producer.Spec, &consumer.Spec)}
+	})
 }
 
 func (s *Server) pools(c *call) error {

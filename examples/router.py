@@ -47,19 +47,24 @@ def model_names(engine: kvregistry.Summary) -> list[str]:
 
 
 def pick(table: kvregistry.Table, model: object, callback_url: str) -> kvregistry.Transfer:
-    """Picks a compatible pair at random. A real router would weigh load and cached prefixes here."""
+    """Picks a pair of one pool at random. A real router would weigh load and cached prefixes here."""
     producers, consumers = (
         [e for e in table.ready(role) if e.endpoint and (model is None or model in model_names(e))]
         for role in ("prefill", "decode")
     )
     why = f"{len(producers)} prefill and {len(consumers)} decode engines are ready"
+    pool_of = {name: pool.id for pool in table.pools().pools for name in (*pool.prefill, *pool.decode)}
     for consumer in random.sample(consumers, len(consumers)):
         for producer in random.sample(producers, len(producers)):
-            if producer.name != consumer.name:
-                try:
-                    return kvregistry.transfer(producer, consumer, callback_url=callback_url)
-                except (kvregistry.Incompatible, kvregistry.Invalid) as error:
-                    why = error.detail
+            if producer.name == consumer.name:
+                continue
+            try:
+                transfer = kvregistry.transfer(producer, consumer, callback_url=callback_url)
+            except (kvregistry.Incompatible, kvregistry.Invalid) as error:
+                why = error.detail
+                continue
+            if pool_of.get(producer.name) == pool_of.get(consumer.name):
+                return transfer
     if not table.synced:
         why = f"the registry has not answered yet ({table.error})"
     raise Refusal(503, f"no pair of engines serves the model {model!r}: {why}")

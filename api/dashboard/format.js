@@ -10,6 +10,7 @@ export const number = new Intl.NumberFormat("en").format;
 export const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const UNKNOWN_MODEL = "Model not known yet";
 export const modelName = (model) => (model.name || UNKNOWN_MODEL) + (model.revision ? `@${model.revision}` : "");
+export const shortWeights = (weights) => weights.split(":").at(-1).slice(0, 12);
 export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}${text.endsWith(".") ? "" : "."}`;
 
 export function duration(ms) {

@@ -1,4 +1,4 @@
-// Only engines of one model and revision can pair, so those are the fleet's groups.
+// The fleet is listed by model, revision and weights. The registry's pools say which engines serve together.
 
 import { endedForGood } from "./fleet.js";
 import { byText } from "./format.js";
@@ -7,7 +7,7 @@ export const SIDES = ["prefill", "decode"];
 const ROLE_ORDER = ["prefill", "both", "decode"];
 
 export const servesAs = (engine, side) => engine.role === side || engine.role === "both";
-export const groupKey = (engine) => JSON.stringify([engine.model.name, engine.model.revision ?? ""]);
+export const groupKey = (engine) => JSON.stringify([engine.model.name, engine.model.revision ?? "", engine.model.weights ?? ""]);
 
 /** Whether somebody meant the engine to be down. */
 export const wasShutDown = (engine) => endedForGood(engine) && engine.reason !== "crashed";

@@ -9,31 +9,11 @@ import { engineAnchor, notice, panelHead, placeholder, section, stateBadge, unkn
 import { pairLink } from "./route.js";
 import { layout, modelName, stateReason } from "./format.js";
 
-// The last column says whether two values are meant to be equal.
-const FIELDS = [
-  ["role", (e) => e.role, false],
-  ["layout", (e) => layout(e.parallel), false],
-  ["connector", (e) => e.connector, true],
-  ["model", (e) => e.model.name, true],
-  ["revision", (e) => e.model.revision, true],
-  ["layers", (e) => e.model.layers, true],
-  ["KV heads", (e) => e.model.kv_heads, true],
-  ["MLA", (e) => e.model.mla, true],
-  ["hybrid", (e) => e.model.hybrid, true],
-  ["KV dtype", (e) => e.kv?.dtype, true],
-  ["block size", (e) => e.kv?.block_size, true],
-  ["KV layout", (e) => e.kv?.layout, true],
-  ["KV hash", (e) => e.kv?.hash, true],
-  ["KV fabric", (e) => e.kv?.fabric, true],
-  ["KV dtype setting", (e) => e.kv?.dtype_setting, true],
-  ["transfer backend", (e) => e.kv?.transfer_backend, true],
-  ["engine version", (e) => e.kv?.engine_version, true],
-  ["model path", (e) => e.kv?.model_path, true],
-  ["model dtype", (e) => e.kv?.model_dtype, true],
-  ["attention backend", (e) => e.kv?.attention_backend, true],
-  ["draft", (e) => e.kv?.draft, true],
-  ["features", (e) => e.features?.join(", "), true],
-];
+const VERDICTS = {
+  pairs: ["good", "Their specs can pair."],
+  doubtful: ["warn", "They may pair.", " A doubt refuses no request."],
+  fails: ["bad", "They cannot pair."],
+};
 
 export function pairPanel(view) {
   const { route } = view;
@@ -47,7 +27,7 @@ export function pairPanel(view) {
   ];
   if (!producer || !consumer) return [head, unknownEngine(view, producer ? route.consumer : route.producer)];
   const reply = view.session.plan(producer, consumer);
-  return [head, h("div", reply.value ? planResult(view, reply.value, producer, consumer) : placeholder(reply)), section("Specs", comparison(view, producer, consumer))];
+  return [head, h("div", reply.value ? planResult(view, reply.value, producer, consumer) : placeholder(reply)), section("Specs", comparison(view, reply.value?.fields ?? [], producer, consumer))];
 }
 
 function planResult(view, plan, producer, consumer) {
@@ -58,16 +38,26 @@ function planResult(view, plan, producer, consumer) {
     unroutable,
     findingList(view, "conflicts", findingsOf(view, producer, consumer).filter(({ code }) => code === "conflict")),
   ];
-  if (plan.compatible) return [notice("good", h("b", "Their specs can pair.")), caveats, section("Links", linkDrawing(view, plan, producer, consumer))];
-  const reasons = plan.reasons.map(({ code, detail }) => h("li.bad", h("code", code), h("div", detail)));
-  return [notice("bad", h("b", "They cannot pair.")), caveats, section("Reasons", h("ul.findings", reasons))];
+  const [tone, title, note] = VERDICTS[plan.verdict];
+  const list = (heading, tone, found) => found.length > 0 &&
+    section(heading, h("ul.findings", found.map(({ code, detail }) => h("li", { class: tone }, h("code", code), h("div", detail)))));
+  return [
+    notice(tone, h("b", title), note),
+    caveats,
+    plan.verdict === "fails" && list("Reasons", "bad", plan.reasons),
+    list("Doubts", "warn", plan.doubts),
+    plan.compatible && section("Links", linkDrawing(view, plan, producer, consumer)),
+  ];
 }
 
-function comparison(view, ...engines) {
-  const rows = FIELDS.map(([name, read, shared]) => {
-    const [a, b] = engines.map(read);
-    return (a ?? b) !== undefined && h("tr", { class: shared && a !== b && "differs" }, h("th", { scope: "row" }, name), [a, b].map((value) => h("td", String(value ?? "—"))));
-  });
+function comparison(view, fields, ...engines) {
+  const row = (name, values, differs) => h("tr", { class: differs && "differs" }, h("th", { scope: "row" }, name), values.map((value) => h("td", value || "—")));
+  // The layout has the parallel sizes, in which the two sides may well differ.
+  const rows = [
+    row("layout", engines.map((engine) => layout(engine.parallel))),
+    fields.filter(({ field }) => !/^parallel\.\w*p$/.test(field))
+      .map(({ field, producer, consumer }) => row(field, [producer, consumer], field !== "role" && producer !== consumer)),
+  ];
   return h("table.facts.specs",
     h("thead", h("tr", h("td"), engines.map((engine) => h("th", engineAnchor(view, engine))))),
     h("tbody", h("tr", h("th", { scope: "row" }, "state"), engines.map((engine) => h("td", stateBadge(engine)))), rows));

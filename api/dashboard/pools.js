@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { folded, placeholder } from "./components.js";
-import { modelName, number } from "./format.js";
+import { modelName, number, shortWeights } from "./format.js";
 import { link } from "./route.js";
 
 const SHOWN = 8;
@@ -12,16 +12,20 @@ export function poolList(view) {
   if (!reply.value) return placeholder(reply);
   const [shown, more] = folded(view, "pools", reply.value.pools, SHOWN);
   if (shown.length === 0) return h("p.quiet", "No ready engines form a pool.");
-  const rows = shown.map(({ id, model, revision, prefill, decode }) => {
+  const rows = shown.map(({ id, model, revision, weights, prefill, decode }) => {
     const name = modelName({ name: model, revision });
-    return h("tr", { key: id }, h("td", h("a", { href: link(view.route, { q: name, state: "" }) }, name), " ", h("code.quiet", id)), h("td", number(prefill.length)), h("td", number(decode.length)));
+    return h("tr", { key: id },
+      h("td", h("a", { href: link(view.route, { q: name, state: "" }) }, name), " ", h("code.quiet", id), weights && h("div.quiet", `weights ${shortWeights(weights)}`)),
+      h("td", number(prefill.length)), h("td", number(decode.length)));
   });
   return [h("table.facts.pools", h("thead", h("tr", ["pool", "prefill", "decode"].map((name) => h("th", name)))), h("tbody", rows)), more];
 }
 
-const releaseOf = ({ model, kv }) => [model.revision, kv?.engine_version && `version ${kv.engine_version}`].filter(Boolean).join(", ") || "no revision";
+// A revision names the weights, where there is one.
+const checkpointOf = ({ revision, weights }) => (weights && (!revision || revision === "main") ? `weights ${shortWeights(weights)}` : revision);
+const releaseOf = ({ model, kv }) => [checkpointOf(model), kv?.engine_version && `version ${kv.engine_version}`].filter(Boolean).join(", ") || "no revision";
 
-/** A model is being rolled out while its live engines differ in revision or engine version. It goes to the one that came last. */
+/** A model is being rolled out while its live engines differ in revision, weights or engine version. It goes to the one that came last. */
 export function rollouts(view) {
   const live = view.groups.flatMap((group) => group.engines).filter((engine) => engine.state !== "down" && !engine.provisional);
   return [...Map.groupBy(live, (engine) => engine.model.name)].flatMap(([model, engines]) => {

@@ -6,7 +6,7 @@ import { foldButton, inlineList, stateBadge, unconfirmedNote } from "./component
 import { engineLink, link } from "./route.js";
 import { matcher, resolved } from "./search.js";
 import { token } from "./token.js";
-import { UNKNOWN_MODEL, age, layout, number, shortID, shortList, stateReason } from "./format.js";
+import { UNKNOWN_MODEL, age, layout, number, shortID, shortList, shortWeights, stateReason } from "./format.js";
 
 const STATES = ["ready", "incomplete", "unready", "draining", "down"];
 const COLUMNS = ["engine", "state", "role", "layout", "hosts", "age", "note"];
@@ -59,9 +59,10 @@ function groupHead(view, { model, engines, gone }) {
   };
   const findings = view.findings.byModel.get(model.name) ?? [];
   const stalled = findings.some(({ code }) => code === "model_cannot_serve") && !(gone && engines.every(wasShutDown));
-  const unpaired = findings.filter(({ code, revision }) => code === "unpaired" && revision === model.revision).flatMap((finding) => finding.engines);
+  const names = new Set(engines.map(({ name }) => name));
+  const unpaired = findings.filter(({ code }) => code === "unpaired").flatMap((finding) => finding.engines).filter((name) => names.has(name));
   return [
-    h("h2", model.name || UNKNOWN_MODEL, model.revision && [" ", h("code", model.revision)]),
+    h("h2", model.name || UNKNOWN_MODEL, model.revision && [" ", h("code", model.revision)], model.weights && [" ", h("code", `weights ${shortWeights(model.weights)}`)]),
     stalled ? h("span.lack", "cannot serve") : unpaired.length > 0 && h("span.lack", `${number(unpaired.length)} in no pool`),
     h("span.sides", SIDES.map(side), " ready"),
   ];

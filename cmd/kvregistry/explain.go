@@ -15,7 +15,9 @@ func explainCommand() *cobra.Command {
 		Long: `Say why two engines can or cannot pair. Give each as a name, an engine id, a boot id, or a
 host:port or URL out of a log line.
 
-The exit status is 0 if they can pair, 1 if they cannot, and 2 if there is no answer.`,
+"may pair" means that nothing is known to fail but there are doubts, which never refuse a pair.
+
+The exit status is 0 if they can or may pair, 1 if they cannot, and 2 if there is no answer.`,
 		Example: `  kvregistry explain prefill-0 decode-0
   kvregistry explain tcp://192.0.2.10:5600 decode-0
   kvregistry explain prefill-0-7b0c6a1e 192.0.2.20:8000 -o json`,

@@ -17,8 +17,8 @@ func poolsCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "pools",
 		Short: "Show which ready engines can serve together",
-		Long: `Divide the ready engines into pools, in each of which every prefill engine pairs with
-every decode engine. Engines that no pool can take are listed with the reason.`,
+		Long: `Divide the ready engines into pools, in each of which no prefill engine fails with
+any decode engine. Engines that no pool can take are listed with the reason.`,
 		Example: `  kvregistry pools
   kvregistry pools --model qwen3-8b -o json`,
 		Args: arguments(0, 0),

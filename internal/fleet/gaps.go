@@ -46,9 +46,10 @@ func Gaps(engines []*engine.Summary, leaving []string) (gaps []Gap) {
 	}
 	before, after := pooledSides(engines), pooledSides(staying)
 	for side, names := range losing {
-		stays := func(name string) bool { return !leaves(name) }
-		losesPool := len(after[side]) == 0 && slices.ContainsFunc(before[side], func(pooled []string) bool { return !slices.ContainsFunc(pooled, stays) })
-		if !keeping[side] || losesPool {
+		// Engines of the side may share a pool with others that give no revision, or the reverse.
+		outlasts := func(pooled []string) bool { return slices.ContainsFunc(pooled, func(name string) bool { return !leaves(name) }) }
+		losesPool := len(after[side]) == 0 && slices.ContainsFunc(before[side], func(pooled []string) bool { return !outlasts(pooled) })
+		if losesPool || !keeping[side] && len(before[side]) == 0 {
 			gaps = append(gaps, Gap{side, names, keeping[side]})
 		}
 	}
@@ -58,12 +59,22 @@ func Gaps(engines []*engine.Summary, leaving []string) (gaps []Gap) {
 	return gaps
 }
 
-// pooledSides returns, for each side, its engines in each pool.
+// pooledSides returns, for each side, the engines of its role in each pool that it has a part in.
 func pooledSides(engines []*engine.Summary) map[Side][][]string {
+	revisions := make(map[string]string, len(engines))
+	for _, s := range engines {
+		revisions[s.Name] = s.Model.Revision
+	}
 	sides := map[Side][][]string{}
 	for _, pool := range plan.NewPools(engines).Pools {
-		prefill, decode := Side{pool.Model, pool.Revision, engine.Prefill}, Side{pool.Model, pool.Revision, engine.Decode}
-		sides[prefill], sides[decode] = append(sides[prefill], pool.Prefill), append(sides[decode], pool.Decode)
+		for role, names := range map[engine.Role][]string{engine.Prefill: pool.Prefill, engine.Decode: pool.Decode} {
+			seen := map[Side]bool{}
+			for _, name := range names {
+				if side := (Side{pool.Model, revisions[name], role}); !seen[side] {
+					seen[side], sides[side] = true, append(sides[side], names)
+				}
+			}
+		}
 	}
 	return sides
 }

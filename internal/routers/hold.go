@@ -55,7 +55,7 @@ func (r *rules) choose(members, unknown []*candidate, unsettled map[string]Phase
 	}
 	best := serving
 	for _, p := range r.pools(members) {
-		g := r.fill(newGroup(p.members...), ordered)
+		g := r.fill(r.fill(newGroup(), p.members), ordered)
 		larger := len(g.members) > len(best.members)
 		if !best.hasBothSides() || larger && (!serving.hasBothSides() || quickSwitch(serving, g, unsettled)) {
 			best = g

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 )
 
 // Pairing says how a feed keeps engines that fail together out of one request.
@@ -75,11 +76,8 @@ func (p *pairer) choose(wanted map[string]Target, namespace []engine.Summary, ro
 
 	p.identify(r.Workers, wanted, namespace)
 	members, fixed := p.members(r, wanted, namespace, separated)
-	r.assumeRevisions(slices.Concat(members, fixed))
-	for _, model := range slices.Sorted(maps.Keys(r.assumed)) {
-		const text = "some engines of model %q give no revision, and are paired as if it were %q: give it on both sides"
-		c.Problems = append(c.Problems, fmt.Errorf(text, model, r.assumed[model]))
-	}
+	r.divide(slices.Concat(members, fixed))
+	c.Problems = append(c.Problems, p.misnamed(namespace)...)
 	held := r.decide(members, fixed, separated)
 	isHeld := func(m *candidate) bool { return held[m] != nil }
 	if labelling {
@@ -102,6 +100,21 @@ func (p *pairer) choose(wanted map[string]Target, namespace []engine.Summary, ro
 	}
 	p.admit(r, members, labelling, separated, &c)
 	return c
+}
+
+// misnamed names the flag that would give one of our models its other side.
+func (p *pairer) misnamed(namespace []engine.Summary) (problems []error) {
+	engines := make([]*engine.Summary, len(namespace))
+	for i := range namespace {
+		engines[i] = &namespace[i]
+	}
+	found := fleet.FindMisnamed(engines)
+	for _, model := range slices.Sorted(maps.Keys(found)) {
+		if m := found[model]; p.scope.selectsButForRole(&m.Engine.Spec) {
+			problems = append(problems, fmt.Errorf("model %q has only %s engines. %s. %s", model, m.Engine.Role, m, fleet.ServedNameAdvice))
+		}
+	}
+	return problems
 }
 
 // usable returns the wanted workers that the router can take. No other may count as a side of a pool.

@@ -63,6 +63,10 @@ func TestWhatIsFed(t *testing.T) {
 		"a wrong pair in the router is cut":  {fleet: "+pA1 +dA1 +pB1", want: "dA1 pA1"},
 		"one side gives no revision":         {fleet: "p01 dA1", want: "dA1 p01"},
 		"and joins a pool that has one":      {fleet: "p01 pA1 dA1", want: "dA1 p01 pA1"},
+		"unless it has a pool of its own":    {fleet: "+pA1 +dA1 p01 d01", want: "dA1 pA1"},
+		"which it then leaves for":           {fleet: "+pA1 +pA2 +dA1 +p01 d01", want: "dA1 pA1 pA2"},
+		"a silent decode gets one revision":  {fleet: "+pA1 +d01 pB1", want: "d01 pA1"},
+		"and waits until the other has gone": {fleet: "!pA1 !pB1 d01", want: "pA1 pB1"},
 		"models are apart":                   {fleet: "pA1 dA1 pBx dBx", want: "dA1 dBx pA1 pBx"},
 		"unless the router mixes them":       {router: mixing, fleet: "pA1 dA1 +pAx +dAx", want: "dAx pAx"},
 		"as it does with regular workers":    {router: mixing, fleet: "+rAx rA1 rA2", want: "rAx"},
@@ -167,6 +171,7 @@ func (r *slowRouter) pairs(f func(p, d Target)) {
 }
 
 // TP sizes make pairing intransitive: 2 pairs with 4 and 6, and 3 only with 6.
+// So do engines without a revision, which half of the fleets have.
 func TestNoChurnPutsAWrongPairInTheRouter(t *testing.T) {
 	t.Parallel()
 	for seed := range uint64(200) {
@@ -177,15 +182,20 @@ func TestNoChurnPutsAWrongPairInTheRouter(t *testing.T) {
 			router.sync(p.step(slices.Collect(maps.Values(fleet)), router.contents()).targets)
 		}
 		check := func() {
+			revisions := map[string]string{}
 			router.pairs(func(p, d Target) {
 				if failures := plan.Judge(p.Spec, d.Spec).Fails; len(failures) > 0 {
 					t.Fatalf("seed %d, %s: the router has %s and %s: %v", seed, mode, p.URL, d.URL, failures)
+				}
+				revisions[p.Pool] += p.Spec.Model.Revision + d.Spec.Model.Revision
+				if strings.Contains(revisions[p.Pool], "A") && strings.Contains(revisions[p.Pool], "B") {
+					t.Fatalf("seed %d, %s: the pool of %s and %s has two revisions", seed, mode, p.URL, d.URL)
 				}
 			})
 		}
 		for range 60 {
 			name := fmt.Sprint("e", random.IntN(10))
-			spec := named(string("pd"[random.IntN(2)]) + string("AAB"[random.IntN(3)]))
+			spec := named(string("pd"[random.IntN(2)]) + string("AAB0"[random.IntN(3+int(seed/2%2))]))
 			spec.Endpoint, spec.Parallel.TP = "http://"+name, []int{2, 3, 4, 6}[random.IntN(4)]
 			fleet[name] = readyAs(name, spec)
 			if random.IntN(4) == 0 {
@@ -214,6 +224,16 @@ func TestNoChurnPutsAWrongPairInTheRouter(t *testing.T) {
 			if mode == PairingLabel && stranded || len(paired) < pool.Size() {
 				t.Fatalf("seed %d, %s: only %v serve, and there is the pool %+v", seed, mode, paired, pool)
 			}
+		}
+	}
+}
+
+func TestEnginesOfEveryConnectorAreFed(t *testing.T) {
+	for _, connector := range engine.Connectors() {
+		live := []engine.Summary{readyAs("pA1", named("pA1")), readyAs("dA1", named("dA1"))}
+		live[0].Connector, live[1].Connector = connector, connector
+		if c := newPairer(PairingHold).step(live, Contents{}); len(c.targets) != 2 || len(c.Problems) > 0 {
+			t.Errorf("%s: the router gets %+v, with %v", connector, c.targets, c.Problems)
 		}
 	}
 }

@@ -145,7 +145,6 @@ func (l *lister) run(ctx context.Context) {
 		if err == nil && !freshness.Stale {
 			pause = max(pause, listPauseFactor*time.Since(asked))
 			latest := indexReports(list.Engines, list.Settled)
-			// A server of the first release has no cordons, and refuses this.
 			if listed, _, err := l.client.Cordons(ctx); err == nil {
 				latest.cordons = listed.Cordons
 			}

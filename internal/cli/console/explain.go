@@ -8,6 +8,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/cli/operate"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 	"github.com/kvregistry/kvregistry/plan"
 )
 
@@ -20,9 +21,14 @@ func (p *Printer) Explanation(e *operate.Explanation) {
 	verdict := "can pair"
 	if !e.CanPair {
 		verdict = "CANNOT pair"
+	} else if e.Plan.Verdict == plan.Doubtful {
+		verdict = "may pair"
 	}
 	p.Line("%s -> %s: %s", producer.Name, consumer.Name, verdict)
-	p.reasons(e.Plan.Reasons)
+	if e.Plan.Verdict == plan.Fails {
+		p.reasons("", e.Plan.Reasons)
+	}
+	p.reasons(either(e.CanPair, "", "a doubt, "), e.Plan.Doubts)
 	for _, side := range []*operate.Match{&e.Producer, &e.Consumer} {
 		if text := obstacle(side); text != "" {
 			p.paragraph("  - ", text)
@@ -30,6 +36,9 @@ func (p *Printer) Explanation(e *operate.Explanation) {
 	}
 	if (!producer.Role.Produces() || !consumer.Role.Consumes()) && consumer.Role.Produces() && producer.Role.Consumes() {
 		p.paragraph("  ", fmt.Sprintf("The producer comes first: try `kvregistry explain %s %s`.", consumer.Name, producer.Name))
+	}
+	if producer.Model.Name != consumer.Model.Name && fleet.SameCheckpoint(&producer.Spec, &consumer.Spec) {
+		p.paragraph("  ", "They load the same checkpoint. "+fleet.ServedNameAdvice)
 	}
 	if len(e.Plan.Unchecked) > 0 {
 		p.paragraph("  ", "Unchecked, because a side does not give them: "+strings.Join(e.Plan.Unchecked, ", ")+".")

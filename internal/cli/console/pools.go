@@ -5,6 +5,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/cli/operate"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 	"github.com/kvregistry/kvregistry/plan"
 )
 
@@ -16,15 +17,20 @@ func (p *Printer) Pools(pools *plan.Pools) {
 		members := func(names []string) string { return fmt.Sprintf("%d: %s", len(names), joinFirst(names, 8)) }
 		rows := make([][]string, len(pools.Pools))
 		for i, pool := range pools.Pools {
-			rows[i] = []string{pool.ID, pool.Model, pool.Revision, string(pool.Connector), members(pool.Prefill), members(pool.Decode)}
+			rows[i] = []string{
+				pool.ID, pool.Model, pool.Revision, fleet.ShortWeights(pool.Weights),
+				string(pool.Connector), members(pool.Prefill), members(pool.Decode),
+			}
 		}
-		p.table("", []column{{"POOL", whole}, {"MODEL", cut}, {"REVISION", cut}, {"CONNECTOR", optional}, {"PREFILL", cut}, {"DECODE", cut}}, rows)
+		p.table("", []column{
+			{"POOL", whole}, {"MODEL", cut}, {"REVISION", cut}, {"WEIGHTS", optional}, {"CONNECTOR", optional}, {"PREFILL", cut}, {"DECODE", cut},
+		}, rows)
 	}
 	for _, pool := range pools.Pools {
 		if len(pool.Warnings) > 0 {
 			p.Line("")
-			p.Line("Pool %s has pairs that are not known to work:", pool.ID)
-			p.reasons(pool.Warnings)
+			p.Line("Pool %s serves, with these doubts:", pool.ID)
+			p.reasons("", pool.Warnings)
 		}
 	}
 	// Engines of one spec share their reasons, which are written once.
@@ -42,13 +48,13 @@ func (p *Printer) Pools(pools *plan.Pools) {
 	for _, u := range order {
 		p.Line("")
 		p.paragraph("", fmt.Sprintf("In no pool: %s%s", joinFirst(names[key(u)], 8), unlessZero(", which cannot pair with %s", u.Against)))
-		p.reasons(u.Reasons)
+		p.reasons("", u.Reasons)
 	}
 }
 
-func (p *Printer) reasons(reasons []engine.Mismatch) {
+func (p *Printer) reasons(prefix string, reasons []engine.Mismatch) {
 	for _, r := range reasons {
-		p.paragraph("  - ", r.Code+": "+r.Detail)
+		p.paragraph("  - ", prefix+r.Code+": "+r.Detail)
 	}
 }
 
@@ -59,7 +65,7 @@ func Closest(o *operate.Outcome) string {
 	if o.Model == "" {
 		return "no such engine is ready" + lacking
 	}
-	return fmt.Sprintf("%s has %s ready together%s", modelName(engine.Model{Name: o.Model, Revision: o.Revision}), counts(o.Ready), lacking)
+	return fmt.Sprintf("%s has %s ready together%s", fleet.ModelName(o.Model, o.Revision, o.Weights), counts(o.Ready), lacking)
 }
 
 // Cordons writes a table of cordons.

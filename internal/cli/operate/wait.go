@@ -6,7 +6,6 @@ import (
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/fleet"
 	"github.com/kvregistry/kvregistry/internal/retry"
 	"github.com/kvregistry/kvregistry/plan"
 )
@@ -22,9 +21,10 @@ type Counts struct {
 // Outcome is how near the fleet has come to a wanted pool.
 type Outcome struct {
 	Met bool `json:"met"`
-	// Model and Revision are those of the nearest engines, and empty if there are none.
+	// Model, Revision and Weights are those of the nearest engines, and empty if there are none.
 	Model    string      `json:"model,omitzero"`
 	Revision string      `json:"revision,omitzero"`
+	Weights  string      `json:"weights,omitzero"`
 	Ready    Counts      `json:"ready"`
 	Lacking  Counts      `json:"lacking"`
 	Pools    *plan.Pools `json:",inline"`
@@ -61,23 +61,27 @@ func Wait(ctx context.Context, c *client.Client, f client.Filter, want Counts, t
 // with one side, so that a script can wait for the first side of a new revision.
 func nearest(pools *plan.Pools, want Counts) *Outcome {
 	best := &Outcome{Lacking: want, Pools: pools}
-	consider := func(model, revision string, ready Counts) {
+	consider := func(model engine.Model, ready Counts) {
 		lacking := Counts{max(want.Prefill-ready.Prefill, 0), max(want.Decode-ready.Decode, 0)}
 		if lacking.Prefill+lacking.Decode < best.Lacking.Prefill+best.Lacking.Decode {
-			best = &Outcome{lacking == Counts{}, model, revision, ready, lacking, pools}
+			best = &Outcome{lacking == Counts{}, model.Name, model.Revision, model.Weights, ready, lacking, pools}
 		}
 	}
 	for _, pool := range pools.Pools {
-		consider(pool.Model, pool.Revision, Counts{len(pool.Prefill), len(pool.Decode)})
+		consider(engine.Model{Name: pool.Model, Revision: pool.Revision, Weights: pool.Weights}, Counts{len(pool.Prefill), len(pool.Decode)})
 	}
-	sides := map[fleet.Side]int{}
+	type side struct {
+		model engine.Model
+		role  engine.Role
+	}
+	alike := map[side]int{}
 	for _, u := range pools.Unpaired {
-		side := fleet.Side{Model: u.Model, Revision: u.Revision, Role: u.Role}
-		sides[side]++
+		s := side{engine.Model{Name: u.Model, Revision: u.Revision, Weights: u.Weights}, u.Role}
+		alike[s]++
 		if u.Role.Produces() {
-			consider(u.Model, u.Revision, Counts{Prefill: sides[side]})
+			consider(s.model, Counts{Prefill: alike[s]})
 		} else {
-			consider(u.Model, u.Revision, Counts{Decode: sides[side]})
+			consider(s.model, Counts{Decode: alike[s]})
 		}
 	}
 	return best

@@ -89,11 +89,11 @@ func ofUnpaired(all []plan.Unpaired) (findings []engine.Finding) {
 			continue
 		}
 		why := fmt.Sprintf("cannot pair with %s: %s", u.Against, details(u.Reasons))
-		key := string(u.Role) + "\n" + u.Revision + "\n" + why
+		key := string(u.Role) + "\n" + u.Revision + "\n" + u.Weights + "\n" + why
 		if _, seen := index[key]; !seen {
 			f := engine.Finding{
 				Code: unpaired, Severity: engine.SeverityWarning, Model: u.Model, Revision: u.Revision, Producer: u.Name, Consumer: u.Against, Detail: why,
-				Advice: "Start a partner with the same settings, or correct these. In a rollout, this passes once the new revision has both sides.",
+				Advice: "Start a partner with the same settings, or correct these. In a rollout, this passes once the new version has both sides.",
 			}
 			if !u.Role.Produces() {
 				f.Producer, f.Consumer = f.Consumer, f.Producer
@@ -113,11 +113,17 @@ func ofPool(pool *plan.Pool, boots map[string]*view.Boot) (findings []engine.Fin
 	add := func(code string, severity engine.Severity, detail, advice string) {
 		findings = append(findings, engine.Finding{
 			Code: code, Severity: severity, Engines: names, Model: pool.Model, Revision: pool.Revision,
-			Detail: fmt.Sprintf("pool %s of %s %s", pool.ID, pool.Model, detail), Advice: advice,
+			Detail: fmt.Sprintf("pool %s of %s %s", pool.ID, fleet.ModelName(pool.Model, pool.Revision, pool.Weights), detail), Advice: advice,
 		})
 	}
 	if len(pool.Warnings) > 0 {
-		add(doubtfulPairs, engine.SeverityWarning, "has pairs that are not known to work: "+details(pool.Warnings), "Send a request through such a pair, or make the two sides alike.")
+		// Many working fleets differ in such things as the context length. A doubt about the transfer itself is graver.
+		severity := engine.SeverityInfo
+		if slices.ContainsFunc(pool.Warnings, func(doubt engine.Mismatch) bool { return doubt.Code != plan.ModelMismatch }) {
+			severity = engine.SeverityWarning
+		}
+		add(doubtfulPairs, severity, "serves, with doubts: "+details(pool.Warnings),
+			"Send a request through such a pair, or make the two sides alike.")
 	}
 	members := make([]*engine.Summary, len(names))
 	for i, name := range names {

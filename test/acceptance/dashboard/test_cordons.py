@@ -8,7 +8,7 @@ def test_a_cordon_and_a_fabric_are_shown_for_what_they_are(page, namespace):
     namespace.boot("p0", kv={"fabric": "ib-1"})
     namespace.boot("d0", "decode", host="192.0.2.20", kv={"fabric": "ib-2"})
     visit(page, namespace, "producer=p0&consumer=d0")
-    shows(page, "#panel tr.differs", "KV fabricib-1ib-2")
+    shows(page, "#panel tr.differs", "kv.fabricib-1ib-2")
     visit(page, namespace, "engine=p0")
     shows(page, "#panel dl", "fabric=ib-1")
 

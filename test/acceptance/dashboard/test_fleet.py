@@ -41,7 +41,7 @@ def test_first_screen_tells_what_restarted_what_is_missing_and_what_cannot_pair(
     expect(listed(page, "Restarts")).to_contain_text(["The boot before crashed"])
     page.get_by_role("link", name="p0 → d1").click()
     shows(page, "#panel .findings", 'kv_mismatchkv.dtype is "bfloat16" on the producer and "fp8"')
-    expect(page.locator(".differs")).to_have_text(["KV dtypebfloat16fp8"])
+    expect(page.locator(".differs")).to_have_text(["kv.dtypebfloat16fp8"])
 
 
 def test_pools_a_rollout_cordons_and_events_follow_the_fleet(page, two_sides):
