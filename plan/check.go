@@ -94,7 +94,8 @@ func (p *pair) checkConnectors() {
 func (p *pair) checkSizes() {
 	switch divides := eitherDivides(p.p.TP, p.c.TP); {
 	case !divides && p.mla && p.p.TP > p.c.TP && p.usesAscend():
-		p.unknown(Unsupported, p.tp(), "%s may take any copy of an MLA cache, but has a known rule only where one divides the other", p.name)
+		p.unknown(Unsupported, p.tp(),
+			"%s may take any copy of an MLA cache, but has a known rule only where one divides the other", p.name)
 	case !divides && p.usesNIXL():
 		p.limit(TPNotDivisible, p.tp(), "one must divide the other")
 	case !divides:

@@ -48,7 +48,8 @@ func (p *pair) checkUnequalDCP() {
 		p.limit(DCPMismatch, p.dcp(), "they must be equal for a hybrid model")
 	}
 	if p.p.TP == 1 && p.p.DCP > 1 && !eitherDivides(p.p.PCP, p.c.TP) {
-		p.limit(TPNotDivisible, p.pcp(), "the producer's counts as its TP size, so it and the consumer's tp of %d must divide one another", p.c.TP)
+		p.limit(TPNotDivisible, p.pcp(),
+			"the producer's counts as its TP size, so it and the consumer's tp of %d must divide one another", p.c.TP)
 	}
 }
 

@@ -34,7 +34,8 @@ func (p *pair) checkModel() {
 	case differ(a.Revision, b.Revision):
 		p.fail(ModelMismatch, subject{"model.revision", a.Revision, b.Revision}, mustBeEqual)
 	case oneSidedRevision(a, b):
-		p.doubt(ModelMismatch, subject{"model.revision", a.Revision, b.Revision}, "give both the same revision if they run the same weights")
+		p.doubt(ModelMismatch, subject{"model.revision", a.Revision, b.Revision},
+			"give both the same revision if they run the same weights")
 	}
 	if !differ(a.Weights, b.Weights) {
 		return

@@ -22,8 +22,8 @@ func (mooncake) check(p *pair) {
 	p.checkMooncakeCopy()
 	// The pull connector came after both changes.
 	if p.name == engine.Mooncake && !p.hybrid && p.misplacesHeads() && !p.bothHave(copiesByHead) {
-		p.fail(ReplicatedHeads, p.tp(), "only one side exceeds model.kv_heads (%d), which needs the feature replicated_heads on both engines",
-			p.heads)
+		p.fail(ReplicatedHeads, p.tp(),
+			"only one side exceeds model.kv_heads (%d), which needs the feature replicated_heads on both engines", p.heads)
 	}
 	if p.name == engine.Mooncake && p.p.PP != p.c.PP && p.c.PP > 1 && !p.bothHave(unequalPP) {
 		p.fail(PPMismatch, p.pp(), "the consumer must have 1 or the producer's unless both engines have the feature unequal_pp")

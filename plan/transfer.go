@@ -135,7 +135,8 @@ func (r *request) need(present bool, what string) error {
 	if present {
 		return nil
 	}
-	return engine.Errorf(engine.CodeInvalid, "the producer %s registered no %s, which a %s consumer needs", r.producer.Name, what, r.connector)
+	return engine.Errorf(engine.CodeInvalid, "the producer %s registered no %s, which a %s consumer needs",
+		r.producer.Name, what, r.connector)
 }
 
 func (r *request) needEngineID() error { return r.need(r.replica.EngineID != "", "engine_id") }

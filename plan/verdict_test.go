@@ -45,7 +45,8 @@ func checkAllAgree(t *testing.T, name string, p, c *engine.Spec) {
 	from, to := summary("p", p), summary("d", c)
 	_, transferErr := plan.NewTransfer(from, to, plan.TransferOptions{CallbackURL: callback})
 	for what, accepts := range map[string]bool{
-		"CanPair": plan.CanPair(p, c), "NewTransfer": transferErr == nil, "NewPools": len(plan.NewPools([]*engine.Summary{from, to}).Pools) == 1,
+		"CanPair": plan.CanPair(p, c), "NewTransfer": transferErr == nil,
+		"NewPools": len(plan.NewPools([]*engine.Summary{from, to}).Pools) == 1,
 	} {
 		if accepts == (outcome == plan.Fails) {
 			t.Errorf("%s: the verdict is %s, and %s accepts the pair: %v", name, outcome, what, accepts)

@@ -87,6 +87,17 @@ def test_a_plan_names_what_is_unchecked_and_a_false_hybrid_is_sent(client):
     assert json.loads(encode(k.Model("m", hybrid=False)))["hybrid"] is False
 
 
+def test_the_server_and_the_client_both_serve_a_pair_with_a_revision_on_one_side(client):
+    p, d = Boot(client, "p", revision="abc1234"), Boot(client, "d", role="decode")
+    plan, verdict = client.plan("p", "d"), k.verdict(p.spec, d.spec)
+    assert (plan.verdict, plan.compatible, list(plan.doubts)) == ("doubtful", True, verdict.doubts)
+    assert verdict.outcome == "doubtful"
+    assert [worker.action for worker in client.handshake(producer="p", consumer="d").workers] == ["transfer"]
+    assert client.transfer("p", "d").order == k.transfer(p.engine, d.engine).order
+    assert [(pool.prefill, pool.decode) for pool in client.pools().pools] == [(("p",), ("d",))]
+    assert (k.verdict(d.spec, p.spec).outcome, k.verdict(Boot(client, "q").spec, d.spec).outcome) == ("fails", "pairs")
+
+
 def test_a_starting_engine_and_an_exit_are_read():
     fields = {"name": "e", "boot_id": "b", "state": "incomplete", "role": "", "model": {"name": ""}}
     starting = decode(k.Summary, fields | {"provisional": True, "work": "idle", "endpoint_holder": "f"})
