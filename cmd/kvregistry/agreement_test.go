@@ -127,9 +127,11 @@ func TestTheFeedKeepsApartWhatThePoolsKeepApart(t *testing.T) {
 		first, second engine.Model
 		field         string
 	}{
-		"other weights":                {engine.Model{Weights: "s1:aaaa"}, engine.Model{Weights: "s1:bbbb"}, "model.weights"},
-		"other weights cached as main": {engine.Model{Revision: "main", Weights: "s1:aaaa"}, engine.Model{Revision: "main", Weights: "s1:bbbb"}, "model.weights"},
-		"an unproven revision":         {engine.Model{Revision: "abc1234"}, engine.Model{}, "model.revision"},
+		"other weights": {engine.Model{Weights: "s1:aaaa"}, engine.Model{Weights: "s1:bbbb"}, "model.weights"},
+		"other weights cached as main": {
+			engine.Model{Revision: "main", Weights: "s1:aaaa"}, engine.Model{Revision: "main", Weights: "s1:bbbb"}, "model.weights",
+		},
+		"an unproven revision": {engine.Model{Revision: "abc1234"}, engine.Model{}, "model.revision"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			sh := newShell(t)
@@ -171,7 +173,9 @@ func TestAServedNameOnOneSideIsMendedByTheFlagThatIsNamed(t *testing.T) {
 			t.Run(string(connector)+" "+renamed, func(t *testing.T) {
 				sh := newShell(t)
 				start := func(name, servedName string) {
-					sh.routable(name, func(s *engine.Spec) { s.Connector, s.Model.Name, s.KV.ModelPath = connector, servedName, "/models/m" })
+					sh.routable(name, func(s *engine.Spec) {
+						s.Connector, s.Model.Name, s.KV.ModelPath = connector, servedName, "/models/m"
+					})
 				}
 				other := strings.Trim("pd", renamed)
 				start(renamed, "chat")

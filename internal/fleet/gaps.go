@@ -47,7 +47,9 @@ func Gaps(engines []*engine.Summary, leaving []string) (gaps []Gap) {
 	before, after := pooledSides(engines), pooledSides(staying)
 	for side, names := range losing {
 		// Engines of the side may share a pool with others that give no revision, or the reverse.
-		outlasts := func(pooled []string) bool { return slices.ContainsFunc(pooled, func(name string) bool { return !leaves(name) }) }
+		outlasts := func(pooled []string) bool {
+			return slices.ContainsFunc(pooled, func(name string) bool { return !leaves(name) })
+		}
 		losesPool := len(after[side]) == 0 && slices.ContainsFunc(before[side], func(pooled []string) bool { return !outlasts(pooled) })
 		if losesPool || !keeping[side] && len(before[side]) == 0 {
 			gaps = append(gaps, Gap{side, names, keeping[side]})

@@ -159,9 +159,9 @@ def test_only_a_ready_and_compatible_pair_is_used(client, router, engine):
 
 def test_no_request_crosses_two_pools(router, engine):
     for pool, revision in [("pinned", "abc1234"), ("unpinned", "")]:
-        model, params = k.Model("m", revision=revision), {"kv_transfer_params": {"pool": pool}}
-        engine("prefill", "nixl", lambda h, params=params: h.reply(params), f"p-{pool}", model=model)
-        engine("decode", "nixl", lambda h, pool=pool: h.reply(h.body | {"pool": pool}), f"d-{pool}", model=model)
+        params = {"kv_transfer_params": {"pool": pool}}
+        engine("prefill", "nixl", lambda h, params=params: h.reply(params), f"p-{pool}", revision=revision)
+        engine("decode", "nixl", lambda h, pool=pool: h.reply(h.body | {"pool": pool}), f"d-{pool}", revision=revision)
     for _ in range(30):
         status, reply = ask(f"{router}/v1/completions", REQUEST)
         assert (status, reply["kv_transfer_params"]["pool"]) == (200, reply["pool"])

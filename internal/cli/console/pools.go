@@ -23,7 +23,8 @@ func (p *Printer) Pools(pools *plan.Pools) {
 			}
 		}
 		p.table("", []column{
-			{"POOL", whole}, {"MODEL", cut}, {"REVISION", cut}, {"WEIGHTS", optional}, {"CONNECTOR", optional}, {"PREFILL", cut}, {"DECODE", cut},
+			{"POOL", whole}, {"MODEL", cut}, {"REVISION", cut}, {"WEIGHTS", optional},
+			{"CONNECTOR", optional}, {"PREFILL", cut}, {"DECODE", cut},
 		}, rows)
 	}
 	for _, pool := range pools.Pools {

@@ -93,7 +93,8 @@ func ofUnpaired(all []plan.Unpaired) (findings []engine.Finding) {
 		if _, seen := index[key]; !seen {
 			f := engine.Finding{
 				Code: unpaired, Severity: engine.SeverityWarning, Model: u.Model, Revision: u.Revision, Producer: u.Name, Consumer: u.Against, Detail: why,
-				Advice: "Start a partner with the same settings, or correct these. In a rollout, this passes once the new version has both sides.",
+				Advice: "Start a partner with the same settings, or correct these. " +
+					"In a rollout, this passes once the new version has both sides.",
 			}
 			if !u.Role.Produces() {
 				f.Producer, f.Consumer = f.Consumer, f.Producer
@@ -113,7 +114,8 @@ func ofPool(pool *plan.Pool, boots map[string]*view.Boot) (findings []engine.Fin
 	add := func(code string, severity engine.Severity, detail, advice string) {
 		findings = append(findings, engine.Finding{
 			Code: code, Severity: severity, Engines: names, Model: pool.Model, Revision: pool.Revision,
-			Detail: fmt.Sprintf("pool %s of %s %s", pool.ID, fleet.ModelName(pool.Model, pool.Revision, pool.Weights), detail), Advice: advice,
+			Detail: fmt.Sprintf("pool %s of %s %s", pool.ID, fleet.ModelName(pool.Model, pool.Revision, pool.Weights), detail),
+			Advice: advice,
 		})
 	}
 	if len(pool.Warnings) > 0 {
