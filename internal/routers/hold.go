@@ -45,7 +45,7 @@ func (r *rules) hold(members []*candidate, unsettled map[string]Phase) map[*cand
 // choose keeps the serving workers, and all that can join them, unless they
 // lack a side or a pool is strictly larger.
 func (r *rules) choose(members, unknown []*candidate, unsettled map[string]Phase) *group {
-	ordered := servedFirst(members)
+	ordered := r.servedFirst(members)
 	serving := r.fill(newGroup(), ordered)
 	if len(serving.members) == len(members) {
 		return serving
@@ -91,13 +91,22 @@ func (r *rules) fill(g *group, members []*candidate) *group {
 }
 
 // servedFirst orders members by their claim to a place: those that are served, then the commonest specs.
-func servedFirst(members []*candidate) []*candidate {
-	counts := map[*engine.Spec]int{}
+// When the served ones have come to be two pools, the pool that has more of them goes first.
+func (r *rules) servedFirst(members []*candidate) []*candidate {
+	counts, servedOfPool := map[*engine.Spec]int{}, map[string]int{}
 	for _, m := range members {
 		counts[m.spec]++
+		if pool := r.poolOf[m.spec]; m.served && pool != "" {
+			servedOfPool[pool]++
+		}
 	}
-	rank := map[bool]int{false: 1}
+	claim := func(m *candidate) int {
+		if !m.served {
+			return -1
+		}
+		return servedOfPool[r.poolOf[m.spec]]
+	}
 	return slices.SortedFunc(slices.Values(members), func(a, b *candidate) int {
-		return cmp.Or(rank[a.served]-rank[b.served], counts[b.spec]-counts[a.spec], cmp.Compare(a.key, b.key))
+		return cmp.Or(claim(b)-claim(a), counts[b.spec]-counts[a.spec], cmp.Compare(a.key, b.key))
 	})
 }

@@ -16,7 +16,7 @@ type labelled struct {
 // so a worker keeps the label that it has, and a newcomer takes that of its pool-mates.
 // It returns the members that no label can keep apart.
 func (r *rules) label(members []*candidate) (held map[*candidate]*conflict) {
-	members = servedFirst(slices.DeleteFunc(slices.Clone(members), func(m *candidate) bool { return !r.pairs(m.Role) }))
+	members = r.servedFirst(slices.DeleteFunc(slices.Clone(members), func(m *candidate) bool { return !r.pairs(m.Role) }))
 	l := labelled{r, map[string]*group{}}
 	for _, m := range members {
 		if m.Pool != "" && !l.join(m, m.Pool) {

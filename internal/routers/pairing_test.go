@@ -65,6 +65,8 @@ func TestWhatIsFed(t *testing.T) {
 		"and joins a pool that has one":      {fleet: "p01 pA1 dA1", want: "dA1 p01 pA1"},
 		"unless it has a pool of its own":    {fleet: "+pA1 +dA1 p01 d01", want: "dA1 pA1"},
 		"which it then leaves for":           {fleet: "+pA1 +pA2 +dA1 +p01 d01", want: "dA1 pA1 pA2"},
+		"without taking the router along":    {fleet: "+pA1 +dA1 +p01 d01", want: "dA1 pA1"},
+		"whichever side came first":          {fleet: "+pA1 +dA1 +d01 p01", want: "dA1 pA1"},
 		"a silent decode gets one revision":  {fleet: "+pA1 +d01 pB1", want: "d01 pA1"},
 		"and waits until the other has gone": {fleet: "!pA1 !pB1 d01", want: "pA1 pB1"},
 		"models are apart":                   {fleet: "pA1 dA1 pBx dBx", want: "dA1 dBx pA1 pBx"},
