@@ -103,8 +103,8 @@ class Child(Process):
 class RegistryProcess:
     """`kvregistry serve` on its embedded etcd. A later start() has the same address and data."""
 
-    def __init__(self, data_dir, *flags) -> None:
-        self.data_dir, self.flags = data_dir, flags
+    def __init__(self, data_dir, *flags, port=0) -> None:
+        self.data_dir, self.flags, self._port = data_dir, flags, port
         self.url = ""
         self._running = None
 
@@ -115,7 +115,7 @@ class RegistryProcess:
         self.kill()
 
     def start(self, settle: str = "0s"):
-        listen = self.url.partition("://")[2] or "127.0.0.1:0"
+        listen = self.url.partition("://")[2] or f"127.0.0.1:{self._port}"
         command = [binary(), "serve", "--listen", listen, "--data-dir", self.data_dir, "--settle", settle, *self.flags]
         self._running = Process(command, output="stderr")
         try:
