@@ -34,7 +34,7 @@ class Boot:
         sizes = self.spec.parallel
         workers = [
             worker(address + tp, tp, dp, engine_id=self.engine_id(dp), **fields)
-            for dp in range(sizes.dp)
+            for dp in range(0 if self.spec.workerless else sizes.dp)
             for tp in ranks or range(sizes.tp)
         ]
         held = {"boot_id": self.id, "lease": self.lease, "ttl": self.ttl, "seq": self.seq, "ready": ready}

@@ -56,10 +56,10 @@ def start(client, env, monkeypatch):
         monkeypatch.setenv(key, value)
     started = []
 
-    def start(name, kv_role, rpc_port, block_size=16):
+    def start(name, kv_role, rpc_port, block_size=16, **sizes):
         boot_id = str(uuid.uuid4())
         monkeypatch.setenv("KVREGISTRY_BOOT_ID", boot_id)
-        config = vllm_stand_ins.config({"name": name}, kv_role=kv_role, engine_id=boot_id)
+        config = vllm_stand_ins.config({"name": name}, kv_role=kv_role, engine_id=boot_id, **sizes)
         config.cache_config.block_size = block_size
         config.model_config.is_hybrid = config.model_config.is_attention_free = False
         started.append(flagcx.extend(FlagCXConnector)(StandInWorker(config, rpc_port)))
@@ -140,3 +140,12 @@ def test_a_decode_fails_a_load_from_a_dead_prefill_until_another_has_its_address
     start("p", "kv_producer", 15003)
     eventually(lambda: load(decode, [[1, 2]]) == (None, set()))
     assert called == ["r"]
+
+
+def test_ranks_that_only_pcp_tells_apart_run_as_stock(client, start, monkeypatch):
+    monkeypatch.setenv("KVREGISTRY_NAME", "p")
+    monkeypatch.setattr("atexit.register", lambda close: None)
+    prefill = start("p", "kv_producer", 15001, prefill_context_parallel_size=2)
+    assert "_get_conn" not in vars(prefill.connector_worker)
+    assert client.engine("p").provisional
+    assert "runs as stock: it does not support prefill context parallelism" in client.engine("p").warnings[0]

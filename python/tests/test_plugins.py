@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -12,11 +13,11 @@ import pytest
 import kvregistry
 from kvregistry import HostPort, Invalid, Rank, plugins
 from kvregistry._choice import Neighbours
-from kvregistry.plugins import hooks, settings
+from kvregistry.plugins import agent, hooks, settings
 from kvregistry.plugins.peers import PeerRefused, Peers
 from kvregistry.plugins.publisher import Publisher
 from kvregistry.plugins.watch import PeerWatch
-from registry_process import SOURCE, eventually
+from registry_process import SOURCE, Child, eventually
 from samples import Boot, spec, worker
 
 BOOTSTRAP = {"bootstrap": HostPort("192.0.2.10", 8998)}
@@ -27,10 +28,11 @@ class Connector:
 
     def __init__(self, client, side="consumer", by="engine_id", connect=None, tp=1, unique_keys=False, **given):
         role = "decode" if side == "consumer" else "prefill"
-        Boot(client, "own", role=role, tp=tp)
+        is_whole = "boot" not in given
+        self.boot = given.pop("boot", None) or Boot(client, "own", role=role, tp=tp)
         self.dropped, self.connected = [], []
         self.peers = Peers(
-            settings.Settings(name="own", role=role, **given),
+            settings.Settings(name="own", role=role, boot_id=given.pop("boot_id", self.boot.id), **given),
             side=side,
             by=by,
             rank=Rank(tp=tp - 1),
@@ -39,7 +41,7 @@ class Connector:
             unique_keys=unique_keys,
             client=client,
         )
-        self.peers.watch.table.wait(lambda: self.peers.watch.table.settled, timeout=60)
+        eventually(lambda: self.peers.watch.table.settled and (self.peers._own or not is_whole))
 
     def sees(self, key):
         return eventually(lambda: self.peers.watch.find(key))
@@ -61,6 +63,28 @@ def test_the_entry_point_imports_nothing_more_unless_it_is_asked_for(switch):
     )
     env = {"PYTHONPATH": str(SOURCE), "KVREGISTRY_PLUGINS": switch}
     subprocess.run([sys.executable, "-c", code], env=env, check=True)
+
+
+def test_on_an_untested_release_the_entry_points_import_nothing_of_the_engine(client, env):
+    code = """if True:
+        import sys, types, kvregistry.plugins.sglang, kvregistry.plugins.vllm
+        for name in ("vllm", "sglang"):
+            sys.modules[name] = types.SimpleNamespace(__version__="9.0.0")
+            getattr(kvregistry.plugins, name).register()
+        input()
+    """
+    with Child("-c", code, env=env | {"KVREGISTRY_PLUGINS": "on", "KVREGISTRY_NAME": "p"}):
+        (engine,) = eventually(lambda: [e for e in client.engines().engines if len(e.warnings) == 2])
+    assert engine.provisional
+    for warning in engine.warnings:
+        assert re.search(r"9\.0\.0 runs as stock: it was tested with .*, not 9\.0\.0", warning)
+
+
+def test_an_agent_that_does_not_answer_is_an_error_and_no_agent_is_none(monkeypatch, tmp_path):
+    assert agent.weights("org/m", None, "auto", None) == ""
+    monkeypatch.setenv("KVREGISTRY_AGENT", str(tmp_path / "gone.sock"))
+    with pytest.raises(ConnectionError, match="the agent does not answer"):
+        agent.weights("org/m", None, "auto", None)
 
 
 def test_the_first_process_makes_the_boot_id_that_no_agent_gave(monkeypatch):
@@ -97,10 +121,11 @@ def test_hooks_that_differ_become_a_warning_and_leave_the_spec_to_the_agent(clie
     at_exit.pop()()
 
 
-def test_ranks_that_publish_for_themselves_make_one_engine(client, monkeypatch):
-    monkeypatch.setenv("KVREGISTRY_BOOT_ID", str(uuid.uuid4()))
-    given = settings.Settings(name="p", role="prefill")
+def test_ranks_that_publish_for_themselves_make_one_engine(client):
+    given = settings.Settings(name="p", role="prefill", boot_id=str(uuid.uuid4()))
     ranks = [Publisher(client, given, spec(tp=2), [worker(0x1000 + tp, tp)]) for tp in range(2)]
+    for rank in ranks:
+        rank.start()
     assert [w.kv_base_addrs for w in client.lookup("p", wait=30).workers] == [(0x1000,), (0x1001,)]
     for rank in ranks:
         rank.close()
@@ -145,7 +170,7 @@ def test_a_producer_knows_any_rank_of_a_consumer_by_its_port(client, connector):
 @pytest.mark.parametrize("refuse", [True, False])
 def test_an_incompatible_peer_is_refused_without_the_network_or_only_logged(client, connector, caplog, refuse):
     d = connector(client, refuse=refuse)
-    key = Boot(client, "p", revision="b968826").engine_id()
+    key = Boot(client, "p", model="b968826").engine_id()
     d.sees(key)
     if refuse:
         with pytest.raises(PeerRefused, match=r"p is incompatible: model_mismatch.*b968826"):
@@ -155,6 +180,87 @@ def test_an_incompatible_peer_is_refused_without_the_network_or_only_logged(clie
         assert caplog.text.count("b968826") == 1
     good = Boot(client, "q").engine_id()
     assert [peer.key for peer in eventually(lambda: d.connected)] == [good]
+
+
+def test_a_doubtful_peer_is_served_but_not_connected_ahead(client, connector):
+    d = connector(client)
+    doubtful, good = Boot(client, "p", revision="abc1234"), Boot(client, "q").engine_id()
+    assert [peer.key for peer in eventually(lambda: d.connected)] == [good]
+    assert d.peers.fetch(doubtful.engine_id()).engine.boot_id == doubtful.id
+
+
+@pytest.mark.parametrize("cause", ["a rank is missing", "the agent has registered it", "the agent has a new boot"])
+def test_nothing_is_given_refused_or_dropped_unless_every_rank_has_started(client, connector, cause):
+    own = {
+        "a rank is missing": lambda: {"boot": Boot(client, "own", role="decode", tp=2, ranks=[0])},
+        "the agent has registered it": lambda: {"boot": Boot(client, "own", role="decode", workerless=True)},
+        "the agent has a new boot": lambda: {"boot": Boot(client, "own", role="decode"), "boot_id": str(uuid.uuid4())},
+    }
+    d = connector(client, unique_keys=True, **own[cause]())
+    boots = [Boot(client, "p"), Boot(client, "p"), Boot(client, "unlike", model="other")]
+    d.sees(boots[-1].engine_id())
+    assert [(d.peers.get(boot.engine_id()), d.peers.fetch(boot.engine_id())) for boot in boots] == [(None, None)] * 3
+    assert (d.dropped, d.connected) == ([], [])
+
+
+def test_the_last_rank_to_start_turns_the_others_on(client, connector):
+    d, p = connector(client, boot=Boot(client, "own", role="decode", tp=2, ranks=[0])), Boot(client, "p")
+    d.sees(p.engine_id())
+    d.boot.publish()
+    assert [peer.key for peer in eventually(lambda: d.connected)] == [p.engine_id()]
+
+
+@pytest.mark.parametrize("survivor", [0, 1], ids=["the first", "the second"])
+def test_of_two_engines_that_declare_one_address_the_survivor_serves(client, connector, survivor):
+    d, key = connector(client, by="bootstrap"), "192.0.2.10:8998"
+    boots = [Boot(client, name, **BOOTSTRAP) for name in ("first", "second")]
+    eventually(lambda: d.dropped)
+    assert d.peers.fetch(key) is None
+    d.connected.clear()
+
+    boots[1 - survivor].stop()
+    eventually(lambda: boots[survivor].id in [peer.engine.boot_id for peer in d.connected])
+    assert d.peers.fetch(key).engine.boot_id == boots[survivor].id
+    assert not any(gone.for_good for gone in d.dropped)
+    boots[survivor].stop()
+    eventually(lambda: d.dropped[-1].for_good)
+    with pytest.raises(PeerRefused, match="stopped"):
+        d.peers.check(key)
+
+
+def test_an_address_that_an_expired_engine_may_still_have_is_not_refused(client, connector):
+    d, key = connector(client, by="bootstrap"), "192.0.2.10:8998"
+    Boot(client, "cut-off", ttl=2, **BOOTSTRAP)
+    eventually(lambda: d.dropped)
+    second = Boot(client, "second", **BOOTSTRAP)
+    d.sees(key)
+    second.stop()
+    eventually(lambda: len(d.dropped) == 2)
+    assert d.peers.get(key) is None
+
+
+def test_a_dead_address_is_refused_only_until_an_unregistered_engine_could_have_it(client, connector, monkeypatch):
+    d, key = connector(client, by="bootstrap"), "192.0.2.10:8998"
+    p = Boot(client, "p", **BOOTSTRAP)
+    d.sees(key)
+    p.stop()
+    eventually(lambda: d.peers.ended(key))
+    monkeypatch.setattr("kvregistry.plugins.peers._REUSABLE_KEY_SECONDS", 0)
+    assert d.peers.get(key) is None
+
+
+def test_a_dead_peer_is_refused_after_the_fleet_has_been_larger_than_the_watch(client, connector):
+    d = connector(client, connect_ahead=0)
+    fleet = [Boot(client, f"p-{i}") for i in range(70)]
+    eventually(lambda: not d.peers.watch.table.has_all_neighbours)
+    for boot in fleet[:-1]:
+        boot.stop()
+    key = fleet[-1].engine_id()
+    d.sees(key)  # The watch was full when this one came.
+    fleet[-1].stop("crashed")
+    eventually(lambda: d.peers.ended(key))
+    with pytest.raises(PeerRefused, match="crashed"):
+        d.peers.check(key)
 
 
 def test_a_drop_waits_for_transfers_and_the_successors_handshake_for_the_drop(client, connector):
@@ -223,7 +329,7 @@ def test_with_the_registry_away_the_cache_answers_and_only_unique_keys_stay_refu
 
 def test_only_the_last_ended_keys_are_remembered(client):
     gone = []
-    watch = PeerWatch(client, "engine_id", Neighbours("own", "prefill", 64), gone.append, lambda: None, remember=2)
+    watch = PeerWatch(client, "engine_id", Neighbours("own", "prefill", 64), gone.append, lambda _: None, remember=2)
     try:
         watch.table.wait(timeout=60)
         keys = [Boot(client, "p").engine_id() for _ in range(5)]
@@ -237,7 +343,7 @@ def test_only_the_last_ended_keys_are_remembered(client):
 def test_a_peer_that_ends_before_the_watch_follows_it_is_reported_as_gone(client, end):
     Boot(client, "own", role="decode")
     gone, resume = [], threading.Event()
-    watch = PeerWatch(client, "engine_id", Neighbours("own", "prefill", 64), gone.append, lambda: resume.wait(60))
+    watch = PeerWatch(client, "engine_id", Neighbours("own", "prefill", 64), gone.append, lambda _: resume.wait(60))
     try:
         watch.table.wait(timeout=60)
         # The watch's thread is held up, and the lookup makes it skip to a new snapshot.

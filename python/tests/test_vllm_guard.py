@@ -12,7 +12,8 @@ import pytest
 from vllm_stand_ins import config, declare
 
 import kvregistry
-from kvregistry.plugins.nixl.guard import Guard
+from kvregistry.plugins.hooks import Changes
+from kvregistry.plugins.nixl.guard import Guard, handshake_is_isolated
 from kvregistry.plugins.nixl.side_channel import SideChannel
 from kvregistry.plugins.peers import PeerRefused
 from registry_process import eventually
@@ -49,7 +50,7 @@ class StandInWorker:
 def boot(client, name, engine_id, ttl=300, **options):
     """Registers once, and never renews."""
     settings, spec, workers = declare(config({"name": name}, **options), engine_id)
-    client.register(name, spec, workers, boot_id=str(uuid.uuid4()), lease=str(uuid.uuid4()), ttl=ttl)
+    client.register(name, spec, workers, boot_id=settings.boot_id, lease=str(uuid.uuid4()), ttl=ttl)
     return settings
 
 
@@ -64,18 +65,17 @@ def list_as_starting(registry, client, name):
 
 @pytest.fixture
 def guarded():
-    guards = []
+    guards, changes = [], Changes()
 
     def guarded(client):
         worker = StandInWorker()
         settings = replace(boot(client, "d", "d-1", kv_role="kv_consumer"), connect_ahead=0)
-        guards.append(Guard(worker, settings, SideChannel(None, None), lambda: None, client))
-        guards[-1].peers.watch.table.wait(timeout=60)
+        guards.append(Guard(worker, settings, SideChannel(None, None), lambda: None, changes, client))
+        eventually(lambda: guards[-1].peers._own)
         return worker, guards[-1]
 
     yield guarded
-    for guard in guards:
-        guard.close()
+    changes.close()
 
 
 def test_an_idle_worker_drops_a_superseded_peer_and_then_refuses_it(client, guarded):
@@ -141,11 +141,18 @@ def test_an_expired_peer_is_dropped_but_not_refused_until_it_is_replaced(client,
 
 def test_an_incompatible_peer_is_refused_with_the_reason_and_an_unknown_one_is_not(client, guarded):
     worker, _ = guarded(client)
-    boot(client, "p", "p-1", revision="b968826")
-    with pytest.raises(PeerRefused, match=r"incompatible.*b968826"):
+    boot(client, "p", "p-1", served_as="other")
+    with pytest.raises(PeerRefused, match=r"incompatible.*other"):
         worker.meet("p-1")
     worker.meet("stock")
     assert worker._remote_agents.keys() == {"stock"}
+
+
+@pytest.mark.parametrize("other", [{"layout": "LBNHC"}, {"attention_backend": "CPU_ATTN"}])
+def test_a_handshake_that_turns_on_a_conversion_for_all_peers_is_not_isolated(other):
+    _, own, _ = declare(config({"name": "d"}))
+    assert handshake_is_isolated(own, replace(own, kv=replace(own.kv, block_size=32)))
+    assert not handshake_is_isolated(own, replace(own, kv=replace(own.kv, **other)))
 
 
 def test_a_peer_that_ended_before_the_watch_began_is_refused(client, guarded):

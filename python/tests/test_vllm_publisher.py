@@ -15,6 +15,7 @@ from registry_process import eventually
 @contextlib.contextmanager
 def published(client, *declared):
     with contextlib.closing(Publisher(client, *declared)) as publisher:
+        publisher.start()
         yield publisher.registration.wait(60)
 
 
@@ -48,25 +49,23 @@ def test_labels_and_an_uneven_pipeline_split_are_published(client, monkeypatch):
         assert (summary.labels, summary.parallel.pp_layers) == ({"zone": "a"}, (10, 20))
 
 
-@pytest.mark.parametrize(("revision", "compatible"), [("main", True), ("b968826", False)])
-def test_the_default_revision_pairs_with_main_and_no_other(client, revision, compatible):
+@pytest.mark.parametrize(("revision", "verdict"), [("main", "pairs"), ("b968826", "doubtful")])
+def test_the_default_revision_is_main(client, revision, verdict):
     with (
         published(client, *declare(config({"name": "p"}, revision=revision))),
         published(client, *declare(config({"name": "d"}, kv_role="kv_consumer"), "d")),
     ):
-        assert client.plan("p", "d").compatible is compatible
+        assert client.plan("p", "d").verdict == verdict
 
 
 @pytest.mark.parametrize("hybrid", [True, False])
-def test_only_a_hybrid_pairs_with_fewer_ranks_when_its_heads_are_replicated(client, hybrid):
-    prefill, decode = config({"name": "p"}, tensor_parallel_size=4), config({"name": "d"}, kv_role="kv_consumer")
-    for engine in (prefill, decode):
-        engine.model_config.get_total_num_kv_heads = lambda: 2
+def test_a_prefill_with_pipeline_stages_pairs(client, hybrid):
+    prefill = config({"name": "p"}, pipeline_parallel_size=2)
     with (
-        published(client, *declare(prefill, keys=[(0, rank) for rank in range(4)], hybrid=hybrid)),
-        published(client, *declare(decode, "d", hybrid=hybrid)),
+        published(client, *declare(prefill, keys=[(0, 0), (1, 0)], hybrid=hybrid)),
+        published(client, *declare(config({"name": "d"}, kv_role="kv_consumer"), "d", hybrid=hybrid)),
     ):
-        assert client.plan("p", "d").compatible is hybrid
+        assert client.plan("p", "d").verdict == "pairs"
 
 
 def test_engines_on_different_fabrics_do_not_pair(client):
@@ -77,20 +76,32 @@ def test_engines_on_different_fabrics_do_not_pair(client):
         assert not client.plan("p", "d").compatible
 
 
+def test_a_cache_format_that_only_some_processes_report_keeps_no_pair_apart(client):
+    prefill, decode = config({"name": "p"}), config({"name": "d"}, kv_role="kv_consumer")
+    prefill.cache_config.cache_dtype, decode.cache_config.cache_dtype = "fp8_ds_mla", "fp8"
+    with published(client, *declare(prefill)), published(client, *declare(decode, "d")):
+        assert client.plan("p", "d").verdict == "pairs"
+
+
+def speculation(method, model=None, revision=None, **hashed):
+    return SimpleNamespace(method=method, model=model, revision=revision, **hashed)
+
+
 @pytest.mark.parametrize(
     ("speculative", "draft"),
     [
-        (None, "none"),
-        (SimpleNamespace(method="ngram", uses_target_hidden_states=False), "none"),
-        (SimpleNamespace(method="mtp", uses_target_hidden_states=True), "mtp"),
-        (SimpleNamespace(method="eagle3", use_eagle=lambda: True), "eagle3"),
+        (None, ("none", "")),
+        (speculation("draft_model", "org/small", uses_target_hidden_states=False), ("none", "")),
+        (speculation("mtp", "org/m", uses_target_hidden_states=True), ("mtp", "")),
+        (speculation("eagle3", "org/e", "main", uses_target_hidden_states=True), ("eagle3", "org/e")),
+        (speculation("eagle3", "org/e", "v2", use_eagle=lambda: True), ("eagle3", "org/e@v2")),
     ],
 )
 def test_a_draft_is_published_if_the_peer_must_share_it(client, speculative, draft):
     engine = config({"name": "p"})
     engine.speculative_config = speculative
     with published(client, *declare(engine)) as summary:
-        assert summary.kv.draft == draft
+        assert (summary.kv.draft, summary.kv.draft_model) == draft
 
 
 SNAPSHOT = "/cache/hub/models--org--m/snapshots/12fd25f"

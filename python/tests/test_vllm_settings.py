@@ -78,7 +78,6 @@ def test_the_role_follows_kv_role_unless_given(kv_role, given, role):
         ({"endpoint": "http://0.0.0.0:8100"}, None, "wildcard"),
         ({"endpoint": "http://me:secret@192.0.2.10"}, None, "^(?!.*secret).*credentials"),
         ({"name": "p"}, {"kv_registry": {}}, "'kv_registry': the settings go in one object"),
-        ({"name": "p"}, {"transfer_mode": "push"}, "transfer_mode is 'push'"),
     ],
 )
 def test_a_wrong_setting_is_named(given, extra, message):

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 from kvregistry.plugins.nixl import records as nixl_records
 
 
-def config(settings=None, *, kv_role="kv_producer", engine_id="e", revision=None, extra=None, **parallel):
+def config(
+    settings=None, *, kv_role="kv_producer", engine_id="e", served_as="m", revision=None, extra=None, **parallel
+):
     sizes = {
         "tensor_parallel_size": 1,
         "pipeline_parallel_size": 1,
@@ -25,13 +27,16 @@ def config(settings=None, *, kv_role="kv_producer", engine_id="e", revision=None
         ),
         parallel_config=SimpleNamespace(**sizes | parallel),
         cache_config=SimpleNamespace(cache_dtype="auto"),
+        scheduler_config=SimpleNamespace(disable_hybrid_kv_cache_manager=False),
+        load_config=SimpleNamespace(load_format="auto", download_dir=None),
         speculative_config=None,
         model_config=SimpleNamespace(
             model="org/m",
-            served_model_name="m",
+            served_model_name=served_as,
             revision=revision,
             dtype="torch.bfloat16",
             use_mla=False,
+            max_model_len=4096,
             get_total_num_hidden_layers=lambda: 30,
             get_total_num_kv_heads=lambda: 8,
         ),
@@ -58,6 +63,6 @@ def declare(config, engine_id="e", keys=((0, 0),), hybrid=False):
         for stage, rank in keys
     ]
     settings = nixl_records.settings(config, {})
-    spec = nixl_records.spec(config, settings, records[0], version="0.35.0", hybrid=hybrid, pipeline_pull=False)
+    spec = nixl_records.spec(config, settings, records[0], version="0.36.0", hybrid=hybrid)
     workers = nixl_records.workers(records, config.parallel_config.tensor_parallel_size, "127.0.0.1", 5600)
     return settings, spec, workers

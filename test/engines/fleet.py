@@ -9,11 +9,12 @@ import time
 import urllib.request
 from pathlib import Path
 
-import tomllib
-from serving import REQUEST_PATIENCE, START_PATIENCE, free_port, get, question
+from serving import REQUEST_PATIENCE, START_PATIENCE, get, question
 
 import kvregistry
-from registry_process import ROOT, SOURCE, RegistryProcess, binary, clean_environment, eventually
+from installation import SWITCH
+from ports import free_port
+from registry_process import ROOT, RegistryProcess, binary, clean_environment, eventually
 
 ROUTERS = ROOT / "test" / "interop" / ".venv" / "bin"
 IDLE = "the engine has no work left"
@@ -24,6 +25,7 @@ _ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THRE
 _BYTECODE = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(ROOT / "bin" / "pycache")}
 # Only the wait for work can save a request, and it lasts as long as a slow machine needs.
 _DRAIN = {"KVREGISTRY_DRAIN_DELAY": "100ms", "KVREGISTRY_DRAIN_TIMEOUT": "10m"}
+_FORCED = {"KVREGISTRY_PLUGINS": SWITCH} if SWITCH == "force" else {}
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -48,22 +50,6 @@ def _kill_all(pids):
     for pid in pids:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
-
-
-def declare_distribution(directory, name, version, entry_points):
-    info = directory / f"{name}-{version}.dist-info"
-    info.mkdir(exist_ok=True)
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-    with (info / "entry_points.txt").open("w") as file:
-        for group, points in entry_points.items():
-            print(f"[{group}]", *(f"{key} = {target}" for key, target in points.items()), sep="\n", file=file)
-
-
-def installed(directory):
-    """Returns a PYTHONPATH with which this tree's package counts as installed, with its entry points."""
-    project = tomllib.loads((SOURCE.parent / "pyproject.toml").read_text())["project"]
-    declare_distribution(directory, project["name"], project["version"], project["entry-points"])
-    return f"{directory}:{SOURCE}"
 
 
 @contextlib.contextmanager
@@ -140,7 +126,7 @@ class Engine(Server):
         super().__init__(fleet, label, command, port, env)
 
     def _wrap(self, command, env):
-        return [binary(), "agent", "--", *command], self.fleet.env | _DRAIN | env
+        return [binary(), "agent", "--", *command], self.fleet.env | _DRAIN | _FORCED | env
 
     def seen(self):
         """Returns each summary of this endpoint that a watcher has got, without those of earlier agents' boots."""
@@ -179,7 +165,7 @@ class Fleet(contextlib.ExitStack):
 
     def start(self, kind, router):
         """Starts the registry, a router of the feed's kind, and the feed."""
-        self.registry = self.enter_context(RegistryProcess(self.directory / "registry"))
+        self.registry = self.enter_context(RegistryProcess(self.directory / "registry", port=free_port()))
         self.env = {"KVREGISTRY_SERVER": self.registry.url}
         self.client = self.enter_context(kvregistry.Client(self.registry.url, timeout=30))
         table = kvregistry.Table(self.client, on_change=lambda change: self.seen.append(change.engine))

@@ -2,17 +2,20 @@
 
 import itertools
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from fleet import Fleet, Server, declare_distribution, installed
+from fleet import Fleet, Server
 from model import MODEL
-from serving import complete, free_port
+from serving import complete
 from whole_stack import Recipe
 
+from installation import declare_distribution, installed
+from ports import free_port
 from registry_process import ROOT
 
-PYTHON = ROOT / "python" / ".venv-sglang" / "bin" / "python"
+PYTHON = Path(os.environ["KVREGISTRY_TEST_ENGINE"]) / "bin" / "python"
 ROUTER = "sglang-router", ["python", "-m", "sglang_router.launch_router", "--pd-disaggregation"]
 PAGE_SIZE = 32
 _BOOTSTRAP_FLAG = "--disaggregation-bootstrap-port"
@@ -38,8 +41,10 @@ _CPU_FLAGS = [
 class SGLang(Recipe):
     def __init__(self, fleet: Fleet) -> None:
         directory = self._directory = fleet.directory
-        declare_distribution(directory, "probe", "0", {"sglang.srt.plugins": {"probe": "sglang_probe:register"}})
-        self._env = _CPU_ENV | {"PYTHONPATH": f"{Path(__file__).parent / 'stand_ins'}:{installed(directory)}"}
+        plugins = {"probe": "sglang_probe:register", "failing_steps": "sglang_failing_steps:register"}
+        declare_distribution(directory, "probe", "0", {"sglang.srt.plugins": plugins})
+        path = f"{Path(__file__).parent / 'stand_ins'}:{installed(directory)}:{ROOT / 'python' / 'tests'}"
+        self._env = _CPU_ENV | {"PYTHONPATH": path, "SGLANG_PLUGINS": "probe,kvregistry"}
         self._numbers = itertools.count(1)
 
     def launch(self, role, mismatched=False, flags=()):

@@ -5,6 +5,7 @@ import dataclasses
 import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from fleet import Fleet, Program, send
@@ -12,6 +13,7 @@ from model import MODEL
 from serving import START_PATIENCE, complete, post, question
 from sglang_recipe import PAGE_SIZE, PYTHON, ROUTER, SGLang, ranks
 
+from installation import SWITCH
 from kvregistry import Rank, Spec
 
 ADMIN_KEY = "open-sesame"
@@ -111,7 +113,7 @@ def test_a_version_whose_hooks_differ_is_left_as_stock_with_a_warning(fleet):
         print("unchanged:", DecodePreallocQueue._init_kv_manager is stock, flush=True)
         time.sleep(600)
     """
-    env = fleet.sglang.launch(None)[1] | fleet.env | {"KVREGISTRY_PLUGINS": "on", "KVREGISTRY_NAME": "other"}
+    env = fleet.sglang.launch(None)[1] | fleet.env | {"KVREGISTRY_PLUGINS": SWITCH, "KVREGISTRY_NAME": "other"}
     other = fleet.own(Program(fleet.directory / "other.log", [PYTHON, "-c", code], env))
     other.eventually(lambda: "unchanged: True" in other.log(), START_PATIENCE)
     (warning,) = other.eventually(lambda: [text for s in fleet.seen if s.name == "other" for text in s.warnings][:1])
@@ -130,7 +132,6 @@ def test_a_decoder_connects_ahead_with_addresses_from_the_registry(fleet):
             assert word in fleet.sglang.ask(prefill, decode, question(word))
     fleet.stock_decode.eventually(lambda: len(ranks(fleet.stock_decode)[0]["rank_lookups"]) == 2)
     assert ranks(fleet.decode)[0]["rank_lookups"] == []
-    assert "could not open" not in fleet.prefill.log()
 
 
 def test_a_prefill_with_another_page_size_is_held_back(fleet):
@@ -230,3 +231,20 @@ def test_a_switched_engine_takes_kv_from_the_dp_rank_that_the_request_names(flee
     for dp, word in ((1, "tiger"), (0, "garden")):
         assert word in fleet.sglang.ask(prefill, fleet.misfit, question(word), prefill_dp=dp)
     assert ranks(fleet.misfit)[0]["rank_lookups"] == []
+    prefill.kill()
+
+
+def test_whichever_step_of_start_up_fails_the_engine_is_stock_and_says_so(fleet):
+    failing = {"SGLANG_PLUGINS": "probe,failing_steps"}
+    prefill, decode = (start(fleet, f"failing-{role}", role, failing) for role in ("prefill", "decode"))
+    for engine in (prefill, decode):
+        summary = engine.await_state("ready", timeout=START_PATIENCE)
+        changed = json.loads(Path(f"{engine.env['PROBE_PATH']}.steps").read_text())
+        assert len(changed) > 10
+        assert {step: names for step, names in changed.items() if names} == {}
+        assert all(f"runs as stock: injected into {step}" in engine.log() for step in changed)
+        assert summary.warnings
+        assert all("runs as stock: injected into" in warning for warning in summary.warnings)
+    assert decode.summary().workerless
+    assert "tiger" in fleet.sglang.ask(prefill, decode, question("tiger"))
+    decode.eventually(lambda: ranks(decode)[0]["rank_lookups"])

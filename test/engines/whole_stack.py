@@ -2,7 +2,7 @@
 
 An engine's test file describes it in a subclass of Recipe, gives a module-scoped fixture `stack` that enters
 Stack(recipe, fleet), and subclasses Scenarios under a name that starts with Test. The scenarios share one fleet,
-in order, and boot 12 engines in all.
+in order, and boot 14 engines in all.
 """
 
 import abc
@@ -12,6 +12,8 @@ import time
 from fleet import Engine, Fleet, Server
 from serving import START_PATIENCE, complete, question
 from traffic import Traffic, answers_of
+
+from installation import outdated
 
 _WARM_REQUESTS = 9
 # The handshake is as large a part of this request as it can be. It fills no block, so no cache speeds up a repeat.
@@ -26,7 +28,7 @@ class Recipe(abc.ABC):
         """Returns a command without --host and --port, and its variables. Any other ports in them are free ones.
 
         role is "prefill", "decode", or None for an engine that does both itself. A mismatched engine pairs with no
-        other. The variables make the plug-ins' entry points visible, as fleet.installed() does.
+        other. The variables make the plug-ins' entry points visible, as installation.installed() does.
         """
 
     @abc.abstractmethod
@@ -67,9 +69,13 @@ class Stack:
         for server in (self.stock, *self.prefills, *self.decodes):
             server.kill()
 
-    def add(self, role: str) -> Engine:
+    def add(self, role: str, *, untested: bool = False) -> Engine:
+        """With untested, the installed package's table lacks the engine's release."""
         engines = self.prefills if role == "prefill" else self.decodes
-        engines.append(self.fleet.engine(f"{role}-{len(engines)}", *self.recipe.launch(role)))
+        command, env = self.recipe.launch(role)
+        if untested:
+            env |= {"PYTHONPATH": f"{outdated(self.fleet.directory)}:{env['PYTHONPATH']}", "KVREGISTRY_PLUGINS": "on"}
+        engines.append(self.fleet.engine(f"{role}-{'untested' if untested else len(engines)}", command, env))
         return engines[-1]
 
     def await_serving(self) -> None:
@@ -122,6 +128,7 @@ class Scenarios:
             found = stack.fleet.client.lookup(engine.summary().name)
             assert (found.engine.boot_id, found.engine.warnings) == (engine.seen()[0].boot_id, ())
             assert found.workers
+            assert found.engine.model.weights
             assert all(worker.kv_base_addrs and worker.ports for worker in found.workers)
 
     def test_a_new_prefill_is_connected_before_its_first_request(self, stack: Stack) -> None:
@@ -183,3 +190,21 @@ class Scenarios:
 
     def test_kill_9_of_a_decoder_fails_only_requests_in_flight(self, stack: Stack) -> None:
         stack.check_a_crash_fails_only_requests_in_flight(stack.decodes[1])
+
+    def test_a_release_that_the_table_lacks_serves_as_stock(self, stack: Stack) -> None:
+        weights = stack.prefills[0].summary().model.weights
+        for engine in stack.prefills + stack.decodes:
+            engine.process.terminate()
+            engine.wait()
+        stack.prefills, stack.decodes = [], []
+        pair = [stack.add(role, untested=True) for role in ("prefill", "decode")]
+        stack.await_serving()
+        with stack.traffic() as traffic:
+            traffic.await_more()
+        assert traffic.failures() == []
+        for engine in pair:
+            summary = engine.summary()
+            (warning,) = summary.warnings
+            assert "runs as stock: it was tested with" in warning
+            assert summary.model.weights == weights
+            assert "kvregistry: registering" not in engine.log()

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .peers import PeerCache, _Peer
 
 _WIDEN_SECONDS = 2.0
+_FIRST_REFILL_SECONDS, _LAST_REFILL_SECONDS = 0.25, 60.0
 
 
 class CacheTable(Table):
@@ -38,6 +39,10 @@ class CacheTable(Table):
         self._requested: set[str] = set()  # by follow(), and not yet in a snapshot
         self._drops: list[_Peer] = []
         self.choice = Choice((), lambda: None)
+        self.has_all_neighbours = False
+        """False while the namespace may have neighbours that the watch leaves out."""
+        self._refill: threading.Timer | None = None
+        self._refill_pause = _FIRST_REFILL_SECONDS
         super().__init__(client, on_change=on_change, silence=silence)
 
     def widen(self) -> None:
@@ -97,7 +102,26 @@ class CacheTable(Table):
             self.choice.opened()
             changes = super()._apply(event)
             self._drops = self._cache._invalidate(event, changes)
+            if self._neighbours is not None:
+                self._count_neighbours(self._neighbours.count, event.kind == "snapshot")
         return changes
+
+    def _count_neighbours(self, most: int, is_snapshot: bool) -> None:
+        """A watch that was full may have left engines out. Once it has room, only a new snapshot shows them."""
+        has_room = len(self._fleet.engines) < most
+        self.has_all_neighbours = has_room and (is_snapshot or self.has_all_neighbours)
+        if self._refill is not None and (is_snapshot or not has_room):
+            self._refill.cancel()
+            self._refill = None
+        if self.has_all_neighbours:
+            self._refill_pause = _FIRST_REFILL_SECONDS
+        elif has_room and self._refill is None:
+            # In a large fleet each snapshot is full again, so they become rare.
+            self._refill = threading.Timer(self._refill_pause, self._reopen_from, [self.choice])
+            self._refill.daemon = True
+            self._refill.start()
+        elif is_snapshot:
+            self._refill_pause = min(2 * self._refill_pause, _LAST_REFILL_SECONDS)
 
     def _after_event(self, event: Event | None, changes: list[Change]) -> None:
         drops, self._drops = self._drops, []

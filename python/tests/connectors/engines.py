@@ -1,6 +1,8 @@
 """Engines as groups of forked ranks, and the part of a router and the schedulers in a request."""
 
 import dataclasses
+import importlib
+import importlib.util
 import itertools
 import multiprocessing
 import time
@@ -9,20 +11,26 @@ import uuid
 import numpy as np
 from shapes import MOVED, Shape, random_cache
 
+from installation import SWITCH
+from ports import free_port
 from registry_process import PATIENCE, eventually
 
+# vllm-ascend needs an older vLLM than the newest, so each has an environment of its own.
+_RANKS, CONNECTORS = (
+    ("ascend_ranks", ["ascend", "ascend-layerwise"])
+    if importlib.util.find_spec("vllm_ascend")
+    else ("mooncake_ranks", ["mooncake"])
+)
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["ranks"])
+FORKS.set_forkserver_preload([_RANKS])
 
-# Below the ports that Mooncake and the kernel pick. The tests have a network namespace to themselves.
-_ports = itertools.count(10000, 4)
 _seeds = itertools.count()
 
 
-def _serve(*args):
+def _serve(pipe, shape, *args):
     import ranks
 
-    ranks.serve(*args)
+    ranks.serve(importlib.import_module(_RANKS).RANKS[shape.connector], pipe, shape, *args)
 
 
 class Engine:
@@ -100,20 +108,20 @@ class Fleet:
         shape = Shape(
             role=role,
             engine_id=name,
-            port=next(_ports),
-            group_port=next(_ports),
+            port=free_port(),
+            group_port=free_port(),
             seed=next(_seeds),
             log=str(self.folder / f"{name}.log"),
             **self.common | changes,
         )
-        switch = {"KVREGISTRY_PLUGINS": "on"} if plugin else {}
+        switch = {"KVREGISTRY_PLUGINS": SWITCH} if plugin else {}
         return self._add(Engine(name, shape, self.registry_environment | switch | (environment or {})))
 
     def restart(self, engine, *, same_id):
         """Ends an engine with kill -9, and starts it again on the same ports with other bytes."""
         engine.kill()
         engine_id = engine.shape.engine_id if same_id else f"{engine.name}-{uuid.uuid4().hex}"
-        shape = dataclasses.replace(engine.shape, engine_id=engine_id, group_port=next(_ports), seed=next(_seeds))
+        shape = dataclasses.replace(engine.shape, engine_id=engine_id, group_port=free_port(), seed=next(_seeds))
         return self._add(Engine(engine.name, shape, engine.environment))
 
     def _add(self, engine):

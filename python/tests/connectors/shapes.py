@@ -26,6 +26,8 @@ class Shape:
     block_size: int = 32
     other_version: bool = False
     """A method that the plug-in relies on takes other parameters."""
+    failing_step: int | None = None
+    """This step of the plug-in's start-up fails in the last rank."""
 
     @property
     def tp(self):

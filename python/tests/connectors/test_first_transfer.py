@@ -13,8 +13,6 @@ def timed(asker, peer, plugin):
     """Returns the seconds of the first transfer, and of a warm one."""
     if plugin:
         asker.await_link(peer)
-        if peer.shape.connector == "mooncake":
-            peer.await_link(asker)
     results = [transfer(asker, peer) for _ in range(1 + WARM_TRANSFERS)]
     assert {result.outcome for result in results} == {"right"}
     return results[0].seconds, median(result.seconds for result in results[1:])

@@ -3,11 +3,12 @@
 The asker is the side that keeps the other's addresses: the decode, except in the layerwise connector.
 """
 
-import socket
+import itertools
 
 import pytest
 from engines import Fleet, begin, finish, transfer
 
+from kvregistry import Rank
 from registry_process import eventually
 
 
@@ -35,6 +36,7 @@ def test_bytes_move_by_the_registrys_addresses_across_kill_9(client, env, tmp_pa
         assert_published(client, asker)
         assert_published(client, peer)
         asker.await_link(peer)
+        assert all(asker.ask("is_untouched") + peer.ask("is_untouched"))
         assert (transfer(asker, peer).outcome, transfer(stock, peer).outcome) == ("right", "right")
         assert all(stock.ask("queries"))
         assert {engine.name for engine in client.engines(state="all").engines} == {asker.name, peer.name}
@@ -47,14 +49,15 @@ def test_bytes_move_by_the_registrys_addresses_across_kill_9(client, env, tmp_pa
         asker.await_link(peer)
         assert (transfer(asker, peer).outcome, transfer(stock, peer).outcome) == ("right", "right")
         assert (set(asker.ask("peers")), set(stock.ask("peers"))) == ({1}, {2})
-        assert not any(asker.ask("queries") + asker.ask("logged", "could not open"))
+        # A layerwise prefill whose ranks exchange heads asks each new peer, since it opens the link then.
+        assert asker.ask("queries") == [3 if connector == "ascend-layerwise" else 0] * asker.shape.tp
 
 
 @pytest.mark.parametrize("connector", ["mooncake"])
 def test_a_mooncake_prefill_is_found_by_a_router_and_drops_a_dead_decode(client, fleet):
     prefill, stock, decode = fleet.start("prefill"), fleet.start("prefill", plugin=False), fleet.start("decode")
     ready(client, prefill)
-    prefill.await_link(decode)
+    prefill.all("has_seen", decode.name, decode.boot_id)
     leg = client.transfer(prefill.name, decode.name).consumer.body["kv_transfer_params"]
     assert leg["remote_bootstrap_addr"] == f"http://127.0.0.1:{prefill.shape.port}"
     assert leg["remote_engine_id"] == prefill.shape.engine_id
@@ -64,7 +67,7 @@ def test_a_mooncake_prefill_is_found_by_a_router_and_drops_a_dead_decode(client,
     decode.ask("receive", "late", prefill.shape)
     prefill.all("is_called", "late")
     decode = fleet.restart(decode, same_id=False)
-    prefill.await_link(decode)
+    prefill.all("has_seen", decode.name, decode.boot_id)
     prefill.ask("send", "late", decode.shape)
     prefill.all("logged", "kvregistry refuses peer")
 
@@ -141,19 +144,6 @@ def test_a_transfer_under_way_finishes_though_its_peer_has_ended(client, fleet, 
     eventually(lambda: decode.ask("peers") == [0])
 
 
-@pytest.mark.parametrize("connector", ["ascend"])
-def test_a_link_waits_until_the_peer_is_ready(fleet):
-    with socket.socket() as api_server:
-        api_server.bind(("127.0.0.1", 0))
-        endpoint = f"http://127.0.0.1:{api_server.getsockname()[1]}"
-        decode, starting = fleet.start("decode"), fleet.start("prefill", environment={"KVREGISTRY_ENDPOINT": endpoint})
-        decode.all("has_seen", starting.name, starting.boot_id)
-        decode.await_link(fleet.start("prefill"))
-        assert decode.ask("linked", starting.name, starting.boot_id) == [False]
-        api_server.listen()
-        decode.await_link(starting)
-
-
 def test_without_connecting_ahead_a_request_asks_the_registry(client, fleet, connector):
     asker = fleet.start(fleet.asker, environment={"KVREGISTRY_CONNECT_AHEAD": "0"})
     peer = fleet.start(fleet.asked)
@@ -186,6 +176,35 @@ def test_an_engine_whose_hooks_differ_runs_as_stock_with_a_warning(client, fleet
     assert asker.ask("logged", "runs as stock") == [1]
     (warning,) = eventually(lambda: [w for e in client.engines(state="all").engines for w in e.warnings])
     assert "takes (args)" in warning
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_whichever_step_of_start_up_fails_the_engine_is_stock_and_says_so(client, fleet, role):
+    peer = fleet.start("decode" if role == "prefill" else "prefill", plugin=False)
+    for number in itertools.count():
+        engine = fleet.start(role, failing_step=number)
+        (step,) = engine.ask("failed_step")
+        if step is None:
+            break
+        assert (engine.ask("wrapped_methods"), transfer(engine, peer).outcome) == ([[]], "right"), step
+        (listed,) = eventually(lambda name=engine.name: [e for e in client.engines().engines if e.name == name])
+        (warning,) = listed.warnings
+        assert listed.provisional
+        assert warning.endswith(f"runs as stock: injected into {step}")
+        engine.kill()
+    assert number > 10
+    assert engine.ask("wrapped_methods") != [[]] or (fleet.connector, role) == ("ascend-layerwise", "decode")
+    assert_published(client, engine)
+
+
+def test_if_one_rank_fails_to_start_the_other_acts_as_stock_too(client, env, tmp_path, connector):
+    with Fleet(connector, tmp_path, env, 2, 2) as fleet:
+        asker = fleet.start(fleet.asker, failing_step=0)
+        other = fleet.start(fleet.asked, served_as="another", environment={"KVREGISTRY_REFUSALS": "warn"})
+        ready(client, other)
+        assert [bool(wrapped) for wrapped in asker.ask("wrapped_methods")] == [True, False]
+        eventually(lambda: client.engine(asker.name).missing == (Rank(tp=1),))
+        assert (transfer(asker, other).outcome, asker.ask("queries")) == ("right", [1, 1])
 
 
 @pytest.mark.parametrize("connector", ["ascend"])

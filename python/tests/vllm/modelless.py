@@ -11,7 +11,6 @@ from unittest import mock
 import shared_cores
 import torch
 from model import MODEL
-from serving import free_port
 from vllm import SamplingParams, envs
 from vllm.config import KVTransferConfig, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel, model_parallel_is_initialized
@@ -26,6 +25,7 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from ports import free_port
 from registry_process import eventually
 
 BLOCK = 128
@@ -61,7 +61,7 @@ class StandInExecutor(Executor):
         return [{name: layer.get_kv_cache_config(self.vllm_config) for name, layer in self.layers.items()}]
 
     def get_supported_kv_cache_layouts(self):
-        return [["LBHNC"]]
+        return [[os.environ.get("VLLM_KV_CACHE_LAYOUT", "LBHNC")]]
 
     def determine_available_memory(self):
         return [8 << 20]
@@ -115,18 +115,22 @@ class StandInExecutor(Executor):
 
 
 class Engine:
-    def __init__(self, name, kv_role, *, fill=0, served_as=MODEL, module=None, **extra):
+    def __init__(self, name, kv_role, *, fill=0, served_as=MODEL, revision=None, layout=None, port=None, **extra):
+        self.port = port or free_port()
         transfer = KVTransferConfig(
             kv_connector="NixlConnector",
-            kv_connector_module_path=module,
             kv_role=kv_role,
             kv_buffer_device="cpu",
-            engine_id=name,
+            engine_id=extra.pop("engine_id", name),
+            enable_permute_local_kv=extra.pop("permute", False),
             kv_connector_extra_config={"kvregistry": {"name": name}, **extra},
         )
         # An engine core freezes vLLM's view of the environment, and each engine here needs its own port.
         envs.disable_envs_cache()
-        with mock.patch.dict(os.environ, VLLM_NIXL_SIDE_CHANNEL_PORT=str(free_port())):
+        variables = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.port)} | (
+            {"VLLM_KV_CACHE_LAYOUT": layout} if layout else {}
+        )
+        with mock.patch.dict(os.environ, variables):
             config = EngineArgs(
                 model=MODEL,
                 served_model_name=served_as,
@@ -136,12 +140,18 @@ class Engine:
                 enable_prefix_caching=False,
                 kv_transfer_config=transfer,
             ).create_engine_config()
+            config.model_config.revision = revision
             self.core = EngineCore(config, StandInExecutor, False)
         self.executor = self.core.model_executor
         self.executor.fill = fill
         self.connector = self.core.scheduler.get_kv_connector()
         self.worker = self.executor.connector.connector_worker
         self.closed = False
+
+    @property
+    def engine_id(self):
+        """The id that peers are told."""
+        return self.connector.connector_scheduler.engine_id
 
     def submit(self, params):
         sampling = SamplingParams(max_tokens=1, temperature=0, extra_args={"kv_transfer_params": dict(params)})

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,17 +14,14 @@ import urllib.request
 import shared_cores
 from model import MODEL
 
-from registry_process import SOURCE, clean_environment, eventually
+from installation import SWITCH, installed
+from ports import free_port
+from registry_process import clean_environment, eventually
 
 START_PATIENCE = 900
 REQUEST_PATIENCE = 120
 
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def question(word: str) -> dict:
@@ -73,10 +69,10 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self.log_path = logs / f"{name}.log"
         self.env = (env or {}) | {"KVREGISTRY_NAME": name, "KVREGISTRY_ENDPOINT": self.url}
+        self.env["KVREGISTRY_PLUGINS"] = "off" if stock else SWITCH
         # A configured engine id is the hard case, since stock vLLM keeps it across restarts.
         self.transfer = kv_role and {
             "kv_connector": "NixlConnector",
-            "kv_connector_module_path": None if stock else "kvregistry.vllm",
             "kv_role": kv_role,
             "kv_buffer_device": "cpu",
             "engine_id": name,
@@ -107,7 +103,8 @@ class Server:
         command += ["--kv-cache-memory-bytes", "128M", "--no-enable-prefix-caching", *self.flags]
         if self.transfer:
             command += ["--kv-transfer-config", json.dumps(self.transfer)]
-        path = f"{shared_cores.installed(self.log_path.parent)}:{SOURCE}"
+        shared_cores.install(self.log_path.parent)
+        path = installed(self.log_path.parent)
         env = {"PYTHONPATH": path, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.side_channel)}
         with self.log_path.open("a") as log:
             self.process = subprocess.Popen(

@@ -35,11 +35,9 @@ def register():
     KVConnectorFactory.create_connector = staticmethod(while_creating_a_connector()(stock))
 
 
-def installed(directory: Path) -> str:
-    """Returns a PYTHONPATH with which this file is a plug-in of vLLM."""
-    info = directory / "shared_cores-0.dist-info"
-    info.mkdir(exist_ok=True)
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: shared_cores\nVersion: 0\n")
-    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nshared_cores = shared_cores:register\n")
+def install(directory: Path) -> None:
+    """Makes this file a plug-in of a vLLM that has the directory on its PYTHONPATH."""
+    from installation import declare_distribution  # The engines, which import a copy of this file, lack it.
+
+    declare_distribution(directory, "shared_cores", "0", {"vllm.general_plugins": {"cores": "shared_cores:register"}})
     shutil.copy(__file__, directory)
-    return str(directory)

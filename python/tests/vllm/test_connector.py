@@ -1,5 +1,6 @@
-"""The connector inside vLLM's real engine core, with real NIXL transfers and a real registry."""
+"""The NIXL plug-in inside vLLM's real engine core, with real NIXL transfers and a real registry."""
 
+import itertools
 import os
 import signal
 import sys
@@ -13,45 +14,47 @@ import vllm
 import zmq
 from model import MODEL
 from modelless import BLOCK, Engine
+from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlPullConnector
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import GET_META_MSG
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
 
 import kvregistry
+from failing_steps import FailingStep
+from installation import SWITCH
+from kvregistry.plugins import versions
 from kvregistry.plugins import vllm as entry_point
 from kvregistry.plugins.vllm_config import _port_offset
-from kvregistry.vllm._hooks import UnsupportedVllm
 from registry_process import eventually
+from samples import spec
 
-BOTH_WAYS = pytest.mark.parametrize("module", [None, "kvregistry.vllm"], ids=["plug-in", "class"])
-
-
-@pytest.fixture
-def module():
-    return None
+STOCK_LOOKUP = vars(KVConnectorFactory)["get_connector_class"]
 
 
 @pytest.fixture
-def start(env, client, monkeypatch, module):
+def start(env, client, monkeypatch):
     """Starts engines in the test's namespace, and waits until the registry and their own watch have them."""
-    monkeypatch.setattr(KVConnectorFactory, "get_connector_class", vars(KVConnectorFactory)["get_connector_class"])
-    if module is None:
-        with mock.patch.dict(os.environ, KVREGISTRY_PLUGINS="on"):  # Each engine here makes its own boot id.
-            entry_point._extended.cache_clear()
-            entry_point.register()
     for key, value in env.items():
         monkeypatch.setenv(key, value)
     engines = []
 
-    def start(name, kv_role, *, wait=True, **options):
-        engine = Engine(name, kv_role, module=module, **options)
+    def start(name, kv_role, *, wait=True, switch=SWITCH, **options):
+        # Each engine loads the plug-in as a new process would, and so gets a boot id of its own.
+        KVConnectorFactory.get_connector_class = STOCK_LOOKUP
+        entry_point._extended.cache_clear()
+        with mock.patch.dict(os.environ, KVREGISTRY_PLUGINS=switch):
+            os.environ.setdefault("KVREGISTRY_NAME", name)
+            entry_point.register()
+            engine = Engine(name, kv_role, **options)
         engines.append(engine)
         if wait:
             engine.connector._publisher.registration.wait(60)
             for other in engines:
-                if not other.closed and other.executor.connector._guard:
-                    eventually(lambda other=other: watched(other, name) == engine.connector.engine_id)
+                if not other.closed and getattr(other.executor.connector, "_guard", None):
+                    eventually(lambda other=other: watched(other, name) == engine.engine_id)
+            if guard := engine.executor.connector._guard:
+                eventually(lambda: guard.peers._own)
         return engine
 
     yield start
@@ -68,7 +71,6 @@ def watched(engine, name):
     return summary and summary.replicas[0].engine_id
 
 
-@BOTH_WAYS
 def test_the_registry_holds_what_the_side_channel_serves(start, client):
     prefill = start("p", "kv_producer")
     params = prefill.prefill()
@@ -84,7 +86,9 @@ def test_the_registry_holds_what_the_side_channel_serves(start, client):
     assert worker.kv_base_addrs == tuple(cache.data_ptr() for cache in prefill.executor.caches.values())
     assert worker.block_lens == tuple(cache[0].nbytes for cache in prefill.executor.caches.values())
     assert (found.engine.role, found.engine.connector) == ("prefill", "nixl")
-    assert found.engine.model == kvregistry.Model(MODEL, layers=30, kv_heads=3, mla=False, hybrid=False)
+    assert found.engine.model == kvregistry.Model(
+        MODEL, layers=30, kv_heads=3, mla=False, hybrid=False, context_length=512
+    )
     assert found.engine.kv == kvregistry.KV(
         dtype="bfloat16",
         block_size=BLOCK,
@@ -96,6 +100,8 @@ def test_the_registry_holds_what_the_side_channel_serves(start, client):
         model_dtype="bfloat16",
         attention_backend="CPU_ATTN",
         draft="none",
+        hybrid_manager=True,
+        sliding_window_dtype="none",
     )
 
 
@@ -112,7 +118,6 @@ def test_the_port_of_dp_rank_6_follows_from_the_command_line(monkeypatch, flags,
     assert _port_offset(SimpleNamespace(data_parallel_external_lb=True, data_parallel_index=6)) == offset
 
 
-@BOTH_WAYS
 def test_a_boot_id_and_a_name_that_are_handed_down_are_used(start, client, monkeypatch):
     boot_id = str(uuid.uuid4())
     monkeypatch.setenv("KVREGISTRY_BOOT_ID", boot_id)
@@ -121,12 +126,61 @@ def test_a_boot_id_and_a_name_that_are_handed_down_are_used(start, client, monke
     assert client.engine("handed-down").boot_id == boot_id
 
 
-@BOTH_WAYS
+@pytest.mark.parametrize("engine_id", [None, "p"], ids=["a default engine id", "a configured one"])
+def test_kv_moves_through_the_plugin_across_a_restart_of_the_prefill(start, client, engine_id):
+    decode, port = start("d", "kv_consumer", engine_id=None), None
+    for fill in (1, 2):
+        prefill = start("p", "kv_producer", fill=fill, port=port, engine_id=engine_id)
+        eventually(lambda prefill=prefill: decode.peers() == {prefill.engine_id})
+        assert decode.decode(prefill.prefill()) == {fill}
+        assert [engine.warnings for engine in client.engines().engines] == [(), ()]
+        port = prefill.port
+        prefill.close()
+
+
+if hasattr(NixlPullConnector, "checkpoint_restore"):
+
+    def test_a_restored_checkpoint_has_a_new_engine_id_and_serves(start, client):
+        decode, prefill = start("d", "kv_consumer"), start("p", "kv_producer", fill=1)
+        assert decode.decode(prefill.prefill()) == {1}
+
+        # These are the connector's steps in vllm.v1.engine.checkpoint_resources.
+        scheduler_side, worker_side = prefill.connector, prefill.executor.connector
+        worker_side.unregister_kv_caches()
+        scheduler_side.checkpoint_prepare()
+        prefill.core.vllm_config.kv_transfer_config.engine_id = "p_restored"
+        worker_side.checkpoint_restore()
+        scheduler_side.checkpoint_restore()
+        worker_side.restore_kv_caches()
+        prefill.core._set_kv_connector_handshake_metadata()
+
+        assert prefill.engine_id.startswith("p_restored-")
+        eventually(lambda: decode.peers() == {prefill.engine_id})
+        prefill.executor.fill = 2
+        assert decode.decode(prefill.prefill()) == {2}
+
+
+def test_a_revision_on_one_side_is_a_doubt_and_serves(start, client):
+    decode, prefill = start("d", "kv_consumer"), start("p", "kv_producer", fill=1, revision="abc1234")
+    assert client.plan("p", "d").verdict == "doubtful"
+    assert decode.decode(prefill.prefill()) == {1}
+
+
+def test_no_handshake_ahead_makes_a_decoder_permute_the_kv_of_other_peers(start, client):
+    decode = start("d", "kv_consumer", layout="LBNHC", permute=True)
+    start("other", "kv_producer", layout="LBHNC")
+    assert client.plan("other", "d").verdict == "pairs"
+    alike = start("p", "kv_producer", layout="LBNHC", fill=1)
+    assert eventually(decode.peers) == {alike.engine_id}
+    assert decode.decode(alike.prefill()) == {1}
+    assert not decode.worker.enable_permute_local_kv
+
+
 def test_a_superseded_peer_is_dropped_and_refused_although_it_still_runs(start, caplog):
     caplog.set_level("INFO", "kvregistry")
     decode, old = start("d", "kv_consumer"), start("p", "kv_producer", fill=1)
     assert decode.decode(old.prefill()) == {1}
-    (agent,) = decode.worker._remote_agents[old.connector.engine_id].values()
+    (agent,) = decode.worker._remote_agents[old.engine_id].values()
     assert decode.worker.nixl_wrapper.check_remote_metadata(agent)
 
     new = start("p", "kv_producer", fill=2)
@@ -134,7 +188,7 @@ def test_a_superseded_peer_is_dropped_and_refused_although_it_still_runs(start, 
     assert not decode.worker.nixl_wrapper.check_remote_metadata(agent)
     assert decode.decode(old.prefill()) == "error"
     assert decode.decode(new.prefill()) == {2}
-    assert decode.peers() == {new.connector.engine_id}
+    assert decode.peers() == {new.engine_id}
 
 
 def test_a_peer_superseded_before_the_decode_engine_started_is_refused(start):
@@ -158,7 +212,7 @@ def test_a_read_under_way_finishes_before_its_peer_is_dropped(start, client):
     client.evict("p", client.engine("p").boot_id)
     eventually(lambda: decode.executor.connector._guard._pending_drops)
     assert decode.step() is None
-    assert decode.peers() == {prefill.connector.engine_id}
+    assert decode.peers() == {prefill.engine_id}
 
     del nixl.check_xfer_state
     assert decode.outcome() == {3}
@@ -178,7 +232,6 @@ def test_an_evicted_decode_engine_still_serves_what_reaches_it(start, client):
     assert decode.decode(prefill.prefill()) == {1}
 
 
-@BOTH_WAYS
 def test_shutdown_ends_the_boot(start, client):
     start("p", "kv_producer").close()
     assert client.engine("p").reason == "stopped"
@@ -190,7 +243,7 @@ def test_memory_that_is_registered_again_is_published_again(start, client):
     payload = prefill.worker.xfer_handshake_metadata
     moved = msgspec.msgpack.decode(payload.agent_metadata_bytes) | {"kv_caches_base_addr": [4096, 8192]}
     payload.agent_metadata_bytes = msgspec.msgpack.encode(moved)
-    prefill.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): payload})
+    prefill.connector.set_xfer_handshake_metadata_pp_aware(*prefill.executor.get_kv_connector_handshake_metadata())
     eventually(lambda: client.lookup("p").workers[0].kv_base_addrs == (4096, 8192))
     assert client.engine("p").boot_id == before.engine.boot_id
 
@@ -203,20 +256,57 @@ def test_engines_start_and_transfer_with_the_registry_away_and_register_later(st
     assert decode.decode(prefill.prefill()) == {1}
     own_registry.kill()
     own_registry.start()
-    eventually(lambda: watched(decode, "p") == prefill.connector.engine_id)
+    eventually(lambda: watched(decode, "p") == prefill.engine_id)
 
 
-@pytest.mark.parametrize("module", ["kvregistry.vllm"])
-def test_hooks_that_differ_stop_the_class_at_start_up(start, monkeypatch):
-    monkeypatch.setattr(NixlPullConnectorWorker, "_read_blocks_for_req", lambda self, batch: None)
-    with pytest.raises(UnsupportedVllm, match=r"_read_blocks_for_req takes \(batch\), not \(req_id, meta\)"):
-        start("d", "kv_consumer")
+@pytest.mark.parametrize("kv_role", ["kv_producer", "kv_consumer"])
+def test_whichever_step_of_start_up_fails_the_engine_is_stock_and_says_so(start, client, kv_role):
+    produces = kv_role == "kv_producer"
+    peer = start("peer", "kv_consumer" if produces else "kv_producer", fill=1, wait=False, switch="off")
+    for number in itertools.count():
+        name = f"{kv_role}-{number}"
+        with FailingStep(number) as failing:
+            engine = start(name, kv_role, fill=1, wait=False)
+        if failing.step is None:
+            break
+        cause = f"runs as stock: injected into {failing.step}"
+        (listed,) = eventually(lambda c=cause: [e for e in client.engines().engines if c in "".join(e.warnings)])
+        # The plug-in has fixed no spec, so the agent can register the engine.
+        client.register(name, spec(workerless=True), boot_id=listed.boot_id, lease=str(uuid.uuid4()))
+
+        prefill, decode = (engine, peer) if produces else (peer, engine)
+        assert (engine.engine_id, decode.decode(prefill.prefill())) == (name, {1}), failing.step
+        guard = getattr(engine.executor.connector, "_guard", None)
+        assert "_read_blocks_for_req" not in vars(engine.worker) or guard.peers._own is None, failing.step
+        engine.close()
+    print(f"measured: {number} steps")
+    assert number > 20
+    assert engine.connector._publisher.registration.wait(60).warnings == ()
+
+
+@pytest.mark.parametrize("switch", ["on", "force"])
+def test_an_untested_release_is_left_alone_unless_it_is_forced(start, client, monkeypatch, switch):
+    monkeypatch.setattr(versions, "TESTED", {"nixl": {"vllm": ("0.1.0",)}})
+    decode = start("d", "kv_consumer", wait=False, switch=switch)
+    prefill = start("p", "kv_producer", fill=1, wait=False, switch=switch)
+    assert decode.decode(prefill.prefill()) == {1}
+    listed = eventually(lambda: client.engines().engines)[0]
+    is_stock = vars(KVConnectorFactory)["get_connector_class"] is STOCK_LOOKUP
+    has_warned = f"tested with vllm 0.1.0, not {vllm.__version__}" in "".join(listed.warnings)
+    assert is_stock == has_warned == listed.provisional == (switch == "on")
+
+
+@pytest.mark.parametrize(("name", "mode"), [("NixlConnector", "push"), ("MooncakeConnector", "layerwise")])
+def test_another_transfer_mode_keeps_its_stock_class(start, name, mode):
+    start("p", "kv_producer")
+    transfer = KVTransferConfig(kv_connector=name, kv_role="kv_producer")
+    transfer.kv_connector_extra_config["transfer_mode"] = mode
+    assert KVConnectorFactory.get_connector_class(transfer).__module__.startswith("vllm.")
 
 
 def test_hooks_that_differ_leave_the_plug_in_off_with_a_warning(start, client, monkeypatch):
     stock = NixlPullConnectorWorker._read_blocks_for_req
     monkeypatch.setattr(NixlPullConnectorWorker, "_read_blocks_for_req", lambda self, id_, m: stock(self, id_, m))
-    monkeypatch.setenv("KVREGISTRY_NAME", "d")
     decode, prefill = start("d", "kv_consumer", wait=False), start("p", "kv_producer", fill=1, wait=False)
     assert type(decode.connector) is type(decode.executor.connector) is NixlPullConnector
     assert decode.decode(prefill.prefill()) == {1}
@@ -226,7 +316,6 @@ def test_hooks_that_differ_leave_the_plug_in_off_with_a_warning(start, client, m
 
 
 def test_a_wrong_setting_leaves_the_plug_in_off_with_a_warning(start, client, monkeypatch):
-    monkeypatch.setenv("KVREGISTRY_NAME", "d")
     monkeypatch.setenv("KVREGISTRY_CONNECT_AHEAD", "many")
     decode, prefill = start("d", "kv_consumer", wait=False), start("p", "kv_producer", fill=1, wait=False)
     assert decode.decode(prefill.prefill()) == {1}
@@ -251,7 +340,7 @@ def test_the_first_request_has_no_handshake_after_a_scale_up_or_a_restart(start,
     for fill in (1, 2):
         prefill = start("p", "kv_producer", fill=fill)
         if not on_the_path:  # with no step in between
-            eventually(lambda prefill=prefill: decode.peers() == {prefill.connector.engine_id})
+            eventually(lambda prefill=prefill: decode.peers() == {prefill.engine_id})
         handshakes = count_handshakes(decode)
         assert decode.decode(prefill.prefill()) == {fill}
         assert handshakes.call_count == on_the_path

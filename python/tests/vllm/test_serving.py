@@ -11,6 +11,7 @@ from model import TP2_MODEL
 from serving import Server, complete, first_leg, get, post, question
 
 import kvregistry
+from ports import free_port
 from registry_process import EXAMPLES, Child, RegistryProcess, eventually
 
 # Each is one token, so all the prompts have one length. No two checks share one, so that old KV cannot pass.
@@ -35,7 +36,7 @@ def answers(logs):
 @pytest.fixture(scope="class")
 def fleet(logs, answers):
     with contextlib.ExitStack() as stack:
-        registry = stack.enter_context(RegistryProcess(logs / "registry"))
+        registry = stack.enter_context(RegistryProcess(logs / "registry", port=free_port()))
         env = {"KVREGISTRY_SERVER": registry.url}
         router = stack.enter_context(Child(EXAMPLES / "router.py", "--listen", "127.0.0.1:0", env=env))
         client = stack.enter_context(kvregistry.Client(registry.url, timeout=30))
@@ -73,7 +74,7 @@ def only_transferred_kv(decode):
     assert decode.metric(*counters[2]) == computed
 
 
-class TestWithTheConnector:
+class TestWithThePlugin:
     def test_greedy_output_equals_a_single_engines(self, fleet, answers):
         with only_transferred_kv(fleet.decode):
             assert complete(fleet.router, question("apple")) == answers["apple"]

@@ -2,8 +2,10 @@
 
 A connector's module holds only what is special to it, and takes the rest from these:
 
+    versions     the releases on which each plug-in may run
     settings     the engine's name, endpoint and limits, from the environment that the agent gives
-    hooks        checks the engine's private methods, and leaves the engine as stock if they differ
+    agent        what only the agent knows: the digest of the weights
+    hooks        checks the engine's private methods, changes them, and undoes that if start-up fails
     publisher    registers ranks under the agent's boot
     peers        gives, refuses and drops peers, and connects to them ahead
     vllm         vLLM's entry point, with the table of connectors
@@ -11,13 +13,17 @@ A connector's module holds only what is special to it, and takes the rest from t
 
 After a rank has registered its KV memory, a module does this:
 
-    with hooks.or_stock("ExampleConnector"):
-        hooks.require(worker, WORKER_HOOKS)  # before anything is changed
-        publisher = Publisher(Client(), settings, spec, [Worker(rank=rank, host=..., ports=..., kv_base_addrs=...)])
-        peers = Peers(settings, side="consumer", rank=rank, by="engine_id", drop=forget, connect=remember)
+    with hooks.or_stock("ExampleConnector") as changes:
+        hooks.require(worker, WORKER_HOOKS)
+        peers = changes.own(Peers(settings, side="consumer", rank=rank, by="engine_id", drop=forget, connect=remember))
+        changes.wrap(worker, "load", checked_load)
+        changes.own(Publisher(Client(), settings, spec, [Worker(rank=rank, host=..., ports=...)])).start()
 
 It then calls peers.get or peers.fetch where the connector first meets a peer, and peers.check for each request. At
-shutdown it closes both. An entry point imports none of this, and nothing of its engine, unless activate() is true.
+shutdown it closes changes. An entry point imports none of this, and nothing of its engine, unless activate() is true.
+
+Start-up is all or nothing. In one process, or_stock undoes the changes. Across processes, a rank publishes last, and
+Peers does nothing until the registry has every rank of the boot.
 """
 
 import logging
@@ -27,17 +33,23 @@ import uuid
 _log = logging.getLogger("kvregistry")
 
 
+def switch() -> str:
+    """Returns the value of KVREGISTRY_PLUGINS."""
+    return os.environ.get("KVREGISTRY_PLUGINS", "").strip().lower() or "off"
+
+
 def activate() -> bool:
     """Reports whether KVREGISTRY_PLUGINS asks for the plug-ins. An entry point calls it first.
 
     Without an agent, the engine's first process makes the boot id here, and those that it starts inherit it.
     """
-    switch = os.environ.get("KVREGISTRY_PLUGINS", "").strip().lower()
-    if switch not in ("", "on", "off"):
-        _log.warning("KVREGISTRY_PLUGINS is %r: want on or off. The plug-ins stay off", switch)
-    if switch == "on" and not os.environ.get("KVREGISTRY_BOOT_ID", "").strip():
+    if switch() not in ("on", "force"):
+        if switch() != "off":
+            _log.warning("KVREGISTRY_PLUGINS is %r: want on, off or force. The plug-ins stay off", switch())
+        return False
+    if not os.environ.get("KVREGISTRY_BOOT_ID", "").strip():
         os.environ["KVREGISTRY_BOOT_ID"] = str(uuid.uuid4())
-    return switch == "on"
+    return True
 
 
 def log_through(engine_logger: str) -> None:

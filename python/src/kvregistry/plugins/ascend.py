@@ -9,7 +9,7 @@ import msgspec
 from ..engine import Rank, Worker
 from .hooks import Hooks, require
 from .peers import Gone, Peer, address
-from .vllm_rank import RankPlugin, open_links
+from .vllm_rank import RankPlugin
 
 # The receiving thread's maps by engine id and port, each with the field of a handshake reply that fills it.
 _MAPS = {
@@ -20,8 +20,7 @@ _MAPS = {
     "kv_caches_base_addr": "kv_caches_base_addr",
 }
 _WORKER = Hooks(
-    # The second came with the rules of the feature pcp_replicas.
-    methods={"start_load_kv": ("metadata",), "_get_selected_pcp_rank": ()},
+    methods={"start_load_kv": ("metadata",)},
     attributes=(
         "pp_rank",
         "tp_rank",
@@ -40,8 +39,6 @@ _RECEIVER = Hooks(
         "_send_done_recv_signal": ("request_id", "remote_host", "remote_handshake_port"),
     },
     attributes=(
-        "engine",
-        "executor",
         "decoder",
         "remote_metadata_lock",
         "remote_sockets",
@@ -53,7 +50,7 @@ _RECEIVER = Hooks(
 
 class AscendPlugin(RankPlugin):
     connector = "ascend"
-    features = ("pcp_replicas",)
+    knows_pcp_ranks = True
 
     def check_hooks(self) -> None:
         require(self.worker, _WORKER)
@@ -77,16 +74,16 @@ class AscendPlugin(RankPlugin):
 
     def follow_peers(self) -> None:
         self._dropped: set[str] = set()
-        self.wrap(self.worker, "start_load_kv", self._step)
+        self.changes.wrap(self.worker, "start_load_kv", self._step)
         if self._receiver is None:
             return
         self._paths: dict[str, set[str]] = collections.defaultdict(set)  # of the side channels, by engine id
         self._handling = threading.local()
         # The Ascend platform gives each boot's engine id a random suffix.
-        self._peers = self.follow("consumer", "engine_id", self._forget, self._connect, unique_keys=True)
-        self.wrap(self._receiver, "_handle_request", self._handle)
-        self.wrap(self._receiver, "_transfer_kv_cache_all_groups", self._read)
-        self.wrap(self._receiver, "_send_done_recv_signal", self._signal_done)
+        self._peers = self.follow("consumer", "engine_id", self._forget, self._remember, unique_keys=True)
+        self.changes.wrap(self._receiver, "_handle_request", self._handle)
+        self.changes.wrap(self._receiver, "_transfer_kv_cache_all_groups", self._read)
+        self.changes.wrap(self._receiver, "_send_done_recv_signal", self._signal_done)
 
     def _step(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         # Recovery from a device fault makes a new transfer engine, on a new port.
@@ -121,17 +118,12 @@ class AscendPlugin(RankPlugin):
     def _signal_done(self, stock: Any, request_id: str, host: str, port: int, *args: Any, **kwargs: Any) -> None:
         """Leaves out a dead peer. Its successor's requests would queue behind seconds of retries."""
         engine_id = self._handling.engine_id
-        if self.settings.refuse and self._peers.watch.ended(engine_id):
+        if self.settings.refuse and self._peers.ended(engine_id):
             self._dropped.add(engine_id)
             return
         with self._receiver.remote_sockets_lock:
             self._paths[engine_id].add(f"tcp://{address(host, port)}")
         stock(request_id, host, port, *args, **kwargs)
-
-    def _connect(self, peer: Peer) -> None:
-        self._remember(peer)
-        # The receiver's threads are bound to the rank's device.
-        self._receiver.executor.submit(open_links, self._receiver.engine, self.published, peer).result()
 
     def _remember(self, peer: Peer) -> None:
         if peer.key == self.published.engine_id:  # One of the maps also holds the rank's own addresses.

@@ -10,13 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
-import torch
 from vllm.distributed import get_pp_group
 
 from ..engine import Rank, Worker
 from .hooks import Hooks, require
 from .peers import Gone, Peer, PeerRefused
-from .vllm_rank import RankPlugin, open_links
+from .vllm_rank import RankPlugin
 
 _log = logging.getLogger("kvregistry")
 
@@ -40,7 +39,6 @@ _PREFILL = Hooks(
         "send_done_send_signal": ("req_id", "req_meta", "group_idx", "trans_flag"),
     },
     attributes=(
-        "engine",
         "decoder",
         "pd_head_ratio",
         "remote_layer_metadata",
@@ -57,6 +55,7 @@ class LayerwisePlugin(RankPlugin):
     """The worker meets its peers on the engine's loop. A layer's task keeps its own copy of their addresses."""
 
     connector = "ascend-layerwise"
+    knows_pcp_ranks = True
 
     def check_hooks(self) -> None:
         worker = self.worker
@@ -84,15 +83,14 @@ class LayerwisePlugin(RankPlugin):
         sender = self.worker.kv_send_layer_thread
         if sender is None:
             return
-        self._device = torch.npu.current_device()
         self._lock = threading.Lock()  # for the worker's two maps of peers
         self._notices = ThreadPoolExecutor(1, "kvregistry-refusal")
-        self._undo.append(lambda: self._notices.shutdown(wait=False, cancel_futures=True))
+        self.changes.callback(self._notices.shutdown, wait=False, cancel_futures=True)
         # The Ascend platform gives each boot's engine id a random suffix.
-        self._peers = self.follow("producer", "engine_id", self._forget, self._connect, unique_keys=True)
-        self.wrap(self.worker, "prepare_layerwise_step", self._prepare)
-        self.wrap(self.worker, "update_decoder_info", self._address)
-        self.wrap(sender, "callback_func", self._signal_end)
+        self._peers = self.follow("producer", "engine_id", self._forget, self._remember, unique_keys=True)
+        self.changes.wrap(self.worker, "prepare_layerwise_step", self._prepare)
+        self.changes.wrap(self.worker, "update_decoder_info", self._address)
+        self.changes.wrap(sender, "callback_func", self._signal_end)
 
     def _prepare(self, stock: Any, metadata: Any, *args: Any, **kwargs: Any) -> Any:
         """Takes out a refused request whose layout would end the engine here.
@@ -127,9 +125,6 @@ class LayerwisePlugin(RankPlugin):
             peer = self._peers.get(engine_id)
             if peer is not None:
                 self._remember(peer)
-                # The worker opens the link before heads are exchanged, but only to a peer that it had to ask.
-                if self.worker.pd_head_ratio > 1:
-                    open_links(self.worker.engine, self.published, peer)
             return stock(req_id, req_meta, *args, **kwargs)
         finally:
             self._close_query_sockets()
@@ -145,7 +140,7 @@ class LayerwisePlugin(RankPlugin):
 
     def _signal_end(self, stock: Any, req_id: str, req_meta: Any, *args: Any, **kwargs: Any) -> None:
         """Leaves out a dead peer. Every other request's layers would queue behind seconds of retries."""
-        if not (self.settings.refuse and self._peers.watch.ended(req_meta.remote_engine_id)):
+        if not (self.settings.refuse and self._peers.ended(req_meta.remote_engine_id)):
             stock(req_id, req_meta, *args, **kwargs)
 
     def _signal_refusal(self, request_id: str, request: Any) -> None:
@@ -153,13 +148,10 @@ class LayerwisePlugin(RankPlugin):
             to_rank = dataclasses.replace(request, remote_port=request.remote_port + tp, trans_count=[0])
             self._signal_end(self.worker.send_done_send_signal, request_id, to_rank, 0, trans_flag=False)
 
-    def _connect(self, peer: Peer) -> None:
-        torch.npu.set_device(self._device)
-        open_links(self.worker.engine, self.published, peer)
-        self._remember(peer)
-
     def _remember(self, peer: Peer) -> None:
         worker = self.worker
+        if worker.pd_head_ratio > 1:
+            return  # The worker must open its link before heads are exchanged, and does so only to a peer that it asks.
         try:
             replies = {linked.ports["side_channel"]: worker.decoder.decode(linked.payload) for linked in peer.workers}
         except (KeyError, msgspec.DecodeError):

@@ -64,16 +64,16 @@ class FlagCXPlugin(RankPlugin):
         worker = self.worker
         if worker.kv_role != "kv_consumer":
             self._callers = Callers(self.follow("producer", "rpc", self._forget_decode))
-            self.wrap(worker, "_send_kv_to_decode", self._answer_decode)
-            self.wrap(worker, "_get_conn", self._connection)
+            self.changes.wrap(worker, "_send_kv_to_decode", self._answer_decode)
+            self.changes.wrap(worker, "_get_conn", self._connection)
         # A load is failed by its blocks, which vLLM takes only from a model with one group of them.
         if worker.kv_role != "kv_producer" and len(worker.kv_cache_config.kv_cache_groups) == 1:
             self._refused: set[str] = set()
             self._unloaded_blocks: set[int] = set()
             self._prefills = self.follow("consumer", "side_channel", drop=lambda gone: None)
-            self.wrap(worker, "start_load_kv", self._start_loads)
-            self.wrap(worker, "get_finished", self._finished)
-            self.wrap(self.stock, "get_block_ids_with_load_errors", self._load_errors)
+            self.changes.wrap(worker, "start_load_kv", self._start_loads)
+            self.changes.wrap(worker, "get_finished", self._finished)
+            self.changes.wrap(self.stock, "get_block_ids_with_load_errors", self._load_errors)
 
     def _answer_decode(self, stock: Any, meta: Any, *args: Any, **kwargs: Any) -> Any:
         """The worker logs an exception's text, and sends the decode rank an error."""

@@ -1,13 +1,16 @@
-"""Checks the private parts of an engine that a plug-in relies on, and leaves the engine as stock if they differ."""
+"""Checks and changes the private parts of an engine, and leaves it as stock if any of that fails."""
 
 import contextlib
+import functools
 import inspect
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
 from . import publisher, settings
+from .versions import Untested
 
 _log = logging.getLogger("kvregistry")
 
@@ -44,19 +47,47 @@ def require(target: object, hooks: Hooks) -> None:
         raise HooksDiffer("; ".join(problems))
 
 
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=_Closable)
+
+
+class Changes(contextlib.ExitStack):
+    """What a plug-in has done to its engine. close() undoes it all, the last first."""
+
+    def set(self, target: object, name: str, value: object) -> None:
+        own = dict(vars(target))
+        setattr(target, name, value)
+        if name in own:
+            self.callback(setattr, target, name, own[name])
+        else:
+            self.callback(delattr, target, name)
+
+    def wrap(self, target: object, method: str, wrapper: Callable[..., Any]) -> None:
+        """Replaces a method of an object. The wrapper gets the stock one before the call's arguments."""
+        self.set(target, method, functools.partial(wrapper, getattr(target, method)))
+
+    def own(self, resource: C) -> C:
+        self.callback(resource.close)
+        return resource
+
+
 @contextlib.contextmanager
-def or_stock(what: str) -> Iterator[None]:
-    """Wraps a plug-in's start-up code. Any exception ends the block, but not the engine, which then runs as stock.
+def or_stock(what: str) -> Iterator[Changes]:
+    """Wraps a plug-in's start-up code. Any exception ends the block and undoes its changes, and the engine goes on.
 
     what names the connector and the engine's version. The cause goes to the log, and into the engine's warnings in
-    the registry. Check all hooks and settings before changing anything, since nothing is undone. Keep calls to the
-    engine's own start-up outside the block, so that its errors still stop it.
+    the registry. Keep calls to the engine's own start-up outside the block, so that its errors still stop it.
     """
+    changes = Changes()
     try:
-        yield
+        yield changes
     except Exception as error:
+        changes.close()
         text = f"kvregistry's plug-in is off, and {what} runs as stock: {error}"
-        _log.warning("%s", text, exc_info=not isinstance(error, HooksDiffer | ValueError))
+        _log.warning("%s", text, exc_info=not isinstance(error, Untested | HooksDiffer | ValueError))
         # The setting that was wrong must not also stop its report.
         names = {key: os.environ.get(key, "") for key in ("KVREGISTRY_NAME", "KVREGISTRY_ENDPOINT")}
         try:

@@ -9,7 +9,7 @@ from typing import Any
 from ..engine import HostPort, Rank, Worker
 from .hooks import Hooks, require
 from .peers import Gone, Peer, PeerRefused, address
-from .vllm_rank import Callers, RankPlugin, open_links, session_key
+from .vllm_rank import Callers, RankPlugin, session_key
 
 _log = logging.getLogger("kvregistry")
 
@@ -39,14 +39,7 @@ _DECODE = Hooks(
 )
 _PREFILL = Hooks(
     methods={"send_kv_to_decode": ("identity", "sock", "meta"), "_send_blocks": ("remote_session",)},
-    attributes=(
-        "sender_loop",
-        "_sender_executor",
-        "_shared_engine",
-        "_kv_unregistered",
-        "_layout_by_peer",
-        "_prepared_transfer_regions",
-    ),
+    attributes=("sender_loop", "_layout_by_peer", "_prepared_transfer_regions"),
 )
 
 
@@ -54,7 +47,7 @@ class MooncakePlugin(RankPlugin):
     """Each side's caches belong to its event loop. A transfer keeps its own copy, so a drop need not wait for it."""
 
     connector = "mooncake"
-    features = ("replicated_heads", "unequal_pp")
+    transfer_mode = "request"
 
     def check_hooks(self) -> None:
         self._module = sys.modules[type(self.worker).__module__]
@@ -95,18 +88,15 @@ class MooncakePlugin(RankPlugin):
                 drop=lambda gone: worker.receiver_loop.call_soon_threadsafe(self._forget_prefill, gone.key),
                 connect=lambda peer: worker.receiver_loop.call_soon_threadsafe(self._remember_prefill, peer),
             )
-            self.wrap(worker, "_start_load_kv", self._start_loads)
-            self.wrap(worker, "handle_new_engine_id", self._meet_prefill)
+            self.changes.wrap(worker, "_start_load_kv", self._start_loads)
+            self.changes.wrap(worker, "handle_new_engine_id", self._meet_prefill)
         if not worker.is_kv_consumer:
             decodes = self.follow(
-                "producer",
-                "rpc",
-                drop=lambda gone: worker.sender_loop.call_soon_threadsafe(self._forget_decode, gone),
-                connect=self._link_decode,
+                "producer", "rpc", drop=lambda gone: worker.sender_loop.call_soon_threadsafe(self._forget_decode, gone)
             )
             self._callers = Callers(decodes)
-            self.wrap(worker, "send_kv_to_decode", self._answer_decode)
-            self.wrap(worker, "_send_blocks", self._write_blocks)
+            self.changes.wrap(worker, "send_kv_to_decode", self._answer_decode)
+            self.changes.wrap(worker, "_send_blocks", self._write_blocks)
 
     async def _start_loads(self, stock: Any, reqs_to_recv: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         allowed = {}
@@ -166,12 +156,6 @@ class MooncakePlugin(RankPlugin):
             _log.warning("%s", refusal)
             return str(refusal)
         return stock(remote_session, *args, **kwargs)
-
-    def _link_decode(self, peer: Peer) -> None:
-        engine = self.worker._shared_engine
-        if engine is not None and not self.worker._kv_unregistered:  # as it is in sleep mode
-            # The sender's threads are bound to the rank's device.
-            self.worker._sender_executor.submit(open_links, engine, self.published, peer).result()
 
     def _forget_decode(self, gone: Gone) -> None:
         for layouts in (self.worker._layout_by_peer, self.worker._prepared_transfer_regions):

@@ -14,7 +14,7 @@ from .._fleet import ended_for_good
 from ..client import Client
 from ..engine import Rank, Spec, Summary
 from ..errors import Down, Incompatible, NotFound, RegistryError, Superseded
-from ..pairing import failures
+from ..pairing import Verdict, verdict
 from ..replies import LinkedWorker
 from .ahead import Ahead, Job
 from .settings import Settings
@@ -30,6 +30,8 @@ _log = logging.getLogger("kvregistry")
 # A connector may have one handshake thread for all peers, so a registry that hangs must not hold it for long.
 _TIMEOUT = 2.0
 _ASK_AGAIN_SECONDS = 5.0
+# Long enough for the requests that were routed before a boot's end, and shorter than an engine's start.
+_REUSABLE_KEY_SECONDS = 30.0
 _LEAST_NEIGHBOURS = 64
 _MAX_NOTES = 4096
 _FIRST_RANK = Rank()
@@ -71,15 +73,17 @@ class Peers:
     holds are released, on the watch's thread or the last holder's. Of the keys of a port's name it gets those of each
     DP rank's first worker, and those of every Peer that was handed out.
 
-    connect(peer) must do the connector's handshake, and raise if that fails, to be tried again later. It is called on
-    a background thread, within the settings' bounds, for each DP rank of each compatible peer that is ready or about
-    to be. It never runs before the drop of the key's last boot, and may run again for a peer that is connected.
-    Without it, the addresses are only fetched ahead.
+    connect(peer) must do the connector's handshake without touching device memory, and raise if that fails, to be
+    tried again later. It is called on a background thread, within the settings' bounds, for each DP rank of each peer
+    whose verdict is "pairs" and that is ready or about to be. It never runs before the drop of the key's last boot,
+    and may run again for a peer that is connected. Without it, the addresses are only fetched ahead.
+    is_isolated(own, peer) says whether that handshake leaves both engines as they were towards all other peers.
 
-    spec is this engine's, and lets incompatible peers be refused before its own registration has arrived.
-    unique_keys says that no later boot has the same key. Other keys are refused as dead only while the watch is
-    current and follows every peer, since a successor that it has not seen may have them.
-    ready_only puts connecting off until both engines are ready. Both callbacks can run before this returns.
+    unique_keys says that no later boot has the same key. Other keys may pass to an engine that the watch does not
+    show. So they are refused as dead only for a short time, and while the watch is current and follows every peer.
+
+    Until the registry has shown every rank of this boot, as published by plug-ins, nothing is given, refused or
+    dropped. So an engine stays as stock if the plug-in has not started in one of its processes.
     """
 
     def __init__(
@@ -90,27 +94,31 @@ class Peers:
         by: str,
         drop: Callable[[Gone], object],
         connect: Callable[[Peer], object] | None = None,
+        is_isolated: Callable[[Spec, Spec], bool] = lambda own, peer: True,
         rank: Rank = _FIRST_RANK,
-        spec: Spec | None = None,
         unique_keys: bool = False,
-        ready_only: bool = False,
         client: Client | None = None,
     ) -> None:
         self._settings, self._side, self._by, self._rank = settings, side, by, rank
         self._drop, self._connect = drop, connect
-        self._spec, self._unique_keys, self._ready_only = spec, unique_keys, ready_only
+        self._is_isolated, self._unique_keys = is_isolated, unique_keys
+        self._own: Summary | None = None
         self._client = client or Client(timeout=_TIMEOUT)
         self._lock = threading.Lock()
         self._holds: dict[str, _Holds] = {}
         self._undropped: dict[str, int] = {}
-        self._verdicts: dict[str, tuple[Spec, Summary, str]] = {}
+        self._verdicts: dict[str, tuple[Summary, Verdict]] = {}
         self._asked: dict[Hashable, float] = {}
         self._warned: dict[str, str] = {}
         self._ahead = Ahead(self._wanted, settings.connect_ahead, settings.connect_concurrency)
         self._role = "prefill" if side == "consumer" else "decode"
         neighbours = Neighbours(settings.name, self._role, max(settings.connect_ahead, _LEAST_NEIGHBOURS))
-        self.watch = PeerWatch(self._client, by, neighbours, self._gone, self._ahead.refresh)
-        self._ahead.start()
+        self.watch = PeerWatch(self._client, by, neighbours, self._gone, self._changed)
+        try:
+            self._ahead.start()
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         self._ahead.close()
@@ -123,10 +131,17 @@ class Peers:
         A peer whose lease has expired is not refused, as it may only be cut off from the registry.
         """
         target = self.watch.find(key)
-        if target is not None:
-            self._refuse(key, self._incompatibility(target.engine))
-        elif self._unique_keys or (self.watch.table.settled and self.watch.sees_all):
-            self._refuse(key, self.watch.ended(key))
+        self._refuse(key, self.ended(key) if target is None else self._incompatibility(target.engine))
+
+    def ended(self, key: str) -> str | None:
+        """Says how the key's boot has ended, if the key is known to be dead."""
+        if self._own is None:
+            return None
+        if self._unique_keys:
+            return self.watch.ended(key)
+        if self.watch.table.settled and self.watch.table.has_all_neighbours:
+            return self.watch.ended(key, within=_REUSABLE_KEY_SECONDS)
+        return None
 
     def get(self, key: str, dp: int | None = None) -> Peer | None:
         """Checks a peer and returns it from the cache. None means: use the stock side channel.
@@ -134,6 +149,8 @@ class Peers:
         It is for the engine's loop. A miss is fetched in the background, for a later call. dp is the peer's own DP
         rank, and is needed only with a bootstrap address.
         """
+        if self._own is None:
+            return None
         self.check(key)
         target = self.watch.find(key)
         if target is not None:
@@ -149,6 +166,8 @@ class Peers:
         """Does what get does, but waits for a miss: up to 2 s for each of the registry's URLs, unless it is known
         to be away. It is for a connector's handshake thread.
         """
+        if self._own is None:
+            return None
         self.check(key)
         away = self.watch.table.error is not None
         try:
@@ -188,7 +207,16 @@ class Peers:
 
         return release
 
+    def _changed(self, engine: Summary) -> None:
+        if (engine.name, engine.boot_id) == (self._settings.name, self._settings.boot_id):
+            has_all_ranks = not (engine.provisional or engine.workerless or engine.missing or engine.state == "down")
+            if self._own is None and has_all_ranks:
+                self._own = engine
+        self._ahead.refresh()
+
     def _gone(self, gone: Gone) -> None:
+        if self._own is None:
+            return
         with self._lock:
             self._undropped[gone.key] = self._undropped.get(gone.key, 0) + 1
             # Later holds are a successor's, and must not put the drop off for ever.
@@ -219,20 +247,17 @@ class Peers:
             _log.warning("kvregistry would refuse peer %s, but KVREGISTRY_REFUSALS is warn: %s", key, why)
 
     def _incompatibility(self, peer: Summary) -> str:
-        own = self._spec or self._registered()
-        if own is None or peer.provisional or not self._settings.enforce_compatibility:
+        if self._own is None or peer.provisional or not self._settings.enforce_compatibility:
             return ""
-        known = self._verdicts.get(peer.name)
-        if known is None or known[0] is not own or known[1] is not peer:
-            reasons = failures(peer, own) if self._side == "consumer" else failures(own, peer)
-            details = "; ".join(f"{reason.code}: {reason.detail}" for reason in reasons)
-            known = (own, peer, details and f"{peer.name} is incompatible: {details}")
-            _note(self._verdicts, peer.name, known)
-        return known[2]
+        details = "; ".join(f"{reason.code}: {reason.detail}" for reason in self._verdict(self._own, peer).fails)
+        return details and f"{peer.name} is incompatible: {details}"
 
-    def _registered(self) -> Summary | None:
-        own = self.watch.table.get(self._settings.name)
-        return None if own is None or own.provisional else own
+    def _verdict(self, own: Summary, peer: Summary) -> Verdict:
+        known = self._verdicts.get(peer.name)
+        if known is None or known[0] is not peer:
+            known = (peer, verdict(peer, own) if self._side == "consumer" else verdict(own, peer))
+            _note(self._verdicts, peer.name, known)
+        return known[1]
 
     def _resolve(self, key: str) -> Target | None:
         """Asks for a key that the watch does not know: a new one, an earlier boot's, or that of a later rank."""
@@ -245,8 +270,12 @@ class Peers:
                 producer, consumer = (None, own) if self._side == "consumer" else (own, None)
                 self._client.handshake(producer=producer, consumer=consumer, asker=self._side, peer_engine_id=key)
             return None
+        live = [engine for engine in engines if engine.state != "down"]
+        for engine in live or engines[-1:]:
+            self.watch.table.follow(engine.name)
+        if len(live) > 1:
+            return None
         engine = engines[-1]
-        self.watch.table.follow(engine.name)
         if engine.state == "down":
             if ended_for_good(engine):
                 self.watch.note_ended(key, engine.name, describe_end(engine, engine.reason))
@@ -285,8 +314,9 @@ class Peers:
             self.fetch(key, dp)
 
     def _wanted(self) -> dict[Hashable, Job]:
-        own = self._registered()
-        if own is None:  # The registry plans a handshake from both specs.
+        own = self._own
+        # The registry plans a handshake from the specs of two live boots.
+        if own is None or self.watch.table.get(own.name) is None:
             return {}
         jobs: dict[Hashable, Job] = {}
         for key, target in self.watch.targets().items():
@@ -296,9 +326,9 @@ class Peers:
             # Routers hear of readiness when we do, so the handshake is ahead only if it begins while the peer starts.
             if engine.state != "ready" and (engine.state != "unready" or engine.reason not in ("", "starting")):
                 continue
-            if self._ready_only and (own.state, engine.state) != ("ready", "ready"):
+            if key in self._undropped or key not in self.watch.keys(engine) or engine.provisional:
                 continue
-            if key in self._undropped or key not in self.watch.keys(engine) or self._incompatibility(engine):
+            if self._verdict(own, engine).outcome != "pairs" or not self._is_isolated(own, engine):
                 continue
             for dp in range(engine.parallel.dp) if target.dp is None else [target.dp]:
                 jobs[target.claim, dp] = functools.partial(self._connect_ahead, key, target, dp)
@@ -315,7 +345,7 @@ class Peers:
                 self._connect(peer)
                 _log.info("kvregistry connected ahead to peer %s of %s", key, target.engine.name)
         except Incompatible:
-            pass  # The registry has no plan for a layout that upstream may still accept.
+            pass  # The registry's rules are newer than ours.
         except Exception as error:
             raise RuntimeError(f"peer {key} of {target.engine.name}: {error}") from error
         finally:

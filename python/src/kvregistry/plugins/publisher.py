@@ -28,23 +28,32 @@ class Publisher:
 
     One process may publish all ranks, or each its own under the same spec. The first registration fixes the spec, and
     the agent joins it. The holder of the first rank also keeps the engine unready while its endpoint does not listen.
-    boot_id defaults to the agent's. The Publisher closes the client.
+    The Publisher closes the client.
     """
 
-    def __init__(
-        self, client: Client, settings: Settings, spec: Spec, workers: Sequence[Worker], boot_id: str | None = None
-    ) -> None:
+    def __init__(self, client: Client, settings: Settings, spec: Spec, workers: Sequence[Worker]) -> None:
         self._client = client
-        probe = settings.probe if any(worker.rank == Rank() for worker in workers) else None
+        self._probe = settings.probe if any(worker.rank == Rank() for worker in workers) else None
         self.registration = Registration(
-            client, settings.name, spec, workers, boot_id=boot_id, ttl=settings.ttl, ready=probe is None
-        ).start()
-        _log.info("kvregistry: registering %s as boot %s", settings.name, self.registration.boot_id)
+            client,
+            settings.name,
+            spec,
+            workers,
+            boot_id=settings.boot_id,
+            ttl=settings.ttl,
+            ready=self._probe is None,
+        )
         self._stop = threading.Event()
-        self._prober = None
-        if probe is not None:
-            self._prober = threading.Thread(target=self._follow, args=(probe,), name="kvregistry-probe", daemon=True)
-            self._prober.start()
+        self._prober: threading.Thread | None = None
+
+    def start(self) -> None:
+        """Make this the last step of a start-up: the spec that it registers is fixed for the boot."""
+        if self._probe is not None:
+            prober = threading.Thread(target=self._follow, args=(self._probe,), name="kvregistry-probe", daemon=True)
+            prober.start()
+            self._prober = prober
+        self.registration.start()
+        _log.info("kvregistry: registering %s as boot %s", self.registration.name, self.registration.boot_id)
 
     def update(self, workers: Sequence[Worker]) -> None:
         """Replaces the ranks, after memory was registered again. Peers drop what they had."""

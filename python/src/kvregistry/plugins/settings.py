@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from ..client import _check_name
 from ..errors import Invalid
+from ..registration import _boot_id
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,7 @@ class Settings:
     name: str
     """The name in the registry, with the DP rank if each registers for itself."""
     role: str
+    boot_id: str
     endpoint: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     fabric: str = ""
@@ -58,6 +60,7 @@ def read(environ: Mapping[str, str], role: str, *, name: str = "", endpoint: str
     return Settings(
         name=_check_name("the engine's name", name),
         role=role,
+        boot_id=_boot_id(None),
         endpoint=endpoint,
         labels=_labels_from(variable("LABELS")),
         fabric=variable("FABRIC") or fabric.strip(),

@@ -6,9 +6,9 @@ from typing import Any
 
 from . import activate, log_through
 
-# The kv_connector of a --kv-transfer-config, and the module of this package that extends it. The module has
-# extend(stock: type) -> type, which checks the hooks of the stock class and returns a subclass under the same name.
-# If importing the module or that call raises, the engine gets the stock class and a warning.
+# The kv_connector of a --kv-transfer-config, and the module of this package that extends it, which is also its row in
+# versions.TESTED. The module has extend(stock: type) -> type, which checks the hooks of the stock class and returns a
+# subclass under the same name. If importing the module or that call raises, the engine gets the stock class.
 CONNECTORS = {
     "NixlConnector": "nixl",
     "NixlPullConnector": "nixl",
@@ -18,6 +18,8 @@ CONNECTORS = {
     "FlagCXConnector": "flagcx",
     "FlagcxConnector": "flagcx",
 }
+# With another transfer_mode a connector speaks another protocol, which has no plug-in.
+_TRANSFER_MODES = {"NixlConnector": "pull", "MooncakeConnector": "request"}
 
 
 def register() -> None:
@@ -29,10 +31,11 @@ def register() -> None:
         return
     import vllm
 
-    from . import hooks
+    from . import hooks, versions
 
-    log_through("vllm")
-    with hooks.or_stock(f"vLLM {vllm.__version__}"):
+    with hooks.or_stock(f"vLLM {vllm.__version__}") as changes:
+        log_through("vllm")
+        versions.require_any("vllm")
         from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
         hooks.require(KVConnectorFactory, hooks.Hooks(methods={"get_connector_class": ("kv_transfer_config",)}))
@@ -43,9 +46,12 @@ def register() -> None:
             name = kv_transfer_config.kv_connector
             if name not in CONNECTORS or stock.__module__.startswith("kvregistry."):
                 return stock
+            mode = _TRANSFER_MODES.get(name)
+            if mode and kv_transfer_config.kv_connector_extra_config.get("transfer_mode", mode) != mode:
+                return stock
             return _extended(name, stock)
 
-        KVConnectorFactory.get_connector_class = staticmethod(get_connector_class)
+        changes.set(KVConnectorFactory, "get_connector_class", staticmethod(get_connector_class))
 
 
 def describe(connector: str) -> str:
@@ -57,8 +63,9 @@ def describe(connector: str) -> str:
 
 @functools.cache
 def _extended(name: str, stock: type) -> Any:
-    from . import hooks
+    from . import hooks, versions
 
     with hooks.or_stock(describe(name)):
+        versions.require(CONNECTORS[name])
         return importlib.import_module(f".{CONNECTORS[name]}", __package__).extend(stock)
     return stock

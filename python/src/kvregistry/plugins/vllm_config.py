@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from ..client import _check_name
 from ..engine import KV, HostPort, Model, Parallel, Spec
 from ..errors import Invalid
+from . import agent
 from .settings import Settings, check_labels, endpoint_address, read
 
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
@@ -71,6 +72,7 @@ def spec(
     layout: str = "",
     attention_backend: str = "",
     compatibility_hash: str = "",
+    transfer_mode: str = "",
     features: Sequence[str] = (),
     bootstrap: HostPort | None = None,
 ) -> Spec:
@@ -79,9 +81,12 @@ def spec(
     connector is the registry's name for it, version is vllm.__version__, and hybrid is the KVCacheConfig's
     has_mamba_layers. The workers choose the block size, the layout and the backend, so the caller gives those.
     """
-    model, parallel = config.model_config, config.parallel_config
+    model, parallel, load = config.model_config, config.parallel_config, config.load_config
     stages, pp_partition = parallel.pipeline_parallel_size, os.environ.get("VLLM_PP_LAYER_PARTITION")
     dtype, model_dtype = config.cache_config.cache_dtype, str(model.dtype).removeprefix("torch.")
+    if dtype == "fp8_ds_mla":
+        dtype = ""  # A worker writes this over "auto" or "fp8", which the engine's other processes go on reporting.
+    draft = _hashed_draft(config.speculative_config)
     return Spec(
         role=settings.role,
         connector=connector,
@@ -97,6 +102,8 @@ def spec(
             kv_heads=model.get_total_num_kv_heads(),
             mla=model.use_mla,
             hybrid=hybrid,
+            weights=agent.weights(model.model, model.revision, load.load_format, load.download_dir),
+            context_length=model.max_model_len,
         ),
         kv=KV(
             dtype=model_dtype if dtype == "auto" else dtype,
@@ -109,7 +116,11 @@ def spec(
             model_path=_as_typed(model.model),
             model_dtype=model_dtype,
             attention_backend=attention_backend,
-            draft=_draft(config.speculative_config),
+            draft=str(draft.method) if draft else "none",
+            draft_model=_draft_model(draft, model.model) if draft else "",
+            hybrid_manager=not config.scheduler_config.disable_hybrid_kv_cache_manager,
+            sliding_window_dtype=getattr(config.cache_config, "sliding_window_cache_dtype", None) or "none",
+            transfer_mode=transfer_mode,
         ),
         parallel=Parallel(
             pp=stages,
@@ -131,20 +142,25 @@ def _as_typed(model: str) -> str:
     if cached is None:
         return model
     repository = cached[1].replace("--", "/")
-    typed = {word.rpartition("=")[2] for word in sys.argv}
+    typed = set(re.split(r'[\s="]+', " ".join(sys.argv)))  # A draft model is inside JSON.
     return repository if repository in typed and model not in typed else model
 
 
-def _draft(speculative: Any) -> str:
-    """Returns the speculative method if vLLM's compatibility hash covers it."""
+def _hashed_draft(speculative: Any) -> Any:
+    """Returns the speculative configuration if vLLM's compatibility hash covers it, and otherwise None."""
     if speculative is None:
-        return "none"
+        return None
     # Earlier releases, such as 0.32, ask use_eagle().
     if hasattr(speculative, "uses_target_hidden_states"):
-        hashed = speculative.uses_target_hidden_states
-    else:
-        hashed = speculative.use_eagle()
-    return str(speculative.method) if hashed else "none"
+        return speculative if speculative.uses_target_hidden_states else None
+    return speculative if speculative.use_eagle() else None
+
+
+def _draft_model(speculative: Any, target: str) -> str:
+    if speculative.model in (None, target):
+        return ""
+    revision = "" if speculative.revision in (None, "main") else f"@{speculative.revision}"
+    return _as_typed(speculative.model) + revision
 
 
 def _given(extra: Mapping[str, Any]) -> Mapping[str, Any]:

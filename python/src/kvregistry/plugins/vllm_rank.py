@@ -2,8 +2,6 @@
 
 import abc
 import dataclasses
-import functools
-import logging
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
@@ -14,10 +12,7 @@ from .peers import Gone, Peer, Peers, address
 from .publisher import Publisher
 from .vllm import describe
 
-_log = logging.getLogger("kvregistry")
-
 _CONNECTOR = hooks.Hooks(methods={"register_kv_caches": ("kv_caches",), "shutdown": ()})
-_LINK_BYTES = 128
 
 
 class RankPlugin(abc.ABC):
@@ -28,7 +23,8 @@ class RankPlugin(abc.ABC):
 
     connector: ClassVar[str]
     """The registry's name for it."""
-    features: ClassVar[tuple[str, ...]] = ()
+    transfer_mode: ClassVar[str] = ""
+    knows_pcp_ranks: ClassVar[bool] = False
 
     @classmethod
     def extend(cls, stock: type) -> type:
@@ -37,18 +33,20 @@ class RankPlugin(abc.ABC):
 
         class Extended(stock):  # type: ignore[misc]
             _kvregistry: RankPlugin | None = None
+            _kvregistry_tried = False
 
             def register_kv_caches(self, *args: Any, **kwargs: Any) -> None:
                 super().register_kv_caches(*args, **kwargs)
-                with hooks.or_stock(describe(stock.__name__)):
-                    if self._kvregistry is None:
-                        self._kvregistry = cls(self)
-                    else:
-                        self._kvregistry.publish_again()
+                if self._kvregistry is not None:
+                    self._kvregistry.publish_again()
+                elif not self._kvregistry_tried:
+                    self._kvregistry_tried = True
+                    with hooks.or_stock(describe(stock.__name__)) as changes:
+                        self._kvregistry = cls(self, changes)
 
             def shutdown(self) -> None:
                 if self._kvregistry is not None:
-                    self._kvregistry.close()
+                    self._kvregistry.changes.close()
                     self._kvregistry = None
                 super().shutdown()
 
@@ -56,14 +54,16 @@ class RankPlugin(abc.ABC):
         Extended.__name__ = Extended.__qualname__ = stock.__name__
         return Extended
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: Any, changes: hooks.Changes) -> None:
         import vllm
 
-        self.stock, self.worker = stock, stock.connector_worker
+        self.stock, self.worker, self.changes = stock, stock.connector_worker, changes
         self.check_hooks()
         config = self.worker.vllm_config
+        if config.parallel_config.prefill_context_parallel_size > 1 and not self.knows_pcp_ranks:
+            raise ValueError("it does not support prefill context parallelism")
         self.settings = vllm_config.settings(config)
-        self.spec = vllm_config.spec(
+        spec = vllm_config.spec(
             config,
             self.settings,
             connector=self.connector,
@@ -72,18 +72,13 @@ class RankPlugin(abc.ABC):
             hybrid=bool(config.model_config.is_hybrid or config.model_config.is_attention_free),
             block_size=config.cache_config.block_size,
             layout=self.layout(),
-            features=self.features,
+            transfer_mode=self.transfer_mode,
             bootstrap=self.bootstrap(),
         )
         self.published = self.record()
-        self._undo: list[Callable[[], object]] = []
-        try:
-            self.follow_peers()
-            self._publisher = Publisher(Client(), self.settings, self.spec, [self.published])
-        except BaseException:
-            self.close()
-            raise
-        self._undo.append(self._publisher.close)
+        self.follow_peers()
+        self._publisher = changes.own(Publisher(Client(), self.settings, spec, [self.published]))
+        self._publisher.start()
 
     @abc.abstractmethod
     def check_hooks(self) -> None:
@@ -95,7 +90,7 @@ class RankPlugin(abc.ABC):
 
     @abc.abstractmethod
     def follow_peers(self) -> None:
-        """Calls follow() and wrap() for each side of a transfer that the rank takes."""
+        """Calls follow() and changes.wrap() for each side of a transfer that the rank takes."""
 
     def layout(self) -> str:
         return ""
@@ -107,10 +102,6 @@ class RankPlugin(abc.ABC):
         self.published = dataclasses.replace(self.record(), memory_epoch=self.published.memory_epoch + 1)
         self._publisher.update([self.published])
 
-    def close(self) -> None:
-        while self._undo:
-            self._undo.pop()()
-
     def follow(
         self,
         side: Literal["consumer", "producer"],
@@ -120,29 +111,8 @@ class RankPlugin(abc.ABC):
         unique_keys: bool = False,
     ) -> Peers:
         rank = self.published.rank
-        peers = Peers(
-            self.settings,
-            side=side,
-            by=by,
-            drop=drop,
-            connect=connect,
-            rank=rank,
-            spec=self.spec,
-            unique_keys=unique_keys,
-            # A link uses both devices, which must not happen while a starting engine captures its graphs.
-            ready_only=True,
-        )
-        self._undo.append(peers.close)
-        return peers
-
-    def wrap(self, target: object, method: str, wrapper: Callable[..., Any]) -> None:
-        """Replaces a method until close(). The wrapper gets the stock one before the call's arguments."""
-        stock = getattr(target, method)
-        if method in vars(target):
-            self._undo.append(functools.partial(setattr, target, method, stock))
-        else:
-            self._undo.append(functools.partial(delattr, target, method))
-        setattr(target, method, functools.partial(wrapper, stock))
+        peers = Peers(self.settings, side=side, by=by, drop=drop, connect=connect, rank=rank, unique_keys=unique_keys)
+        return self.changes.own(peers)
 
 
 class Callers:
@@ -168,21 +138,6 @@ class Callers:
         """Raises PeerRefused if the caller has ended since its call."""
         if key not in self._called_after_end:
             self._peers.check(key)
-
-
-def open_links(transfer_engine: Any, own: Worker, peer: Peer) -> None:
-    """Has Mooncake connect to a peer's ranks, which it otherwise does in the first transfer.
-
-    It has no call for that which lets other threads run. So this reads a few bytes from each rank's first block into
-    ours. vLLM keeps that block as a placeholder, and gives it to no request.
-    """
-    for worker in peer.workers:
-        if worker.action == "transfer" and worker.kv_base_addrs and "rpc" in worker.ports:
-            session, size = f"{worker.host}:{worker.ports['rpc']}", min(_LINK_BYTES, *own.block_lens)
-            ours, theirs = own.kv_base_addrs[0], worker.kv_base_addrs[0]
-            # It is not tried again, since Mooncake holds up transfers to other peers while it waits for one.
-            if transfer_engine.batch_transfer_sync_read(session, [ours], [theirs], [size]) < 0:
-                _log.warning("kvregistry could not open Mooncake's link to %s of %s", session, peer.engine.name)
 
 
 def session_key(session: str) -> str:

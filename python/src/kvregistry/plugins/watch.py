@@ -3,7 +3,9 @@
 This is the only place where a plug-in opens a watch.
 """
 
+import math
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -26,7 +28,7 @@ class Gone:
     why: str
     engine: Summary
     for_good: bool
-    """False if the peer may be alive: its lease has expired, or it has registered other memory."""
+    """False if the peer may be alive: its lease has expired, it has registered other memory, or two share the key."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,13 @@ class Target:
     """The same object until the key is reported as gone."""
 
 
+@dataclass(frozen=True)
+class _End:
+    engine_name: str
+    why: str
+    at: float = field(default_factory=time.monotonic)
+
+
 def address(host: str, port: int) -> str:
     """Returns the key of a host and a port. An IPv6 host gets brackets."""
     host = host.strip("[]").lower()
@@ -50,9 +59,11 @@ class PeerWatch:
     """Maps keys to live boots, and remembers the last keys whose boots have ended. No method uses the network.
 
     It follows the neighbours, the engines that its cache has looked up, and those given to table.follow().
+    A key that two live engines declare names neither, since the registry cannot tell which of them has it.
 
     on_gone is called when a key stops naming the boot and memory that it named, before the key names another.
-    on_change is called after each change. Both run with no lock held, except the one that keeps them in order.
+    on_change is called with each engine that has changed. Both run with no lock held, except the one that keeps
+    them in order.
     """
 
     def __init__(
@@ -61,20 +72,17 @@ class PeerWatch:
         by: str,
         neighbours: Neighbours,
         on_gone: Callable[[Gone], object],
-        on_change: Callable[[], object],
+        on_change: Callable[[Summary], object],
         remember: int = 4096,
     ) -> None:
         self._by = by
-        self._most = neighbours.count
-        self.sees_all = True
-        """False once the namespace may have peers that the watch leaves out."""
         self._on_gone = on_gone
         self._on_change = on_change
         self._remember = remember
         self._writing = threading.RLock()
-        self._targets: dict[str, Target] = {}
+        self._claims: dict[str, tuple[Target, ...]] = {}  # one for each live engine that declares the key
         self._keys: dict[str, set[str]] = {}  # by the engine's name
-        self._ended: OrderedDict[str, tuple[str, str]] = OrderedDict()  # the engine's name, and why
+        self._ended: OrderedDict[str, _End] = OrderedDict()
         self._expired: OrderedDict[str, tuple[Summary, set[str]]] = OrderedDict()
         with self._writing:  # keeps the watch's thread out until cache is set
             self.cache = PeerCache(client, on_drop=self._dropped, on_change=self._changed, _neighbours=neighbours)
@@ -84,14 +92,16 @@ class PeerWatch:
         self.cache.close()
 
     def find(self, key: str) -> Target | None:
-        return self._targets.get(key)
+        claims = self._claims.get(key, ())
+        return claims[0] if len(claims) == 1 else None
 
     def targets(self) -> dict[str, Target]:
-        return self._targets.copy()
+        return {key: claims[0] for key, claims in self._claims.copy().items() if len(claims) == 1}
 
-    def ended(self, key: str) -> str | None:
-        """Says how the boot of a key ended for good, unless another has the key now."""
-        return None if key in self._targets else self._ended.get(key, ("", None))[1]
+    def ended(self, key: str, within: float = math.inf) -> str | None:
+        """Says how the boot of a key ended for good in the last so many seconds, unless another has the key now."""
+        end = self._ended.get(key)
+        return None if end is None or key in self._claims or time.monotonic() - end.at > within else end.why
 
     def keys(self, engine: Summary, workers: Iterable[Worker] = ()) -> dict[str, int | None]:
         """Returns the keys of an engine's summary and of the given workers, each with its DP rank."""
@@ -106,7 +116,7 @@ class PeerWatch:
     def learn(self, engine: Summary, workers: Iterable[Worker]) -> None:
         """Adds the keys of workers that a summary does not show, if theirs is still the watched boot."""
         keys = self.keys(engine, workers)
-        if keys.keys() <= self._targets.keys():
+        if keys.keys() <= self._keys.get(engine.name, set()):
             return
         with self._writing:
             watched = self.table.get(engine.name)
@@ -115,19 +125,18 @@ class PeerWatch:
 
     def note_ended(self, key: str, name: str, why: str) -> None:
         with self._writing:
-            self._put_bounded(self._ended, key, (name, why))
+            self._put_bounded(self._ended, key, _End(name, why))
 
     def _changed(self, change: Change) -> None:
         engine = change.engine
         with self._writing:
-            self.sees_all &= len(self.table._fleet.engines) + (engine.state == "down") < self._most
             if engine.state == "down":
                 keys = self._release(engine, engine.reason)
                 if not ended_for_good(engine):
                     self._put_bounded(self._expired, engine.name, (engine, keys))
             else:
                 self._update(engine)
-        self._on_change()
+        self._on_change(engine)
 
     def _dropped(self, drop: Drop) -> None:
         """Reports the keys that a lookup handed out before the watch showed their boot. No change tells of those."""
@@ -137,14 +146,14 @@ class PeerWatch:
         if reason != "version_changed":
             engine = replace(engine, state="down", reason=reason)
         with self._writing:
-            self._report(engine, reason, self.keys(engine, drop.workers).keys() - self._targets.keys())
+            self._report(engine, reason, self.keys(engine, drop.workers).keys() - self._claims.keys())
 
     def _update(self, engine: Summary) -> None:
         # The table forgets an expired boot, and so does not report that it was replaced.
         earlier, keys = self._expired.pop(engine.name, (engine, set()))
         if earlier.boot_id != engine.boot_id:
-            self._report(replace(earlier, reason="superseded"), "superseded", keys - self._targets.keys())
-        held = {key: self._targets[key] for key in self._keys.get(engine.name, ())}
+            self._report(replace(earlier, reason="superseded"), "superseded", keys - self._claims.keys())
+        held = {key: self._claim_of(key, engine.name) for key in self._keys.get(engine.name, ())}
         # An incomplete engine has no version to compare.
         if engine.state != "incomplete":
             if any(target.engine.version != engine.version for target in held.values()):
@@ -153,36 +162,46 @@ class PeerWatch:
             self._claim(engine, {key: target.dp for key, target in held.items()} | self.keys(engine))
         if engine.workerless and self._by != "bootstrap":
             # It does not show its keys, which may well be its predecessor's.
-            for key in [key for key, (name, _) in self._ended.items() if name == engine.name]:
+            for key in [key for key, end in self._ended.items() if end.engine_name == engine.name]:
                 del self._ended[key]
 
+    def _claim_of(self, key: str, name: str) -> Target:
+        return next(claim for claim in self._claims[key] if claim.engine.name == name)
+
+    def _rivals(self, key: str, name: str) -> list[Target]:
+        return [claim for claim in self._claims.get(key, ()) if claim.engine.name != name]
+
     def _claim(self, engine: Summary, keys: dict[str, int | None]) -> None:
+        own_keys = self._keys.setdefault(engine.name, set())
         for key, dp in keys.items():
-            target = self._targets.get(key) or Target(engine, dp)
-            rival = target.engine
-            if rival.name != engine.name:
-                if rival.generation >= engine.generation:
-                    continue
-                self._keys[rival.name].discard(key)
-                self._on_gone(Gone(key, f"{engine.name} has taken it from {rival.name}", rival, for_good=False))
-                target = Target(engine, dp)
-            self._targets[key] = replace(target, engine=engine)
-            self._keys.setdefault(engine.name, set()).add(key)
+            is_new, rivals = key not in own_keys, self._rivals(key, engine.name)
+            target = Target(engine, dp) if is_new else replace(self._claim_of(key, engine.name), engine=engine)
+            self._claims[key] = (*rivals, target)
+            own_keys.add(key)
             self._ended.pop(key, None)
+            for rival in rivals if is_new else ():  # It may have died unreported.
+                self._on_gone(Gone(key, f"{engine.name} declares it too", rival.engine, for_good=False))
 
     def _release(self, engine: Summary, reason: str) -> set[str]:
         keys = self._keys.pop(engine.name, set())
         for key in keys:
-            del self._targets[key]
+            rivals = tuple(Target(rival.engine, rival.dp) for rival in self._rivals(key, engine.name))
+            if rivals:
+                self._claims[key] = rivals
+            else:
+                del self._claims[key]
         self._report(engine, reason, keys)
         return keys
 
     def _report(self, engine: Summary, reason: str, keys: set[str]) -> None:
-        why, for_good = describe_end(engine, reason), ended_for_good(engine)
-        for key in keys if for_good else ():
+        why = describe_end(engine, reason)
+        # An engine whose lease has expired may be alive, and have the key.
+        elsewhere = set().union(*(held for _, held in self._expired.values()))
+        dead = keys - self._claims.keys() - elsewhere if ended_for_good(engine) else set()
+        for key in dead:
             self.note_ended(key, engine.name, why)
         for key in sorted(keys):
-            self._on_gone(Gone(key, why, engine, for_good))
+            self._on_gone(Gone(key, why, engine, for_good=key in dead))
 
     def _put_bounded(self, entries: OrderedDict[str, V], key: str, value: V) -> None:
         entries[key] = value

@@ -4,8 +4,6 @@ from typing import Any
 
 
 def extend(stock: type) -> Any:
-    if stock.__name__ == "NixlPushConnector":
-        return stock
     from .connector import Plugin, check_classes
 
     check_classes(stock)

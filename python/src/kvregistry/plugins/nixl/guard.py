@@ -1,6 +1,5 @@
 """Connects one of vLLM's NIXL workers to its peers through the registry, and keeps it from those that have ended."""
 
-import functools
 import logging
 import socket
 import threading
@@ -8,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...client import Client
-from ...engine import Rank
+from ...engine import Rank, Spec
+from ..hooks import Changes
 from ..peers import Gone, Peer, PeerRefused, Peers
 from ..settings import Settings
 from . import records
@@ -16,13 +16,13 @@ from .side_channel import SideChannel
 
 _log = logging.getLogger("kvregistry")
 
-# The engine's loop reaches the worker's peers through these. The last two came with sleep mode, in vLLM 0.33.
-_STEPS = ("start_load_kv", "get_transfer_results", "unregister_kv_caches", "restore_kv_caches")
+# The engine's loop reaches the worker's peers through these. Older releases lack those for sleep and checkpoints.
+_STEPS = ("start_load_kv", "get_transfer_results", "unregister_kv_caches", "restore_kv_caches", "checkpoint_restore")
 _DIAL_TIMEOUT = 2.0
 
 
 class Guard:
-    """Wraps the methods of a NixlPullConnectorWorker, in place.
+    """Wraps the methods of a NixlPullConnectorWorker, until changes is closed.
 
     An idle engine does not step, and would keep a dead peer's memory mapped. So our threads drop and connect peers
     too, under a lock that every step holds; bind_device prepares them for NIXL. Nothing under the lock waits for the
@@ -35,6 +35,7 @@ class Guard:
         settings: Settings,
         side_channel: SideChannel,
         bind_device: Callable[[], object],
+        changes: Changes,
         client: Client | None = None,
     ) -> None:
         self._worker = worker
@@ -52,18 +53,19 @@ class Guard:
             by="engine_id",
             drop=self._gone,
             connect=self._connect,
+            is_isolated=handshake_is_isolated,
             rank=Rank(tp=worker.tp_rank),
             unique_keys=True,
             client=client,
         )
-
-        self._stock_handshake, worker._nixl_handshake = worker._nixl_handshake, self._handshake
-        self._stock_read, worker._read_blocks_for_req = worker._read_blocks_for_req, self._read
+        changes.callback(self._close)
+        changes.wrap(worker, "_nixl_handshake", self._handshake)
+        changes.wrap(worker, "_read_blocks_for_req", self._read)
         for name in _STEPS:
             if hasattr(worker, name):
-                setattr(worker, name, functools.partial(self._step, getattr(worker, name)))
+                changes.wrap(worker, name, self._step)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         """Leaves the worker alone from here on, so that it can shut down."""
         with self._lock:
             self._closed = True
@@ -71,13 +73,13 @@ class Guard:
         self.peers.close()
 
     def _handshake(
-        self, host: str, port: int, remote_tp_size: int, expected_engine_id: str, *args: Any, **kwargs: Any
+        self, stock: Any, host: str, port: int, remote_tp_size: int, expected_engine_id: str, *args: Any, **kwargs: Any
     ) -> Any:
         # vLLM runs this on its handshake thread.
         peer = self.peers.fetch(expected_engine_id)
         payloads = records.payloads(peer.workers, peer.engine.parallel.tp) if peer else {}
         with self._side_channel.answering(payloads, self._asks_once) as answers:
-            result = self._stock_handshake(host, port, remote_tp_size, expected_engine_id, *args, **kwargs)
+            result = stock(host, port, remote_tp_size, expected_engine_id, *args, **kwargs)
         generations = getattr(self._worker, "_remote_registration_generations", None)
         if peer and generations is not None:
             # Otherwise the first request would take what was loaded ahead for an older registration, and drop it.
@@ -116,14 +118,14 @@ class Guard:
                 self._drop_unused()  # An idle engine has no next step for the drops that this handshake held up.
             handshake.result()
 
-    def _read(self, req_id: str, meta: Any, *args: Any, **kwargs: Any) -> Any:
+    def _read(self, stock: Any, req_id: str, meta: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             self.peers.check(meta.remote.engine_id)
         except PeerRefused as refusal:
             _log.warning("request %s fails: %s", req_id, refusal)
             self._worker._failed_recv_reqs.put(req_id)
             return None
-        return self._stock_read(req_id, meta, *args, **kwargs)
+        return stock(req_id, meta, *args, **kwargs)
 
     def _step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._lock:
@@ -160,6 +162,11 @@ class Guard:
                 _log.exception("kvregistry could not drop peer %s", engine_id)
             else:
                 _log.info("kvregistry dropped peer %s: %s", engine_id, why)
+
+
+def handshake_is_isolated(own: Spec, peer: Spec) -> bool:
+    """One handshake with a peer of another layout or backend makes the worker convert the KV of every peer."""
+    return (own.kv.layout, own.kv.attention_backend) == (peer.kv.layout, peer.kv.attention_backend)
 
 
 def _needs_the_peers_word(worker: Any) -> bool:

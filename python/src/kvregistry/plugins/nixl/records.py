@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...engine import Rank, Spec, Worker
-from ...errors import Invalid
 from .. import vllm_config
 from ..settings import Settings
 
@@ -26,17 +25,12 @@ class Record:
 
 def settings(config: Any, environ: Mapping[str, str] = os.environ) -> Settings:
     extra = config.kv_transfer_config.kv_connector_extra_config
-    mode = extra.get("transfer_mode", "pull")
-    if mode != "pull":
-        raise Invalid(f"kv_connector_extra_config.transfer_mode is {mode!r}: kvregistry only has 'pull'")
     enforce = bool(extra.get("enforce_handshake_compat", True))
     return replace(vllm_config.settings(config, environ), enforce_compatibility=enforce)
 
 
-def spec(config: Any, settings: Settings, record: Record, *, version: str, hybrid: bool, pipeline_pull: bool) -> Spec:
-    features = ["unequal_dcp"]
-    if pipeline_pull:
-        features.append("pipeline_pull")
+def spec(config: Any, settings: Settings, record: Record, *, version: str, hybrid: bool) -> Spec:
+    features = []
     if config.kv_transfer_config.enable_permute_local_kv:
         features.append("permute_local_kv")
     if not settings.enforce_compatibility:

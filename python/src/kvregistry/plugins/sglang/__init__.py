@@ -15,10 +15,11 @@ def register() -> None:
         return
     import sglang
 
-    from .. import hooks
+    from .. import hooks, versions
 
     what = f"SGLang {sglang.__version__}"
-    with hooks.or_stock(what):
+    with hooks.or_stock(what) as changes:
+        versions.require("sglang")
         from . import rank
 
-        rank.install(what)
+        rank.install(what, changes)

@@ -11,7 +11,7 @@ from typing import Any
 from sglang.srt.disaggregation.base.conn import KVPoll
 
 from ...engine import Rank, Spec
-from ..hooks import Hooks, require
+from ..hooks import Changes, Hooks, require
 from ..peers import Gone, Peer, PeerRefused, Peers
 from ..settings import Settings
 from . import ending
@@ -44,7 +44,7 @@ _MANAGER_HOOKS = Hooks(
 _TARGETS = ("target_tp_rank", "target_tp_ranks", "target_cp_ranks", "target_pp_ranks")
 
 
-def extend(receiver_class: Any) -> None:
+def extend(receiver_class: Any, changes: Changes) -> None:
     """SGLang makes a receiver for each request. One whose manager has no Prefills stays as stock."""
     stock_create, stock_init = receiver_class.__init__, receiver_class.init
     stock_route = receiver_class._get_bootstrap_info_from_server
@@ -67,14 +67,20 @@ def extend(receiver_class: Any) -> None:
         known = prefills and prefills.route(receiver.bootstrap_addr, Rank(dp=dp, pp=pp, tp=tp, pcp=cp))
         return known or stock_route(receiver, dp, cp, tp, pp, *args, **kwargs)
 
-    receiver_class.__init__, receiver_class.init = create, init
-    receiver_class._get_bootstrap_info_from_server = route
+    changes.set(receiver_class, "__init__", create)
+    changes.set(receiver_class, "init", init)
+    changes.set(receiver_class, "_get_bootstrap_info_from_server", route)
+
+
+def handshake_is_isolated(own: Spec, peer: Spec) -> bool:
+    """A prefill allocates buffers of many GiB when a rank with DCP introduces itself, or loses its control thread."""
+    return own.parallel.dcp == peer.parallel.dcp == 1
 
 
 class Prefills:
     """Takes over some of one manager's methods. A room is SGLang's id of a request's transfer."""
 
-    def __init__(self, manager: Any, receiver_class: Any, settings: Settings, spec: Spec, rank: Rank) -> None:
+    def __init__(self, manager: Any, receiver_class: Any, settings: Settings, rank: Rank, changes: Changes) -> None:
         require(manager, _MANAGER_HOOKS)
         self._manager, self._receiver_class = manager, receiver_class
         self._stock_ensure = manager.try_ensure_parallel_info
@@ -82,13 +88,21 @@ class Prefills:
         self._detached = threading.Event()
         # Keeps a drop out of a request's handshake. Only the scheduler's own thread holds it over the network.
         self.lock = threading.RLock()
-        with self.lock:
-            self.peers = Peers(
-                settings, side="consumer", by="bootstrap", rank=rank, spec=spec, drop=self._drop, connect=self._connect
+        self.peers = changes.own(
+            Peers(
+                settings,
+                side="consumer",
+                by="bootstrap",
+                rank=rank,
+                drop=self._drop,
+                connect=self._connect,
+                is_isolated=handshake_is_isolated,
             )
-            manager.kvregistry = self
-            manager.try_ensure_parallel_info = self._ensure
-            manager.has_parallel_info = manager.prefill_info_table.__contains__
+        )
+        self._prober = ending.Prober(self.peers, self._detached)
+        changes.set(manager, "kvregistry", self)
+        changes.set(manager, "try_ensure_parallel_info", self._ensure)
+        changes.set(manager, "has_parallel_info", manager.prefill_info_table.__contains__)
 
     def detach(self) -> None:
         with self.lock:
@@ -156,7 +170,7 @@ class Prefills:
             if not ranks and key in self._manager.prefill_info_table and gone.for_good:
                 self._forget(key, gone.why)
         if ranks:
-            ending.drop_when_dead(gone, ranks[0], self._detached, functools.partial(self._drop_dead, gone, ranks[0]))
+            self._prober.drop_when_dead(gone, ranks[0], functools.partial(self._drop_dead, gone, ranks[0]))
 
     def _drop_dead(self, gone: Gone, rank: tuple[str, int]) -> bool:
         with self.lock:

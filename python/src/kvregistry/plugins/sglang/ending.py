@@ -11,42 +11,57 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..peers import Gone
+from ..peers import Gone, Peers
 
 _log = logging.getLogger("kvregistry")
 
+Address = tuple[str, int]
+
 _PROBE_TIMEOUT = 1.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
-# SGLang's own limit for a request's transfer.
-_PATIENCE = 300.0
+# A shorter silence may be a partition that heals. This is SGLang's own limit for a request's transfer.
+_FATAL_SILENCE = 300.0
 
 
-def drop_when_dead(gone: Gone, rank: tuple[str, int], detached: threading.Event, drop: Callable[[], bool]) -> None:
-    """Returns at once. Once the rank's process is gone, a thread calls drop until that returns true."""
+class Prober:
+    """Probes each rank of an ended boot, on a thread of its own, until the rank dies or the boot is live again."""
 
-    def run() -> None:
+    def __init__(self, peers: Peers, detached: threading.Event) -> None:
+        self._peers, self._detached = peers, detached
+        self._latest: dict[Address, Gone] = {}
+
+    def drop_when_dead(self, gone: Gone, rank: Address, drop: Callable[[], bool]) -> None:
+        """Returns at once. Once the rank's process is gone, calls drop until that returns true."""
+        self._latest[rank] = gone
+        threading.Thread(target=self._run, args=(gone, rank, drop), name="kvregistry-drop", daemon=True).start()
+
+    def _run(self, gone: Gone, rank: Address, drop: Callable[[], bool]) -> None:
         try:
-            if _await_death(rank, gone.for_good, detached):
-                while not drop() and not detached.wait(_FIRST_PAUSE):
+            if self._await_death(gone, rank):
+                while not drop() and not self._detached.wait(_FIRST_PAUSE):
                     pass
         except Exception:
             _log.exception("kvregistry could not drop peer %s", gone.key)
+        if self._latest.get(rank) is gone:
+            del self._latest[rank]
 
-    threading.Thread(target=run, name="kvregistry-drop", daemon=True).start()
-
-
-def _await_death(rank: tuple[str, int], ended_for_good: bool, detached: threading.Event) -> bool:
-    deadline, pause, answered = time.monotonic() + _PATIENCE, _FIRST_PAUSE, False
-    while time.monotonic() < deadline:
-        try:
-            socket.create_connection(rank, _PROBE_TIMEOUT).close()
-            answered = True
-        except ConnectionRefusedError:
-            return True
-        except OSError:
-            if ended_for_good:  # After a mere expiry, silence may be a partition that heals.
+    def _await_death(self, gone: Gone, rank: Address) -> bool:
+        pause = _FIRST_PAUSE
+        deadline = time.monotonic() + (0 if gone.for_good else _FATAL_SILENCE)
+        while self._latest.get(rank) is gone and not self._is_live(gone):
+            try:
+                socket.create_connection(rank, _PROBE_TIMEOUT).close()
+                deadline = time.monotonic() + _FATAL_SILENCE
+            except ConnectionRefusedError:
                 return True
-        if detached.wait(pause):
-            return False
-        pause = min(2 * pause, _LONGEST_PAUSE)
-    return not answered
+            except OSError:
+                if time.monotonic() >= deadline:
+                    return True
+            if self._detached.wait(pause):
+                break
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        return False
+
+    def _is_live(self, gone: Gone) -> bool:
+        target = self._peers.watch.find(gone.key)
+        return target is not None and target.engine.boot_id == gone.engine.boot_id

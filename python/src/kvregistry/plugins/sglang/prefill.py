@@ -1,16 +1,14 @@
 """A prefill rank's decoders, which introduce themselves by the address of their ZMQ socket and a Mooncake session."""
 
-import ctypes
 import functools
 import logging
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.disaggregation.base.conn import KVPoll
 
-from ...engine import Rank, Spec
-from ..hooks import Hooks, require
+from ...engine import Rank
+from ..hooks import Changes, Hooks, require
 from ..peers import Gone, Peer, PeerRefused, Peers, address
 from ..settings import Settings
 from . import ending
@@ -23,7 +21,6 @@ _MANAGER_HOOKS = Hooks(
         "_on_register": ("decode_kv_args",),
         "_on_transfer": ("info",),
         "_connect": ("endpoint", "is_ipv6"),
-        "_send_probe": ("session_id",),
         "_unblacklist_session": ("session_id",),
         "conclude_failure": ("bootstrap_room", "failure_reason", "targets"),
     },
@@ -31,7 +28,7 @@ _MANAGER_HOOKS = Hooks(
         *_BY_SESSION,
         *("session_lock", "failed_sessions", "state_strides_validated", "_peer_sessions", "_peer_wire_versions"),
         *("_socket_lock", "_socket_cache", "_monitor_cache", "_socket_send_locks"),
-        *("engine", "transfer_infos", "request_status", "_staging_outstanding"),
+        *("transfer_infos", "request_status", "_staging_outstanding"),
     ),
 )
 
@@ -39,30 +36,30 @@ _MANAGER_HOOKS = Hooks(
 class Decoders:
     """Takes over some of one manager's methods. They run on its control thread, and none on the scheduler's."""
 
-    def __init__(self, manager: Any, settings: Settings, spec: Spec, rank: Rank) -> None:
+    def __init__(self, manager: Any, settings: Settings, rank: Rank, changes: Changes) -> None:
         require(manager, _MANAGER_HOOKS)
         self._manager = manager
-        self._stock_register, self._stock_transfer = manager._on_register, manager._on_transfer
-        self._read_a_byte = _byte_reader(manager.engine) if settings.connect_ahead else None
         self._refused: dict[str, str] = {}
         self._detached = threading.Event()
         # Keeps a decoder's messages apart from its drop.
         self._lock = threading.Lock()
-        self.peers = Peers(
-            settings, side="producer", by="zmq", rank=rank, spec=spec, drop=self._drop, connect=self._connect
+        self.peers = changes.own(
+            Peers(settings, side="producer", by="zmq", rank=rank, drop=self._drop, connect=self._connect)
         )
-        manager._on_register, manager._on_transfer = self._on_register, self._on_transfer
+        self._prober = ending.Prober(self.peers, self._detached)
+        changes.wrap(manager, "_on_register", self._on_register)
+        changes.wrap(manager, "_on_transfer", self._on_transfer)
 
     def detach(self) -> None:
         with self._lock:
             self._detached.set()
 
-    def _on_register(self, decoder: Any) -> None:
+    def _on_register(self, stock: Any, decoder: Any) -> None:
         with self._lock:
-            self._stock_register(decoder)
+            stock(decoder)
         self._refusal(_key(decoder))
 
-    def _on_transfer(self, request: Any) -> None:
+    def _on_transfer(self, stock: Any, request: Any) -> None:
         manager, session = self._manager, request.mooncake_session_id
         why = self._refusal(_key(request))
         with self._lock:
@@ -76,7 +73,7 @@ class Decoders:
                 if why:
                     self._refused[session] = why
                     manager.state_layout_rejections.setdefault(session, why)
-            self._stock_transfer(request)
+            stock(request)
 
     def _refusal(self, key: str) -> str:
         """Says why a decoder is incompatible. Asking also has the watch learn a later rank's key."""
@@ -88,15 +85,10 @@ class Decoders:
         return ""
 
     def _connect(self, peer: Peer) -> None:
-        """Opens the socket for a transfer's status, and Mooncake's segment of the decoder."""
+        """Opens the socket for a transfer's status."""
         for worker in peer.workers:
-            if not {"zmq", "rpc"} <= worker.ports.keys():
+            if "zmq" not in worker.ports:
                 continue
-            session = address(worker.host, worker.ports["rpc"])
-            if self._manager._send_probe(session) != 0:
-                raise ConnectionError(f"Mooncake gets no answer from rank {worker.rank}")
-            if worker.kv_base_addrs and self._read_a_byte and not self._read_a_byte(session, worker.kv_base_addrs[0]):
-                _log.warning("kvregistry could not open Mooncake's segment %s, so the first transfer will", session)
             with self._lock:
                 if not self._detached.is_set():
                     self._manager._connect(f"tcp://{address(worker.host, worker.ports['zmq'])}", ":" in worker.host)
@@ -107,7 +99,7 @@ class Decoders:
         if held:
             host, _, port = gone.key.rpartition(":")
             rank = host.strip("[]"), int(port)
-            ending.drop_when_dead(gone, rank, self._detached, functools.partial(self._try_drop, gone, rank, set()))
+            self._prober.drop_when_dead(gone, rank, functools.partial(self._try_drop, gone, rank, set()))
 
     def _try_drop(self, gone: Gone, rank: tuple[str, int], rooms: set[int]) -> bool:
         """Fails the decoder's requests, and forgets it once no transfer worker is writing to it."""
@@ -151,19 +143,6 @@ class Decoders:
     def _sessions(self, key: str) -> list[str]:
         """A successor may have the same session, which then has another key."""
         return [session for session, decoder in self._manager.decode_kv_args_table.items() if _key(decoder) == key]
-
-
-@functools.cache
-def _byte_reader(shared_engine: Any) -> Callable[[str, int], bool] | None:
-    """Returns a function that reads one byte of a peer's memory, unless the transport cannot.
-
-    Mooncake opens a segment at the first transfer. Its call that only opens one would hold the GIL over the network.
-    """
-    scratch = ctypes.create_string_buffer(4096)
-    engine: Any = getattr(shared_engine, "engine", None)
-    if not hasattr(engine, "transfer_sync_read") or engine.register_memory(ctypes.addressof(scratch), len(scratch)):
-        return None
-    return lambda session, remote: engine.transfer_sync_read(session, ctypes.addressof(scratch), remote, 1) == 0
 
 
 def _key(message: Any) -> str:

@@ -1,5 +1,6 @@
 """Attaches to each Mooncake KV manager that a scheduler builds: one at its start, and one at each switch of role."""
 
+import dataclasses
 import functools
 import os
 import threading
@@ -20,7 +21,7 @@ _QUEUE_HOOKS = hooks.Hooks(methods={"_init_kv_manager": ()})
 _MANAGER_HOOKS = hooks.Hooks(methods={"teardown": ()})
 
 
-def install(what: str) -> None:
+def install(what: str, installed: hooks.Changes) -> None:
     """Wraps the queues and not the manager's constructor, since they go on setting a manager up after that."""
     queues = (PrefillBootstrapQueue, DecodePreallocQueue)
     for queue in queues:
@@ -34,15 +35,16 @@ def install(what: str) -> None:
         def init_kv_manager(queue: Any, *args: Any, **kwargs: Any) -> Any:
             manager = stock(queue, *args, **kwargs)
             if type(manager) is MooncakeKVManager:  # Ascend's backend is a subclass, with another transport.
-                with hooks.or_stock(what):
-                    _attach(manager, next(boot_ids), queue.scheduler.model_config)
+                with hooks.or_stock(what) as changes:
+                    changes.callback(installed.close)  # The agent registers this engine from here on, in any role.
+                    _attach(manager, next(boot_ids), queue.scheduler.model_config, changes)
             return manager
 
         return init_kv_manager
 
-    decode.extend(MooncakeKVReceiver)
+    decode.extend(MooncakeKVReceiver, installed)
     for queue in queues:
-        queue._init_kv_manager = attaching(queue._init_kv_manager)
+        installed.set(queue, "_init_kv_manager", attaching(queue._init_kv_manager))
 
 
 def _boot_ids(boot_id: uuid.UUID) -> Iterator[str]:
@@ -52,24 +54,24 @@ def _boot_ids(boot_id: uuid.UUID) -> Iterator[str]:
         boot_id = uuid.uuid5(boot_id, "role switch")
 
 
-def _attach(manager: Any, boot_id: str, model_config: Any) -> None:
+def _attach(manager: Any, boot_id: str, model_config: Any, changes: hooks.Changes) -> None:
     settings, declared, worker = spec.declare(manager, model_config)
-    client = Client()
+    settings = dataclasses.replace(settings, boot_id=boot_id)
     side: decode.Prefills | prefill.Decoders
     if declared.role == "decode":
-        side = decode.Prefills(manager, MooncakeKVReceiver, settings, declared, worker.rank)
+        side = decode.Prefills(manager, MooncakeKVReceiver, settings, worker.rank, changes)
     else:
-        side = prefill.Decoders(manager, settings, declared, worker.rank)
-    publisher = Publisher(client, settings, declared, [worker], boot_id)
-    stock_teardown = manager.teardown
+        side = prefill.Decoders(manager, settings, worker.rank, changes)
+    publisher = changes.own(Publisher(Client(), settings, declared, [worker]))
 
     def close() -> None:
         publisher.close()
         side.peers.close()
 
-    def teardown() -> None:
+    def teardown(stock: Any) -> None:
         side.detach()
         threading.Thread(target=close, name="kvregistry-close", daemon=True).start()
-        stock_teardown()
+        stock()
 
-    manager.teardown = teardown
+    changes.wrap(manager, "teardown", teardown)
+    publisher.start()

@@ -11,6 +11,7 @@ from sglang.srt.environ import envs
 from sglang.srt.utils.network import NetworkAddress
 
 from ...engine import KV, HostPort, Model, Parallel, Rank, Spec, Worker
+from .. import agent
 from ..peers import address
 from ..settings import Settings, endpoint_address, read
 
@@ -66,15 +67,17 @@ def _endpoint(manager: Any) -> str:
 
 
 def _model(model_config: Any) -> Model:
-    revision, text = config.get_model().revision, model_config.hf_text_config
+    given, text = config.get_model(), model_config.hf_text_config
     return Model(
         name=config.get_serving().served_model_name,
-        revision="" if revision in (None, "main") else revision,
+        revision="" if given.revision in (None, "main") else given.revision,
         layers=model_config.num_hidden_layers,
         # On a CPU, SGLang pads the heads to suit the TP size.
         kv_heads=getattr(text, "original_total_num_kv_heads", None) or model_config.get_total_num_kv_heads(),
         mla=bool(getattr(text, "kv_lora_rank", None) or getattr(text, "compress_ratios", None)),
         hybrid=mambaish_config(model_config) is not None,
+        weights=agent.weights(given.model_path, given.revision, given.load_format, given.download_dir),
+        context_length=model_config.context_len,
     )
 
 
@@ -99,7 +102,6 @@ def _features(model: Model) -> tuple[str, ...]:
     features = {
         "all_cp_ranks": envs.SGLANG_DISAGGREGATION_ALL_CP_RANKS_TRANSFER.get() or (model.hybrid and model.mla),
         "kv_sharding": parallel.enable_kv_cache_sharding,
-        "kv_sharding_any_model": True,
         "layer_split": parallel.enable_dsa_cache_layer_split,
     }
     return tuple(name for name, present in features.items() if present)
