@@ -8,7 +8,7 @@ PIP := pip -q --disable-pip-version-check
 # The tests that start real processes all use this one build.
 export KVREGISTRY_TEST_BINARY := $(CURDIR)/bin/kvregistry
 
-.PHONY: build run dist lint clean test test-go test-python test-transfer test-connectors test-vllm test-sglang \
+.PHONY: build run dist lint clean test test-go test-python test-transfer test-connectors test-vllm test-sglang test-upstream \
 	test-dist test-dashboard test-openapi test-deploy test-interop test-interop-ci test-cluster test-stress test-mutants chaos bench bench-smoke
 
 build:
@@ -55,8 +55,8 @@ test-python: build
 test-transfer test-connectors: build
 	$(MAKE) -C python $@
 
-# These two also need the routers.
-test-sglang test-vllm: build test/interop/.venv/ready
+# These also need the routers.
+test-sglang test-vllm test-upstream: build test/interop/.venv/ready
 	$(MAKE) -C python $@
 
 test-dist: dist

@@ -16,7 +16,5 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # make test-compat builds the first release from history.
       - run: git config --global --add safe.directory "$PWD"
       - run: bash .ci/run

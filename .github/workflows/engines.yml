@@ -14,7 +14,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-connectors, test-sglang, test-vllm]
+        target: [test-connectors, test-sglang, test-vllm, test-upstream]
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     steps:
@@ -42,4 +42,6 @@ jobs:
         uses: actions/upload-artifact@v4
         with:
           name: logs-${{ matrix.target }}
-          path: ${{ runner.temp }}/engines/**/*.log
+          path: |
+            ${{ runner.temp }}/engines/**/*.log
+            bin/upstream/**/*.log
