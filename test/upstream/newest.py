@@ -63,7 +63,7 @@ def run_suite(target: str) -> list[str]:
 def check_rules(engine: Engine, version: str) -> list[str]:
     """Returns where upstream's own functions answer otherwise than the pairing rules' vectors."""
     python = ROOT / "python" / f".venv-{engine.environment}-{version}" / "bin" / "python"
-    command = [python, ROOT / "plan" / "testdata" / "record.py", engine.package, "--check"]
+    command = [str(python), str(ROOT / "plan" / "testdata" / "record.py"), engine.package, "--check"]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     return [f"pairing rules: {line}" for line in done.stdout.splitlines() or ["failed"]] if done.returncode else []
 
@@ -71,7 +71,7 @@ def check_rules(engine: Engine, version: str) -> list[str]:
 def main() -> int:
     shutil.rmtree(EVIDENCE, ignore_errors=True)
     EVIDENCE.mkdir(parents=True)
-    findings = {}
+    findings: dict[str, list[str]] = {}
     for engine in ENGINES:
         version = newest(engine)
         found = findings[f"{engine.package} {version}"] = []
