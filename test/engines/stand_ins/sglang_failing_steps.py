@@ -7,6 +7,7 @@ Publishing is the last step, and that one always fails. So the engine serves aft
 import itertools
 import json
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -30,7 +31,7 @@ def _failing_each_step(stock, classes):
         manager, changed = stock(queue), {}
         with (
             mock.patch.object(type(queue), "_init_kv_manager", lambda queue: manager),
-            mock.patch.object(Publisher, "start", side_effect=Injected("injected into the last step")),
+            mock.patch.object(Publisher, "start", _fail_the_last_step),
         ):
             before = _methods(manager, *classes)
             for number in itertools.count():
@@ -46,6 +47,11 @@ def _failing_each_step(stock, classes):
         return manager
 
     return init_kv_manager
+
+
+def _fail_the_last_step(publisher):
+    sys.settrace(None)  # Undoing the changes has no steps to fail.
+    raise Injected("injected into the last step")
 
 
 def _methods(*targets):
