@@ -30,6 +30,6 @@ def installed(directory):
 def outdated(directory):
     """Returns a folder for the front of a PYTHONPATH, with a copy of the package that knows only older releases."""
     package = shutil.copytree(SOURCE / "kvregistry", directory / "outdated" / "kvregistry", dirs_exist_ok=True)
-    with (package / "plugins" / "versions.py").open("a") as table:
+    with (package / "plugins" / "core" / "versions.py").open("a") as table:
         print('TESTED = {plugin: dict.fromkeys(row, ("0.1.0",)) for plugin, row in TESTED.items()}', file=table)
     return package.parent

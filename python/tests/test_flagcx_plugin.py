@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import vllm_stand_ins
 
-from kvregistry.plugins import flagcx
-from kvregistry.plugins.peers import PeerRefused
+from kvregistry.plugins.core.peers import PeerRefused
+from kvregistry.plugins.vllm import flagcx
 from registry_process import eventually
 
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvregistry.plugins import versions
-from kvregistry.plugins.hooks import Changes, Hooks, HooksDiffer, require
+from kvregistry.plugins.core import versions
+from kvregistry.plugins.core.hooks import Changes, Hooks, HooksDiffer, require
 from registry_process import ROOT
 
 

@@ -13,10 +13,10 @@ import pytest
 import kvregistry
 from kvregistry import HostPort, Invalid, Rank, plugins
 from kvregistry._choice import Neighbours
-from kvregistry.plugins import agent, hooks, settings
-from kvregistry.plugins.peers import PeerRefused, Peers
-from kvregistry.plugins.publisher import Publisher
-from kvregistry.plugins.watch import PeerWatch
+from kvregistry.plugins.core import agent, hooks, settings
+from kvregistry.plugins.core.peers import PeerRefused, Peers
+from kvregistry.plugins.core.publisher import Publisher
+from kvregistry.plugins.core.watch import PeerWatch
 from registry_process import SOURCE, Child, eventually
 from samples import Boot, spec, worker
 
@@ -59,7 +59,7 @@ def connector():
 def test_the_entry_point_imports_nothing_more_unless_it_is_asked_for(switch):
     code = (
         "import sys, kvregistry.plugins.vllm as entry; before = set(sys.modules); entry.register(); "
-        "assert set(sys.modules) == before and 'kvregistry.plugins.peers' not in before"
+        "assert set(sys.modules) == before and 'kvregistry.plugins.core.peers' not in before"
     )
     env = {"PYTHONPATH": str(SOURCE), "KVREGISTRY_PLUGINS": switch}
     subprocess.run([sys.executable, "-c", code], env=env, check=True)
@@ -245,7 +245,7 @@ def test_a_dead_address_is_refused_only_until_an_unregistered_engine_could_have_
     d.sees(key)
     p.stop()
     eventually(lambda: d.peers.ended(key))
-    monkeypatch.setattr("kvregistry.plugins.peers._REUSABLE_KEY_SECONDS", 0)
+    monkeypatch.setattr("kvregistry.plugins.core.peers._REUSABLE_KEY_SECONDS", 0)
     assert d.peers.get(key) is None
 
 

@@ -16,8 +16,8 @@ from unittest import mock
 import pytest
 
 from kvregistry import HostPort, Model, Parallel, Rank
-from kvregistry.plugins.hooks import Changes
-from kvregistry.plugins.settings import Settings
+from kvregistry.plugins.core.hooks import Changes
+from kvregistry.plugins.core.settings import Settings
 from kvregistry.plugins.sglang import ending
 from registry_process import eventually
 from samples import spec, worker

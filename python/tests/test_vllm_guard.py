@@ -12,10 +12,10 @@ import pytest
 from vllm_stand_ins import config, declare
 
 import kvregistry
-from kvregistry.plugins.hooks import Changes
-from kvregistry.plugins.nixl.guard import Guard, handshake_is_isolated
-from kvregistry.plugins.nixl.side_channel import SideChannel
-from kvregistry.plugins.peers import PeerRefused
+from kvregistry.plugins.core.hooks import Changes
+from kvregistry.plugins.core.peers import PeerRefused
+from kvregistry.plugins.vllm.nixl.guard import Guard, handshake_is_isolated
+from kvregistry.plugins.vllm.nixl.side_channel import SideChannel
 from registry_process import eventually
 
 

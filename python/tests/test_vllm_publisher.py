@@ -8,7 +8,7 @@ import pytest
 from vllm_stand_ins import config, declare
 
 from kvregistry import Rank
-from kvregistry.plugins.publisher import Publisher
+from kvregistry.plugins.core.publisher import Publisher
 from registry_process import eventually
 
 

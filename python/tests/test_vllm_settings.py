@@ -2,7 +2,7 @@ import pytest
 from vllm_stand_ins import config
 
 from kvregistry import Invalid
-from kvregistry.plugins.nixl.records import settings as read
+from kvregistry.plugins.vllm.nixl.records import settings as read
 
 
 @pytest.mark.parametrize(
@@ -107,6 +107,6 @@ def test_wrong_labels_in_the_environment_are_named(text):
 )
 def test_a_dp_engine_with_a_port_of_its_own_is_named_after_the_base_port(monkeypatch, base, endpoint, probe, name):
     engine = config({"endpoint": base}, engine_id="e_dp6", data_parallel_index=6, data_parallel_external_lb=True)
-    monkeypatch.setattr("kvregistry.plugins.vllm_config._port_offset", lambda parallel: 2)
+    monkeypatch.setattr("kvregistry.plugins.vllm.config._port_offset", lambda parallel: 2)
     settings = read(engine, {})
     assert (settings.endpoint, settings.probe, settings.name) == (endpoint, probe, name)

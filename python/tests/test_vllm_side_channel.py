@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvregistry.plugins.nixl.side_channel import SideChannel
+from kvregistry.plugins.vllm.nixl.side_channel import SideChannel
 
 CODEC = SimpleNamespace(encode=pickle.dumps, decode=pickle.loads)
 AHEAD = 1000.0

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from kvregistry.plugins.nixl import records as nixl_records
+from kvregistry.plugins.vllm.nixl import records as nixl_records
 
 
 def config(

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from kvregistry.plugins.versions import TESTED
+from kvregistry.plugins.core.versions import TESTED
 
 ROOT = Path(__file__).resolve().parents[2]
 EVIDENCE = ROOT / "bin" / "upstream"

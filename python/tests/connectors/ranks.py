@@ -27,7 +27,7 @@ from vllm.v1.core import kv_cache_planning as planning
 import kvregistry
 from failing_steps import FailingStep
 from kvregistry.plugins import vllm as entry_point
-from kvregistry.plugins.peers import Peers
+from kvregistry.plugins.core.peers import Peers
 
 
 class Messages(logging.Handler):

@@ -23,9 +23,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPu
 import kvregistry
 from failing_steps import FailingStep
 from installation import SWITCH
-from kvregistry.plugins import versions
 from kvregistry.plugins import vllm as entry_point
-from kvregistry.plugins.vllm_config import _port_offset
+from kvregistry.plugins.core import versions
+from kvregistry.plugins.vllm.config import _port_offset
 from registry_process import eventually
 from samples import spec
 

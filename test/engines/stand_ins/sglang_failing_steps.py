@@ -13,7 +13,7 @@ from unittest import mock
 
 from failing_steps import FailingStep, Injected
 from kvregistry.plugins import sglang as entry_point
-from kvregistry.plugins.publisher import Publisher
+from kvregistry.plugins.core.publisher import Publisher
 
 
 def register():

@@ -1,29 +1,7 @@
-"""Plug-ins that put the registry behind an engine's stock KV connector. Each connector has one module here.
+"""Plug-ins that put the registry behind an engine's stock KV connector.
 
-A connector's module holds only what is special to it, and takes the rest from these:
-
-    versions     the releases on which each plug-in may run
-    settings     the engine's name, endpoint and limits, from the environment that the agent gives
-    agent        what only the agent knows: the digest of the weights
-    hooks        checks the engine's private methods, changes them, and undoes that if start-up fails
-    publisher    registers ranks under the agent's boot
-    peers        gives, refuses and drops peers, and connects to them ahead
-    vllm         vLLM's entry point, with the table of connectors
-    vllm_config  the settings and the spec that a VllmConfig declares
-
-After a rank has registered its KV memory, a module does this:
-
-    with hooks.or_stock("ExampleConnector") as changes:
-        hooks.require(worker, WORKER_HOOKS)
-        peers = changes.own(Peers(settings, side="consumer", rank=rank, by="engine_id", drop=forget, connect=remember))
-        changes.wrap(worker, "load", checked_load)
-        changes.own(Publisher(Client(), settings, spec, [Worker(rank=rank, host=..., ports=...)])).start()
-
-It then calls peers.get or peers.fetch where the connector first meets a peer, and peers.check for each request. At
-shutdown it closes changes. An entry point imports none of this, and nothing of its engine, unless activate() is true.
-
-Start-up is all or nothing. In one process, or_stock undoes the changes. Across processes, a rank publishes last, and
-Peers does nothing until the registry has every rank of the boot.
+vllm and sglang are the engines' entry points, and core has what they share. An entry point imports nothing of core or
+of its engine unless activate() is true.
 """
 
 import logging

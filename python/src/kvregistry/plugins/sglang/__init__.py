@@ -15,7 +15,7 @@ def register() -> None:
         return
     import sglang
 
-    from .. import hooks, versions
+    from ..core import hooks, versions
 
     what = f"SGLang {sglang.__version__}"
     with hooks.or_stock(what) as changes:

@@ -11,9 +11,9 @@ from typing import Any
 from sglang.srt.disaggregation.base.conn import KVPoll
 
 from ...engine import Rank, Spec
-from ..hooks import Changes, Hooks, require
-from ..peers import Gone, Peer, PeerRefused, Peers
-from ..settings import Settings
+from ..core.hooks import Changes, Hooks, require
+from ..core.peers import Gone, Peer, PeerRefused, Peers
+from ..core.settings import Settings
 from . import ending
 
 _log = logging.getLogger("kvregistry")

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..peers import Gone, Peers
+from ..core.peers import Gone, Peers
 
 _log = logging.getLogger("kvregistry")
 

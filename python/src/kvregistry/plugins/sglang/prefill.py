@@ -8,9 +8,9 @@ from typing import Any
 from sglang.srt.disaggregation.base.conn import KVPoll
 
 from ...engine import Rank
-from ..hooks import Changes, Hooks, require
-from ..peers import Gone, Peer, PeerRefused, Peers, address
-from ..settings import Settings
+from ..core.hooks import Changes, Hooks, require
+from ..core.peers import Gone, Peer, PeerRefused, Peers, address
+from ..core.settings import Settings
 from . import ending
 
 _log = logging.getLogger("kvregistry")

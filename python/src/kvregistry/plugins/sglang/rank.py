@@ -13,8 +13,8 @@ from sglang.srt.disaggregation.mooncake.conn import MooncakeKVManager, MooncakeK
 from sglang.srt.disaggregation.prefill import PrefillBootstrapQueue
 
 from ...client import Client
-from .. import hooks
-from ..publisher import Publisher
+from ..core import hooks
+from ..core.publisher import Publisher
 from . import decode, prefill, spec
 
 _QUEUE_HOOKS = hooks.Hooks(methods={"_init_kv_manager": ()})

@@ -11,9 +11,9 @@ from sglang.srt.environ import envs
 from sglang.srt.utils.network import NetworkAddress
 
 from ...engine import KV, HostPort, Model, Parallel, Rank, Spec, Worker
-from .. import agent
-from ..peers import address
-from ..settings import Settings, endpoint_address, read
+from ..core import agent
+from ..core.peers import address
+from ..core.settings import Settings, endpoint_address, read
 
 # A decoder reads the draft KV that these methods write.
 _SHARED_DRAFTS = ("DFLASH", "DSPARK")

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ...client import Client
-from ...engine import Rank, Spec
-from ..hooks import Changes
-from ..peers import Gone, Peer, PeerRefused, Peers
-from ..settings import Settings
+from ....client import Client
+from ....engine import Rank, Spec
+from ...core.hooks import Changes
+from ...core.peers import Gone, Peer, PeerRefused, Peers
+from ...core.settings import Settings
 from . import records
 from .side_channel import SideChannel
 

@@ -7,7 +7,7 @@ import importlib.metadata
 import sys
 from collections.abc import Mapping
 
-from . import switch
+from .. import switch
 
 _ASCEND = {"vllm": ("0.35.0",), "vllm-ascend": ("0.35.0rc1",)}
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from ..engine import Rank, Worker
-from .hooks import Hooks, require
-from .peers import Gone, Peer, address
-from .vllm_rank import RankPlugin
+from ...engine import Rank, Worker
+from ..core.hooks import Hooks, require
+from ..core.peers import Gone, Peer, address
+from .rank import RankPlugin
 
 # The receiving thread's maps by engine id and port, each with the field of a handshake reply that fills it.
 _MAPS = {

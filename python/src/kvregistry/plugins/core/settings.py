@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from ..client import _check_name
-from ..errors import Invalid
-from ..registration import _boot_id
+from ...client import _check_name
+from ...errors import Invalid
+from ...registration import _boot_id
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,11 +19,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import (
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
 from vllm.platforms import current_platform
 
-from ...client import Client
-from ..hooks import Changes, Hooks, HooksDiffer, or_stock, require
-from ..publisher import Publisher
-from ..settings import Settings
-from ..vllm import describe
+from ....client import Client
+from ...core.hooks import Changes, Hooks, HooksDiffer, or_stock, require
+from ...core.publisher import Publisher
+from ...core.settings import Settings
+from .. import describe
 from . import records
 from .guard import Guard
 from .side_channel import SideChannel

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from .._choice import Neighbours
-from .._fleet import Change, ended_for_good
-from ..client import Client
-from ..engine import Replica, Summary, Worker
-from ..peers import Drop, PeerCache
+from ..._choice import Neighbours
+from ..._fleet import Change, ended_for_good
+from ...client import Client
+from ...engine import Replica, Summary, Worker
+from ...peers import Drop, PeerCache
 
 V = TypeVar("V")
 

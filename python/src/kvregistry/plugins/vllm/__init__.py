@@ -4,7 +4,7 @@ import functools
 import importlib
 from typing import Any
 
-from . import activate, log_through
+from .. import activate, log_through
 
 # The kv_connector of a --kv-transfer-config, and the module of this package that extends it, which is also its row in
 # versions.TESTED. The module has extend(stock: type) -> type, which checks the hooks of the stock class and returns a
@@ -31,7 +31,7 @@ def register() -> None:
         return
     import vllm
 
-    from . import hooks, versions
+    from ..core import hooks, versions
 
     with hooks.or_stock(f"vLLM {vllm.__version__}") as changes:
         log_through("vllm")
@@ -63,7 +63,7 @@ def describe(connector: str) -> str:
 
 @functools.cache
 def _extended(name: str, stock: type) -> Any:
-    from . import hooks, versions
+    from ..core import hooks, versions
 
     with hooks.or_stock(describe(name)):
         versions.require(CONNECTORS[name])

@@ -6,10 +6,10 @@ import logging
 import sys
 from typing import Any
 
-from ..engine import HostPort, Rank, Worker
-from .hooks import Hooks, require
-from .peers import Gone, Peer, PeerRefused, address
-from .vllm_rank import Callers, RankPlugin, session_key
+from ...engine import HostPort, Rank, Worker
+from ..core.hooks import Hooks, require
+from ..core.peers import Gone, Peer, PeerRefused, address
+from .rank import Callers, RankPlugin, session_key
 
 _log = logging.getLogger("kvregistry")
 

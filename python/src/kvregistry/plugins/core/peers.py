@@ -9,13 +9,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-from .._choice import Neighbours
-from .._fleet import ended_for_good
-from ..client import Client
-from ..engine import Rank, Spec, Summary
-from ..errors import Down, Incompatible, NotFound, RegistryError, Superseded
-from ..pairing import Verdict, verdict
-from ..replies import LinkedWorker
+from ..._choice import Neighbours
+from ..._fleet import ended_for_good
+from ...client import Client
+from ...engine import Rank, Spec, Summary
+from ...errors import Down, Incompatible, NotFound, RegistryError, Superseded
+from ...pairing import Verdict, verdict
+from ...replies import LinkedWorker
 from .ahead import Ahead, Job
 from .settings import Settings
 from .watch import Gone, PeerWatch, Target, address, describe_end

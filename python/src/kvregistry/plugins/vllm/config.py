@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..client import _check_name
-from ..engine import KV, HostPort, Model, Parallel, Spec
-from ..errors import Invalid
-from . import agent
-from .settings import Settings, check_labels, endpoint_address, read
+from ...client import _check_name
+from ...engine import KV, HostPort, Model, Parallel, Spec
+from ...errors import Invalid
+from ..core import agent
+from ..core.settings import Settings, check_labels, endpoint_address, read
 
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
 _KEYS = ("name", "endpoint", "role", "labels", "fabric", "ttl_seconds", "probe_endpoint")

@@ -7,10 +7,10 @@ none is opened ahead.
 import logging
 from typing import Any
 
-from ..engine import Rank, Worker
-from .hooks import Hooks, require
-from .peers import Gone, PeerRefused, address
-from .vllm_rank import Callers, RankPlugin, session_key
+from ...engine import Rank, Worker
+from ..core.hooks import Hooks, require
+from ..core.peers import Gone, PeerRefused, address
+from .rank import Callers, RankPlugin, session_key
 
 _log = logging.getLogger("kvregistry")
 

@@ -12,10 +12,10 @@ from typing import Any
 import msgspec
 from vllm.distributed import get_pp_group
 
-from ..engine import Rank, Worker
-from .hooks import Hooks, require
-from .peers import Gone, Peer, PeerRefused
-from .vllm_rank import RankPlugin
+from ...engine import Rank, Worker
+from ..core.hooks import Hooks, require
+from ..core.peers import Gone, Peer, PeerRefused
+from .rank import RankPlugin
 
 _log = logging.getLogger("kvregistry")
 

@@ -5,12 +5,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
-from ..client import Client
-from ..engine import HostPort, Worker
-from . import hooks, vllm_config
-from .peers import Gone, Peer, Peers, address
-from .publisher import Publisher
-from .vllm import describe
+from ...client import Client
+from ...engine import HostPort, Worker
+from ..core import hooks
+from ..core.peers import Gone, Peer, Peers, address
+from ..core.publisher import Publisher
+from . import config as vllm_config
+from . import describe
 
 _CONNECTOR = hooks.Hooks(methods={"register_kv_caches": ("kv_caches",), "shutdown": ()})
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...engine import Rank, Spec, Worker
-from .. import vllm_config
-from ..settings import Settings
+from ....engine import Rank, Spec, Worker
+from ...core.settings import Settings
+from .. import config as vllm_config
 
 
 @dataclass(frozen=True, kw_only=True)

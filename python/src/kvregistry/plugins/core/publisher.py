@@ -9,9 +9,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..client import Client
-from ..engine import Model, Rank, Spec, Worker
-from ..registration import Registration
+from ...client import Client
+from ...engine import Model, Rank, Spec, Worker
+from ...registration import Registration
 from .settings import Settings
 
 _log = logging.getLogger("kvregistry")
