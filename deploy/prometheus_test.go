@@ -52,7 +52,7 @@ func TestPrometheusFillsEveryPanelAndDiscoversEngines(t *testing.T) {
 
 func TestPrometheusRecipesKeepVLLMsOwnLabels(t *testing.T) {
 	t.Parallel()
-	documented := regexp.MustCompile("(?s)### Prometheus.*?```yaml\n(.*?)```").FindStringSubmatch(testkit.ReadFile(t, "../docs/integrations.md"))
+	documented := regexp.MustCompile("(?s)### Prometheus.*?```yaml\n(.*?)```").FindStringSubmatch(testkit.ReadFile(t, "../docs/operations.md"))
 	for name, config := range map[string]string{"the file": testkit.ReadFile(t, "prometheus/prometheus.yaml"), "the docs": documented[1]} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

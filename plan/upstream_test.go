@@ -180,7 +180,7 @@ func TestAllThatNIXLHashesIsARuleOrIsDocumentedAsNotDescribed(t *testing.T) {
 		"sliding_window_cache_dtype": "kv.sliding_window_dtype", "speculative_config": "kv.draft", "transfer_mode": "connector",
 		"draft method": "kv.draft", "draft model": "kv.draft_model", "draft revision": "kv.draft_model",
 	}
-	_, undescribed, _ := strings.Cut(testkit.ReadFile(t, "../docs/connectors.md"), "### What specs do not describe")
+	_, undescribed, _ := strings.Cut(testkit.ReadFile(t, "../docs/reference/pairing.md"), "### What specs do not describe")
 	undescribed, _, _ = strings.Cut(undescribed, "\n#")
 	hashed := 0
 	for _, v := range readVectors[releaseVector](t, "releases/vllm-"+plan.CheckedReleases()["vllm"]+".jsonl", 100) {
@@ -195,7 +195,7 @@ func TestAllThatNIXLHashesIsARuleOrIsDocumentedAsNotDescribed(t *testing.T) {
 				return f.Name == rules[prefix+name] && (compared || f.Name == "connector")
 			})
 			if !isRule && !strings.Contains(undescribed, "`"+name+"`") {
-				t.Errorf("%s%s has no rule, and docs/connectors.md does not name it", prefix, name)
+				t.Errorf("%s%s has no rule, and docs/reference/pairing.md does not name it", prefix, name)
 			}
 		}
 	}

@@ -1,5 +1,5 @@
 // Package fleet turns the events of a watch into a table of engines, by the rule in
-// docs/guarantees.md: an unsettled registry is not believed where lost leases or
+// docs/reference/api.md: an unsettled registry is not believed where lost leases or
 // lost data could explain what it reports. testdata/watch.json has the cases.
 package fleet
 

@@ -72,6 +72,6 @@ def test_ascends_plugins_need_a_tested_release_of_both_packages(monkeypatch):
 
 
 def test_the_manual_lists_exactly_the_tested_releases():
-    section = (ROOT / "docs" / "plugins.md").read_text().partition("## Versions")[2].partition("##")[0]
+    section = (ROOT / "docs" / "engines.md").read_text().partition("### Versions")[2].partition("##")[0]
     tested = {version for row in versions.TESTED.values() for listed in row.values() for version in listed}
     assert set(re.findall(r"\d+\.\d+\.\w+", section)) == tested

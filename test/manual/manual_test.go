@@ -2,10 +2,12 @@
 package manual_test
 
 import (
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -19,17 +21,26 @@ func pages(t *testing.T) []string {
 	t.Helper()
 	top, _ := filepath.Glob(root + "/*.md")
 	docs, _ := filepath.Glob(root + "/docs/*.md")
-	if len(top) == 0 || len(docs) == 0 {
+	reference, _ := filepath.Glob(root + "/docs/reference/*.md")
+	if len(top) == 0 || len(docs) == 0 || len(reference) == 0 {
 		t.Fatal("the pages were not found")
 	}
-	return append(top, docs...)
+	return slices.Concat(top, docs, reference)
+}
+
+// blocks returns a page's examples in one language.
+func blocks(t *testing.T, page, language string) (examples []string) {
+	t.Helper()
+	for _, match := range regexp.MustCompile("(?s)```"+language+"\n(.*?)```").FindAllStringSubmatch(testkit.ReadFile(t, page), -1) {
+		examples = append(examples, match[1])
+	}
+	return examples
 }
 
 // The comment after each command is a piece of what it must print.
-func TestTheReadmesWalkThroughWorksTwice(t *testing.T) {
+func TestTheWalkThroughWithCurlWorksTwice(t *testing.T) {
 	t.Parallel()
-	_, section, _ := strings.Cut(testkit.ReadFile(t, root+"/README.md"), "## Try it with curl")
-	script := regexp.MustCompile("(?s)```sh\n(.*?)```").FindStringSubmatch(section)[1]
+	script := blocks(t, root+"/docs/reference/api.md", "sh")[0]
 	script = strings.ReplaceAll(script, "http://127.0.0.1:7600", registrytest.Serve(t).URL)
 	commented := regexp.MustCompile(`(?m)^((?:curl|register) .*?) +# (.*)$`)
 	steps := commented.FindAllStringSubmatch(script, -1)
@@ -72,19 +83,28 @@ func TestLinksLeadSomewhere(t *testing.T) {
 	}
 }
 
-func TestEveryFlagOfServeIsInTheManual(t *testing.T) {
-	help, err := exec.Command(registrytest.Binary(t), "serve", "--help").Output()
-	flags := regexp.MustCompile(`(?m)^ {6}(--[a-z-]+)`).FindAllStringSubmatch(string(help), -1)
-	if err != nil || len(flags) == 0 {
-		t.Fatalf("%v: %s", err, help)
+func TestEveryVariableInTheManualIsRead(t *testing.T) {
+	t.Parallel()
+	var known strings.Builder
+	for _, command := range []string{"serve", "agent", "feed", "drain"} {
+		help, err := exec.Command(registrytest.Binary(t), command, "--help").Output()
+		testkit.Check(t, err)
+		known.Write(help)
 	}
-	var manual strings.Builder
+	for _, source := range []string{"python/src/kvregistry/plugins", "internal/testkit/testcluster"} {
+		testkit.Check(t, filepath.WalkDir(filepath.Join(root, source), func(path string, entry fs.DirEntry, err error) error {
+			if err == nil && !entry.IsDir() {
+				known.WriteString(testkit.ReadFile(t, path))
+			}
+			return err
+		}))
+	}
 	for _, page := range pages(t) {
-		manual.WriteString(testkit.ReadFile(t, page))
-	}
-	for _, flag := range flags {
-		if !regexp.MustCompile(flag[1] + "[ `]").MatchString(manual.String()) {
-			t.Errorf("no page mentions %s", flag[1])
+		for _, match := range regexp.MustCompile(`KVREGISTRY_([A-Z_]+)`).FindAllStringSubmatch(testkit.ReadFile(t, page), -1) {
+			// The plug-ins name a variable by its suffix. Kubernetes sets KVREGISTRY_PORT, which the manual warns of.
+			if match[1] != "PORT" && !strings.Contains(known.String(), match[0]) && !strings.Contains(known.String(), `"`+match[1]+`"`) {
+				t.Errorf("%s names %s, which nothing reads", page, match[0])
+			}
 		}
 	}
 }

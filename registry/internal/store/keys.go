@@ -8,7 +8,7 @@ import (
 	"github.com/kvregistry/kvregistry/lease"
 )
 
-// Keys is the registry's prefix in etcd. docs/architecture.md describes the layout.
+// Keys is the registry's prefix in etcd. docs/internals.md describes the layout.
 type Keys string
 
 // The kinds of watched key.
