@@ -64,7 +64,7 @@ def test_the_role_follows_kv_role_unless_given(kv_role, given, role):
         ("p", None, "kvregistry is 'p': want an object"),
         ({"name": "a/b"}, None, "name is 'a/b'"),
         ({"name": 7}, None, "name is 7: want a string"),
-        ({"name": "p", "ttl": 5}, None, "did you mean 'ttl_seconds'"),
+        ({"name": "p", "ttl": 5}, None, "no 'ttl': want one of .*ttl_seconds"),
         ({"name": "p", "server": "x"}, None, "set KVREGISTRY_SERVER"),
         ({"name": "p", "ttl_seconds": "10"}, None, "ttl_seconds is '10'"),
         ({"name": "p", "ttl_seconds": 1}, None, "ttl_seconds is 1"),

@@ -1,6 +1,5 @@
 """What a VllmConfig declares: the settings and the spec of one DP engine, whichever connector it has."""
 
-import difflib
 import os
 import re
 import sys
@@ -176,8 +175,7 @@ def _given(extra: Mapping[str, Any]) -> Mapping[str, Any]:
         if key in ("server", "namespace", "token"):
             raise Invalid(f"{_WHERE} has no {key!r}: set KVREGISTRY_{key.upper()} in the environment")
         if key not in _KEYS:
-            close = difflib.get_close_matches(key.lower(), _KEYS, n=1, cutoff=0.4)
-            raise Invalid(f"{_WHERE} has no {key!r}: " + (f"did you mean {close[0]!r}?" if close else f"want {_KEYS}"))
+            raise Invalid(f"{_WHERE} has no {key!r}: want one of {', '.join(_KEYS)}")
     return given
 
 
