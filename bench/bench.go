@@ -14,8 +14,8 @@ import (
 	"github.com/kvregistry/kvregistry/internal/token"
 )
 
-// patience bounds every wait for something that should take seconds.
-const patience = 2 * time.Minute
+// waitTimeout bounds every wait for something that should take seconds.
+const waitTimeout = 2 * time.Minute
 
 // bench is one run: what its measures share, and what they have found.
 type bench struct {
@@ -28,9 +28,6 @@ type bench struct {
 	began             time.Time
 	load, etcdVersion string
 	rows              []row
-	inHeadline        bool
-	bars              []bar
-	small, big        *fleet
 }
 
 // run gives a measure the machine to itself: all that it starts ends with it.
@@ -66,7 +63,7 @@ func (b *bench) scaled(full, least int) int {
 
 // await repeats try until it succeeds, and returns its last error if it never does.
 func await(ctx context.Context, what string, try func() error) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	for {
 		err := try()

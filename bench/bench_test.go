@@ -48,7 +48,8 @@ func TestOnlyRightAnswersCountTowardsARate(t *testing.T) {
 				return cmp.Or(err, want.check(body, 2))
 			}}}
 			err := field.turn(t.Context(), 10*time.Millisecond)
-			for outcome, happened := range map[string]bool{"counted": field.answered > 0, "shed": field.shed > 0, "failed": err != nil && !errors.Is(err, errShed)} {
+			failed := err != nil && !errors.Is(err, errShed)
+			for outcome, happened := range map[string]bool{"counted": field.answered > 0, "shed": field.shed > 0, "failed": failed} {
 				if happened != (outcome == c.outcome) {
 					t.Errorf("%s is %v, and it should be %s (error: %v)", outcome, happened, c.outcome, err)
 				}
@@ -66,12 +67,15 @@ func TestAWorkerIs4KiB(t *testing.T) {
 }
 
 func TestAMissingMetricIsNotZero(t *testing.T) {
-	s := &scrape{text: "calls{kind=\"a b\"} 2\ncalls{kind=\"c\"} 3e+00\ncalls_total 100\n"}
-	if all, one := s.sum("calls", ""), s.sum("calls", `kind="c"`); all != 5 || one != 3 || s.err != nil {
-		t.Errorf("got %v and %v (%v), want 5 and 3", all, one, s.err)
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = w.Write([]byte("# TYPE calls counter\ncalls{kind=\"a b\"} 2\ncalls{kind=\"c\"} 3e+00\ncalls_total 100\n"))
+	}))
+	defer server.Close()
+	address := server.Listener.Addr().String()
+	if got, err := metric(address, "calls"); got != 5 || err != nil {
+		t.Errorf("got %v (%v), want 5", got, err)
 	}
-	s.sum("call", "")
-	if s.err == nil {
+	if _, err := metric(address, "call"); err == nil {
 		t.Error("a metric that is not there was summed")
 	}
 }

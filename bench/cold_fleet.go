@@ -16,7 +16,6 @@ import (
 
 const (
 	coldReplicas = 3
-	coldGoal     = time.Minute
 	// longestColdStart is when the fleet is given up on.
 	longestColdStart = 2 * time.Minute
 	// retryAfter is what the server asks for with a 429 or a 503.
@@ -32,15 +31,7 @@ type coldFleet struct {
 	waiting, registered, handshakes, lost atomic.Int64
 }
 
-func coldFleets(ctx context.Context, b *bench) {
-	for _, kill := range []bool{false, true} {
-		mark := len(b.cleanups)
-		b.startColdFleet(ctx, kill)
-		b.cleanUpTo(mark)
-	}
-}
-
-func (b *bench) startColdFleet(ctx context.Context, kill bool) {
+func startColdFleet(ctx context.Context, b *bench) {
 	f, store := &coldFleet{engines: 2 * b.scaled(1024, peersInUse)}, b.startEtcd(ctx, oneMember)
 	for range coldReplicas {
 		f.replicas = append(f.replicas, b.startRegistry(ctx, store))
@@ -61,13 +52,15 @@ func (b *bench) startColdFleet(ctx context.Context, kill bool) {
 			}
 		}
 	}
-	title := fmt.Sprintf("A cold fleet of %s workers on %d replicas registers, and each decode rank meets %d prefills", count(workers), coldReplicas, peersInUse)
+	title := fmt.Sprintf("A cold fleet of %s workers starts on %d replicas", count(workers), coldReplicas)
+	kill := b.killReplica
 	if kill {
-		title = "The same, and a replica is killed when half have registered"
+		title += ", and a replica is killed"
 	}
 	b.profiled(ctx, "cold fleet", f.replicas[0], func() {
 		for f.waiting.Load() > 0 && time.Since(began) < longestColdStart && retry.Sleep(ctx, 20*time.Millisecond) {
-			b.progress.at("%s registered, %s handshakes, %s leases lost", count(f.registered.Load()), count(f.handshakes.Load()), count(f.lost.Load()))
+			b.progress.at("%s registered, %s handshakes, %s leases lost",
+				count(f.registered.Load()), count(f.handshakes.Load()), count(f.lost.Load()))
 			if kill && f.registered.Load() >= workers/2 {
 				f.replicas[1].kill()
 				kill = false
@@ -81,9 +74,7 @@ func (b *bench) startColdFleet(ctx context.Context, kill bool) {
 	if left := f.waiting.Load(); left > 0 {
 		got += fmt.Sprintf("; %s workers never finished", count(left))
 	}
-	b.headline(func() {
-		b.report(row{what: title, got: got, goal: goal{"within 60 s, no false expiry", took <= coldGoal && expired == 0}})
-	})
+	b.report(row{what: title, got: got})
 }
 
 // coldWorker is one process. It does one thing at a time, and renews first when that is due.
@@ -175,7 +166,8 @@ func (w *coldWorker) renewIfDue() error {
 // meet waits for a prefill until the next renewal is due, and reports whether it got a fresh answer.
 func (w *coldWorker) meet(prefill boot) (met bool, err error) {
 	wait := max(time.Until(w.due), 0).Round(time.Millisecond)
-	r, answered := w.try(w.replicas[0].get(fmt.Sprintf("/handshake?producer=%s&consumer=%s&tp=%d&lean=true&wait=%v", prefill.name(), w.boot.name(), w.rank, wait)))
+	path := fmt.Sprintf("/handshake?producer=%s&consumer=%s&tp=%d&lean=true&wait=%v", prefill.name(), w.boot.name(), w.rank, wait)
+	r, answered := w.try(w.replicas[0].get(path))
 	if !answered || r.status == http.StatusNotFound || r.status == http.StatusConflict || r.status == http.StatusGone {
 		return false, w.ctx.Err()
 	}

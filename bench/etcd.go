@@ -25,20 +25,11 @@ type setup struct {
 }
 
 var (
-	oneMember  = setup{name: "replica", members: 1}
-	production = setup{name: "replica on 3 members with TLS", members: 3, secure: true}
+	oneMember  = setup{name: "one etcd member", members: 1}
+	production = setup{name: "three members with TLS", members: 3, secure: true}
 )
 
-// onEachSetup runs a measure on the simplest setup, and on one as in production.
-func (b *bench) onEachSetup(measure func(setup)) {
-	for _, s := range []setup{oneMember, production} {
-		mark := len(b.cleanups)
-		measure(s)
-		b.cleanUpTo(mark)
-	}
-}
-
-// etcd is a cluster of processes, with fsync on and room for the big fleet.
+// etcd is a cluster of processes, with fsync on.
 type etcd struct {
 	pids      []pid
 	addresses []string
@@ -54,14 +45,15 @@ type etcdGetter func(key string) ([]byte, error)
 
 func (b *bench) startEtcd(ctx context.Context, s setup) *etcd {
 	must(testkit.EtcdBinary()) // Built here, under no deadline.
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	e, scheme := &etcd{}, ""
-	options := testcluster.Options{Members: s.members, Direct: true, Flags: []string{"--quota-backend-bytes", fmt.Sprint(int64(8) << 30)}}
+	options := testcluster.Options{Members: s.members, Direct: true}
 	if s.secure {
-		e.certificate = must(transport.SelfCert(zap.NewNop(), filepath.Join(b.scratch, "tls"), []string{"127.0.0.1:0"}, 1, x509.ExtKeyUsageClientAuth))
+		dir := filepath.Join(b.scratch, "tls")
+		e.certificate = must(transport.SelfCert(zap.NewNop(), dir, []string{"127.0.0.1:0"}, 1, x509.ExtKeyUsageClientAuth))
 		options.TLS, scheme = unverified, secureScheme
-		options.Flags = append(options.Flags, "--cert-file", e.certificate.CertFile, "--key-file", e.certificate.KeyFile)
+		options.Flags = []string{"--cert-file", e.certificate.CertFile, "--key-file", e.certificate.KeyFile}
 	}
 	cluster := must(testcluster.Start(ctx, options))
 	b.atEnd(cluster.Close)
@@ -89,18 +81,6 @@ func (e *etcd) putAll(ctx context.Context, values map[string][]byte) error {
 	return err
 }
 
-// traffic is by etcd's own count: the requests other than renewals and watches,
-// and the bytes of all gRPC messages, in and out.
-func (e *etcd) traffic() (requests, bytes float64) {
-	for _, address := range e.addresses {
-		s := scrapeOf(address)
-		requests += s.sum("grpc_server_started_total", `grpc_type="unary"`) + s.sum("grpc_server_started_total", `grpc_service="etcdserverpb.KV",grpc_type="server_stream"`)
-		bytes += s.sum("etcd_network_client_grpc_received_bytes_total", "") + s.sum("etcd_network_client_grpc_sent_bytes_total", "")
-		check(s.err)
-	}
-	return requests, bytes
-}
-
 // dialEtcd opens another connection. Callers use the generated stubs on it,
 // which are the leanest client that etcd has.
 func (b *bench) dialEtcd(e *etcd) *grpc.ClientConn {
@@ -125,7 +105,7 @@ func (b *bench) etcdGetter(ctx context.Context, e *etcd) etcdGetter {
 
 // etcdContender reads etcd directly, on -connections connections.
 func (b *bench) etcdContender(ctx context.Context, e *etcd, call func(etcdGetter) error) *contender {
-	c := &contender{name: "etcd gRPC Get", servers: e.pids, etcd: e}
+	c := &contender{name: "etcd gRPC Get", servers: e.pids}
 	for range b.connections {
 		get := b.etcdGetter(ctx, e)
 		c.callers = append(c.callers, func() error { return call(get) })

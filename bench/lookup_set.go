@@ -9,19 +9,17 @@ import (
 
 // lookupSet has a ready-made lookup for each worker of some engines.
 type lookupSet struct {
-	engines  []int
 	requests [][]byte
 	// lives has each engine's last boot that was acknowledged.
 	lives []atomic.Int64
 }
 
-// newLookupSet takes n engines, each stride after the last.
-func newLookupSet(r *registry, n, stride int) *lookupSet {
+// newLookupSet takes the first n engines.
+func newLookupSet(r *registry, n int) *lookupSet {
 	s := &lookupSet{lives: make([]atomic.Int64, n)}
 	for i := range n {
-		s.engines = append(s.engines, i*stride)
 		for tp := range engineWorkers {
-			s.requests = append(s.requests, r.get(fmt.Sprintf("/engines/%s/workers?tp=%d", boot{engine: i * stride}.name(), tp)))
+			s.requests = append(s.requests, r.get(fmt.Sprintf("/engines/%s/workers?tp=%d", boot{engine: i}.name(), tp)))
 		}
 	}
 	return s
@@ -31,7 +29,7 @@ func newLookupSet(r *registry, n, stride int) *lookupSet {
 // the promise that a new boot wins at once.
 func (s *lookupSet) current(key int) boot {
 	i := key / engineWorkers
-	return boot{s.engines[i], int(s.lives[i].Load())}
+	return boot{i, int(s.lives[i].Load())}
 }
 
 func (s *lookupSet) anyKey() int { return rand.N(len(s.requests)) }

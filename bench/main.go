@@ -1,6 +1,6 @@
 // Command bench runs kvregistry beside its baselines, as real processes on
 // loopback, and prints medians and ratios. It fails on an error or a wrong
-// answer, and never on a missed goal. docs/performance.md has the method.
+// answer, and never on a slow figure. docs/internals.md has the method.
 package main
 
 import (
@@ -26,41 +26,23 @@ type measure struct {
 func measures() []measure {
 	return []measure{
 		{"peers", peerCacheBytes},
-		{"ranks", ranksReconnect},
 		{"restarts", lookupsDuringRestarts},
-		{"lookup", hotLookups},
 		{"handshake", coldHandshakes},
-		{"breadth", handshakesByEngineSize},
-		{"cold-fleet", coldFleets},
-		{"filters", filtersByFleetSize},
-		{"operators", operatorsByFleetSize},
-		{"joining", joinedWrites},
-		{"client", clientCacheHits},
 		{"takeover", takeovers},
-		{"wide", wideEngine},
-		{"neighbour", noisyNeighbour},
-		{"cache", largeWorkingSet},
-		{"fleet", smallFleet},
-		{"big-fleet", bigFleet},
+		{"fleet", steadyFleet},
+		{"cold-fleet", startColdFleet},
 	}
 }
 
 type options struct {
 	binary, root, only, serverFlags, profiles string
 	scale                                     float64
-	round, hold, bigHold                      time.Duration
+	round, hold                               time.Duration
 	repeats, connections, pool                int
-	write                                     bool
+	write, killReplica                        bool
 }
 
 func main() {
-	if len(os.Args) > 1 && os.Args[1] == bareCommand {
-		exitOn(serveBare(os.Args[2:]))
-	}
-	if len(os.Args) > 1 && os.Args[1] == noiseCommand {
-		exitOn(makeNoise(os.Args[2:]))
-		return
-	}
 	testkit.LoopbackOnly() // One baseline is SGLang's own server.
 	var o options
 	flag.StringVar(&o.binary, "binary", os.Getenv("KVREGISTRY_TEST_BINARY"), "the kvregistry `binary`")
@@ -69,19 +51,15 @@ func main() {
 	flag.Float64Var(&o.scale, "scale", 1, "`factor` on the numbers of engines, watchers and samples, up to 1")
 	flag.DurationVar(&o.round, "round", 1500*time.Millisecond, "one contender's turn")
 	flag.IntVar(&o.repeats, "repeats", 5, "turns of each contender")
-	flag.DurationVar(&o.hold, "hold", fullHold, "how long the fleet is held under lookups")
-	flag.DurationVar(&o.bigHold, "big-hold", 30*time.Second, "the same for the big fleet")
+	flag.DurationVar(&o.hold, "hold", 10*time.Second, "how long the fleet is held under lookups")
+	flag.BoolVar(&o.killReplica, "kill-replica", false, "kill a replica when half of the cold fleet has registered")
 	flag.IntVar(&o.connections, "connections", 32, "connections that look up")
 	flag.IntVar(&o.pool, "pool", 512, "connections that a fleet renews on; it registers on half as many more")
 	flag.StringVar(&o.serverFlags, "server-flags", "", "more `flags` for kvregistry serve, with spaces")
 	flag.StringVar(&o.profiles, "profile", "", "`directory` for the server's CPU and heap profiles")
-	flag.BoolVar(&o.write, "write", false, "put the results in "+pagePath+" and "+chartPath)
+	flag.BoolVar(&o.write, "write", false, "put the results in "+pagePath)
 	flag.Parse()
-	exitOn(run(o))
-}
-
-func exitOn(err error) {
-	if err != nil {
+	if err := run(o); err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(1)
 	}
@@ -103,8 +81,8 @@ func (o *options) chosen() ([]measure, error) {
 		return nil, errors.New("give -binary, or run make bench")
 	case !(o.scale > 0 && o.scale <= 1):
 		return nil, fmt.Errorf("-scale is %v: want more than 0 and at most 1", o.scale)
-	case min(o.round, o.hold, o.bigHold) <= 0 || min(o.repeats, o.connections, o.pool) <= 0:
-		return nil, errors.New("-round, -hold, -big-hold, -repeats, -connections and -pool must be positive")
+	case min(o.round, o.hold) <= 0 || min(o.repeats, o.connections, o.pool) <= 0:
+		return nil, errors.New("-round, -hold, -repeats, -connections and -pool must be positive")
 	case o.round*time.Duration(o.repeats) > longestTurns:
 		return nil, fmt.Errorf("-round times -repeats is over %v: the engines that are looked up would expire", longestTurns)
 	case o.write && o.only != "":
@@ -143,7 +121,7 @@ func run(o options) error {
 			b.progress.print(m.name + " failed: " + err.Error() + "\n")
 		}
 	}
-	b.progress.print("\n" + b.setting() + "\n" + b.score() + "\n")
+	b.progress.print("\n" + b.setting() + "\n")
 	if len(failures) > 0 || !o.write {
 		return errors.Join(failures...)
 	}

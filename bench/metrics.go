@@ -1,45 +1,30 @@
 package main
 
 import (
+	"bytes"
 	"fmt"
 	"net/http"
-	"strconv"
-	"strings"
+
+	"github.com/prometheus/common/expfmt"
+	"github.com/prometheus/common/model"
 )
 
-// scrape is one reading of a server's Prometheus metrics.
-type scrape struct {
-	text string
-	// err is the first failure, so that a missing series cannot pass for zero.
-	err error
-}
-
-func scrapeOf(address string) *scrape {
+// metric adds up the series of a server's counter or gauge. A missing metric is an error, and not zero.
+func metric(address, name string) (total float64, err error) {
 	body, err := fetch(address, request(http.MethodGet, "/metrics", "", nil))
-	return &scrape{string(body), err}
-}
-
-// sum adds up the series of a metric that have the label, which may be "".
-func (s *scrape) sum(metric, label string) (total float64) {
-	found := false
-	for line := range strings.Lines(s.text) {
-		rest, ok := strings.CutPrefix(strings.TrimSpace(line), metric)
-		if !ok || strings.IndexAny(rest, "{ ") != 0 || !strings.Contains(rest, label) {
-			continue
-		}
-		if value, err := strconv.ParseFloat(rest[strings.LastIndexByte(rest, ' ')+1:], 64); err == nil {
-			total, found = total+value, true
-		}
+	if err != nil {
+		return 0, err
 	}
-	if !found && s.err == nil {
-		s.err = fmt.Errorf("the metrics have no %s{%s}", metric, label)
+	parser := expfmt.NewTextParser(model.UTF8Validation)
+	families, err := parser.TextToMetricFamilies(bytes.NewReader(body))
+	if err != nil {
+		return 0, err
 	}
-	return total
-}
-
-// metric adds up all the series of one metric.
-func metric(address, name string) (float64, error) {
-	s := scrapeOf(address)
-	total := s.sum(name, "")
-	return total, s.err
+	if families[name] == nil {
+		return 0, fmt.Errorf("the metrics have no %s", name)
+	}
+	for _, series := range families[name].GetMetric() {
+		total += series.GetCounter().GetValue() + series.GetGauge().GetValue()
+	}
+	return total, nil
 }

@@ -11,8 +11,8 @@ import (
 // process is a server that a measure started. It is killed when the measure ends.
 type process struct {
 	pid
-	name, address string
-	kill          func()
+	address string
+	kill    func()
 }
 
 // start runs a server that will listen on port, and returns once ready succeeds.
@@ -22,9 +22,9 @@ func (b *bench) start(ctx context.Context, port *testkit.Port, ready func() erro
 	b.atEnd(child.Kill)
 	// An interrupt also ends the requests that wait for this server.
 	context.AfterFunc(ctx, child.Kill)
-	p := &process{pid(child.Cmd.Process.Pid), filepath.Base(command[0]), port.Addr, child.Kill}
+	p := &process{pid(child.Cmd.Process.Pid), port.Addr, child.Kill}
 	// Process.Until asks too seldom to time a start.
-	if err := await(ctx, p.name+" serves", func() error {
+	if err := await(ctx, filepath.Base(command[0])+" serves", func() error {
 		check(child.Crashed())
 		return ready()
 	}); err != nil {

@@ -1,8 +1,6 @@
 package main
 
 import (
-	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,9 +21,8 @@ type contender struct {
 	callers []caller
 	// servers are charged for their CPU time.
 	servers []pid
-	// registry and etcd, where they take part, give their counters.
+	// registry is nil for a baseline.
 	registry *registry
-	etcd     *etcd
 	// meanwhile, if set, runs during each turn, until its context ends.
 	meanwhile func(context.Context) error
 	tally
@@ -33,12 +30,9 @@ type contender struct {
 
 // tally is what a contender's turns have added up to.
 type tally struct {
-	rates, medians, tails []float64
-	answered, shed, cpu   float64
-	spent                 counters
+	rates, tails        []float64
+	answered, shed, cpu float64
 }
-
-type counters struct{ etcdRequests, hits, misses float64 }
 
 // race gives the contenders turns in rotation, so that a change in the machine's
 // speed falls on all alike. A first, short turn opens connections and is dropped.
@@ -74,8 +68,6 @@ func (b *bench) profileTurn(ctx context.Context, c *contender) {
 }
 
 func (c *contender) turn(ctx context.Context, length time.Duration) error {
-	// Reading the servers' metrics costs them CPU time, so that is done outside.
-	before := c.readMetrics()
 	cpuBefore, began := cpuSeconds(c.servers...), time.Now()
 	latencies, err := c.drive(ctx, length)
 	if err != nil {
@@ -83,13 +75,9 @@ func (c *contender) turn(ctx context.Context, length time.Duration) error {
 	}
 	c.rates = append(c.rates, float64(len(latencies))/time.Since(began).Seconds())
 	c.cpu += cpuSeconds(c.servers...) - cpuBefore
-	after := c.readMetrics()
-	c.spent.etcdRequests += after.etcdRequests - before.etcdRequests
-	c.spent.hits += after.hits - before.hits
-	c.spent.misses += after.misses - before.misses
 	c.answered += float64(len(latencies))
 	if len(latencies) > 0 {
-		c.medians, c.tails = append(c.medians, median(latencies)), append(c.tails, quantile(latencies, 0.99))
+		c.tails = append(c.tails, quantile(latencies, 0.99))
 	}
 	return nil
 }
@@ -127,23 +115,10 @@ func (c *contender) drive(parent context.Context, length time.Duration) ([]float
 	return slices.Concat(latencies...), err
 }
 
-func (c *contender) readMetrics() (now counters) {
-	if c.registry != nil {
-		cache := c.registry.status().Cache
-		now.hits, now.misses = float64(cache.Hits), float64(cache.Misses)
-	}
-	if c.etcd != nil {
-		now.etcdRequests, _ = c.etcd.traffic()
-	}
-	return now
-}
-
 // rate leaves the turns in their order.
 func (t *tally) rate() float64 { return median(slices.Clone(t.rates)) }
 
 func (t *tally) cpuEach() float64 { return t.cpu / t.answered }
-
-func (t *tally) hitRate() float64 { return t.spent.hits / (t.spent.hits + t.spent.misses) }
 
 func (t *tally) String() string {
 	text := fmt.Sprintf("%s/s, CPU %s, p99 %s", count(t.rate()), span(t.cpuEach()), span(median(t.tails)))
@@ -160,21 +135,6 @@ func (b *bench) callers(address string, call func(*conn) error) (callers []calle
 		callers = append(callers, func() error { return call(c) })
 	}
 	return callers
-}
-
-// repeaters send one request again and again, and want exactly one answer.
-func (b *bench) repeaters(address string, request, want []byte) []caller {
-	return b.callers(address, func(c *conn) error {
-		got, err := c.ask(request)
-		return cmp.Or(err, same(got, want))
-	})
-}
-
-func same(got, want []byte) error {
-	if !bytes.Equal(got, want) {
-		return fmt.Errorf("wrong answer: want %d bytes, %.100s; got %d, %.100s", len(want), want, len(got), got)
-	}
-	return nil
 }
 
 func median(samples []float64) float64 { return quantile(samples, 0.5) }

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"net/http"
 	"os"
-	"slices"
 	"strings"
 
 	"github.com/kvregistry/kvregistry/engine"
@@ -22,7 +21,7 @@ type registry struct {
 }
 
 // startRegistry starts a replica on store, or a server on its own etcd if that is nil.
-func (b *bench) startRegistry(ctx context.Context, store *etcd, flags ...string) *registry {
+func (b *bench) startRegistry(ctx context.Context, store *etcd) *registry {
 	port := b.freePort()
 	r := &registry{secret: b.secret, etcd: store}
 	command := []string{b.binary, "serve", "--listen", port.Addr, "--tokens", b.tokens, "--settle", "0s"}
@@ -34,13 +33,14 @@ func (b *bench) startRegistry(ctx context.Context, store *etcd, flags ...string)
 	address := port.Addr
 	if store != nil && !store.certificate.Empty() {
 		address = secureScheme + address
-		command = append(command, "--etcd-ca", store.certificate.CertFile, "--tls-cert", store.certificate.CertFile, "--tls-key", store.certificate.KeyFile)
+		cert, key := store.certificate.CertFile, store.certificate.KeyFile
+		command = append(command, "--etcd-ca", cert, "--tls-cert", cert, "--tls-key", key)
 	}
 	if b.profiles != "" {
 		r.pprof = b.freePort().Addr
 		command = append(command, "--pprof", r.pprof)
 	}
-	r.process = b.start(ctx, port, answers(address, "/readyz"), slices.Concat(command, flags, strings.Fields(b.serverFlags))...)
+	r.process = b.start(ctx, port, answers(address, "/readyz"), append(command, strings.Fields(b.serverFlags)...)...)
 	r.address = address
 	return r
 }
@@ -71,12 +71,9 @@ func (r *registry) status() (s engine.Status) {
 
 // contender charges calls to the server and to its etcd.
 func (r *registry) contender(name string, callers []caller) *contender {
-	c := &contender{name: name, callers: callers, servers: []pid{r.pid}, registry: r, etcd: r.etcd}
+	c := &contender{name: name, callers: callers, servers: []pid{r.pid}, registry: r}
 	if r.etcd != nil {
 		c.servers = append(c.servers, r.etcd.pids...)
 	}
 	return c
 }
-
-// requests is the server's own count of the requests that it has answered.
-func (r *registry) requests() float64 { return must(metric(r.address, "kvregistry_requests_total")) }

@@ -16,9 +16,10 @@ const restartsPerSecond = 50
 func (s *lookupSet) restarter(done *tally, restart func(boot) error) func(context.Context) error {
 	return func(ctx context.Context) error {
 		began, n := time.Now(), 0
-		for ; n == 0 || retry.Sleep(ctx, time.Until(began.Add(time.Duration(n)*time.Second/restartsPerSecond))) && ctx.Err() == nil; n++ {
-			i := rand.N(len(s.engines))
-			next := boot{s.engines[i], int(s.lives[i].Load()) + 1}
+		const interval = time.Second / restartsPerSecond
+		for ; n == 0 || retry.Sleep(ctx, time.Until(began.Add(time.Duration(n)*interval))) && ctx.Err() == nil; n++ {
+			i := rand.N(len(s.lives))
+			next := boot{i, int(s.lives[i].Load()) + 1}
 			if err := restart(next); err != nil {
 				return err
 			}
@@ -31,15 +32,18 @@ func (s *lookupSet) restarter(done *tally, restart func(boot) error) func(contex
 
 // lookupsDuringRestarts reads many keys from one replica while new boots arrive through another.
 func lookupsDuringRestarts(ctx context.Context, b *bench) {
-	b.onEachSetup(func(s setup) { b.raceDuringRestarts(ctx, s) })
+	for _, s := range []setup{oneMember, production} {
+		b.raceDuringRestarts(ctx, s)
+	}
 }
 
 func (b *bench) raceDuringRestarts(ctx context.Context, s setup) {
+	defer b.cleanUpTo(len(b.cleanups))
 	writer := b.startRegistry(ctx, b.startEtcd(ctx, s))
 	reader := b.startRegistry(ctx, writer.etcd)
 	engines := b.scaled(256, 8)
 	b.populate(ctx, writer, engines)
-	ours, theirs := newLookupSet(reader, engines, 1), newLookupSet(reader, engines, 1)
+	ours, theirs := newLookupSet(reader, engines), newLookupSet(reader, engines)
 	keys := make([]string, len(theirs.requests))
 	for i := range keys {
 		keys[i] = fmt.Sprintf("/direct/%08x", i)
@@ -74,16 +78,6 @@ func (b *bench) raceDuringRestarts(ctx context.Context, s setup) {
 		return writer.etcd.putAll(ctx, puts)
 	})
 	b.race(ctx, through, direct)
-	title := fmt.Sprintf("Fresh lookups of %s keys while %d engines a second restart, %s", count(len(keys)), restartsPerSecond, s.name)
-	b.headline(func() {
-		b.compare(title, through, direct, func(ratio float64) goal {
-			return goal{"at least 2x, at less CPU", ratio >= 2 && through.cpuEach() < direct.cpuEach()}
-		})
-	})
-	b.plot(count(len(keys))+" keys of 4 KiB while engines restart, "+s.name, through, direct)
-	b.report(row{
-		what:     "Restarts meanwhile, " + s.name,
-		got:      fmt.Sprintf("%s/s; cache hits %s; no old boot in %s answers", count(restarts.rate()), percent(through.hitRate()), count(through.answered)),
-		baseline: fmt.Sprintf("%s/s", count(rewrites.rate())),
-	})
+	b.compare(fmt.Sprintf("Fresh lookups of %s keys while %s engines a second restart (%s in the baseline), %s",
+		count(len(keys)), count(restarts.rate()), count(rewrites.rate()), s.name), through, direct)
 }

@@ -29,10 +29,7 @@ type simulatedFleet struct {
 	running sync.WaitGroup
 
 	// waiting counts the leases that are not held; lost, the renewals that found theirs gone.
-	waiting, renewals, lost, shed atomic.Int64
-
-	mu         sync.Mutex
-	longestGap time.Duration
+	waiting, renewals, lost atomic.Int64
 }
 
 // pooledConn is a pooled connection, with room for a registration.
@@ -97,7 +94,7 @@ func (s *simulatedFleet) register(t *template, b boot) error {
 }
 
 func (s *simulatedFleet) renewUntilLost(renewal []byte) error {
-	sent, confirmed := time.Now(), time.Now()
+	sent := time.Now()
 	for lost := false; !lost; {
 		if !retry.Sleep(s.ctx, time.Until(sent.Add(jitter(renewalInterval)))) {
 			return s.ctx.Err()
@@ -114,10 +111,6 @@ func (s *simulatedFleet) renewUntilLost(renewal []byte) error {
 			return err
 		}
 		s.renewals.Add(1)
-		s.mu.Lock()
-		s.longestGap = max(s.longestGap, time.Since(confirmed))
-		s.mu.Unlock()
-		confirmed = time.Now()
 	}
 	return nil
 }
@@ -134,7 +127,6 @@ func (s *simulatedFleet) tryUntilServed(pool chan *pooledConn, try func(*pooledC
 		if !errors.Is(err, errShed) {
 			return err
 		}
-		s.shed.Add(1)
 		retry.Sleep(s.ctx, jitter(pause))
 	}
 }
@@ -154,10 +146,4 @@ func (s *simulatedFleet) hasExpired() bool {
 	}
 	n, _ := s.expiries()
 	return n > 0
-}
-
-func (s *simulatedFleet) gap() time.Duration {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.longestGap
 }

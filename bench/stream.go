@@ -5,9 +5,13 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"io"
+	"net/http"
+	"net/http/httputil"
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 // stream is an open watch. It ends with the measure.
@@ -33,4 +37,21 @@ func (s *stream) next(event string) ([]byte, error) {
 		}
 	}
 	return nil, errors.Join(errors.New("the watch ended"), s.lines.Err())
+}
+
+// openStream returns a watch's body. It waits out an overloaded server.
+func (c *conn) openStream(ctx context.Context, watch []byte) (io.Reader, error) {
+	for {
+		if err := c.send(watch); err != nil {
+			return nil, err
+		}
+		r, _, err := c.head()
+		if err == nil && r.status == http.StatusOK {
+			return httputil.NewChunkedReader(c.reader), nil
+		}
+		c.close()
+		if err != nil || r.status != http.StatusTooManyRequests || !retry.Sleep(ctx, time.Second) {
+			return nil, errors.Join(err, r.failure())
+		}
+	}
 }

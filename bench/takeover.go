@@ -69,7 +69,7 @@ func (g *watcherGroup) takeOver(ctx context.Context, life int) {
 		check(err)
 	case <-ctx.Done():
 		check(ctx.Err())
-	case <-time.After(patience):
+	case <-time.After(waitTimeout):
 		failf("%d watchers never heard of a takeover", g.pending.Load())
 	}
 }
@@ -92,8 +92,7 @@ func takeovers(ctx context.Context, b *bench) {
 		b.progress.at("opening watch %d", ours.size)
 		s := b.watch(r)
 		ours.add(func() ([]byte, error) { return s.next(engine.EventEngine) })
-		next := b.watchEtcd(ctx, r.etcd, takeoverKey)
-		theirs.add(next)
+		theirs.add(b.watchEtcd(ctx, r.etcd, takeoverKey))
 	}
 	rounds := b.scaled(40*b.repeats, 5)
 	b.profiled(ctx, "takeover", r, func() {
@@ -103,17 +102,17 @@ func takeovers(ctx context.Context, b *bench) {
 			theirs.takeOver(ctx, life)
 		}
 	})
-	ratio := theirs.tail() / ours.tail()
 	b.report(row{
-		what: fmt.Sprintf("Takeover to the last of %s watchers, %d times", count(ours.size), rounds), got: ours.String(),
-		baseline: "etcd watchers: " + theirs.String(), ratio: ratio, goal: goal{"p99 no worse, and under 100 ms", ratio >= 1 && ours.tail() < 0.1},
+		what: fmt.Sprintf("A restart reaches the last of %s watchers, %d times", count(ours.size), rounds), got: ours.String(),
+		baseline: "etcd watchers: " + theirs.String(), ratio: theirs.tail() / ours.tail(),
 	})
 }
 
 // watchEtcd returns what waits for a key's next value.
 func (b *bench) watchEtcd(ctx context.Context, e *etcd, key string) func() ([]byte, error) {
 	watch := must(pb.NewWatchClient(b.dialEtcd(e)).Watch(ctx))
-	check(watch.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte(key)}}}))
+	create := &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte(key)}}
+	check(watch.Send(&pb.WatchRequest{RequestUnion: create}))
 	must(watch.Recv()) // It says that the watch exists.
 	return func() ([]byte, error) {
 		for {

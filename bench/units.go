@@ -1,7 +1,6 @@
 package main
 
 import (
-	"fmt"
 	"math"
 	"strconv"
 
@@ -9,8 +8,6 @@ import (
 )
 
 func count[N int | int64 | float64](n N) string { return humanize.Comma(int64(math.Round(float64(n)))) }
-
-func percent(share float64) string { return fmt.Sprintf("%.1f%%", 100*share) }
 
 // digits keeps three significant digits, and all that are before the point.
 func digits(x float64) string {

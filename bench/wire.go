@@ -116,7 +116,7 @@ func (c *conn) send(request []byte) (err error) {
 	c.used = now
 	if c.socket == nil {
 		address, secure := strings.CutPrefix(c.address, secureScheme)
-		c.socket, err = net.DialTimeout("tcp", address, patience)
+		c.socket, err = net.DialTimeout("tcp", address, waitTimeout)
 		if err != nil {
 			return err
 		}
@@ -125,7 +125,7 @@ func (c *conn) send(request []byte) (err error) {
 		}
 		c.reader = bufio.NewReaderSize(c.socket, 8<<10)
 	}
-	if err := c.socket.SetDeadline(now.Add(patience)); err != nil {
+	if err := c.socket.SetDeadline(now.Add(waitTimeout)); err != nil {
 		return err
 	}
 	_, err = c.socket.Write(request)
@@ -184,7 +184,7 @@ func (c *conn) head() (r reply, length int, err error) {
 func (c *conn) askUntilServed(ctx context.Context, request []byte) ([]byte, error) {
 	for began := time.Now(); ; {
 		body, err := c.ask(request)
-		if !errors.Is(err, errShed) || time.Since(began) > patience || !retry.Sleep(ctx, 100*time.Millisecond) {
+		if !errors.Is(err, errShed) || time.Since(began) > waitTimeout || !retry.Sleep(ctx, 100*time.Millisecond) {
 			return body, err
 		}
 	}

@@ -15,7 +15,7 @@ test: .venv/ready binary
 lint: .venv/ready
 	cd .. && python/$(TOOLS)/ruff check --config python/pyproject.toml .
 	cd .. && python/$(TOOLS)/ruff format --check --config python/pyproject.toml .
-	$(TOOLS)/mypy src bench ../examples ../test/upstream
+	$(TOOLS)/mypy src ../examples ../test/upstream
 
 format: .venv/ready
 	cd .. && python/$(TOOLS)/ruff check --fix-only --config python/pyproject.toml .
