@@ -80,6 +80,24 @@ func (c *contract) resolve(at string) string {
 	return at
 }
 
+// leastRole returns the role that an operation under /v1 needs.
+func (c *contract) leastRole(operation string) string {
+	return c.object(c.operations[operation].at + "/security/0")["token"].([]any)[0].(string)
+}
+
+// queryParameters returns an operation's parameters, sorted.
+func (c *contract) queryParameters(operation string) (names []string) {
+	at := c.operations[operation].at
+	listed, _ := c.object(at)["parameters"].([]any)
+	for i := range listed {
+		if p := c.object(c.resolve(fmt.Sprint(at, "/parameters/", i))); p["in"] == "query" {
+			names = append(names, p["name"].(string))
+		}
+	}
+	slices.Sort(names)
+	return names
+}
+
 func (c *contract) checkReply(operation string, status int, header http.Header, body []byte) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -149,8 +167,6 @@ func (c *contract) checkJSON(at string, data []byte) error {
 func (c *contract) walk(at string, value any) (err error) {
 	at = c.resolve(at)
 	switch value := value.(type) {
-	case string:
-		c.shown[at+"="+value] = true
 	case []any:
 		for _, item := range value {
 			err = errors.Join(err, c.walk(at+"/items", item))
@@ -161,7 +177,6 @@ func (c *contract) walk(at string, value any) (err error) {
 		}
 		for name, field := range value {
 			property := pointerTo(at+"/properties", name)
-			c.shown[property] = true
 			if c.object(property) == nil {
 				return fmt.Errorf("%s is not documented", property)
 			}
@@ -171,7 +186,7 @@ func (c *contract) walk(at string, value any) (err error) {
 	return err
 }
 
-// unshown lists the fields, headers, events, statuses and chosen values that no exchange has had.
+// unshown lists the headers, events and statuses that no exchange has had. They are written by hand, unlike the fields.
 func (c *contract) unshown() []string {
 	const schemas = "#/components/schemas/"
 	var all []string
@@ -182,16 +197,8 @@ func (c *contract) unshown() []string {
 	}
 	members("#/components/headers")
 	members("#/components/responses")
-	for name := range c.object("#/components/schemas") {
-		members(schemas + name + "/properties")
-	}
 	for i := range c.object(schemas + "Event")["oneOf"].([]any) {
 		all = append(all, schemas+"Event/oneOf/"+strconv.Itoa(i))
-	}
-	for _, enum := range []string{"Problem/properties/code", "State", "EndReason", "Role", "Connector", "Action", "Transfer/properties/order"} {
-		for _, value := range c.object(schemas + enum)["enum"].([]any) {
-			all = append(all, schemas+enum+"="+value.(string))
-		}
 	}
 	for _, op := range c.operations {
 		for status := range maps.Keys(c.object(op.at + "/responses")) {

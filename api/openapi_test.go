@@ -11,6 +11,8 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -24,7 +26,6 @@ import (
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 	"github.com/kvregistry/kvregistry/internal/token"
-	"github.com/kvregistry/kvregistry/plan"
 	"github.com/kvregistry/kvregistry/registry"
 )
 
@@ -40,16 +41,6 @@ func TestOpenAPIMatchesRealExchanges(t *testing.T) {
 		stories.Go(func() { t.Run(name, func(t *testing.T) { story(&witness{t: t, contract: c}) }) })
 	}
 	stories.Wait()
-	// A server cuts a plan at 65,536 links, which take too long to validate.
-	cut, _ := json.Marshal(plan.Plan{
-		Verdict: plan.Pairs, Reasons: []engine.Mismatch{}, Doubts: []engine.Mismatch{}, Unchecked: []string{}, Links: []plan.Link{}, Truncated: true,
-	})
-	if err := c.checkJSON("#/components/schemas/Plan", cut); err != nil {
-		t.Error(err)
-	}
-	if err := c.checkJSON("#/components/schemas/Matches", []byte(`{"matches": [], "truncated": true}`)); err != nil {
-		t.Error(err)
-	}
 	if unshown := c.unshown(); len(unshown) > 0 && !t.Failed() {
 		t.Errorf("documented, but never seen:\n%s", strings.Join(unshown, "\n"))
 	}
@@ -242,7 +233,10 @@ func (w *witness) life() {
 
 func (w *witness) agent() {
 	w.url = registrytest.Start(w.t, registrytest.Options{}).URL
-	starting := jsonObject{"boot_id": uuid.NewString(), "lease": uuid.NewString(), "provisional": true, "ready": false, "unready_reason": "starting", "warnings": []string{"slow"}}
+	starting := jsonObject{
+		"boot_id": uuid.NewString(), "lease": uuid.NewString(), "provisional": true, "ready": false, "unready_reason": "starting",
+		"warnings": []string{"slow"},
+	}
 	w.want(200, "register", "p", starting)
 	w.want(409, "plan", "?producer=p&consumer=p", nil)
 	w.want(204, "release", fmt.Sprint(starting["lease"], "?scope=boot&exit_code=143&signal=SIGTERM"), nil)
@@ -316,6 +310,8 @@ func (w *witness) access() {
 		return http.Header{"Authorization": {"Bearer " + secret}}
 	}
 	admin, stranger := bearer("ops", "default", api.Admin), bearer("stranger", "other", api.Admin)
+	roles := []string{"router", "worker", "admin"}
+	holders := []http.Header{bearer("routers", "default", api.Router), bearer("nodes", "default", api.Worker), admin}
 	guarded := registrytest.Start(w.t, registrytest.Options{TokenFile: file}).URL
 	open := registrytest.Start(w.t, registrytest.Options{}).URL
 	for operation, op := range w.operations {
@@ -329,8 +325,27 @@ func (w *witness) access() {
 		if strings.Contains(op.template, "{namespace}") {
 			w.want(403, operation, "p", nil)
 		}
-		w.header = admin
-		w.want(400, operation, "p?unknown=1", nil)
+		least := slices.Index(roles, w.leastRole(operation))
+		if least > 0 {
+			w.header = holders[least-1]
+			w.want(403, operation, "p", nil)
+		}
+		w.header = holders[least]
+		res, body := w.try(operation, "p?unknown=1", nil)
+		if want := fmt.Sprint("takes ", w.queryParameters(operation)); res.StatusCode != 400 || !bytes.Contains(body, []byte(want)) {
+			w.t.Errorf("%s with an unknown parameter: got %d %s, want 400 and %q", operation, res.StatusCode, body, want)
+		}
+		testkit.Eventually(w.t, "the metrics call that route "+operation, func() bool {
+			_, metrics := w.try("metrics", "", nil)
+			return bytes.Contains(metrics, fmt.Appendf(nil, `code="invalid",operation=%q`, operation))
+		})
+	}
+	// Every route has its series from the start.
+	_, metrics := w.try("metrics", "", nil)
+	for _, match := range regexp.MustCompile(`code="ok",operation="(\w+)"`).FindAllStringSubmatch(string(metrics), -1) {
+		if _, documented := w.operations[match[1]]; !documented {
+			w.t.Fatalf("the operation %s is not documented", match[1])
+		}
 	}
 	w.url, w.header = guarded, admin
 	w.want(200, "register", "p", w.boot("prefill", 1, 1, nil))
@@ -343,12 +358,10 @@ func (w *witness) access() {
 	w.want(204, "uncordon", "192.0.2.10", nil)
 	w.want(200, "cordon", "192.0.2.11", nil)
 	w.want(200, "register", "wide", w.boot("prefill", 128, 1, nil))
-	w.header = bearer("nodes", "default", api.Worker)
+	w.header = holders[1]
 	own := w.boot("prefill", 1, 1, nil)
-	testkit.Eventually(w.t, "the new token is read", func() bool { res, _ := w.try("register", "wide", own); return res.StatusCode == http.StatusOK })
+	w.want(200, "register", "wide", own)
 	w.want(200, "drain", "wide", jsonObject{"boot_id": own["boot_id"]})
-	w.want(403, "export", "", nil)
-	w.want(403, "import", "", nil)
 	w.header = admin
 	var exported jsonObject
 	_, body := w.try("export", "", nil)

@@ -13,6 +13,8 @@ import (
 	"github.com/labstack/echo/v4"
 )
 
+//go:generate go run ./internal/openapi
+
 //go:embed openapi.json dashboard
 var pages embed.FS
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/kvregistry/kvregistry/api/internal/wire"
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/fleet"
 	"github.com/kvregistry/kvregistry/plan"
@@ -21,10 +22,7 @@ func (s *Server) plan(c *call) error {
 	}
 	producer, consumer := pair[0].Summary(), pair[1].Summary()
 	return s.build(c, plan.MostLinks(&producer.Spec, &consumer.Spec)*itemBytes, func() any {
-		return struct {
-			plan.Plan
-			Fields []fleet.FieldValues `json:"fields"`
-		}{plan.Between(producer, consumer), fleet.Compare(&producer.Spec, &consumer.Spec)}
+		return wire.Plan{Plan: plan.Between(producer, consumer), Fields: fleet.Compare(&producer.Spec, &consumer.Spec)}
 	})
 }
 
@@ -44,23 +42,12 @@ func (s *Server) pools(c *call) error {
 			gaps = fleet.Gaps(summaries, []string{leaving})
 			summaries = slices.DeleteFunc(summaries, func(s *engine.Summary) bool { return s.Name == leaving })
 		}
-		return struct {
-			plan.Pools
-			Conflicts []plan.Conflict `json:"conflicts,omitempty"`
-			Gaps      []fleet.Gap     `json:"gaps,omitempty"`
-			Settled   bool            `json:"settled"`
-		}{plan.NewPools(summaries), plan.Conflicts(summaries), gaps, freshness.Settled}
+		return wire.Pools{Pools: plan.NewPools(summaries), Conflicts: plan.Conflicts(summaries), Gaps: gaps, Settled: freshness.Settled}
 	})
 }
 
 func (s *Server) transfer(c *call) error {
-	var req struct {
-		Producer    string `json:"producer"`
-		Consumer    string `json:"consumer"`
-		ProducerDP  *int   `json:"producer_dp"`
-		ConsumerDP  *int   `json:"consumer_dp"`
-		CallbackURL string `json:"callback_url"`
-	}
+	var req wire.TransferRequest
 	if err := s.decodeBody(c, &req, false); err != nil {
 		return err
 	}

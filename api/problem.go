@@ -6,16 +6,9 @@ import (
 
 	"github.com/labstack/echo/v4"
 
+	"github.com/kvregistry/kvregistry/api/internal/wire"
 	"github.com/kvregistry/kvregistry/engine"
 )
-
-// problem is an RFC 9457 document.
-type problem struct {
-	Type   string `json:"type"`
-	Title  string `json:"title"`
-	Status int    `json:"status"`
-	engine.Error
-}
 
 func statusOf(code engine.Code) int {
 	switch code {
@@ -81,6 +74,7 @@ func writeProblem(c echo.Context, status int, e *engine.Error) {
 	case http.StatusTooManyRequests, http.StatusServiceUnavailable:
 		header.Set("Retry-After", "1")
 	}
-	body, _ := encode(problem{"about:blank", http.StatusText(status), status, *e}) // It is only text and numbers.
+	problem := wire.Problem{Type: "about:blank", Title: http.StatusText(status), Status: status, Error: *e}
+	body, _ := encode(problem) // It is only text and numbers.
 	write(c, status, "application/problem+json", body, newline)
 }

@@ -7,15 +7,10 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/kvregistry/kvregistry/api/internal/wire"
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/registry"
 )
-
-// targetGroup is an entry of Prometheus's HTTP service discovery.
-type targetGroup struct {
-	Targets []string          `json:"targets"`
-	Labels  map[string]string `json:"labels"`
-}
 
 func (s *Server) targets(c *call) error {
 	engines, freshness, err := s.engines(c)
@@ -30,7 +25,7 @@ func (s *Server) targets(c *call) error {
 }
 
 // targetGroups lists each endpoint once, under the first name that has it.
-func targetGroups(engines []registry.Engine) (groups []targetGroup) {
+func targetGroups(engines []registry.Engine) (groups []wire.TargetGroup) {
 	seen := map[string]bool{}
 	for _, listed := range engines {
 		e := listed.Summary()
@@ -53,7 +48,7 @@ func targetGroups(engines []registry.Engine) (groups []targetGroup) {
 		for _, key := range slices.Sorted(maps.Keys(e.Labels)) {
 			labels[meta+"label_"+strings.Map(labelRune, key)] = e.Labels[key]
 		}
-		groups = append(groups, targetGroup{[]string{target}, labels})
+		groups = append(groups, wire.TargetGroup{Targets: []string{target}, Labels: labels})
 	}
 	return groups
 }

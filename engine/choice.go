@@ -16,14 +16,14 @@ const (
 // Choice says which engines a watch follows.
 type Choice struct {
 	// ID is a UUID that the caller picks, if it wants to add engines later.
-	ID string `json:"id,omitzero"`
+	ID string `json:"id,omitzero" schema:"UUID"`
 	// Engines are followed by name, whatever the watch's filter.
-	Engines []string `json:"engines"`
+	Engines []string `json:"engines" schema:"Name" jsonschema:"maxItems=4096"`
 	// Others fills the choice up with engines that fit the filter, until it has that many live
 	// ones of Near's model, and as many of other models. One that goes down makes room for another.
-	Others int `json:"others,omitzero"`
+	Others int `json:"others,omitzero" jsonschema:"minimum=0,maximum=4096"`
 	// Near names the caller's own engine. Callers that give the same one get the same others.
-	Near string `json:"near,omitzero"`
+	Near string `json:"near,omitzero" schema:"Name"`
 }
 
 // Normalize checks the choice, and makes its ID canonical.

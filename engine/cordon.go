@@ -11,11 +11,13 @@ const ReasonCordoned = "cordoned"
 
 // Cordon keeps every engine on a host out of routing, now and later.
 type Cordon struct {
-	// Host is in the form of CanonicalHost.
-	Host   string `json:"host"`
+	// Host is in lower case, without brackets or a final dot.
+	Host string `json:"host"`
+	// Reason is the caller's text.
 	Reason string `json:"reason,omitzero"`
 	// By is the name of the token that asked.
-	By string    `json:"by,omitzero"`
+	By string `json:"by,omitzero"`
+	// At is when the cordon was asked for.
 	At time.Time `json:"at"`
 }
 
@@ -26,7 +28,8 @@ type Cordons struct {
 
 // CordonRequest is the optional body of a cordon.
 type CordonRequest struct {
-	Reason string `json:"reason,omitzero"`
+	// Reason is shown to operators.
+	Reason string `json:"reason,omitzero" jsonschema:"maxLength=512"`
 }
 
 // Normalize checks the request, as CodeInvalid.

@@ -33,14 +33,16 @@ const (
 // Error is a refusal by the registry: the members that it adds to an RFC 9457
 // problem document.
 type Error struct {
-	Code   Code   `json:"code"`
+	// Code is the stable, machine-readable kind of the error.
+	Code Code `json:"code"`
+	// Detail names the field, the values and the way out.
 	Detail string `json:"detail"`
 	// CurrentBootID comes with CodeSuperseded.
-	CurrentBootID string `json:"current_boot_id,omitzero"`
+	CurrentBootID string `json:"current_boot_id,omitzero" schema:"UUID"`
 	// Missing comes with CodeIncomplete.
 	Missing []Rank `json:"missing,omitempty"`
 	// Reason comes with CodeDown.
-	Reason string `json:"reason,omitzero"`
+	Reason string `json:"reason,omitzero" schema:"EndReason"`
 	// Reasons come with CodeIncompatible.
 	Reasons []Mismatch `json:"reasons,omitempty"`
 	// Limit is the server's flag, without its dashes, whose limit caused the refusal.
@@ -49,7 +51,8 @@ type Error struct {
 
 // Mismatch is one reason why two engines cannot pair.
 type Mismatch struct {
-	Code   string `json:"code"`
+	Code string `json:"code" schema:"MismatchCode"`
+	// Detail names the fields and their values.
 	Detail string `json:"detail"`
 }
 

@@ -17,7 +17,9 @@ const RetiredIDBytes = 8
 // Export is what a registry cannot learn again from running workers: drains,
 // cordons, evictions and history. It holds no addresses, payloads or leases.
 type Export struct {
-	Format     int              `json:"kvregistry_export"`
+	// Format is the format of the export.
+	Format int `json:"kvregistry_export" jsonschema:"enum=1"`
+	// ExportedAt is when the export was made.
 	ExportedAt time.Time        `json:"exported_at,omitzero"`
 	Cordons    []ExportedCordon `json:"cordons"`
 	Engines    []ExportedEngine `json:"engines"`
@@ -25,29 +27,32 @@ type Export struct {
 
 // ExportedCordon is a cordon with its namespace.
 type ExportedCordon struct {
-	Namespace string `json:"namespace"`
+	Namespace string `json:"namespace" schema:"Name"`
 	Cordon    Cordon `json:"cordon"`
 }
 
 // ExportedEngine is all that is stored of one name.
 type ExportedEngine struct {
-	Namespace string `json:"namespace"`
-	Name      string `json:"name"`
-	// Spec is that of the first boot.
-	Spec        Spec   `json:"spec"`
+	Namespace string `json:"namespace" schema:"Name"`
+	Name      string `json:"name" schema:"Name"`
+	// Spec is that of the current boot.
+	Spec Spec `json:"spec"`
+	// Provisional says that the spec is only what was known so far.
 	Provisional bool   `json:"provisional,omitzero"`
 	Drain       *Drain `json:"drain,omitzero"`
 	// OwnDrain marks a drain that the engine asked for, and so may lift.
 	OwnDrain bool `json:"own_drain,omitzero"`
 	// Boots is the history: the current boot, and then earlier ones, newest first.
-	Boots []Boot `json:"boots"`
+	Boots []Boot `json:"boots" jsonschema:"minItems=1"`
 	// Retired has short digests of earlier boot ids, which may never return.
 	Retired []byte `json:"retired,omitempty"`
 }
 
 // Imported answers an import. It counts engines and cordons together.
 type Imported struct {
-	Changed   int `json:"changed"`
+	// Changed counts what the import added to or changed.
+	Changed int `json:"changed"`
+	// Unchanged counts what it left as it was.
 	Unchanged int `json:"unchanged"`
 	// Notes name what was left out for the sake of a live boot.
 	Notes []string `json:"notes"`

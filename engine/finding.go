@@ -2,7 +2,7 @@ package engine
 
 import "time"
 
-// Severity says what a finding means for serving.
+// Severity says what a finding means for serving: "critical" stops it, and "warning" endangers it.
 type Severity string
 
 // The severities, the gravest first.
@@ -15,21 +15,25 @@ const (
 	SeverityInfo Severity = "info"
 )
 
-// Finding is one thing that is wrong now. docs/troubleshooting.md lists the codes, which are stable.
+// Finding is one thing that is wrong now.
 type Finding struct {
+	// Code is stable. Later releases may add codes.
 	Code     string   `json:"code"`
 	Severity Severity `json:"severity"`
-	// Detail says what is wrong, and Advice what to do.
+	// Detail says what is wrong.
 	Detail string `json:"detail"`
+	// Advice says what to do.
 	Advice string `json:"advice"`
 	// Engines are the sorted names of those that have the finding.
-	Engines []string `json:"engines"`
-	// Model and Revision are set where the finding is about a whole model, or one revision of it.
-	Model    string `json:"model,omitzero"`
+	Engines []string `json:"engines" schema:"Name"`
+	// Model is set where the finding is about a whole model.
+	Model string `json:"model,omitzero"`
+	// Revision is set where the finding is about one revision of the model.
 	Revision string `json:"revision,omitzero"`
-	// Producer and Consumer name a pair that shows the problem.
-	Producer string `json:"producer,omitzero"`
-	Consumer string `json:"consumer,omitzero"`
+	// Producer is the producer of a pair that shows the problem.
+	Producer string `json:"producer,omitzero" schema:"Name"`
+	// Consumer is the consumer of that pair.
+	Consumer string `json:"consumer,omitzero" schema:"Name"`
 	// Since is when it began, where the registry knows that.
 	Since time.Time `json:"since,omitzero"`
 }
@@ -44,9 +48,11 @@ type Findings struct {
 
 // Restart says how often an engine has restarted lately.
 type Restart struct {
-	Engine string    `json:"engine"`
-	Times  int       `json:"times"`
+	Engine string `json:"engine" schema:"Name"`
+	// Times counts the restarts.
+	Times int `json:"times"`
+	// LastAt is the time of the last restart.
 	LastAt time.Time `json:"last_at"`
 	// After is how the boot before the last restart ended, while the history has it.
-	After string `json:"after,omitzero"`
+	After string `json:"after,omitzero" schema:"EndReason"`
 }

@@ -29,11 +29,13 @@ func FleetEventKinds() []FleetEventKind {
 
 // FleetEvent is one thing that happened in a namespace. Unlike the events of a watch, it is stored.
 type FleetEvent struct {
+	// At is when it happened.
 	At   time.Time      `json:"at"`
 	Kind FleetEventKind `json:"kind"`
-	// Engine and BootID are empty for a cordon.
-	Engine string `json:"engine,omitzero"`
-	BootID string `json:"boot_id,omitzero"`
+	// Engine is absent for a cordon.
+	Engine string `json:"engine,omitzero" schema:"Name"`
+	// BootID is absent for a cordon.
+	BootID string `json:"boot_id,omitzero" schema:"UUID"`
 	// Hosts are the engine's first 64 in canonical form, or the cordon's.
 	Hosts []string `json:"hosts,omitempty"`
 	// Revision is the model's, on a start or a completion.
@@ -43,10 +45,11 @@ type FleetEvent struct {
 	// Reason is the cause of an end, or the text that came with a drain, a cordon or an eviction.
 	Reason string `json:"reason,omitzero"`
 	// By is the name of the token that asked.
-	By       string `json:"by,omitzero"`
+	By string `json:"by,omitzero"`
+	// Sticky marks a drain that outlives the boot.
 	Sticky   bool   `json:"sticky,omitzero"`
-	ExitCode *int   `json:"exit_code,omitzero"`
-	Signal   string `json:"signal,omitzero"`
+	ExitCode *int   `json:"exit_code,omitzero" schema:"ExitCode"`
+	Signal   string `json:"signal,omitzero" schema:"Signal"`
 }
 
 // FleetEvents is one page of a namespace's events, in the order in which they were stored.

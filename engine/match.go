@@ -15,10 +15,11 @@ const (
 
 // Match is an engine that some text out of a log line stands for.
 type Match struct {
-	Namespace string `json:"namespace"`
-	Name      string `json:"name"`
+	Namespace string `json:"namespace" schema:"Name"`
+	Name      string `json:"name" schema:"Name"`
 	Role      Role   `json:"role,omitzero"`
-	By        string `json:"by"`
+	// By says what matched.
+	By string `json:"by" jsonschema:"enum=name,enum=boot_id,enum=engine_id,enum=address,enum=host,enum=earlier_boot,enum=part_of_name"`
 	// EarlierBoot is set when By is ByEarlierBoot.
 	EarlierBoot *Boot `json:"earlier_boot,omitzero"`
 }

@@ -4,28 +4,36 @@ import "fmt"
 
 // Rank is a worker's place in its engine.
 type Rank struct {
-	DP  int `json:"dp"`
-	PP  int `json:"pp"`
-	TP  int `json:"tp"`
-	PCP int `json:"pcp"`
+	// DP is the data-parallel rank.
+	DP int `json:"dp" jsonschema:"minimum=0,maximum=1048576,default=0"`
+	// PP is the pipeline stage.
+	PP int `json:"pp" jsonschema:"minimum=0,maximum=1048576,default=0"`
+	// TP is the tensor-parallel rank.
+	TP int `json:"tp" jsonschema:"minimum=0,maximum=1048576,default=0"`
+	// PCP is the prefill context-parallel rank.
+	PCP int `json:"pcp" jsonschema:"minimum=0,maximum=1048576,default=0"`
 }
 
 func (r Rank) String() string {
 	return fmt.Sprintf("(dp %d, pp %d, tp %d, pcp %d)", r.DP, r.PP, r.TP, r.PCP)
 }
 
-// Parallel gives an engine's sizes. A zero size means 1.
+// Parallel gives an engine's sizes. An absent size means 1, as does a zero in Go.
 type Parallel struct {
-	DP  int `json:"dp,omitzero"`
-	PP  int `json:"pp,omitzero"`
-	TP  int `json:"tp,omitzero"`
-	PCP int `json:"pcp,omitzero"`
-	// DCP shards the cache among existing ranks, and adds none.
-	DCP int `json:"dcp,omitzero"`
+	// DP is the data-parallel size.
+	DP int `json:"dp,omitzero" jsonschema:"minimum=1,maximum=1048576,default=1"`
+	// PP is the number of pipeline stages.
+	PP int `json:"pp,omitzero" jsonschema:"minimum=1,maximum=1048576,default=1"`
+	// TP is the tensor-parallel size.
+	TP int `json:"tp,omitzero" jsonschema:"minimum=1,maximum=1048576,default=1"`
+	// PCP is the prefill context-parallel size.
+	PCP int `json:"pcp,omitzero" jsonschema:"minimum=1,maximum=1048576,default=1"`
+	// DCP is the decode context-parallel size. It divides tp x pcp, and adds no ranks.
+	DCP int `json:"dcp,omitzero" jsonschema:"minimum=1,maximum=1048576,default=1"`
 	// PPLayers gives the layers per stage, where they are not vLLM's default split.
-	PPLayers []int `json:"pp_layers,omitempty"`
+	PPLayers []int `json:"pp_layers,omitempty" jsonschema:"minimum=1,maximum=1048576"`
 	// DPOffset is the first DP rank of an engine that is part of a larger server.
-	DPOffset int `json:"dp_offset,omitzero"`
+	DPOffset int `json:"dp_offset,omitzero" jsonschema:"minimum=0,maximum=1048576"`
 }
 
 // WithDefaults returns p with each zero size set to 1.

@@ -28,32 +28,36 @@ const (
 	maxExact = 1<<53 - 1
 )
 
-// Registration declares everything that one lease holds.
+// Registration declares everything that one lease holds. Its spec is fixed for the boot,
+// and needs a role and a model's name unless it is provisional.
 type Registration struct {
-	BootID string `json:"boot_id"`
+	// BootID is shared by all the processes of one boot.
+	BootID string `json:"boot_id" schema:"UUID"`
 	// Lease is a UUID that the process picks and keeps secret.
-	Lease      string `json:"lease"`
-	TTLSeconds int    `json:"ttl_seconds,omitzero"`
+	Lease string `json:"lease" schema:"UUID"`
+	// TTLSeconds is fixed at the lease's first registration.
+	TTLSeconds int `json:"ttl_seconds,omitzero" jsonschema:"minimum=2,maximum=300,default=10"`
 	// Generation is sent back when republishing, so that boots keep their
 	// order after etcd has lost its data.
-	Generation int64 `json:"generation,omitzero"`
+	Generation int64 `json:"generation,omitzero" jsonschema:"minimum=0,maximum=9007199254740991"`
 	// Seq rises with each change; a lower one than stored changes nothing.
-	Seq int64 `json:"seq,omitzero"`
-	// Ready is true when nil.
-	Ready *bool `json:"ready,omitzero"`
+	Seq int64 `json:"seq,omitzero" jsonschema:"minimum=0,maximum=9007199254740991"`
+	// Ready says that the engine can serve. It is true when absent.
+	Ready *bool `json:"ready,omitzero" jsonschema:"default=true"`
 	// UnreadyReason becomes the summary's reason while Ready is false.
-	UnreadyReason string `json:"unready_reason,omitzero"`
+	UnreadyReason string `json:"unready_reason,omitzero" jsonschema:"maxLength=512"`
 	// Warnings join the summary's for as long as the lease lives.
-	Warnings []string `json:"warnings,omitempty"`
+	Warnings []string `json:"warnings,omitempty" jsonschema:"maxItems=8,maxLength=512"`
 	// WatchesWork promises that the holder sets IdleForDrain when a draining engine has no work left.
 	WatchesWork bool `json:"watches_work,omitzero"`
-	// IdleForDrain is the DrainingSince of the drain that the engine has finished its work for.
+	// IdleForDrain is the draining_since of the drain that the engine has finished its work for.
 	IdleForDrain time.Time `json:"idle_for_drain,omitzero"`
 	// Provisional makes the spec a suggestion, which may lack a role and a model and has no
 	// workers. It stands until a registration without the mark fixes the boot's spec, and
 	// never conflicts with that one. A boot is incomplete while all its leases are provisional.
 	Provisional bool `json:"provisional,omitzero"`
 	Spec
+	// Workers are the ranks that the lease holds.
 	Workers []Worker `json:"workers,omitempty"`
 }
 
@@ -208,11 +212,13 @@ func (r *Registration) CheckRemote() error {
 // DrainRequest is the optional body of a drain or an undrain.
 type DrainRequest struct {
 	// BootID, if given, must be the current boot.
-	BootID string `json:"boot_id,omitzero"`
-	Reason string `json:"reason,omitzero"`
-	Sticky bool   `json:"sticky,omitzero"`
-	// Replaces, if given, is the At of the drain that the caller saw, in RFC 3339, or NoDrain.
-	// The request is then CodeVersionChanged if somebody has changed the drain since.
+	BootID string `json:"boot_id,omitzero" schema:"UUID"`
+	// Reason is shown to operators.
+	Reason string `json:"reason,omitzero" jsonschema:"maxLength=512"`
+	// Sticky makes the drain outlive the boot.
+	Sticky bool `json:"sticky,omitzero"`
+	// Replaces is the "at" of the drain that the caller saw, or "none". If it is given
+	// and the drain has changed since, the request is refused with CodeVersionChanged.
 	Replaces string `json:"replaces,omitzero"`
 }
 

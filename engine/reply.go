@@ -20,40 +20,46 @@ const (
 
 // Registered answers a registration.
 type Registered struct {
-	Engine     Summary `json:"engine"`
-	TTLSeconds int     `json:"ttl_seconds"`
-	// Truncated says that the engine's Missing, Replicas or Hosts were cut short, as they
+	Engine Summary `json:"engine"`
+	// TTLSeconds is the lease's TTL.
+	TTLSeconds int `json:"ttl_seconds"`
+	// Truncated says that the engine's missing ranks, replicas or hosts were cut short, as they
 	// are for one of the many processes of a wide engine. Reading the engine gives them whole.
 	Truncated bool `json:"truncated,omitzero"`
 }
 
-// Renewed answers a renewal. A Seq other than the caller's means "republish".
+// Renewed answers a renewal. A seq other than the caller's means "republish".
 type Renewed struct {
-	TTLSeconds int   `json:"ttl_seconds"`
-	Seq        int64 `json:"seq"`
-	// DrainingSince is the summary's, by which an agent learns of a drain without polling.
+	// TTLSeconds is the lease's TTL.
+	TTLSeconds int `json:"ttl_seconds"`
+	// Seq is that of the stored registration.
+	Seq int64 `json:"seq"`
+	// DrainingSince is when the engine was last drained or cordoned, if it is either.
 	DrainingSince time.Time `json:"draining_since,omitzero"`
 }
 
-// List is a namespace's engines, by name.
+// List is a namespace's engines.
 type List struct {
+	// Engines are sorted by name.
 	Engines []Summary `json:"engines"`
-	Settled bool      `json:"settled"`
+	Settled bool      `json:"settled" schema:"Settled"`
 }
 
 // Bookmark shows that a watch is alive.
 type Bookmark struct {
-	Settled bool `json:"settled"`
+	Settled bool `json:"settled" schema:"Settled"`
 }
 
-// Lookup is one boot at one version, with its workers in rank order.
+// Lookup is one boot at one version, with its workers.
 type Lookup struct {
-	Engine  Summary  `json:"engine"`
+	Engine Summary `json:"engine"`
+	// Workers are in rank order.
 	Workers []Worker `json:"workers"`
 }
 
-// History is a name's boots, newest first, the current one included.
+// History is a name's boots.
 type History struct {
+	// Boots has the newest first, the current one included.
 	Boots []Boot `json:"boots"`
 }
 
@@ -65,13 +71,16 @@ type Ranks struct {
 
 // RankStatus is a worker without its memory, and the health of its lease.
 type RankStatus struct {
-	Rank       Rank           `json:"rank"`
-	Host       string         `json:"host"`
-	Ports      map[string]int `json:"ports"`
-	EngineID   string         `json:"engine_id,omitzero"`
-	Ready      bool           `json:"ready"`
-	TTLSeconds int            `json:"ttl_seconds"`
-	// RemainingSeconds is absent when etcd did not answer.
+	Rank  Rank           `json:"rank"`
+	Host  string         `json:"host" schema:"Host"`
+	Ports map[string]int `json:"ports" schema:"Ports"`
+	// EngineID is the engine's own id for this DP rank.
+	EngineID string `json:"engine_id,omitzero"`
+	// Ready is what the rank's lease has declared.
+	Ready bool `json:"ready"`
+	// TTLSeconds is the lease's TTL.
+	TTLSeconds int `json:"ttl_seconds"`
+	// RemainingSeconds is the time left on the lease. It is absent when etcd did not answer.
 	RemainingSeconds *int `json:"remaining_seconds,omitzero"`
 }
 
@@ -79,60 +88,83 @@ type RankStatus struct {
 type Namespaces struct {
 	Namespaces []Namespace `json:"namespaces"`
 	// Granted are those that the caller's token names, also if they hold nothing.
-	Granted []string `json:"granted,omitempty"`
+	Granted []string `json:"granted,omitempty" schema:"Name"`
 }
 
 // Namespace counts one namespace's engines by state.
 type Namespace struct {
-	Name    string        `json:"name"`
-	Engines map[State]int `json:"engines"`
+	Name    string        `json:"name" schema:"Name"`
+	Engines map[State]int `json:"engines" schema:"Counts"`
 	// Findings counts them by severity, for a caller that asks.
 	Findings map[Severity]int `json:"findings,omitempty"`
 }
 
 // Status is one replica's health and counters.
 type Status struct {
+	// Version is the server's release.
 	Version string `json:"version"`
-	// Format is the one that this replica writes, and StoredFormat the one in etcd.
-	Format       int       `json:"format"`
-	StoredFormat int       `json:"stored_format"`
-	StartedAt    time.Time `json:"started_at"`
-	Settled      bool      `json:"settled"`
+	// Format is the stored format that this replica writes.
+	Format int `json:"format"`
+	// StoredFormat is the format that etcd holds.
+	StoredFormat int `json:"stored_format"`
+	// StartedAt is when the replica started.
+	StartedAt time.Time `json:"started_at"`
+	Settled   bool      `json:"settled" schema:"Settled"`
 	// UnsettledReason says in words why Settled is false.
 	UnsettledReason string `json:"unsettled_reason,omitzero"`
-	// StaleSeconds is zero while the replica is in touch with etcd.
-	StaleSeconds float64       `json:"stale_seconds"`
-	Replicas     int           `json:"replicas"`
-	Engines      map[State]int `json:"engines"`
-	Workers      int           `json:"workers"`
-	Leases       int           `json:"leases"`
-	Watchers     int           `json:"watchers"`
-	Cache        CacheStatus   `json:"cache"`
-	Etcd         EtcdStatus    `json:"etcd"`
+	// StaleSeconds is the time since the replica lost touch with etcd, or zero.
+	StaleSeconds float64 `json:"stale_seconds"`
+	// Replicas counts the replicas on this etcd.
+	Replicas int           `json:"replicas"`
+	Engines  map[State]int `json:"engines" schema:"Counts"`
+	// Workers counts the registered workers.
+	Workers int `json:"workers"`
+	// Leases counts the live leases.
+	Leases int `json:"leases"`
+	// Watchers counts this replica's open watches.
+	Watchers int         `json:"watchers"`
+	Cache    CacheStatus `json:"cache"`
+	Etcd     EtcdStatus  `json:"etcd"`
 }
 
 // CacheStatus describes a replica's cache of lookups.
 type CacheStatus struct {
-	Entries    int   `json:"entries"`
-	Bytes      int64 `json:"bytes"`
-	MaxEntries int   `json:"max_entries"`
-	MaxBytes   int64 `json:"max_bytes"`
-	Hits       int64 `json:"hits"`
-	Misses     int64 `json:"misses"`
+	// Entries counts the cached replies.
+	Entries int `json:"entries"`
+	// Bytes is their size.
+	Bytes int64 `json:"bytes"`
+	// MaxEntries is the limit on Entries.
+	MaxEntries int `json:"max_entries"`
+	// MaxBytes is the limit on Bytes.
+	MaxBytes int64 `json:"max_bytes"`
+	// Hits counts the lookups that the cache answered.
+	Hits int64 `json:"hits"`
+	// Misses counts the lookups that it did not.
+	Misses int64 `json:"misses"`
 }
 
 // EtcdStatus describes the store. Fields that etcd did not give are zero.
 type EtcdStatus struct {
+	// Embedded says that etcd runs inside the server.
 	Embedded bool `json:"embedded"`
 	// Quorum says that a linearizable read just succeeded.
-	Quorum            bool     `json:"quorum"`
-	Version           string   `json:"version,omitzero"`
-	Members           int      `json:"members"`
-	Revision          int64    `json:"revision"`
-	CompactedRevision int64    `json:"compacted_revision"`
-	SizeBytes         int64    `json:"size_bytes"`
-	InUseBytes        int64    `json:"in_use_bytes"`
-	QuotaBytes        int64    `json:"quota_bytes"`
-	Alarms            []string `json:"alarms"`
-	Error             string   `json:"error,omitzero"`
+	Quorum bool `json:"quorum"`
+	// Version is etcd's release.
+	Version string `json:"version,omitzero"`
+	// Members counts the cluster's members.
+	Members int `json:"members"`
+	// Revision is the store's current revision.
+	Revision int64 `json:"revision"`
+	// CompactedRevision is the revision up to which history is compacted.
+	CompactedRevision int64 `json:"compacted_revision"`
+	// SizeBytes is the size of the database file.
+	SizeBytes int64 `json:"size_bytes"`
+	// InUseBytes is the part of that file that is in use.
+	InUseBytes int64 `json:"in_use_bytes"`
+	// QuotaBytes is the size at which etcd refuses writes.
+	QuotaBytes int64 `json:"quota_bytes"`
+	// Alarms are etcd's active alarms, such as NOSPACE.
+	Alarms []string `json:"alarms"`
+	// Error says why etcd did not answer.
+	Error string `json:"error,omitzero"`
 }

@@ -2,11 +2,11 @@ package engine
 
 import "time"
 
-// State says whether an engine can be routed to and looked up.
+// State says whether an engine can be routed to and looked up. It is the first that applies.
+// Only "ready" is routed to; "draining" and "unready" can still be looked up.
 type State string
 
-// The states, in order of precedence. Only Ready is routed to; Draining and
-// Unready can still be looked up.
+// The states, in order of precedence.
 const (
 	Down       State = "down"
 	Incomplete State = "incomplete"
@@ -48,32 +48,39 @@ const WarningEngineIDReused = "engine_id_reused"
 // Summary is what routers and operators see of a boot. It never holds memory
 // addresses, payloads or leases.
 type Summary struct {
-	Namespace  string `json:"namespace"`
-	Name       string `json:"name"`
-	BootID     string `json:"boot_id"`
-	Generation int64  `json:"generation"`
+	Namespace string `json:"namespace" schema:"Name"`
+	Name      string `json:"name" schema:"Name"`
+	// BootID identifies the boot.
+	BootID string `json:"boot_id" schema:"UUID"`
+	// Generation orders the boots of one name.
+	Generation int64 `json:"generation"`
 	// Version is an opaque digest of the boot's worker data.
 	Version string `json:"version"`
 	State   State  `json:"state"`
-	Reason  string `json:"reason,omitzero"`
+	// Reason is how a boot that is down ended, or a drain's text. Otherwise it may be
+	// ReasonStarting, ReasonEndpointTaken or a lease's own text.
+	Reason string `json:"reason,omitzero"`
 	// SupersededBy is the successor's boot id, in a down event.
-	SupersededBy string    `json:"superseded_by,omitzero"`
-	Missing      []Rank    `json:"missing"`
-	Warnings     []string  `json:"warnings"`
-	StartedAt    time.Time `json:"started_at"`
-	Drain        *Drain    `json:"drain,omitzero"`
+	SupersededBy string `json:"superseded_by,omitzero" schema:"UUID"`
+	// Missing lists the ranks that have not registered.
+	Missing []Rank `json:"missing"`
+	// Warnings has the leases' own texts, and may have WarningEngineIDReused.
+	Warnings []string `json:"warnings"`
+	// StartedAt is when the boot first registered.
+	StartedAt time.Time `json:"started_at"`
+	Drain     *Drain    `json:"drain,omitzero"`
 	// Cordon is set, in any state, while one of the engine's hosts is cordoned.
 	Cordon *Cordon `json:"cordon,omitzero"`
 	// Work is set under a drain or a cordon, if an agent watches the engine's work.
 	Work Work `json:"work,omitzero"`
 	// EndpointHolder names the engine that has taken this one's endpoint.
-	EndpointHolder string `json:"endpoint_holder,omitzero"`
+	EndpointHolder string `json:"endpoint_holder,omitzero" schema:"Name"`
 	// Provisional says that the spec is only what is known so far.
 	Provisional bool `json:"provisional,omitzero"`
 	Spec
 	Replicas []Replica `json:"replicas"`
 	// Hosts are the distinct hosts of the workers, sorted.
-	Hosts []string `json:"hosts"`
+	Hosts []string `json:"hosts" schema:"Host"`
 }
 
 // EndedForGood reports whether the boot is down and can never return. Only a
@@ -97,38 +104,47 @@ func (s *Summary) DrainingSince() (since time.Time) {
 
 // Replica is the first worker of one DP rank.
 type Replica struct {
-	DP       int            `json:"dp"`
+	// DP is the data-parallel rank.
+	DP int `json:"dp"`
+	// EngineID is the engine's own id for this DP rank.
 	EngineID string         `json:"engine_id,omitzero"`
-	Host     string         `json:"host"`
-	Ports    map[string]int `json:"ports"`
+	Host     string         `json:"host" schema:"Host"`
+	Ports    map[string]int `json:"ports" schema:"Ports"`
 }
 
 // Drain is a standing request not to route to an engine.
 type Drain struct {
+	// Reason is the caller's text.
 	Reason string `json:"reason,omitzero"`
 	// Sticky drains outlive the boot.
 	Sticky bool `json:"sticky,omitzero"`
 	// By is the name of the token that asked.
-	By string    `json:"by,omitzero"`
+	By string `json:"by,omitzero"`
+	// At is when the drain was asked for.
 	At time.Time `json:"at"`
 }
 
 // Boot is one run of an engine, from start to end, in the name's history.
 type Boot struct {
-	BootID     string   `json:"boot_id"`
+	// BootID identifies the boot.
+	BootID string `json:"boot_id" schema:"UUID"`
+	// Generation orders the boots of one name.
 	Generation int64    `json:"generation"`
-	Hosts      []string `json:"hosts"`
-	EngineIDs  []string `json:"engine_ids,omitempty"`
+	Hosts      []string `json:"hosts" schema:"Host"`
+	// EngineIDs are the engine's own ids for its DP ranks.
+	EngineIDs []string `json:"engine_ids,omitempty"`
 	// Revision is the model's.
-	Revision  string    `json:"revision,omitzero"`
+	Revision string `json:"revision,omitzero"`
+	// StartedAt is when the boot first registered.
 	StartedAt time.Time `json:"started_at"`
-	// EndedAt and Reason are zero while the boot lives.
-	EndedAt      time.Time `json:"ended_at,omitzero"`
-	Reason       string    `json:"reason,omitzero"`
-	SupersededBy string    `json:"superseded_by,omitzero"`
+	// EndedAt is absent while the boot lives.
+	EndedAt time.Time `json:"ended_at,omitzero"`
+	Reason  string    `json:"reason,omitzero" schema:"EndReason"`
+	// SupersededBy is the successor's boot id.
+	SupersededBy string `json:"superseded_by,omitzero" schema:"UUID"`
 	// EvictedAt is set for a boot that had expired before it was evicted. EndedAt is then when it expired.
 	EvictedAt time.Time `json:"evicted_at,omitzero"`
-	// ExitCode and Signal are those of the boot's Exit, where an agent saw it.
-	ExitCode *int   `json:"exit_code,omitzero"`
-	Signal   string `json:"signal,omitzero"`
+	// ExitCode is known where an agent saw the process end.
+	ExitCode *int   `json:"exit_code,omitzero" schema:"ExitCode"`
+	Signal   string `json:"signal,omitzero" schema:"Signal"`
 }

@@ -9,18 +9,20 @@ import (
 // Worker is one rank of a boot, with all that a peer needs to reach its memory.
 type Worker struct {
 	Rank  Rank           `json:"rank"`
-	Host  string         `json:"host"`
-	Ports map[string]int `json:"ports"`
+	Host  string         `json:"host" schema:"Host"`
+	Ports map[string]int `json:"ports" schema:"Ports"`
 	// EngineID is the id that the engine itself uses for this DP rank.
 	// Connectors cache by it, so it should be new at each boot.
-	EngineID    string    `json:"engine_id,omitzero"`
+	EngineID string `json:"engine_id,omitzero" jsonschema:"maxLength=256"`
+	// KVBaseAddrs are the base addresses of the worker's KV regions.
 	KVBaseAddrs []Address `json:"kv_base_addrs,omitempty"`
-	BlockLens   []int64   `json:"block_lens,omitempty"`
+	// BlockLens give the bytes in a block of each region.
+	BlockLens []int64 `json:"block_lens,omitempty" jsonschema:"minimum=0,maximum=9007199254740991"`
 	// Payload is opaque to the registry, such as a NIXL agent's metadata.
 	Payload []byte `json:"payload,omitempty"`
 	// MemoryEpoch is raised when memory is registered again, so that the
 	// boot's version changes even at the same addresses.
-	MemoryEpoch int64 `json:"memory_epoch,omitzero"`
+	MemoryEpoch int64 `json:"memory_epoch,omitzero" jsonschema:"minimum=0,maximum=9007199254740991"`
 }
 
 // Address is a memory address. It is written as a "0x" string, because many

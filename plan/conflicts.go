@@ -12,8 +12,8 @@ import (
 
 // Conflict is something that only one engine can have, and that several live engines claim.
 type Conflict struct {
-	// Kind is "engine_id", "bootstrap" or "worker_address".
-	Kind string `json:"kind"`
+	// Kind says what is claimed.
+	Kind string `json:"kind" jsonschema:"enum=engine_id,enum=bootstrap,enum=worker_address"`
 	// Value is the id, or the canonical host and port.
 	Value string `json:"value"`
 	// Engines are sorted names.

@@ -4,11 +4,14 @@ import "github.com/kvregistry/kvregistry/engine"
 
 // Leg is the request that a router sends to one engine.
 type Leg struct {
-	Name     string `json:"name"`
-	BootID   string `json:"boot_id"`
+	Name string `json:"name" schema:"Name"`
+	// BootID identifies the engine's boot.
+	BootID string `json:"boot_id" schema:"UUID"`
+	// Endpoint is the engine's URL.
 	Endpoint string `json:"endpoint"`
 	// DP is the rank as the engine's server counts it: the local rank plus dp_offset.
-	DP      int               `json:"dp"`
+	DP int `json:"dp"`
+	// Headers are added to the request.
 	Headers map[string]string `json:"headers"`
 	// Body is merged into the request key by key at every depth.
 	Body map[string]any `json:"body"`

@@ -9,7 +9,7 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// Action says what travels over a link.
+// Action says what travels over a link. "notify" moves nothing, but the producer worker must still be told.
 type Action string
 
 // The actions.
@@ -25,12 +25,13 @@ const maxLinks = 1 << 16
 
 // Plan says whether two engines can pair, and how.
 type Plan struct {
+	// Verdict says whether the engines pair. Only "fails" refuses a pair.
 	Verdict Outcome `json:"verdict"`
 	// Compatible says that the links are known. They never are for a pair that fails, and may not be for a doubtful one.
 	Compatible bool `json:"compatible"`
-	// Reasons say why they are not: the verdict's failures, or else those of its doubts that leave the links unknown.
+	// Reasons say why the links are not known: the failures, or else the doubts that leave them unknown.
 	Reasons []engine.Mismatch `json:"reasons"`
-	// Doubts are all of the verdict's.
+	// Doubts are the differences that may break a transfer.
 	Doubts []engine.Mismatch `json:"doubts"`
 	// Unchecked names the fields, such as kv.block_size, that the connector's
 	// rules need and a side did not give. They may still be wrong when Compatible is true.
@@ -38,7 +39,7 @@ type Plan struct {
 	// Links join one DP rank of each side, whose DP ranks they leave 0. They
 	// are in rank order, by consumer and then by producer.
 	Links []Link `json:"links"`
-	// Truncated says that Links holds only the first 65,536. Share is never cut.
+	// Truncated says that Links holds only the first 65,536. A handshake is never cut.
 	Truncated bool `json:"truncated,omitzero"`
 }
 
@@ -51,7 +52,7 @@ type Link struct {
 	// Layers is the half-open range that both workers hold. It is [0, 0] when
 	// neither spec gives a layer count, which means all that they share, and on
 	// a notification between stages that share none.
-	Layers [2]int `json:"layers"`
+	Layers [2]int `json:"layers" schema:"Layers"`
 	// PerRequest marks the links to replicas of which the connector picks one
 	// for each request. One of them stands for all as the transfer.
 	PerRequest bool `json:"per_request,omitzero"`
@@ -116,13 +117,15 @@ const (
 	Consumer Side = "consumer"
 )
 
-// Duty is a link as one of its ends sees it. Link describes the shared fields.
+// Duty is a link as one of its ends sees it.
 type Duty struct {
 	Action Action `json:"action"`
-	Layers [2]int `json:"layers"`
+	Layers [2]int `json:"layers" schema:"Layers"`
 	// Links is the number of links that the peer worker has in the whole plan.
-	Links      int           `json:"links"`
-	PerRequest bool          `json:"per_request,omitzero"`
+	Links int `json:"links"`
+	// PerRequest marks a replica that the connector may pick for a request.
+	PerRequest bool `json:"per_request,omitzero"`
+	// Candidates lists all those replicas, on the duty that stands for them as the transfer.
 	Candidates []engine.Rank `json:"candidates,omitempty"`
 }
 

@@ -26,15 +26,18 @@ type Pools struct {
 type Pool struct {
 	// ID is a digest of one of the prefill specs. It stays the same while the
 	// pool has the same prefill specs, however many engines have each.
-	ID    string `json:"id"`
+	ID string `json:"id"`
+	// Model is the model's served name.
 	Model string `json:"model"`
-	// Revision and Weights are those of the first members that give them.
-	Revision  string           `json:"revision,omitzero"`
+	// Revision is that of the first member that gives one.
+	Revision string `json:"revision,omitzero"`
+	// Weights is the digest of the first member that gives one.
 	Weights   string           `json:"weights,omitzero"`
 	Connector engine.Connector `json:"connector"`
-	// Prefill and Decode are sorted names. An engine whose role is both is in each.
-	Prefill []string `json:"prefill"`
-	Decode  []string `json:"decode"`
+	// Prefill has sorted names. An engine whose role is both is on each side.
+	Prefill []string `json:"prefill" schema:"Name"`
+	// Decode has sorted names.
+	Decode []string `json:"decode" schema:"Name"`
 	// Warnings are the doubts about pairs in the pool.
 	Warnings []engine.Mismatch `json:"warnings"`
 }
@@ -52,14 +55,17 @@ func (p *Pool) Size() int {
 
 // Unpaired is a ready engine that no pool can take.
 type Unpaired struct {
-	Name     string      `json:"name"`
-	Role     engine.Role `json:"role"`
-	Model    string      `json:"model"`
-	Revision string      `json:"revision,omitzero"`
-	Weights  string      `json:"weights,omitzero"`
+	Name string      `json:"name" schema:"Name"`
+	Role engine.Role `json:"role"`
+	// Model is the model's served name.
+	Model string `json:"model"`
+	// Revision is the model's.
+	Revision string `json:"revision,omitzero"`
+	// Weights is the digest of the checkpoint.
+	Weights string `json:"weights,omitzero"`
 	// Against names an engine of the same model that it clashes with, and Reasons
 	// say why. Without one, the reason is NoPartner.
-	Against string            `json:"against,omitzero"`
+	Against string            `json:"against,omitzero" schema:"Name"`
 	Reasons []engine.Mismatch `json:"reasons"`
 }
 

@@ -27,9 +27,10 @@ const (
 type Transfer struct {
 	// TransferID names the request on both engines. For SGLang it is the room, in decimal.
 	TransferID string `json:"transfer_id"`
-	Order      Order  `json:"order"`
-	Producer   Leg    `json:"producer"`
-	Consumer   Leg    `json:"consumer"`
+	// Order says when a router sends each leg.
+	Order    Order `json:"order"`
+	Producer Leg   `json:"producer"`
+	Consumer Leg   `json:"consumer"`
 }
 
 // TransferOptions are a router's choices. The zero value works for every

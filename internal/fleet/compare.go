@@ -10,8 +10,11 @@ import (
 
 // FieldValues is a field that the pairing rules read, as two specs give it. An empty value was not given.
 type FieldValues struct {
-	Field    string `json:"field"`
+	// Field is a path in a spec, such as kv.dtype.
+	Field string `json:"field"`
+	// Producer is the producer's value.
 	Producer string `json:"producer"`
+	// Consumer is the consumer's value.
 	Consumer string `json:"consumer"`
 }
 

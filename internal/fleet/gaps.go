@@ -10,7 +10,9 @@ import (
 
 // Side is the prefill or the decode side of one model and revision.
 type Side struct {
-	Model    string      `json:"model"`
+	// Model is the model's served name.
+	Model string `json:"model"`
+	// Revision is the model's.
 	Revision string      `json:"revision,omitzero"`
 	Role     engine.Role `json:"role"`
 }
@@ -18,7 +20,8 @@ type Side struct {
 // Gap is a side that would have no engine left to serve with.
 type Gap struct {
 	Side
-	Leaving []string `json:"leaving"`
+	// Leaving names the engines that would leave.
+	Leaving []string `json:"leaving" schema:"Name"`
 	// Unpaired says that ready engines would be left on this side, but none that pairs.
 	Unpaired bool `json:"unpaired,omitzero"`
 }
