@@ -4,12 +4,17 @@ GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT := bin/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 KUBERNETES_VERSION := 1.33
 PIP := pip -q --disable-pip-version-check
+# `make lint` runs vet, which would analyse every dependency again here.
+GO_TEST := go test -vet=off
+# .ci/run sets RACE=-race. The race detector needs a second build of every dependency.
+RACE ?=
 
 # The tests that start real processes all use this one build.
 export KVREGISTRY_TEST_BINARY := $(CURDIR)/bin/kvregistry
 
 .PHONY: build run dist lint clean test test-go test-python test-transfer test-connectors test-vllm test-sglang test-upstream \
-	test-dist test-dashboard test-openapi test-deploy test-interop test-interop-ci test-cluster test-stress test-mutants chaos bench bench-smoke
+	test-dist test-dashboard test-openapi test-deploy test-interop test-interop-ci test-cluster test-stress test-recovery \
+	test-mutants chaos bench bench-smoke
 
 build:
 	go build -o bin/kvregistry ./cmd/kvregistry
@@ -41,13 +46,13 @@ test: test-go test-python
 # The tests mostly wait for leases and timeouts, so more run at once than there are cores.
 # plan and the feed's churn test start no goroutine, and the race detector would only slow them tenfold.
 test-go: build
-	go test ./plan
-	go test -run '^TestNoChurn' ./internal/routers
-	go test -race -p 4 -parallel 8 -skip '^TestNoChurn' $$(go list ./... | grep -v '/plan$$\|/test/chaos$$')
+	$(GO_TEST) ./plan
+	$(GO_TEST) -run '^TestNoChurn' ./internal/routers
+	$(GO_TEST) $(RACE) -p 4 -parallel 8 -skip '^TestNoChurn' $$(go list ./... | grep -v '/plan$$\|/test/chaos$$')
 
 # These run alone, as a starved etcd is one long fault.
 test-cluster: build
-	go test -race -parallel 4 ./test/chaos
+	$(GO_TEST) $(RACE) -parallel 4 ./test/chaos
 
 test-python: build
 	$(MAKE) -C python test
@@ -71,7 +76,7 @@ test-deploy: build deploy/.venv/ready
 	promtool test rules deploy/prometheus/alerts_test.yaml
 	deploy/.venv/bin/kubernetes-validate --strict --kubernetes-version $(KUBERNETES_VERSION) deploy/kubernetes/*.yaml
 	shellcheck deploy/slurm/engine.sbatch deploy/testdata/*
-	go test -count=1 -parallel 8 -tags deploy ./deploy
+	$(GO_TEST) -count=1 -parallel 8 -tags deploy ./deploy
 
 deploy/.venv/ready test/interop/.venv/ready: %/.venv/ready: %/requirements.txt
 	$(PYTHON) -m venv --clear $(@D)
@@ -81,14 +86,14 @@ deploy/.venv/ready test/interop/.venv/ready: %/.venv/ready: %/requirements.txt
 # An engine's wheel is only read, never installed, so it need not suit this machine.
 WHEELS := test/interop/.venv-wheels
 WHEEL_TAGS := --python-version 3.11 --platform manylinux_2_28_x86_64 --platform manylinux_2_34_x86_64
-SGLANG := 0.4.7 0.5.6 0.5.10 0.5.23
-VLLM := 0.33.0
+SGLANG := 0.5.10 1.0.1
+VLLM := 0.36.0
 
-# CI leaves out the test that needs vLLM's wheel, of 336 MB.
+# test-interop-ci leaves out the test that needs vLLM's large wheel.
 test-interop: $(WHEELS)/vllm-$(VLLM)
 test-interop-ci: INTEROP_FLAGS := -skip TestMirrorsVLLM
 test-interop test-interop-ci: build test/interop/.venv/ready $(SGLANG:%=$(WHEELS)/sglang-%)
-	go test -tags interop -count=1 -parallel 4 -timeout 15m -v $(INTEROP_FLAGS) ./test/interop
+	$(GO_TEST) -tags interop -count=1 -parallel 4 -timeout 15m -v $(INTEROP_FLAGS) ./test/interop
 
 $(WHEELS)/%: | test/interop/.venv/ready
 	rm -rf $@.part
@@ -96,10 +101,12 @@ $(WHEELS)/%: | test/interop/.venv/ready
 	mv $@.part $@
 
 # Each test loads the whole machine, so they run one at a time.
-test-stress: build
-	go test -count=1 -tags stress -timeout 25m -v ./test/stress
+# test-recovery has only those that run the manual's commands.
+test-recovery: STRESS_FLAGS := -run '^TestTheManual'
+test-stress test-recovery: build
+	$(GO_TEST) -count=1 -tags stress -timeout 25m -v $(STRESS_FLAGS) ./test/stress
 
-# docs/reliability.md describes the fault run.
+# docs/internals.md describes the fault run.
 SEED ?= 1
 FAULTS ?= 200
 OPERATIONS ?= 100000

@@ -6,7 +6,6 @@ The modules in REAL are loaded unchanged from the wheel, on the real aiohttp or 
 Their other imports from the packages in STUBBED are stubs, whose names are printed.
 """
 
-import functools
 import importlib
 import importlib.abc
 import sys
@@ -72,12 +71,7 @@ def start(wheel: Path, port: int) -> object:
         server = importlib.import_module(VLLM_SERVER).MooncakeBootstrapServer(HOST, port)
         server.start()
         return server
-    conn = importlib.import_module(SGLANG_SERVER)
-    if wheel.name.startswith("sglang-0.4."):
-        # It takes no host, and would listen on every interface.
-        conn.web.TCPSite = functools.partial(conn.web.TCPSite, host=HOST)
-        return conn.CommonKVBootstrapServer(port)
-    return conn.CommonKVBootstrapServer(HOST, port)
+    return importlib.import_module(SGLANG_SERVER).CommonKVBootstrapServer(HOST, port)
 
 
 def main() -> None:

@@ -66,20 +66,17 @@ func putRoute(ctx context.Context, url string, p engine.Parallel, w engine.Worke
 		"role": "Prefill", "rank_ip": w.Host, "rank_port": w.Ports["zmq"], "page_size": 64, "kv_cache_dtype": "bfloat16",
 		"attn_tp_size": p.TP, "attn_tp_rank": w.Rank.TP, "attn_cp_size": p.PCP, "attn_cp_rank": w.Rank.PCP,
 		"attn_dp_size": p.DP, "attn_dp_rank": w.Rank.DP, "pp_size": p.PP, "pp_rank": w.Rank.PP, "system_dp_size": 1, "system_dp_rank": 0,
-		"tp_size": p.DP * p.TP, "dp_size": p.DP, "engine_rank": w.Rank.DP*p.TP + w.Rank.TP,
 	})
 }
 
 func TestMirrorsSGLang(t *testing.T) {
 	t.Parallel()
 	kv := engine.KV{DType: "bfloat16", DTypeSetting: "bfloat16", BlockSize: 64}
-	for _, c := range []bootstrapCase{
-		{wheel: "sglang-0.4.7", parallel: engine.Parallel{DP: 2, TP: 3}, early: true},
-		{wheel: "sglang-0.5.6", parallel: engine.Parallel{DP: 2, PP: 2, TP: 3}, early: true},
-		{wheel: "sglang-0.5.10", parallel: engine.Parallel{DP: 2, PP: 2, TP: 3, PCP: 2}, kv: kv},
-		{wheel: "sglang-0.5.23", parallel: engine.Parallel{DP: 2, PP: 2, TP: 3, PCP: 2}, kv: kv},
-	} {
-		c.flags, c.register = []string{"--mirror", "sglang"}, putRoute
+	for _, wheel := range []string{"sglang-0.5.10", "sglang-1.0.1"} {
+		c := bootstrapCase{
+			wheel: wheel, parallel: engine.Parallel{DP: 2, PP: 2, TP: 3, PCP: 2}, kv: kv,
+			flags: []string{"--mirror", "sglang"}, register: putRoute,
+		}
 		t.Run(c.wheel, c.run)
 	}
 }
@@ -87,7 +84,7 @@ func TestMirrorsSGLang(t *testing.T) {
 func TestMirrorsVLLM(t *testing.T) {
 	t.Parallel()
 	c := bootstrapCase{
-		wheel: "vllm-0.33.0", parallel: engine.Parallel{DP: 2, PP: 2, TP: 3}, early: true, ids: true,
+		wheel: "vllm-0.36.0", parallel: engine.Parallel{DP: 2, PP: 2, TP: 3}, early: true, ids: true,
 		flags: []string{"--mirror", "vllm-mooncake", "--dp", "2", "--pp", "2", "--tp", "3"},
 		register: func(ctx context.Context, url string, _ engine.Parallel, w engine.Worker) (int, string) {
 			return testkit.Send(ctx, http.MethodPost, url+"/register", object{
@@ -108,7 +105,8 @@ func (c bootstrapCase) run(t *testing.T) {
 	sidecar := fleet.Agent("p0", flags, nil)
 	boots := map[string]bool{}
 	for life := range 2 {
-		server := testkit.Run(t, nil, installed(t, ".venv/bin/python"), "bootstrap_server.py", installed(t, ".venv-wheels/"+c.wheel+"/*.whl"), strconv.Itoa(port))
+		wheel := installed(t, ".venv-wheels/"+c.wheel+"/*.whl")
+		server := testkit.Run(t, nil, installed(t, ".venv/bin/python"), "bootstrap_server.py", wheel, strconv.Itoa(port))
 		awaitListening(t, server, url)
 		stubs := server.Await(`.* runs with stubs for: .*`)
 		if life == 0 {

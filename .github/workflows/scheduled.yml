@@ -1,6 +1,6 @@
-name: Real engines
+name: Scheduled
 
-# These boot real engines on a CPU, which takes too long for every push.
+# These take too long for every push.
 on:
   schedule:
     - cron: "23 3 * * 1,4"
@@ -10,6 +10,22 @@ permissions:
   contents: read
 
 jobs:
+  suites:
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [test-stress, test-openapi, test-transfer, test-interop, test-dist]
+    runs-on: ubuntu-24.04
+    # The Debian packages that .ci/run installs are Debian 12's. The options let tests make a network namespace and mount a tmpfs.
+    container:
+      image: golang:1.26-bookworm
+      options: --cap-add SYS_ADMIN --cap-add NET_ADMIN --security-opt apparmor=unconfined
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - run: git config --global --add safe.directory "$PWD"
+      - run: bash .ci/run ${{ matrix.target }}
+
   engines:
     strategy:
       fail-fast: false
