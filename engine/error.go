@@ -47,6 +47,8 @@ type Error struct {
 	Reasons []Mismatch `json:"reasons,omitempty"`
 	// Limit is the server's flag, without its dashes, whose limit caused the refusal.
 	Limit string `json:"limit,omitzero"`
+	// Cause is the local failure behind the error, such as a client's failed dial. It is nil in a server's refusal.
+	Cause error `json:"-"`
 }
 
 // Mismatch is one reason why two engines cannot pair.
@@ -57,6 +59,9 @@ type Mismatch struct {
 }
 
 func (e *Error) Error() string { return string(e.Code) + ": " + e.Detail }
+
+// Unwrap returns the Cause.
+func (e *Error) Unwrap() error { return e.Cause }
 
 // Errorf returns an Error with a formatted detail.
 func Errorf(code Code, format string, args ...any) *Error {
