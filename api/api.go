@@ -17,8 +17,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/server/admission"
-	"github.com/kvregistry/kvregistry/internal/server/join"
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/registry"
 )
 
@@ -107,9 +106,6 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) { s.echo.Serv
 // Serve answers on l, with deadlines that bound slow clients, until ctx ends. It
 // then ends the watches and waiting lookups, and gives other requests time to finish.
 func (s *Server) Serve(ctx context.Context, l net.Listener) error {
-	if tcp, plain := l.(*net.TCPListener); plain {
-		l = join.Listener{TCPListener: tcp}
-	}
 	server := &http.Server{
 		Handler:        s.echo,
 		ReadTimeout:    s.opts.ClientTimeout,

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/kvregistry/kvregistry/internal/server/admission"
+	"github.com/kvregistry/kvregistry/internal/admission"
 )
 
 // reservedFiles are left to etcd, the log and reloaded files, however many clients come.
@@ -23,16 +23,11 @@ func connectionLimit(wanted int) int {
 	return int(min(uint64(wanted), files.Cur-min(reservedFiles, files.Cur/2)))
 }
 
-// connection is what a request knows of its connection, if Serve accepted that.
-type connection struct {
-	net.Conn
-	*admission.Connection
-}
-
 type connectionKey struct{}
 
-func connectionOf(r *http.Request) *connection {
-	c, _ := r.Context().Value(connectionKey{}).(*connection)
+// connectionOf returns nil unless Serve accepted the request's connection.
+func connectionOf(r *http.Request) *admission.Connection {
+	c, _ := r.Context().Value(connectionKey{}).(*admission.Connection)
 	return c
 }
 
@@ -44,13 +39,13 @@ func trackConnections(server *http.Server, all *admission.Connections) {
 		if secure, ok := conn.(*tls.Conn); ok {
 			socket = secure.NetConn() // Closing TLS itself waits for the client to read.
 		}
-		c := &connection{conn, all.Open(func() { _ = socket.Close() })}
+		c := all.Open(func() { _ = socket.Close() })
 		open.Store(conn, c)
 		return context.WithValue(ctx, connectionKey{}, c)
 	}
 	server.ConnState = func(conn net.Conn, state http.ConnState) {
 		stored, _ := open.Load(conn)
-		switch c := stored.(*connection); state {
+		switch c := stored.(*admission.Connection); state {
 		case http.StateActive:
 			c.Reading()
 		case http.StateIdle:

@@ -11,7 +11,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/server/admission"
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/registry"
 )
 

@@ -12,7 +12,6 @@ import (
 	"github.com/labstack/echo/v4"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/server/join"
 	"github.com/kvregistry/kvregistry/registry"
 )
 
@@ -111,9 +110,6 @@ func write(c echo.Context, status int, contentType string, pieces ...[]byte) {
 }
 
 func writeHeader(c echo.Context, status int, contentType string, size int) {
-	if conn := connectionOf(c.Request()); conn != nil && c.Request().Method != http.MethodHead {
-		join.Next(conn.Conn, size)
-	}
 	// With a length, net/http does not chunk, which halves the cost of a large reply.
 	values := []string{contentType, strconv.Itoa(size), "no-store"}
 	header := c.Response().Header()

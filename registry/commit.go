@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/internal/retry"
-	"github.com/kvregistry/kvregistry/internal/server/admission"
 	"github.com/kvregistry/kvregistry/lease"
 	"github.com/kvregistry/kvregistry/registry/internal/follow"
 	"github.com/kvregistry/kvregistry/registry/internal/store"

@@ -6,7 +6,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/server/admission"
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/server/admission"
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/registry/internal/cache"
 	"github.com/kvregistry/kvregistry/registry/internal/follow"
 	"github.com/kvregistry/kvregistry/registry/internal/store"

@@ -1,7 +1,7 @@
 package registry
 
 import (
-	"github.com/kvregistry/kvregistry/internal/server/admission"
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 

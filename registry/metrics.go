@@ -3,7 +3,7 @@ package registry
 import (
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/kvregistry/kvregistry/internal/server/admission"
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 

@@ -11,8 +11,8 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/internal/retry"
-	"github.com/kvregistry/kvregistry/internal/server/admission"
 	"github.com/kvregistry/kvregistry/lease"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"

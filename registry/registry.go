@@ -14,8 +14,8 @@ import (
 
 	"github.com/google/uuid"
 
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/internal/etcd"
-	"github.com/kvregistry/kvregistry/internal/server/admission"
 	"github.com/kvregistry/kvregistry/lease"
 	"github.com/kvregistry/kvregistry/registry/internal/cache"
 	"github.com/kvregistry/kvregistry/registry/internal/follow"

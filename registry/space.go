@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/internal/retry"
-	"github.com/kvregistry/kvregistry/internal/server/admission"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/server/admission"
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )

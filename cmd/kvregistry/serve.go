@@ -36,7 +36,6 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
 			defer stop()
 			context.AfterFunc(ctx, stop) // A second signal ends the process at once.
 			c.API.LostLogLines = logging.Lost
-			server.PaceCollector()
 			return server.Run(ctx, c, nil)
 		},
 	}

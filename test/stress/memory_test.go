@@ -15,7 +15,9 @@ import (
 func TestEveryRouteStaysWithinTheMemoryLimit(t *testing.T) {
 	// Even the replies that stream, and so hold least, fill the share with this many clients.
 	const limit, clients = 192 * mib, 700
-	s := serve(t, "--max-in-flight-bytes", fmt.Sprint(limit))
+	// GOMEMLIMIT bounds the garbage, which Go would otherwise let grow as large as the live heap.
+	const goLimit = limit + 128*mib
+	s := serveUnder(t, fmt.Sprintf(`GOMEMLIMIT=%d exec "$@"`, goLimit), "--max-in-flight-bytes", fmt.Sprint(limit))
 	s.put(noisy+"/engines/wide-p", noise.Boot{Spec: noise.WideProducer})
 	s.put(noisy+"/engines/wide-d", noise.Boot{Spec: noise.WideConsumer})
 	if plan := s.succeed(http.MethodGet, noisy+"/plan?producer=wide-p&consumer=wide-d", nil); len(plan) < 5*mib {
@@ -50,8 +52,7 @@ func TestEveryRouteStaysWithinTheMemoryLimit(t *testing.T) {
 		testkit.Eventually(t, "every "+operation+" has ended", func() bool { return ended() >= before+clients })
 		t.Logf("%s held %d MiB", operation, held/mib)
 	}
-	// The collector lets garbage grow by 48 MiB, and by what it has to scan.
-	atMost(t, "the growth of the peak RSS", s.memory("VmHWM")-idle, limit+128*mib)
+	atMost(t, "the growth of the peak RSS", s.memory("VmHWM")-idle, goLimit)
 	if s.metric(`limit_refusals_total{limit="max-in-flight-bytes"}`) == 0 {
 		t.Error("the limit was never reached")
 	}

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/server/admission"
+	"github.com/kvregistry/kvregistry/internal/admission"
 )
 
 // lowDisk is the spare disk below which the store counts as filling. A large fleet writes that much in minutes.
