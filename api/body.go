@@ -20,7 +20,7 @@ const urgentBody = 8 << 10
 func (s *Server) readBody(c *call) ([]byte, error) {
 	r, most := c.Request(), s.opts.MaxRequestBytes
 	tooLarge := func() error {
-		return engine.OverLimit(engine.CodeTooLarge, "the body is over the limit of %d bytes (--max-request-bytes): spread the workers over several leases", most)
+		return engine.OverLimit(engine.CodeTooLarge, engine.LimitRequestBytes, "the body is over the limit of %d bytes: spread the workers over several leases, or raise the limit", most)
 	}
 	if r.ContentLength > most {
 		return nil, tooLarge()

@@ -56,8 +56,10 @@ func newMetrics(r *registry.Registry, connections *admission.Connections, lostLo
 	for _, code := range conflictCodes {
 		m.conflicts.WithLabelValues(string(code))
 	}
-	for _, shared := range []string{"max-connections", "max-in-flight-bytes", "max-view-bytes", "max-writes", "min-free-bytes", "quota-bytes"} {
-		m.limits.WithLabelValues(shared)
+	for _, shared := range []engine.Limit{
+		engine.LimitConnections, engine.LimitInFlightBytes, engine.LimitViewBytes, engine.LimitWrites, engine.LimitFreeDisk, engine.LimitQuota,
+	} {
+		m.limits.WithLabelValues(string(shared))
 	}
 	return m
 }

@@ -45,7 +45,9 @@ func (s *Server) refuse(c echo.Context, err error) engine.Code {
 		e = engine.Errorf(engine.CodeUnavailable, "the request failed inside the server (%v): try again", err)
 	}
 	if e.Limit != "" {
-		s.metrics.limits.WithLabelValues(e.Limit).Inc()
+		s.metrics.limits.WithLabelValues(string(e.Limit)).Inc()
+		e = new(*e) // Lookups that shared a read of etcd share its error.
+		e.Detail += " (--" + string(e.Limit) + ")"
 	}
 	writeProblem(c, statusOf(e.Code), e)
 	return e.Code

@@ -81,9 +81,9 @@ func checkShape(body []byte, limits Limits) error {
 		}
 		switch {
 		case dec.StackDepth() > limits.Depth:
-			return OverLimit(CodeInvalid, "the body nests deeper than the limit of %d levels (--max-json-depth)", limits.Depth)
+			return OverLimit(CodeInvalid, LimitJSONDepth, "the body nests deeper than the limit of %d levels", limits.Depth)
 		case length > longest || fields < 0:
-			return OverLimit(CodeTooLarge, "the body has too many entries at %s: the limits are %d workers an engine (--max-workers) and %d addresses a worker (--max-addresses)", fieldName(dec.StackPointer()), limits.Workers, limits.Addresses)
+			return OverLimit(CodeTooLarge, LimitWorkers, "the body has too many entries at %s: the limits are %d addresses a worker and %d workers an engine", fieldName(dec.StackPointer()), limits.Addresses, limits.Workers)
 		}
 	}
 }

@@ -3,7 +3,6 @@ package engine
 import (
 	"errors"
 	"fmt"
-	"strings"
 )
 
 // Code is the stable, machine-readable kind of an Error.
@@ -45,8 +44,8 @@ type Error struct {
 	Reason string `json:"reason,omitzero" schema:"EndReason"`
 	// Reasons come with CodeIncompatible.
 	Reasons []Mismatch `json:"reasons,omitempty"`
-	// Limit is the server's flag, without its dashes, whose limit caused the refusal.
-	Limit string `json:"limit,omitzero"`
+	// Limit is set if a limit caused the refusal.
+	Limit Limit `json:"limit,omitzero"`
 	// Cause is the local failure behind the error, such as a client's failed dial. It is nil in a server's refusal.
 	Cause error `json:"-"`
 }
@@ -66,15 +65,6 @@ func (e *Error) Unwrap() error { return e.Cause }
 // Errorf returns an Error with a formatted detail.
 func Errorf(code Code, format string, args ...any) *Error {
 	return &Error{Code: code, Detail: fmt.Sprintf(format, args...)}
-}
-
-// OverLimit is Errorf for a refusal by one of the server's limits. The format
-// names the flag in parentheses, and the first one there becomes the error's Limit.
-func OverLimit(code Code, format string, args ...any) *Error {
-	e := Errorf(code, format, args...)
-	_, flag, _ := strings.Cut(format, "(--")
-	e.Limit = flag[:max(strings.IndexAny(flag, ",) "), 0)]
-	return e
 }
 
 // CodeOf returns the code of the Error in err's chain, or "" if there is none.

@@ -173,7 +173,7 @@ func (b *Boot) normalize(current bool, limits Limits) (err error) {
 	case b.StartedAt.IsZero() || b.EndedAt.IsZero() != (b.Reason == ""):
 		return Errorf(CodeInvalid, "want started_at, and ended_at if and only if there is a reason")
 	case max(len(b.Hosts), len(b.EngineIDs)) > 2*limits.Workers:
-		return OverLimit(CodeTooLarge, "there are more hosts or engine_ids than an engine of %d workers has (--max-workers)", limits.Workers)
+		return OverLimit(CodeTooLarge, LimitWorkers, "there are more hosts or engine_ids than an engine of %d workers has", limits.Workers)
 	}
 	exit := Exit{Reason: ReasonCrashed, Code: b.ExitCode, Signal: b.Signal}
 	return cmp.Or(checkRange("generation", b.Generation, 1, maxExact), checkIdentifier("revision", b.Revision, 256), exit.Check())

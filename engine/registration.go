@@ -133,7 +133,7 @@ func (r *Registration) normalizeWorkers(limits Limits) error {
 		return invalid("provisional", true, "ranks need a fixed spec, but workers has %d", len(r.Workers))
 	}
 	if len(r.Workers) > limits.Workers {
-		return OverLimit(CodeTooLarge, "workers has %d entries, over the limit of %d (--max-workers)", len(r.Workers), limits.Workers)
+		return OverLimit(CodeTooLarge, LimitWorkers, "workers has %d entries, over the limit of %d", len(r.Workers), limits.Workers)
 	}
 	if r.Workerless && len(r.Workers) > 0 {
 		return invalid("workerless", true, "a workerless engine publishes no ranks, but workers has %d", len(r.Workers))
@@ -175,7 +175,7 @@ func (w *Worker) normalize(field string, p Parallel, limits Limits) (err error) 
 		}
 	}
 	if n := max(len(w.KVBaseAddrs), len(w.BlockLens)); n > limits.Addresses {
-		return OverLimit(CodeTooLarge, "%s has %d kv_base_addrs or block_lens, over the limit of %d (--max-addresses)", field, n, limits.Addresses)
+		return OverLimit(CodeTooLarge, LimitAddresses, "%s has %d kv_base_addrs or block_lens, over the limit of %d", field, n, limits.Addresses)
 	}
 	for i, n := range w.BlockLens {
 		if n < 0 || n > maxExact {
@@ -183,7 +183,7 @@ func (w *Worker) normalize(field string, p Parallel, limits Limits) (err error) 
 		}
 	}
 	if len(w.Payload) > limits.PayloadBytes {
-		return OverLimit(CodeTooLarge, "%s.payload has %d bytes, over the limit of %d (--max-payload-bytes)", field, len(w.Payload), limits.PayloadBytes)
+		return OverLimit(CodeTooLarge, LimitPayloadBytes, "%s.payload has %d bytes, over the limit of %d", field, len(w.Payload), limits.PayloadBytes)
 	}
 	return cmp.Or(
 		checkIdentifier(field+".engine_id", w.EngineID, 256),

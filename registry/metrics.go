@@ -54,7 +54,7 @@ func (m metrics) Collect(out chan<- prometheus.Metric) {
 		gauge("store_quota_bytes", "Quota of etcd.", float64(room.Quota))
 	}
 	if room.OnDisk {
-		gauge("disk_spare_bytes", "Free disk of the embedded etcd, less --min-free-bytes.", float64(room.Disk))
+		gauge("disk_spare_bytes", "Free disk of the embedded etcd, less what must stay free.", float64(room.Disk))
 	}
 	gauge("settled", "0 while live engines may look absent, incomplete or expired.", settled)
 	gauge("stale_seconds", "Time without etcd, or 0.", s.StaleSeconds)

@@ -13,7 +13,7 @@ import (
 )
 
 // Options configure a replica. A zero field means its default, except Settle.
-// Each limit has the name of its flag of `kvregistry serve`, which refusals quote.
+// A refusal by one of the limits carries its engine.Limit.
 type Options struct {
 	// DataDir holds the embedded etcd, which is used when Etcd has no endpoints.
 	DataDir string

@@ -26,6 +26,12 @@ import (
 // loadTimeout is how long Open waits for an external etcd.
 const loadTimeout = 2 * time.Second
 
+// Errors of Open that other Options would cure. Failed may deliver ErrForeignData too.
+var (
+	ErrDataDirInUse = etcd.ErrDirInUse
+	ErrForeignData  = store.ErrForeignData
+)
+
 // Registry is one replica of the registry. It is safe for concurrent use.
 type Registry struct {
 	opts    Options

@@ -50,7 +50,7 @@ func (ws *watchers) add(w *Watcher) error {
 	}
 	if len(a.all) >= ws.limit {
 		ws.mu.Unlock()
-		return engine.OverLimit(engine.CodeRateLimited, "namespace %s has its limit of %d watches on this replica (--max-watches): try another replica", w.namespace, ws.limit)
+		return engine.OverLimit(engine.CodeRateLimited, engine.LimitWatches, "namespace %s has its limit of %d watches on this replica: try another replica, or raise the limit", w.namespace, ws.limit)
 	}
 	a.all[w] = struct{}{}
 	names := w.choice.snapshotNames()

@@ -12,7 +12,7 @@ import (
 	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
-func refusedBy(t *testing.T, err error, code engine.Code, limit string) {
+func refusedBy(t *testing.T, err error, code engine.Code, limit engine.Limit) {
 	t.Helper()
 	if e, ok := errors.AsType[*engine.Error](err); !ok || e.Code != code || e.Limit != limit {
 		t.Errorf("got %v, want %s for %s", err, code, limit)

@@ -125,7 +125,7 @@ func (c *Connection) Admit(namespace string, urgent bool) (err error) {
 		}
 		c.join(&cs.strangers)
 		if !urgent {
-			err = engine.OverLimit(engine.CodeRateLimited, "this namespace has %d requests and watches open on this replica, its share of the limit of %d connections (--max-connections): try again, or another replica", cs.busy[namespace], cs.limit)
+			err = engine.OverLimit(engine.CodeRateLimited, engine.LimitConnections, "this namespace has %d requests and watches open on this replica, its share of the limit of %d connections: try again or another replica, or raise the limit", cs.busy[namespace], cs.limit)
 		}
 	})
 	return err

@@ -60,7 +60,7 @@ func (ws *Writes) Enter(ctx context.Context, w Write) (leave func(), err error) 
 	leaveLane, err := lane.Enter(waiting, w.Namespace, slots)
 	if err != nil {
 		leaveEngine()
-		return nil, refusalUnlessGone(ctx, engine.OverLimit(engine.CodeRateLimited, "namespace %s has more writes queued on this replica than its share of the slots (--max-writes) can take in %v: try again", w.Namespace, queueTimeout))
+		return nil, refusalUnlessGone(ctx, engine.OverLimit(engine.CodeRateLimited, engine.LimitWrites, "namespace %s has more writes queued on this replica than its share of the slots can take in %v: try again, or raise the limit", w.Namespace, queueTimeout))
 	}
 	return func() { leaveLane(); leaveEngine() }, nil
 }

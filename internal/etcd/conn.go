@@ -6,7 +6,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -17,6 +16,7 @@ import (
 	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/connectivity"
 )
 
 // Conn is an open store. Leases and watches are the bare gRPC clients, since
@@ -124,10 +124,8 @@ func logConnectionErrors(log zerolog.Logger) grpc.UnaryClientInterceptor {
 	log = log.Sample(&zerolog.BurstSampler{Burst: 1, Period: 30 * time.Second})
 	return func(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 		err := invoke(ctx, method, req, reply, conn, opts...)
-		if err != nil {
-			if _, cause, found := strings.Cut(err.Error(), "latest balancer error: "); found {
-				log.Warn().Str("error", cause).Msg("cannot connect to etcd")
-			}
+		if err != nil && conn.GetState() == connectivity.TransientFailure {
+			log.Warn().Err(err).Msg("cannot connect to etcd")
 		}
 		return err
 	}

@@ -22,6 +22,9 @@ import (
 // DefaultQuota is the embedded etcd's size limit. 160,000 workers of 4 KiB take 1 GiB.
 const DefaultQuota = 4 << 30
 
+// ErrDirInUse means that another process holds the data directory's lock.
+var ErrDirInUse = errors.New("another kvregistry is using the data directory")
+
 // EmbedOptions configure the embedded etcd. Only Dir is required.
 type EmbedOptions struct {
 	Dir        string
@@ -98,7 +101,7 @@ func lockDir(dir string) (*fileutil.LockedFile, error) {
 	}
 	lock, err := fileutil.TryLockFile(filepath.Join(dir, "lock"), os.O_WRONLY|os.O_CREATE, 0o600)
 	if errors.Is(err, fileutil.ErrLocked) {
-		return nil, fmt.Errorf("another kvregistry is using %s: stop it, or give another --data-dir", dir)
+		return nil, fmt.Errorf("%w %s", ErrDirInUse, dir)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("locking the data directory: %w", err)

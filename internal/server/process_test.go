@@ -111,7 +111,7 @@ func TestBadFlagsAreRefusedWithTheWayOut(t *testing.T) {
 		"--listen 0.0.0.0:0":  "--tokens FILE.*--insecure",
 		"--listen :0":         "--tokens FILE.*--insecure",
 		"--listen 7600":       "want HOST:PORT",
-		"--data-dir " + taken: "another kvregistry is using",
+		"--data-dir " + taken: "another kvregistry is using.*another --data-dir",
 		"--listen " + strings.TrimPrefix(running.URL, "http://"): "in use.*another --listen",
 		"--tokens absent.yaml": "absent.yaml",
 		"--tls-cert a.pem":     "--tls-key",

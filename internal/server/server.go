@@ -60,7 +60,7 @@ func Run(ctx context.Context, config Config, listening func(url string)) error {
 		if ctx.Err() != nil {
 			return nil
 		}
-		return err
+		return withFlagAdvice(err)
 	}
 	defer reg.Close()
 	url := scheme + "://" + listener.Addr().String()
@@ -75,8 +75,19 @@ func Run(ctx context.Context, config Config, listening func(url string)) error {
 		return err
 	case err := <-reg.Failed():
 		cancel()
-		return errors.Join(err, <-served)
+		return errors.Join(withFlagAdvice(err), <-served)
 	}
+}
+
+// withFlagAdvice names the flag that cures an error of the registry, which knows no flags.
+func withFlagAdvice(err error) error {
+	switch {
+	case errors.Is(err, registry.ErrDataDirInUse):
+		return fmt.Errorf("%w: stop it, or give another --data-dir", err)
+	case errors.Is(err, registry.ErrForeignData):
+		return fmt.Errorf("%w: give another --etcd-prefix", err)
+	}
+	return err
 }
 
 func (c *Config) listen(ctx context.Context, background *sync.WaitGroup) (l net.Listener, scheme string, err error) {

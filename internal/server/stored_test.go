@@ -181,6 +181,17 @@ func TestAServerThatCannotServeMigratesNothing(t *testing.T) {
 	expect(t, string(head.Kvs[0].Value), `"format":2`)
 }
 
+func TestForeignDataIsRefusedWithTheWayOut(t *testing.T) {
+	t.Parallel()
+	config := server.Config{Listen: "127.0.0.1:0", Registry: registry.Options{DataDir: t.TempDir()}}
+	conn, err := etcd.Embed(t.Context(), etcd.EmbedOptions{Dir: config.Registry.DataDir})
+	check(t, err)
+	_, err = conn.KV.Put(t.Context(), "/kvregistry/view/head", "something else")
+	conn.Close()
+	check(t, err)
+	expect(t, fmt.Sprint(server.Run(t.Context(), config, func(string) { t.Fatal("it serves") })), "another --etcd-prefix")
+}
+
 // differences lists where today's JSON departs from a release's. It may only add fields.
 func differences(at string, released, today any) (found []string) {
 	switch want := released.(type) {

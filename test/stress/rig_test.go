@@ -107,7 +107,7 @@ type reply struct {
 func (r reply) limit() string {
 	var e engine.Error
 	_ = json.Unmarshal([]byte(r.body), &e)
-	return e.Limit
+	return string(e.Limit)
 }
 
 func (s *server) send(ctx context.Context, method, path string, body io.Reader) reply {

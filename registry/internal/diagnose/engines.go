@@ -38,7 +38,7 @@ func ofEngine(b *view.Boot, now time.Time) (findings []engine.Finding) {
 		if now.Sub(b.DownAt) > recently {
 			severity = engine.SeverityInfo
 		}
-		add(engineDown, severity, b.DownAt, death(b), "Read the engine's log, and start it again. If it is meant to stay down, drain it with --sticky.")
+		add(engineDown, severity, b.DownAt, death(b), "Read the engine's log, and start it again. If it is meant to stay down, give it a sticky drain.")
 	case s.Reason == engine.ReasonStarting:
 		if now.Sub(s.StartedAt) > longestStart {
 			add(stuckStarting, engine.SeverityWarning, s.StartedAt, "is still starting", "Read the engine's log. It may be waiting for weights, a device or another rank.")
@@ -51,7 +51,7 @@ func ofEngine(b *view.Boot, now time.Time) (findings []engine.Finding) {
 		add(unready, engine.SeverityWarning, time.Time{}, "is not ready: "+cmp.Or(s.Reason, "it gives no reason"), "Read the log of the engine and of its agent.")
 	}
 	if last, looping := loops(b, now); looping && inService {
-		add(crashLoop, engine.SeverityWarning, last, fmt.Sprintf("has died %d times or more within an hour", loopDeaths), "`kvregistry describe` shows how each boot ended. Drain it with --sticky while you look.")
+		add(crashLoop, engine.SeverityWarning, last, fmt.Sprintf("has died %d times or more within an hour", loopDeaths), "`kvregistry describe` shows how each boot ended. Give it a sticky drain while you look.")
 	}
 	for _, warning := range s.Warnings {
 		if warning == engine.WarningEngineIDReused {

@@ -132,7 +132,7 @@ func ofPool(pool *plan.Pool, boots map[string]*view.Boot) (findings []engine.Fin
 		members[i] = &boots[name].Summary
 	}
 	if fields := plan.Unchecked(members); len(fields) > 0 {
-		add(uncheckedPairs, engine.SeverityInfo, "pairs without a check of "+strings.Join(fields, ", "), "Give these in the engines' specs. `kvregistry agent --dry-run` shows what an agent learns.")
+		add(uncheckedPairs, engine.SeverityInfo, "pairs without a check of "+strings.Join(fields, ", "), "Give these in the engines' specs. A dry run of `kvregistry agent` shows what it learns.")
 	}
 	return findings
 }

@@ -39,8 +39,8 @@ type Follower struct {
 	etcdRevision atomic.Int64
 }
 
-// Run lists and watches, over and over, until ctx ends or it meets a
-// store.FormatError. It never resumes a broken watch: after a restore the new
+// Run lists and watches, over and over, until ctx ends or it meets foreign
+// or newer data. It never resumes a broken watch: after a restore the new
 // history can reach the old revision unseen, so only a listing proves what etcd holds.
 func (f *Follower) Run(ctx context.Context) error {
 	var lastLogged string
@@ -57,7 +57,7 @@ func (f *Follower) Run(ctx context.Context) error {
 			err = f.watch(listed)
 		}
 		listed.Abandon(err)
-		if _, fatal := errors.AsType[store.FormatError](err); fatal {
+		if errors.Is(err, store.ErrForeignData) || errors.Is(err, store.ErrNewerFormat) {
 			return err
 		}
 		if cause := context.Cause(listed.Following); ctx.Err() == nil && cause.Error() != lastLogged {

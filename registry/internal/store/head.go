@@ -2,6 +2,7 @@ package store
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -31,19 +32,20 @@ func parseHead(value string) (h head) {
 // FormatOf returns the format in the head's value, or 0 if it has none.
 func FormatOf(value string) int { return parseHead(value).Format }
 
-// FormatError means that this server must not touch the stored data.
-type FormatError string
+// ErrForeignData and ErrNewerFormat mean that this server must not touch the stored data.
+var (
+	ErrForeignData = errors.New("another program uses this prefix of etcd")
+	ErrNewerFormat = errors.New("the stored data is newer than this kvregistry")
+)
 
-func (e FormatError) Error() string { return string(e) }
-
-// CheckHead returns a FormatError unless this server knows the format in the head's value.
+// CheckHead returns ErrForeignData or ErrNewerFormat unless this server knows the format in the head's value.
 func (k Keys) CheckHead(value []byte) error {
 	switch format := FormatOf(string(value)); {
 	case format < 1:
-		return FormatError(fmt.Sprintf("the etcd key %s was not written by kvregistry: give another --etcd-prefix", k.Head()))
+		return fmt.Errorf("%w: the key %s was not written by kvregistry", ErrForeignData, k.Head())
 	case format > Format:
-		return FormatError(fmt.Sprintf("the stored data has format %d, and this kvregistry reads only up to format %d: "+
-			"run a newer kvregistry. Nothing was changed", format, Format))
+		return fmt.Errorf("%w: it has format %d, and this kvregistry reads only up to format %d: run a newer kvregistry. Nothing was changed",
+			ErrNewerFormat, format, Format)
 	}
 	return nil
 }

@@ -98,7 +98,7 @@ func Refusal(err error) error {
 	case err == nil || engine.CodeOf(err) != "":
 		return err
 	case errors.Is(err, rpctypes.ErrNoSpace):
-		return engine.OverLimit(engine.CodeStoreFull, "etcd's quota is full (--quota-bytes, or an external etcd's own), so nothing can be stored; reads and renewals go on. Compact and defragment etcd, then clear its NOSPACE alarm")
+		return engine.OverLimit(engine.CodeStoreFull, engine.LimitQuota, "etcd's quota is full, so nothing can be stored; reads and renewals go on. Compact and defragment etcd, then clear its NOSPACE alarm, or raise the quota: an external etcd's own, or the embedded one's")
 	default:
 		return engine.Errorf(engine.CodeUnavailable, "etcd did not complete the request (%v): try again, here or on another replica", err)
 	}
