@@ -36,28 +36,28 @@ func (s *Server) list(c *call) error {
 	}
 	size := len(listStart) + max(len(engines)-1, 0) + len(listEnd(freshness.Settled)) + len(newline)
 	for _, e := range engines {
-		size += e.JSONSize()
+		size += e.FullSize()
 	}
 	writeHeader(c, http.StatusOK, "application/json", size)
-	s.writeList(c, c.Response(), engines, freshness.Settled, false)
+	s.writeList(c, c.Response(), engines, freshness.Settled, registry.Full)
 	_, _ = c.Response().Write(newline)
 	return nil
 }
 
 // writeList writes an engine.List from the view's own bytes.
-func (s *Server) writeList(c *call, w io.Writer, engines []registry.Engine, settled, lean bool) {
-	encode := registry.Engine.JSON
-	if lean {
-		encode = registry.Engine.LeanJSON
-	}
+func (s *Server) writeList(c *call, w io.Writer, engines []registry.Engine, settled bool, projection registry.Projection) {
+	encode := func(e registry.Engine) []byte { return e.Encode(projection) }
+	costly := func(e registry.Engine) bool { return projection == registry.Full && e.Truncated() }
 	_, _ = io.WriteString(w, listStart)
-	s.writeEach(c, w, engines, encode, func(e registry.Engine) bool { return !lean && e.MissingCount() > len(e.Summary().Missing) })
+	s.writeEach(c, w, engines, encode, costly)
 	_, _ = io.WriteString(w, listEnd(settled))
 }
 
-// writeEach writes engines with commas between them, a batch at a time, so that a slow client holds
-// next to nothing. It takes turns for those that are costly to encode. A failed write fails all later ones.
-func (s *Server) writeEach(c *call, w io.Writer, engines []registry.Engine, encode func(registry.Engine) []byte, costly func(registry.Engine) bool) {
+// writeEach writes engines with commas between them, a batch at a time, so that a slow client holds little
+// memory. A batch with a costly engine takes a build slot. A failed write fails all later writes.
+func (s *Server) writeEach(
+	c *call, w io.Writer, engines []registry.Engine, encode func(registry.Engine) []byte, costly func(registry.Engine) bool,
+) {
 	var batch []byte
 	s.extendWriteDeadline(c)
 	for next := 0; next < len(engines); batch = batch[:0] {

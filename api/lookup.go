@@ -39,9 +39,18 @@ func (s *Server) handshake(c *call) error {
 	})
 }
 
+// finder runs a lookup or a handshake.
+type finder func(context.Context, registry.LookupOptions) (registry.Workers, registry.Freshness, error)
+
+// The body of a lookup is engineField, the summary, workersField, the workers and lookupEnd.
+var engineField, workersField = []byte(`{"engine":`), []byte(`,"workers":`)
+
+const lookupEnd = "}\n"
+
 // answer does what lookups and handshakes share: pins, waits, watches and ETags.
-func (s *Server) answer(c *call, asker string, ask func(context.Context, registry.LookupOptions) (registry.Workers, registry.Freshness, error)) error {
-	ctx, o := c.ctx, c.query.lookupOptions()
+func (s *Server) answer(c *call, asker string, find finder) error {
+	ctx, o, projection := c.ctx, c.query.lookupOptions(), c.query.projection()
+	o.Suffix = lookupEnd
 	if c.query.err != nil {
 		return c.query.err
 	}
@@ -50,34 +59,44 @@ func (s *Server) answer(c *call, asker string, ask func(context.Context, registr
 		ctx, done = s.streamContext(c)
 		defer done()
 	}
-	workers, freshness, err := ask(ctx, o)
+	workers, freshness, err := find(ctx, o)
 	c.setFreshness(freshness)
 	if err != nil {
 		return err
 	}
-	if id := c.Request().Header[engine.HeaderWatch]; len(id) > 0 && s.registry.Follow(c.namespace, strings.ToLower(id[0]), workers.Name, cmp.Or(asker, workers.Name)) {
-		c.Response().Header().Set(engine.HeaderWatched, "true")
+	if id := c.Request().Header[engine.HeaderWatch]; len(id) > 0 {
+		peer := workers.Engine.Summary().Name
+		if s.registry.Subscribe(c.namespace, strings.ToLower(id[0]), peer, cmp.Or(asker, peer)) {
+			c.Response().Header().Set(engine.HeaderWatched, "true")
+		}
 	}
-	etag := `"` + workers.Digest + `"`
+	etag := etagOf(workers, projection)
 	c.Response().Header()["Etag"] = []string{etag}
 	if held := c.Request().Header["If-None-Match"]; len(held) > 0 && matches(strings.Join(held, ","), etag) {
 		return c.NoContent(http.StatusNotModified)
 	}
-	// The bytes are the cache's, which may drop them while a slow client holds them.
-	if cached := workers.JSON[2]; len(cached) > largeReply {
-		if err := c.memory.Share(cached); err != nil {
+	// The LRU may evict the bytes while a slow client still holds them.
+	if len(workers.Encoded) > largeReply {
+		if err := c.memory.Share(workers.Encoded); err != nil {
 			return err
 		}
 	}
-	s.send(c, workers.JSON[:]...)
+	s.send(c, engineField, workers.Engine.Encode(projection), workersField, workers.Encoded)
 	return nil
 }
 
-// matches also takes a tag whose quotes a shell has eaten.
+func etagOf(workers registry.Workers, projection registry.Projection) string {
+	end := `"`
+	if projection == registry.Lean {
+		end = `-lean"`
+	}
+	return `"` + workers.Engine.Digest() + workers.Digest + end
+}
+
+// matches is the weak comparison of If-None-Match.
 func matches(held, etag string) bool {
 	for tag := range strings.SplitSeq(held, ",") {
-		tag = strings.TrimPrefix(strings.TrimSpace(tag), "W/")
-		if tag == "*" || strings.Trim(tag, `"`) == strings.Trim(etag, `"`) {
+		if tag := strings.TrimPrefix(strings.TrimSpace(tag), "W/"); tag == "*" || tag == etag {
 			return true
 		}
 	}

@@ -156,7 +156,14 @@ func (q *query) consistency() registry.Consistency {
 }
 
 func (q *query) lookupOptions() registry.LookupOptions {
-	return registry.LookupOptions{Consistency: q.consistency(), BootID: q.bootID(), Version: q.text("version"), Wait: q.wait(), Lean: q.flag("lean")}
+	return registry.LookupOptions{Consistency: q.consistency(), BootID: q.bootID(), Version: q.text("version"), Wait: q.wait()}
+}
+
+func (q *query) projection() registry.Projection {
+	if q.flag("lean") {
+		return registry.Lean
+	}
+	return registry.Full
 }
 
 func (q *query) wait() time.Duration {

@@ -45,10 +45,10 @@ func (s *Server) get(c *call) error {
 	if err != nil {
 		return err
 	}
-	if err := c.memory.AddEstimate(int64(engines[0].JSONSize())); err != nil {
+	if err := c.memory.AddEstimate(int64(engines[0].FullSize())); err != nil {
 		return err
 	}
-	s.send(c, engines[0].JSON(), newline)
+	s.send(c, engines[0].Encode(registry.Full), newline)
 	return nil
 }
 

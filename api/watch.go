@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"strconv"
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
@@ -17,7 +18,7 @@ import (
 const bookmarkInterval = 4 * time.Second
 
 func (s *Server) watch(c *call) error {
-	o, lean := registry.WatchOptions{Filter: c.query.filter(), Consistency: c.query.consistency()}, c.query.flag("lean")
+	o, projection := registry.WatchOptions{Filter: c.query.filter(), Consistency: c.query.consistency()}, c.query.projection()
 	if c.query.err != nil {
 		return c.query.err
 	}
@@ -65,7 +66,7 @@ func (s *Server) watch(c *call) error {
 				watcher.Bookmark()
 			}
 		case <-watcher.Ready():
-			if err := s.deliver(c, watcher.Take(), lean); err != nil {
+			if err := s.deliver(c, watcher.Take(), projection); err != nil {
 				end(err)
 			}
 			c.memory.Release() // The snapshot has been sent.
@@ -80,8 +81,8 @@ func (s *Server) watch(c *call) error {
 	return nil
 }
 
-// deliver writes events, and flushes once.
-func (s *Server) deliver(c *call, events []*registry.Event, lean bool) error {
+// deliver writes server-sent events, and flushes once.
+func (s *Server) deliver(c *call, events []*registry.Event, projection registry.Projection) error {
 	if len(events) == 0 {
 		return nil
 	}
@@ -90,15 +91,15 @@ func (s *Server) deliver(c *call, events []*registry.Event, lean bool) error {
 	for _, event := range events {
 		// A failed write fails all that follow it, and the flush.
 		_, _ = io.WriteString(w, "event: ")
-		_, _ = io.WriteString(w, event.Name)
+		_, _ = io.WriteString(w, event.Kind)
 		_, _ = io.WriteString(w, "\ndata: ")
-		switch {
-		case event.Name == engine.EventSnapshot:
-			s.writeList(c, w, event.Engines, event.Settled, lean)
-		case lean:
-			_, _ = w.Write(event.LeanData())
+		switch event.Kind {
+		case engine.EventSnapshot:
+			s.writeList(c, w, event.Engines, event.Settled, projection)
+		case engine.EventBookmark:
+			_, _ = io.WriteString(w, `{"settled":`+strconv.FormatBool(event.Settled)+`}`)
 		default:
-			_, _ = w.Write(event.Data())
+			_, _ = w.Write(event.Encode(projection))
 		}
 		_, _ = io.WriteString(w, "\n\n")
 	}

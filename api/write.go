@@ -45,19 +45,19 @@ func (s *Server) register(c *call) error {
 	if err != nil {
 		return err
 	}
-	if brief, cut := abridge(e, len(reg.Workers)); cut {
+	if brief, cut := truncate(e, len(reg.Workers)); cut {
 		return s.sendWritten(c, engine.Registered{Engine: brief, TTLSeconds: ttl, Truncated: true})
 	}
-	write(c, http.StatusOK, "application/json", []byte(`{"engine":`), e.JSON(), []byte(`,"ttl_seconds":`+strconv.Itoa(ttl)+"}\n"))
+	write(c, http.StatusOK, "application/json", engineField, e.Encode(registry.Full), []byte(`,"ttl_seconds":`+strconv.Itoa(ttl)+"}\n"))
 	return nil
 }
 
-// abridge shortens the lists in a summary for a process that sent the given number
-// of workers. Whole, the replies to the n processes of an engine would take n² bytes.
-func abridge(e registry.Engine, sent int) (s engine.Summary, cut bool) {
+// truncate shortens the lists in a summary for a process that sent the given number
+// of workers. In full, the replies to the n processes of an engine would take n² bytes.
+func truncate(e registry.Engine, sent int) (s engine.Summary, cut bool) {
 	const beyondOwn = 64
 	s, most := *e.Summary(), sent+beyondOwn
-	cut = len(s.Missing) > 0 && e.MissingCount() > len(s.Missing) || len(s.Replicas) > most || len(s.Hosts) > most
+	cut = e.Truncated() || len(s.Replicas) > most || len(s.Hosts) > most
 	s.Replicas, s.Hosts = s.Replicas[:min(len(s.Replicas), most)], s.Hosts[:min(len(s.Hosts), most)]
 	return s, cut
 }
@@ -123,7 +123,7 @@ func (s *Server) setDrain(c *call, operation string, apply func(context.Context,
 	if err != nil {
 		return err
 	}
-	write(c, http.StatusOK, "application/json", e.JSON(), newline)
+	write(c, http.StatusOK, "application/json", e.Encode(registry.Full), newline)
 	return nil
 }
 

@@ -50,7 +50,7 @@ func (r *Registry) Handshake(ctx context.Context, namespace string, h Handshake,
 		if asker.Summary.Provisional {
 			return selection{}, topic{namespace: namespace, name: h.Asker}, incomplete(asker)
 		}
-		key := cache.Key{Group: peer.CacheGroup, Rank: h.Rank, Side: h.Side}
+		key := cache.Key{Group: peer.CacheGroup, Rank: h.Rank, Side: h.Side, Suffix: o.Suffix}
 		key.Rank.DP, err = h.peerDP(peer)
 		if err != nil {
 			return selection{}, topic{}, err

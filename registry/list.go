@@ -16,27 +16,6 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
-// Engine is an engine at one moment. What it returns is shared, and must not be changed.
-type Engine struct{ boot *view.Boot }
-
-// Summary returns the engine's summary, with at most its first 64 missing ranks.
-func (e Engine) Summary() *engine.Summary { return &e.boot.Summary }
-
-// MissingCount returns how many ranks are missing.
-func (e Engine) MissingCount() int { return e.boot.MissingCount }
-
-// JSON returns the summary, encoded, with all its missing ranks.
-func (e Engine) JSON() []byte { return e.boot.JSON() }
-
-// LeanJSON is JSON with empty lists of missing ranks, replicas and hosts, so that its size does not follow the engine's.
-func (e Engine) LeanJSON() []byte { return e.boot.LeanJSON() }
-
-// JSONSize returns the length of JSON.
-func (e Engine) JSONSize() int { return e.boot.JSONSize() }
-
-// StoredSize returns about how many bytes the engine's spec and history take as JSON.
-func (e Engine) StoredSize() int { return int(e.boot.Record.Size) }
-
 // selectByName returns the boots that keep accepts, in the order of their names.
 // A whole namespace comes in that order, which the sort then only confirms.
 func selectByName(boots []*view.Boot, keep func(*view.Boot) bool) []Engine {
@@ -121,7 +100,7 @@ func (r *Registry) Ranks(ctx context.Context, e Engine, freshness Freshness) eng
 		})
 	}
 	_ = asking.Wait()
-	ranks := engine.Ranks{Engine: *e.boot.Whole()}
+	ranks := engine.Ranks{Engine: *e.boot.FullSummary()}
 	for _, w := range e.boot.Workers {
 		ranks.Ranks = append(ranks.Ranks, engine.RankStatus{
 			Rank: w.Rank, Host: w.Host, Ports: w.Ports, EngineID: w.EngineID,

@@ -26,17 +26,17 @@ type LookupOptions struct {
 	BootID, Version string
 	// Wait is how long to block while the engine is unknown, down or incomplete.
 	Wait time.Duration
-	// Lean asks for the engine's LeanJSON in place of its whole summary.
-	Lean bool
+	// Suffix is cached after the encoded workers. A caller that writes it separately
+	// would pay a system call for it after every large list.
+	Suffix string
 }
 
-// Workers is an encoded engine.Lookup: one boot at one version.
+// Workers is some workers of one boot at one version.
 type Workers struct {
-	// Name is the engine's.
-	Name string
-	// JSON comes in pieces, to be written one after the other. They are shared.
-	JSON [3][]byte
-	// Digest changes whenever the JSON does.
+	Engine Engine
+	// Encoded is the workers as a JSON array, and then the Suffix. It is the LRU's own slice.
+	Encoded []byte
+	// Digest changes whenever the array does.
 	Digest string
 }
 
@@ -49,7 +49,7 @@ func (r *Registry) Lookup(ctx context.Context, namespace, name string, filter en
 		if err != nil {
 			return selection{}, waitOn, err
 		}
-		return selection{boot: b, key: cache.Key{Group: b.CacheGroup, Rank: filter}}, waitOn, nil
+		return selection{boot: b, key: cache.Key{Group: b.CacheGroup, Rank: filter, Suffix: o.Suffix}}, waitOn, nil
 	})
 }
 
@@ -149,7 +149,7 @@ func (r *resolver) resolve(ctx context.Context, o LookupOptions, find finder) (W
 		}
 		encoded, err := r.workersOf(ctx, found, early, freshness, etcdLost)
 		if err == nil {
-			return found.reply(encoded, o.Lean), freshness, nil
+			return Workers{Engine: Engine{found.boot}, Encoded: encoded.JSON, Digest: encoded.Digest}, freshness, nil
 		}
 		if !errors.Is(err, store.ErrDataGone) {
 			return Workers{}, freshness, store.Refusal(err)

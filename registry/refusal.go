@@ -70,7 +70,7 @@ func (l lacking) As(target any) bool {
 	e, ok := target.(**engine.Error)
 	if ok {
 		*e = new(*l.refusal)
-		(*e).Missing = l.boot.Whole().Missing
+		(*e).Missing = l.boot.FullSummary().Missing
 	}
 	return ok
 }

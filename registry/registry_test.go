@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -94,7 +93,7 @@ func TestAStickyDrainOutlivesRetention(t *testing.T) {
 	})
 	r.check(r.try("held", boot(2, 0)))
 	if b := r.get("held"); b.Summary().State != engine.Draining || len(r.History(b).Boots) != 1 {
-		t.Errorf("got %s with the history %v", b.JSON(), r.History(b))
+		t.Errorf("got %s with the history %v", b.Encode(registry.Full), r.History(b))
 	}
 }
 
@@ -208,9 +207,9 @@ func TestThePartsOfASmallEngineComeFromOneRead(t *testing.T) {
 	for _, tp := range []int{2, 0, 1} {
 		reply, _, err := r.Lookup(t.Context(), "default", "p", engine.Rank{TP: tp}, registry.LookupOptions{})
 		r.check(err)
-		var found engine.Lookup
-		r.check(json.Unmarshal(slices.Concat(reply.JSON[:]...), &found))
-		if w := found.Workers; len(w) != 1 || w[0].KVBaseAddrs[0] != engine.Address(tp) || len(w[0].Payload) != 100*tp {
+		var found []engine.Worker
+		r.check(json.Unmarshal(reply.Encoded, &found))
+		if w := found; len(w) != 1 || w[0].KVBaseAddrs[0] != engine.Address(tp) || len(w[0].Payload) != 100*tp {
 			t.Errorf("rank %d got %+v", tp, w)
 		}
 		// The later ranks cannot come from etcd.

@@ -2,7 +2,6 @@ package registry_test
 
 import (
 	"encoding/json"
-	"slices"
 	"strings"
 	"testing"
 
@@ -73,9 +72,9 @@ func (r *rig) workers(name string) []engine.Worker {
 	r.t.Helper()
 	reply, _, err := r.Lookup(r.t.Context(), "default", name, everyRank, registry.LookupOptions{})
 	r.check(err)
-	var found engine.Lookup
-	r.check(json.Unmarshal(slices.Concat(reply.JSON[:]...), &found))
-	return found.Workers
+	var found []engine.Worker
+	r.check(json.Unmarshal(reply.Encoded, &found))
+	return found
 }
 
 func (r *rig) get(name string) registry.Engine {

@@ -44,8 +44,8 @@ func stalled(t *testing.T) (*rig, *slowLog) {
 func TestASlowEmbeddedEtcdStillGivesWhatTheCacheLacks(t *testing.T) {
 	r, _ := stalled(t)
 	found, freshness, err := r.Lookup(t.Context(), "default", "p", everyRank, registry.LookupOptions{})
-	if err != nil || found.Name != "p" || freshness.Stale == 0 {
-		t.Errorf("got %q, %+v, %v", found.Name, freshness, err)
+	if err != nil || found.Engine.Summary().Name != "p" || freshness.Stale == 0 {
+		t.Errorf("got %s, %+v, %v", found.Encoded, freshness, err)
 	}
 }
 

@@ -1,7 +1,6 @@
 package registry
 
 import (
-	"strconv"
 	"sync"
 	"time"
 
@@ -10,83 +9,8 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
-const (
-	// recentlyDown is how long a snapshot still lists a down engine.
-	recentlyDown = 10 * time.Minute
-	// Each step of an engine that is filling up lists all its missing ranks, so
-	// n steps would take n² bytes. While more than manyMissing are missing, a
-	// step waits for stepDelay, and the next one replaces it.
-	manyMissing = 16
-	stepDelay   = 100 * time.Millisecond
-	// stepBytes is about what a queued step holds for each worker that is present.
-	stepBytes = 32
-)
-
-// Event is one message of a watch. It is shared by all watchers.
-type Event struct {
-	// Name is engine.EventSnapshot, EventEngine, EventDown or EventBookmark.
-	Name string
-	// Data returns JSON, except in a snapshot, where it is nil.
-	Data func() []byte
-	// Engines are a snapshot's, by name.
-	Engines []Engine
-	// Settled is a snapshot's or a bookmark's.
-	Settled bool
-	// At is when the replica learned it.
-	At time.Time
-
-	boot *view.Boot
-	// size is what the event counts in a watcher's backlog.
-	size int64
-	// withdrawal is for a watcher whose filter took the boot's provisional spec, and does not take this one.
-	withdrawal *Event
-	// all is a snapshot before Take has filtered and sorted it.
-	all []*view.Boot
-	// delayed events wait for stepDelay.
-	delayed bool
-}
-
-func newEvent(e view.Event, at time.Time) *Event {
-	if e.Boot == nil {
-		data := []byte(`{"settled":` + strconv.FormatBool(e.Settled) + `}`)
-		return &Event{Name: engine.EventBookmark, Data: func() []byte { return data }, Settled: e.Settled, At: at, size: int64(len(data))}
-	}
-	s := &e.Boot.Summary
-	event := &Event{
-		// Most steps of a wide engine are replaced in the queue, and never encoded whole.
-		Name: engine.EventEngine, Data: sync.OnceValue(e.Boot.JSON), At: at,
-		boot: e.Boot, delayed: !e.NewState && len(s.Missing) > manyMissing,
-	}
-	if event.delayed {
-		event.size = view.RecordBytes(0) + int64(len(e.Boot.Workers))*stepBytes
-	} else {
-		event.size = int64(len(e.Boot.KeptJSON()))
-	}
-	if s.State == engine.Down {
-		event.Name = engine.EventDown
-	}
-	if e.Provisional != nil {
-		event.withdrawal = newEvent(view.Event{Boot: e.Provisional.Withdrawn(), NewState: true}, at)
-	}
-	return event
-}
-
-// LeanData is Data with the lean form of an engine.
-func (e *Event) LeanData() []byte {
-	if e.boot == nil {
-		return e.Data()
-	}
-	return e.boot.LeanJSON()
-}
-
-// replaces reports whether both events only count the ranks of one incomplete boot.
-func (e *Event) replaces(queued *Event) bool {
-	if e.boot == nil || queued.boot == nil {
-		return false
-	}
-	a, b := &e.boot.Summary, &queued.boot.Summary
-	return a.State == engine.Incomplete && b.State == engine.Incomplete && a.BootID == b.BootID && a.Name == b.Name
-}
+// recentlyDown is how long a snapshot still lists a down engine.
+const recentlyDown = 10 * time.Minute
 
 // Watcher is one stream of events, which starts with a snapshot.
 type Watcher struct {
@@ -141,9 +65,9 @@ func (r *Registry) Watch(namespace string, o WatchOptions) (*Watcher, Freshness,
 	return w, freshness, nil
 }
 
-// Follow adds engines to the watcher whose Choice has the given ID. It gets their present state as
-// events, and then their changes. Follow reports whether this replica has that watcher, and had room in it.
-func (r *Registry) Follow(namespace, id string, names ...string) bool {
+// Subscribe adds engines to the subscription with the given ID. Its watcher gets their present state as
+// events, and then their changes. Subscribe reports whether this replica has the subscription, and it had room.
+func (r *Registry) Subscribe(namespace, id string, names ...string) bool {
 	return r.watchers.follow(namespace, id, names)
 }
 
@@ -164,7 +88,7 @@ func (w *Watcher) Take() []*Event {
 	events := w.queue
 	w.queue, w.backlog = nil, 0
 	w.mu.Unlock()
-	if len(events) > 0 && events[0].Name == engine.EventSnapshot {
+	if len(events) > 0 && events[0].Kind == engine.EventSnapshot {
 		snapshot, now := events[0], store.Now()
 		snapshot.Engines = selectByName(snapshot.all, func(b *view.Boot) bool {
 			return (w.choice != nil || w.filter.fitsSpec(&b.Summary.Spec)) && (b.Summary.State != engine.Down || now.Sub(b.DownAt) <= recentlyDown)
@@ -195,7 +119,7 @@ func (w *Watcher) restart(s view.Snapshot) {
 		s.Boots = w.choice.pick(s.Boots)
 	}
 	w.seq, w.queue, w.backlog = s.Seq, nil, 0
-	w.push(&Event{Name: engine.EventSnapshot, Settled: s.Settled, At: time.Now(), all: s.Boots})
+	w.push(&Event{Kind: engine.EventSnapshot, Settled: s.Settled, At: time.Now(), all: s.Boots})
 }
 
 // catchUp names an engine, and queues its state in a snapshot of it. That can be

@@ -32,9 +32,9 @@ func wantEvents(t *testing.T, w *Watcher, want string) {
 	var got []string
 	for _, e := range w.Take() {
 		if e.boot != nil {
-			got = append(got, e.Name+" "+e.boot.Summary.Name)
+			got = append(got, e.Kind+" "+e.boot.Summary.Name)
 		} else {
-			got = append(got, fmt.Sprint(e.Name, " ", e.Settled))
+			got = append(got, fmt.Sprint(e.Kind, " ", e.Settled))
 		}
 	}
 	if strings.Join(got, ", ") != want {

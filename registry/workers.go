@@ -15,14 +15,8 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
-// What stands around the workers in a lookup's JSON. The end is cached with
-// them, as after a large write it would cost a system call of its own.
-const workersStart, workersEnd = `,"workers":[`, "]}\n"
-
 // smallEngine is the most worker data that is read whole for a part of it.
 const smallEngine = 64 << 10
-
-var lookupStart = []byte(`{"engine":`)
 
 // selection is the workers that a lookup asks for, as the view has them.
 type selection struct {
@@ -30,14 +24,6 @@ type selection struct {
 	// asker is set for a handshake.
 	asker *view.Boot
 	key   cache.Key
-}
-
-func (s selection) reply(w *cache.EncodedWorkers, lean bool) Workers {
-	summary, digest := s.boot.JSON(), s.boot.Digest()+w.Digest
-	if lean {
-		summary, digest = s.boot.LeanJSON(), digest+"-lean"
-	}
-	return Workers{Name: s.boot.Summary.Name, JSON: [3][]byte{lookupStart, summary, w.JSON}, Digest: digest}
 }
 
 // cacheKey completes the key, which takes too long for the view's lock.
@@ -146,7 +132,7 @@ func (r *resolver) load(s selection) (*cache.EncodedWorkers, error) {
 	if err != nil {
 		return nil, err
 	}
-	size, sum := len(workersStart+workersEnd), sha256.New()
+	size, sum := len("[]")+len(s.key.Suffix), sha256.New()
 	duties := make([][]byte, len(peers))
 	for i, w := range workers {
 		sum.Write(w.Digest[:])
@@ -162,8 +148,8 @@ func (r *resolver) load(s selection) (*cache.EncodedWorkers, error) {
 	if err := claim.Add(int64(size + min(size, 2*store.ReadBytes))); err != nil {
 		return nil, err
 	}
-	out := append(make([]byte, 0, size), workersStart...)
-	err = r.readWorkers(s.boot, workers, func(i int, encoded []byte) {
+	out := append(make([]byte, 0, size), '[')
+	err = r.readWorkers(s, workers, func(i int, encoded []byte) {
 		if i > 0 {
 			out = append(out, ',')
 		}
@@ -177,27 +163,29 @@ func (r *resolver) load(s selection) (*cache.EncodedWorkers, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &cache.EncodedWorkers{JSON: append(out, workersEnd...), Digest: store.Digest(sum.Sum(nil)).Short()}, nil
+	out = append(append(out, ']'), s.key.Suffix...)
+	return &cache.EncodedWorkers{JSON: out, Digest: store.Digest(sum.Sum(nil)).Short()}, nil
 }
 
 // readWorkers takes some workers of a small engine from the cache's entry for all of them. A peer's ranks
 // each ask for another part at about the same time, and one read of etcd then serves them all.
-func (r *resolver) readWorkers(b *view.Boot, workers []*store.WorkerMeta, take func(i int, encoded []byte)) error {
-	starts := []int{len(workersStart)}
+func (r *resolver) readWorkers(s selection, workers []*store.WorkerMeta, take func(i int, encoded []byte)) error {
+	b, starts := s.boot, []int{len("[")}
 	for i := 0; i < len(b.Workers) && starts[i] <= smallEngine; i++ {
 		starts = append(starts, starts[i]+b.Workers[i].Size+len(","))
 	}
 	if len(workers) == 0 || len(workers) == len(b.Workers) || starts[len(starts)-1] > smallEngine {
 		return r.readInTurn(b.Summary.Namespace, workers, take)
 	}
-	whole := r.startRead(selection{boot: b, key: cache.Key{Group: b.CacheGroup, Rank: engine.Rank{DP: Any, PP: Any, TP: Any, PCP: Any}}})
-	<-whole.Done
-	if whole.Err != nil {
-		return whole.Err
+	everyRank := engine.Rank{DP: Any, PP: Any, TP: Any, PCP: Any}
+	all := r.startRead(selection{boot: b, key: cache.Key{Group: b.CacheGroup, Rank: everyRank, Suffix: s.key.Suffix}})
+	<-all.Done
+	if all.Err != nil {
+		return all.Err
 	}
 	for i, w := range workers {
 		start := starts[slices.Index(b.Workers, w)]
-		take(i, whole.Workers.JSON[start:start+w.Size])
+		take(i, all.Workers.JSON[start:start+w.Size])
 	}
 	return nil
 }

@@ -38,9 +38,11 @@ type Key struct {
 	// Side and Asker, the digest of the asker's spec, are set for a handshake.
 	Side  plan.Side
 	Asker store.Digest
+	// Suffix follows the workers in the entry.
+	Suffix string
 }
 
-// EncodedWorkers is the part of a lookup's JSON that follows the summary.
+// EncodedWorkers is a JSON array of workers, and then its key's Suffix.
 type EncodedWorkers struct {
 	JSON   []byte
 	Digest string

@@ -13,7 +13,7 @@ import (
 
 // Boot is an engine at one moment. It is shared, and never changes.
 type Boot struct {
-	// Summary lists at most ListedMissing missing ranks.
+	// Summary lists at most maxListedMissing missing ranks.
 	Summary engine.Summary
 	Record  *store.Record
 	RankSet
@@ -29,12 +29,10 @@ type Boot struct {
 	DownAt time.Time
 
 	// The rest is worked out on first use, which keeps it from running under the view's lock.
-	encodeOnce, leanOnce, sizeOnce, specOnce, spansOnce sync.Once
-	wholeSize                                           int
-	json, leanJSON                                      []byte
-	digest                                              string
-	specDigest                                          store.Digest
-	dpSpans                                             map[string][2]int
+	encodings
+	specOnce, spansOnce sync.Once
+	specDigest          store.Digest
+	dpSpans             map[string][2]int
 }
 
 // newBoot works out an engine's state from its record and its live leases.
@@ -139,62 +137,6 @@ func (b *Boot) Ref() store.Ref {
 
 // KnowsHost reports whether the boot runs on a canonical host, or did when it was last complete.
 func (b *Boot) KnowsHost(host string) bool { return HasSorted(b.knownHosts, host) }
-
-// Whole returns the summary with all its missing ranks.
-func (b *Boot) Whole() *engine.Summary {
-	if !b.abridged() {
-		return &b.Summary
-	}
-	s := b.Summary
-	s.Missing = slices.AppendSeq(make([]engine.Rank, 0, b.MissingCount), missingRanks(&s.Spec, b.Workers))
-	return &s
-}
-
-func (b *Boot) abridged() bool {
-	return len(b.Summary.Missing) > 0 && b.MissingCount > len(b.Summary.Missing)
-}
-
-// JSON returns the whole summary, encoded. It is kept unless many ranks are missing.
-func (b *Boot) JSON() []byte {
-	if b.abridged() {
-		return store.Marshal(b.Whole())
-	}
-	return b.KeptJSON()
-}
-
-// JSONSize returns the length of JSON.
-func (b *Boot) JSONSize() int {
-	if !b.abridged() {
-		return len(b.KeptJSON())
-	}
-	b.sizeOnce.Do(func() { b.wholeSize = len(b.JSON()) })
-	return b.wholeSize
-}
-
-// KeptJSON is Summary, encoded. It changes whenever the whole summary does, as the version covers the ranks.
-func (b *Boot) KeptJSON() []byte {
-	b.encodeOnce.Do(func() {
-		b.json = store.Marshal(&b.Summary)
-		b.digest = store.DigestOf(b.json).Short()
-	})
-	return b.json
-}
-
-// LeanJSON is the summary without the lists that grow with the engine: missing, replicas and hosts.
-func (b *Boot) LeanJSON() []byte {
-	b.leanOnce.Do(func() {
-		s := b.Summary
-		s.Missing, s.Replicas, s.Hosts = nil, nil, nil
-		b.leanJSON = store.Marshal(&s)
-	})
-	return b.leanJSON
-}
-
-// Digest changes whenever the summary does.
-func (b *Boot) Digest() string {
-	b.KeptJSON()
-	return b.digest
-}
 
 // SpecDigest is equal for engines that get the same plan with any peer.
 func (b *Boot) SpecDigest() store.Digest {

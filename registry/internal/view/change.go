@@ -90,7 +90,7 @@ func (p *pendingChange) compare(old, next *Boot) {
 			p.announce(old.supersededBy(next.Summary.BootID), true)
 		}
 		p.announce(next, true)
-	case old.Summary.Version != next.Summary.Version || !bytes.Equal(old.KeptJSON(), next.KeptJSON()):
+	case old.Summary.Version != next.Summary.Version || !bytes.Equal(old.Encode(Capped), next.Encode(Capped)):
 		p.announce(next, old.Summary.State != next.Summary.State)
 		if old.Summary.Provisional {
 			p.Events[len(p.Events)-1].Provisional = old

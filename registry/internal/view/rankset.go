@@ -9,14 +9,14 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 )
 
-// ListedMissing is how many missing ranks the view keeps. An engine can declare
+// maxListedMissing is how many missing ranks the view keeps. An engine can declare
 // thousands of ranks in a few bytes, so the rest are worked out when they are asked for.
-const ListedMissing = 64
+const maxListedMissing = 64
 
 // RankSet is what the leases of one boot add up to.
 type RankSet struct {
 	Workers []*store.WorkerMeta // in rank order
-	// Missing has the first ListedMissing of MissingCount ranks.
+	// Missing has the first maxListedMissing of MissingCount ranks.
 	Missing      []engine.Rank
 	MissingCount int
 	Replicas     []engine.Replica
@@ -50,7 +50,7 @@ func BuildRankSet(spec *engine.Spec, leases iter.Seq[*store.LeaseRecord]) RankSe
 	r.Workers = append(r.Workers, slices.DeleteFunc(slots, func(w *store.WorkerMeta) bool { return w == nil })...)
 	for rank := range missingRanks(spec, r.Workers) {
 		r.MissingCount++
-		if r.MissingCount <= ListedMissing {
+		if r.MissingCount <= maxListedMissing {
 			r.Missing = append(r.Missing, rank)
 		}
 	}
