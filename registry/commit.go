@@ -17,11 +17,7 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
-const (
-	// urgentTimeout ends an urgent write that etcd has still not got to.
-	urgentTimeout = time.Minute
-	revokeAtOnce  = 16
-)
+const revokeAtOnce = 16
 
 // decision looks at the view, under its read lock, and returns a change, a
 // refusal, or neither when there is nothing to do.
@@ -39,11 +35,8 @@ type committer struct {
 }
 
 func newCommitter(s *store.Store, v *view.View, b *follow.Barrier, slots int) *committer {
-	if s.Embedded { // There is no network's delay to cover, and each write takes from the server's own cores.
-		slots = max(slots/4, 1)
-	}
 	return &committer{
-		store: s, view: v, barrier: b, writes: admission.NewWrites(slots),
+		store: s, view: v, barrier: b, writes: admission.NewWrites(max(slots/s.WriteCost, 1)),
 		committing: admission.NewTurns[store.Ref](1), revoking: admission.NewTurns[store.Ref](1),
 	}
 }
@@ -65,7 +58,7 @@ func (c *committer) write(ctx context.Context, at store.Ref, decide decision) (*
 }
 
 func (c *committer) writeUrgently(ctx context.Context, namespace string, at store.Ref, decide decision) (*view.Boot, error) {
-	ctx, cancel := context.WithTimeout(ctx, urgentTimeout)
+	ctx, cancel := context.WithTimeout(ctx, c.store.Timeouts.Urgent)
 	defer cancel()
 	done, err := c.admit(ctx, admission.Write{Namespace: namespace, Name: at.Name, Urgent: true})
 	if err != nil {
@@ -91,7 +84,7 @@ func (c *committer) commit(ctx context.Context, at store.Ref, decide decision) (
 // or else tries again. So a change needs no read first, while a refusal stands
 // only once the view is known to be current.
 func (c *committer) swap(ctx context.Context, at store.Ref, decide decision) error {
-	ctx, cancel := context.WithTimeout(ctx, store.StepTimeout)
+	ctx, cancel := context.WithTimeout(ctx, c.store.Timeouts.Step)
 	defer cancel()
 	leave, err := c.committing.Enter(ctx, at)
 	if err != nil {
@@ -149,7 +142,7 @@ func (c *committer) try(ctx context.Context, at store.Ref, decide decision, curr
 	began := time.Now()
 	revision, err := c.store.Commit(ctx, seen.Head, at, fence, change)
 	// A hedged second try loses the fence to the first, if that was stored.
-	if !change.Repeatable() && (revision != 0 || time.Since(began) >= store.SlowHedge) {
+	if !change.Repeatable() && (revision != 0 || time.Since(began) >= c.store.Timeouts.SlowHedge) {
 		*sent = attempts{mayHaveLanded: true, fence: fence}
 	}
 	if revision == 0 {

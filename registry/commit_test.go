@@ -73,7 +73,7 @@ func TestAWriteWhoseReplyIsLostIsNeitherAppliedAgainNorRefused(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			other := newRig(t, etcd.EmbedOptions{})
-			other.conn.Embedded = false // Two replicas share it.
+			other.conn.Profile = etcd.ExternalProfile() // Two replicas share it.
 			other.open(registry.Options{})
 			other.check(restart(other))
 			other.check(c.before(other))

@@ -17,8 +17,8 @@ import (
 const (
 	// findingsAge is how long the findings of an unchanged namespace are kept. Some turn on the time alone.
 	findingsAge = 5 * time.Second
-	// countPatience is how long a count of findings waits for new ones, before it takes the last.
-	countPatience = 2 * time.Second
+	// countTimeout is how long a count of findings waits for new ones, before it takes the last.
+	countTimeout = 2 * time.Second
 	// countRest keeps counts, which anyone may ask for, to a tenth of a core for each namespace.
 	countRest = 10
 )
@@ -94,7 +94,7 @@ func (d *diagnoses) current(ctx context.Context, namespace string) (engine.Findi
 
 // recent returns the findings of each namespace. Those that are costly to work out may be out of date, or absent.
 func (d *diagnoses) recent(namespaces []string) [][]engine.Finding {
-	ctx, cancel := context.WithTimeout(context.Background(), countPatience)
+	ctx, cancel := context.WithTimeout(context.Background(), countTimeout)
 	defer cancel()
 	var working sync.WaitGroup
 	for _, namespace := range namespaces {

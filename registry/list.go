@@ -11,7 +11,6 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/plan"
-	"github.com/kvregistry/kvregistry/registry/internal/follow"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
@@ -78,7 +77,7 @@ func (r *Registry) History(e Engine) engine.History {
 // Ranks returns e's workers without their memory. Unless the replica is stale, it
 // asks etcd how long each lease has left, and leaves out answers that take too long.
 func (r *Registry) Ranks(ctx context.Context, e Engine, freshness Freshness) engine.Ranks {
-	ctx, cancel := context.WithTimeout(ctx, follow.RoundTimeout)
+	ctx, cancel := context.WithTimeout(ctx, r.store.Timeouts.Round)
 	defer cancel()
 	var (
 		asking    errgroup.Group

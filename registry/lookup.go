@@ -8,7 +8,6 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/registry/internal/cache"
-	"github.com/kvregistry/kvregistry/registry/internal/follow"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
@@ -154,8 +153,8 @@ func (r *resolver) resolve(ctx context.Context, o LookupOptions, find finder) (W
 		if !errors.Is(err, store.ErrDataGone) {
 			return Workers{}, freshness, store.Refusal(err)
 		}
-		if vanished == nil && time.Until(deadline) < follow.RoundTimeout {
-			deadline = time.Now().Add(follow.RoundTimeout)
+		if vanished == nil && time.Until(deadline) < r.store.Timeouts.Round {
+			deadline = time.Now().Add(r.store.Timeouts.Round)
 		}
 		vanished = found.boot
 	}

@@ -54,7 +54,7 @@ func (p *presence) run(ctx context.Context) {
 
 // refresh renews the key's lease, and writes the key if it is missing or has something to say.
 func (p *presence) refresh(ctx context.Context, confirmSettled bool) error {
-	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	ctx, cancel := context.WithTimeout(ctx, p.store.Timeouts.Presence)
 	defer cancel()
 	var present bool
 	p.view.Read(func(s *view.EtcdState) {

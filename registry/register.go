@@ -179,7 +179,7 @@ func (p *pendingRegistration) precheck(ctx context.Context) (old *store.LeaseRec
 // grant never brings back a lease that the view still shows. A takeover may
 // have revoked it, and a lagging replica would then renew the old boot.
 func (p *pendingRegistration) grant(ctx context.Context, old *store.LeaseRecord) (err error) {
-	ctx, cancel := context.WithTimeout(ctx, store.StepTimeout)
+	ctx, cancel := context.WithTimeout(ctx, p.store.Timeouts.Step)
 	defer cancel()
 	p.renewed = time.Now()
 	defer p.store.Time("grant", p.renewed)
@@ -202,7 +202,7 @@ func (p *pendingRegistration) grant(ctx context.Context, old *store.LeaseRecord)
 func (p *pendingRegistration) keepAlive(ctx context.Context) (stop func() error) {
 	interval := time.Duration(p.lease.TTL) * time.Second / 5
 	renew := func(ctx context.Context) error {
-		ctx, cancel := context.WithTimeout(ctx, store.StepTimeout)
+		ctx, cancel := context.WithTimeout(ctx, p.store.Timeouts.Step)
 		defer cancel()
 		sent := time.Now()
 		_, err := p.store.Leases.Renew(ctx, p.lease.ID)

@@ -23,9 +23,6 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
-// loadTimeout is how long Open waits for an external etcd.
-const loadTimeout = 2 * time.Second
-
 // Errors of Open that other Options would cure. Failed may deliver ErrForeignData too.
 var (
 	ErrDataDirInUse = etcd.ErrDirInUse
@@ -69,15 +66,11 @@ func Open(ctx context.Context, opts Options) (*Registry, error) {
 
 func open(ctx context.Context, conn *etcd.Conn, opts Options) (*Registry, error) {
 	r := start(conn, opts)
-	var timeout <-chan time.Time
-	if !conn.Embedded {
-		timeout = time.After(loadTimeout)
-	}
 	var err error
 	select {
 	case <-r.Loaded():
 		return r, nil
-	case <-timeout:
+	case <-time.After(conn.Timeouts.FirstLoad):
 		return r, nil
 	case err = <-r.failed:
 	case <-ctx.Done():
@@ -104,8 +97,7 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 	}})
 	follower := &follow.Follower{Store: r.store, View: r.view, Log: opts.Log}
 	presence = newPresence(r.store, r.view, self)
-	r.barrier = follow.NewBarrier(follower.CatchUp)
-	r.barrier.Patience = r.store.Patience()
+	r.barrier = follow.NewBarrier(follower.CatchUp, conn.Timeouts)
 	r.reader = &reader{view: r.view, barrier: r.barrier, soleWriter: conn.Embedded}
 	r.resolver = &resolver{
 		life: life, reader: r.reader, store: r.store, memory: r.memory,

@@ -13,8 +13,6 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
-const renewTimeout = 2 * time.Second
-
 // Renew restarts a lease's TTL. CodeLeaseNotFound means "register again". It
 // queues behind no other request, and writes no etcd revision.
 func (r *Registry) Renew(ctx context.Context, namespace, secret string) (engine.Renewed, error) {
@@ -23,7 +21,7 @@ func (r *Registry) Renew(ctx context.Context, namespace, secret string) (engine.
 		return engine.Renewed{}, err
 	}
 	if held != nil {
-		ctx, cancel := context.WithTimeout(ctx, max(renewTimeout, r.store.Patience()))
+		ctx, cancel := context.WithTimeout(ctx, r.store.Timeouts.Renew)
 		defer cancel()
 		sent := time.Now()
 		ttl, err := r.store.Leases.Renew(ctx, held.ID)

@@ -27,7 +27,7 @@ func (g *spaceGauge) run(ctx context.Context) {
 }
 
 func (g *spaceGauge) measure(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, store.StepTimeout)
+	ctx, cancel := context.WithTimeout(ctx, g.store.Timeouts.Step)
 	defer cancel()
 	var room admission.Room
 	if status, err := g.store.Status(ctx); err == nil {

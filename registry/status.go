@@ -7,7 +7,6 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/version"
-	"github.com/kvregistry/kvregistry/registry/internal/follow"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
@@ -18,8 +17,8 @@ func (r *Registry) Status(ctx context.Context, c Consistency) engine.Status {
 	if c == Cached {
 		return r.ownStatus()
 	}
-	// It has no patience, as it is asked most when etcd is in trouble.
-	asking, cancel := context.WithTimeout(ctx, 2*follow.RoundTimeout)
+	// Skip the Stale timeout: status is asked most when etcd is in trouble.
+	asking, cancel := context.WithTimeout(ctx, 2*r.store.Timeouts.Round)
 	defer cancel()
 	err := r.barrier.Sync(asking)
 	s := r.ownStatus()

@@ -100,7 +100,7 @@ func (r *resolver) workersOf(ctx context.Context, s selection, f fetch, freshnes
 	if f.cached != nil {
 		return f.cached, nil
 	}
-	if freshness.Stale > 0 && r.store.Patience() == 0 {
+	if freshness.Stale > 0 && r.store.Timeouts.Stale == 0 {
 		// A refusal that needs no data is still the better answer.
 		if _, _, err := s.list(); err != nil {
 			return nil, err
@@ -111,14 +111,14 @@ func (r *resolver) workersOf(ctx context.Context, s selection, f fetch, freshnes
 	if read == nil {
 		read = r.startRead(s)
 	}
-	var outOfPatience <-chan time.Time
+	var staleTimeout <-chan time.Time
 	for {
 		select {
 		case <-read.Done:
 			return read.Workers, read.Err
 		case <-etcdLost:
-			etcdLost, outOfPatience = nil, time.After(r.store.Patience())
-		case <-outOfPatience:
+			etcdLost, staleTimeout = nil, time.After(r.store.Timeouts.Stale)
+		case <-staleTimeout:
 			return nil, errors.New("etcd is unreachable")
 		case <-ctx.Done():
 			return nil, ctx.Err()
@@ -191,7 +191,7 @@ func (r *resolver) readWorkers(s selection, workers []*store.WorkerMeta, take fu
 }
 
 func (r *resolver) readInTurn(namespace string, workers []*store.WorkerMeta, take func(i int, encoded []byte)) error {
-	waiting, cancel := context.WithTimeout(r.life, store.StepTimeout)
+	waiting, cancel := context.WithTimeout(r.life, r.store.Timeouts.Step)
 	defer cancel()
 	leave, err := r.reads.Enter(waiting, namespace, 1)
 	if err != nil {

@@ -27,8 +27,7 @@ type Conn struct {
 	Watch       pb.WatchClient
 	Cluster     pb.ClusterClient
 	Maintenance pb.MaintenanceClient
-	// Embedded means that this process is the only writer.
-	Embedded bool
+	Profile
 	// Close releases the store.
 	Close func()
 
@@ -114,6 +113,7 @@ func Dial(ctx context.Context, opts DialOptions) (*Conn, error) {
 		Watch:       pb.NewWatchClient(conn),
 		Cluster:     clientv3.RetryClusterClient(c),
 		Maintenance: clientv3.RetryMaintenanceClient(c, conn),
+		Profile:     ExternalProfile(),
 		Close:       func() { _ = c.Close() },
 	}, nil
 }

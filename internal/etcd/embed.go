@@ -80,7 +80,7 @@ func Embed(ctx context.Context, opts EmbedOptions) (*Conn, error) {
 		Watch:       adapter.WatchServerToWatchClient(v3rpc.NewWatchServer(s)),
 		Cluster:     adapter.ClusterServerToClusterClient(v3rpc.NewClusterServer(s)),
 		Maintenance: adapter.MaintenanceServerToMaintenanceClient(v3rpc.NewMaintenanceServer(s, nil)),
-		Embedded:    true,
+		Profile:     embeddedProfile(),
 		Close: func() {
 			stop()
 			running.Wait()

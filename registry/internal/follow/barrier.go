@@ -4,11 +4,11 @@ import (
 	"context"
 	"sync"
 	"time"
+
+	"github.com/kvregistry/kvregistry/internal/etcd"
 )
 
 const (
-	// RoundTimeout leaves time to answer from memory within a second.
-	RoundTimeout = 850 * time.Millisecond
 	// A read costs as much as ten lookups. So after a round of at least
 	// busyRound callers, the next waits up to gatherTime for as many more.
 	busyRound  = 4
@@ -18,12 +18,10 @@ const (
 // Barrier makes the view current with one linearizable read, shared by all
 // the callers that arrived before it was sent.
 type Barrier struct {
-	// Patience is for how long Sync tries further rounds. Set it before Run.
-	Patience time.Duration
-
-	catchUp func(context.Context) error
-	kick    chan struct{}
-	stopped chan struct{}
+	timeouts etcd.Timeouts
+	catchUp  func(context.Context) error
+	kick     chan struct{}
+	stopped  chan struct{}
 
 	mu   sync.Mutex
 	next *round
@@ -33,7 +31,7 @@ type Barrier struct {
 type round struct {
 	done chan struct{}
 	err  error
-	// late is closed RoundTimeout after the first caller came, which may be
+	// late is closed a Round timeout after the first caller came, which may be
 	// long before the read is sent.
 	late  chan struct{}
 	timer *time.Timer
@@ -43,18 +41,18 @@ type round struct {
 }
 
 // NewBarrier returns a barrier that calls catchUp once a round, while it runs.
-func NewBarrier(catchUp func(context.Context) error) *Barrier {
-	return &Barrier{catchUp: catchUp, kick: make(chan struct{}, 1), stopped: make(chan struct{})}
+func NewBarrier(catchUp func(context.Context) error, timeouts etcd.Timeouts) *Barrier {
+	return &Barrier{timeouts: timeouts, catchUp: catchUp, kick: make(chan struct{}, 1), stopped: make(chan struct{})}
 }
 
 // Sync returns once the view has every write acknowledged before the call, or
-// with an error once etcd has had RoundTimeout to answer, and Patience is over.
+// with an error once a round has failed and the Stale timeout is over.
 func (b *Barrier) Sync(ctx context.Context) error {
 	for began := time.Now(); ; {
 		round := b.join()
 		select {
 		case <-round.done:
-			if round.err == nil || time.Since(began) >= b.Patience {
+			if round.err == nil || time.Since(began) >= b.timeouts.Stale {
 				return round.err
 			}
 		case <-ctx.Done():
@@ -66,7 +64,7 @@ func (b *Barrier) Sync(ctx context.Context) error {
 }
 
 // SyncPromptly is Sync for a read, which is better stale than slow. It reports
-// whether the view became current within RoundTimeout.
+// whether the view became current within the Round timeout.
 func (b *Barrier) SyncPromptly() bool {
 	round := b.join()
 	select {
@@ -107,7 +105,7 @@ func (b *Barrier) join() *round {
 	defer b.mu.Unlock()
 	if b.next == nil {
 		late := make(chan struct{})
-		b.next = &round{done: make(chan struct{}), late: late, timer: time.AfterFunc(RoundTimeout, func() { close(late) })}
+		b.next = &round{done: make(chan struct{}), late: late, timer: time.AfterFunc(b.timeouts.Round, func() { close(late) })}
 		b.kick <- struct{}{}
 	}
 	b.next.size++

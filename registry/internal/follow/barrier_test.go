@@ -9,8 +9,11 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/kvregistry/kvregistry/internal/etcd"
 	"github.com/kvregistry/kvregistry/registry/internal/follow"
 )
+
+var timeouts = etcd.ExternalProfile().Timeouts
 
 func TestCallersShareAReadButNeverOneSentBeforeTheyCame(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
@@ -22,7 +25,7 @@ func TestCallersShareAReadButNeverOneSentBeforeTheyCame(t *testing.T) {
 				return errors.New("the first read")
 			}
 			return nil
-		})
+		}, timeouts)
 		go b.Run(t.Context())
 		var callers sync.WaitGroup
 		callers.Go(func() { _ = b.Sync(t.Context()) })
@@ -43,12 +46,12 @@ func TestCallersShareAReadButNeverOneSentBeforeTheyCame(t *testing.T) {
 
 func TestAReadGivesUpInTimeEvenBehindAStuckRound(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b := follow.NewBarrier(func(ctx context.Context) error { <-ctx.Done(); return ctx.Err() })
+		b := follow.NewBarrier(func(ctx context.Context) error { <-ctx.Done(); return ctx.Err() }, timeouts)
 		ctx, stop := context.WithCancel(t.Context())
 		go b.Run(ctx)
 		for range 2 {
 			began := time.Now()
-			if b.SyncPromptly() || time.Since(began) != follow.RoundTimeout {
+			if b.SyncPromptly() || time.Since(began) != timeouts.Round {
 				t.Errorf("it returned after %v", time.Since(began))
 			}
 		}

@@ -23,9 +23,8 @@ import (
 )
 
 const (
-	listPage    = 2000
-	listTimeout = 15 * time.Second
-	retryDelay  = 50 * time.Millisecond
+	listPage   = 2000
+	retryDelay = 50 * time.Millisecond
 )
 
 var errRewound = errors.New("etcd was restored to an earlier revision")
@@ -77,9 +76,9 @@ func (f *Follower) list(state *view.EtcdState) error {
 	from := f.Store.Keys.Watched()
 	end := clientv3.GetPrefixRangeEnd(from)
 	for more := true; more; {
-		ctx, cancel := context.WithTimeout(state.Following, listTimeout)
+		ctx, cancel := context.WithTimeout(state.Following, f.Store.Timeouts.ListPage)
 		read := clientv3.OpGet(from, clientv3.WithRange(end), clientv3.WithLimit(listPage), clientv3.WithRev(state.Revision))
-		resp, err := f.Store.Do(ctx, "list", store.SlowHedge, read)
+		resp, err := f.Store.Do(ctx, "list", f.Store.Timeouts.SlowHedge, read)
 		cancel()
 		if err != nil {
 			return fmt.Errorf("listing: %w", err)
@@ -142,10 +141,10 @@ func (f *Follower) watch(listed view.Position) error {
 }
 
 // CatchUp returns once the view has every write acknowledged before the call,
-// or with an error after RoundTimeout. It tells the view which it was.
+// or with an error after the Round timeout. It reports the outcome to the view.
 func (f *Follower) CatchUp(ctx context.Context) error {
 	began := time.Now()
-	roundCtx, cancel := context.WithTimeout(ctx, RoundTimeout)
+	roundCtx, cancel := context.WithTimeout(ctx, f.Store.Timeouts.Round)
 	defer cancel()
 	err := f.reachHead(roundCtx)
 	if ctx.Err() == nil {
@@ -165,7 +164,7 @@ func (f *Follower) reachHead(ctx context.Context) error {
 		if err != nil {
 			return context.Cause(at.Following)
 		}
-		resp, err := f.Store.Do(ctx, "barrier", store.QuickHedge, clientv3.OpGet(f.Store.Keys.Head()))
+		resp, err := f.Store.Do(ctx, "barrier", f.Store.Timeouts.QuickHedge, clientv3.OpGet(f.Store.Keys.Head()))
 		if err != nil {
 			if !retry.Sleep(ctx, retryDelay) {
 				return err

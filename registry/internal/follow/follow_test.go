@@ -49,7 +49,7 @@ func start(t *testing.T, silent bool) *follow.Follower {
 	}
 	s := store.New(conn, "/k")
 	f := &follow.Follower{Store: s, View: view.New(view.Options{Keys: s.Keys, OnChange: func(*view.Change) {}})}
-	barrier := follow.NewBarrier(f.CatchUp)
+	barrier := follow.NewBarrier(f.CatchUp, etcd.ExternalProfile().Timeouts)
 	var running sync.WaitGroup
 	running.Go(func() { _ = f.Run(t.Context()) })
 	running.Go(func() { barrier.Run(t.Context()) })

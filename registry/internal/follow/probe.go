@@ -8,7 +8,6 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/kvregistry/kvregistry/internal/retry"
-	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
@@ -60,10 +59,10 @@ func (p Prober) Run(ctx context.Context) {
 // behind reports whether the view lacks a commit or a lapse. A lapse does not
 // write the head, but it lowers the number of keys.
 func (p Prober) behind(ctx context.Context) (bool, error) {
-	ctx, cancel := context.WithTimeout(ctx, RoundTimeout)
-	defer cancel()
 	s := p.Follower.Store
-	resp, err := s.Do(ctx, "list", store.QuickHedge, clientv3.OpTxn(nil, []clientv3.Op{
+	ctx, cancel := context.WithTimeout(ctx, s.Timeouts.Round)
+	defer cancel()
+	resp, err := s.Do(ctx, "list", s.Timeouts.QuickHedge, clientv3.OpTxn(nil, []clientv3.Op{
 		clientv3.OpGet(s.Keys.Head()),
 		clientv3.OpGet(s.Keys.Watched(), clientv3.WithPrefix(), clientv3.WithCountOnly()),
 	}, nil))

@@ -56,8 +56,8 @@ func (s *Store) Stage(ctx context.Context, l *LeaseRecord, workers [][]byte) (*W
 			n++
 		}
 		// A step that was given up could land after Unstage.
-		stepCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), StepTimeout)
-		_, err := s.Do(stepCtx, "stage", SlowHedge, clientv3.OpTxn(nil, ops[:n], nil))
+		stepCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), s.Timeouts.Step)
+		_, err := s.Do(stepCtx, "stage", s.Timeouts.SlowHedge, clientv3.OpTxn(nil, ops[:n], nil))
 		cancel()
 		if err := cmp.Or(err, ctx.Err()); err != nil {
 			return &WorkerData{staged: true}, err
@@ -70,11 +70,11 @@ func (s *Store) Stage(ctx context.Context, l *LeaseRecord, workers [][]byte) (*W
 // Unstage deletes l's batch, unless a commit points to it. A commit that is still
 // on its way then fails, as it requires the batch's first chunk.
 func (s *Store) Unstage(ctx context.Context, l *LeaseRecord) error {
-	ctx, cancel := context.WithTimeout(ctx, StepTimeout)
+	ctx, cancel := context.WithTimeout(ctx, s.Timeouts.Step)
 	defer cancel()
 	key := s.Keys.lease(l.ID)
 	for {
-		resp, err := s.Do(ctx, "read", QuickHedge, clientv3.OpGet(key))
+		resp, err := s.Do(ctx, "read", s.Timeouts.QuickHedge, clientv3.OpGet(key))
 		if err != nil {
 			return err
 		}
@@ -87,7 +87,7 @@ func (s *Store) Unstage(ctx context.Context, l *LeaseRecord) error {
 		}
 		unchanged := []clientv3.Cmp{clientv3.Compare(clientv3.ModRevision(key), "=", stored.Revision)}
 		drop := []clientv3.Op{clientv3.OpDelete(s.Keys.batch(l), clientv3.WithPrefix())}
-		resp, err = s.Do(ctx, "stage", SlowHedge, clientv3.OpTxn(unchanged, drop, nil))
+		resp, err = s.Do(ctx, "stage", s.Timeouts.SlowHedge, clientv3.OpTxn(unchanged, drop, nil))
 		if err != nil || resp.Txn().Succeeded {
 			return err
 		}
@@ -130,15 +130,15 @@ func (s *Store) ReadWorkers(ctx context.Context, workers []*WorkerMeta, take fun
 
 func (s *Store) readBatch(ctx context.Context, workers []*WorkerMeta, opts ...clientv3.OpOption) ([][]byte, error) {
 	ops := make([]clientv3.Op, len(workers))
-	delay := QuickHedge
+	delay := s.Timeouts.QuickHedge
 	for i, w := range workers {
 		these := opts
 		if w.Size > chunkBytes {
-			these, delay = append(slices.Clip(opts), clientv3.WithRange(s.Keys.chunk(w.Lease, w.Index+1, 0))), SlowHedge
+			these, delay = append(slices.Clip(opts), clientv3.WithRange(s.Keys.chunk(w.Lease, w.Index+1, 0))), s.Timeouts.SlowHedge
 		}
 		ops[i] = clientv3.OpGet(s.Keys.chunk(w.Lease, w.Index, 0), these...)
 	}
-	ctx, cancel := context.WithTimeout(ctx, StepTimeout)
+	ctx, cancel := context.WithTimeout(ctx, s.Timeouts.Step)
 	defer cancel()
 	resp, err := s.Do(ctx, "read", delay, clientv3.OpTxn(nil, ops, nil))
 	if err != nil {

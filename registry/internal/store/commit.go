@@ -57,7 +57,7 @@ func (s *Store) Commit(ctx context.Context, head string, at Ref, fence int64, c 
 		guards = append(guards, clientv3.Compare(clientv3.CreateRevision(firstChunk), ">", 0))
 		otherwise = []clientv3.Op{clientv3.OpGet(firstChunk, clientv3.WithCountOnly())}
 	}
-	resp, err := s.Do(ctx, "commit", SlowHedge, clientv3.OpTxn(guards, ops, otherwise))
+	resp, err := s.Do(ctx, "commit", s.Timeouts.SlowHedge, clientv3.OpTxn(guards, ops, otherwise))
 	switch txn := resp.Txn(); {
 	case err != nil:
 		return 0, err

@@ -38,8 +38,8 @@ func (s *Store) DropEvents(ctx context.Context, batches []Ref) error {
 		for i, batch := range some {
 			ops[i] = clientv3.OpDelete(s.Keys.events(batch))
 		}
-		stepCtx, cancel := context.WithTimeout(ctx, StepTimeout)
-		_, err := s.Do(stepCtx, "commit", SlowHedge, clientv3.OpTxn(nil, ops, nil))
+		stepCtx, cancel := context.WithTimeout(ctx, s.Timeouts.Step)
+		_, err := s.Do(stepCtx, "commit", s.Timeouts.SlowHedge, clientv3.OpTxn(nil, ops, nil))
 		cancel()
 		if err != nil {
 			return err

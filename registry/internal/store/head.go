@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/google/uuid"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -52,11 +51,11 @@ func (k Keys) CheckHead(value []byte) error {
 
 // ClaimPrefix checks the stored format, or writes the head to an empty etcd.
 func (s *Store) ClaimPrefix(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, s.Timeouts.Probe)
 	defer cancel()
 	key := s.Keys.Head()
 	// Read first: a full etcd refuses any transaction that could write.
-	resp, err := s.Do(ctx, "list", QuickHedge, clientv3.OpGet(key))
+	resp, err := s.Do(ctx, "list", s.Timeouts.QuickHedge, clientv3.OpGet(key))
 	if err != nil {
 		return fmt.Errorf("reaching etcd: %w", err)
 	}
@@ -70,14 +69,14 @@ func (s *Store) ClaimPrefix(ctx context.Context) error {
 // only adds fields and keys, so it rewrites the head alone. That fails every later commit of an
 // older replica, and makes that replica exit.
 func (s *Store) Migrate(ctx context.Context, oldHead string) error {
-	ctx, cancel := context.WithTimeout(ctx, StepTimeout)
+	ctx, cancel := context.WithTimeout(ctx, s.Timeouts.Step)
 	defer cancel()
 	return s.putHead(ctx, clientv3.Compare(clientv3.Value(s.Keys.Head()), "=", oldHead), parseHead(oldHead).Epoch)
 }
 
 func (s *Store) putHead(ctx context.Context, guard clientv3.Cmp, epoch string) error {
 	put := clientv3.OpPut(s.Keys.Head(), pack(head{Format: Format, Epoch: epoch}))
-	if _, err := s.Do(ctx, "commit", SlowHedge, clientv3.OpTxn([]clientv3.Cmp{guard}, []clientv3.Op{put}, nil)); err != nil {
+	if _, err := s.Do(ctx, "commit", s.Timeouts.SlowHedge, clientv3.OpTxn([]clientv3.Cmp{guard}, []clientv3.Op{put}, nil)); err != nil {
 		return fmt.Errorf("writing %s: %w", s.Keys.Head(), err)
 	}
 	return nil

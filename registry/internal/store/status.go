@@ -16,7 +16,7 @@ import (
 
 // Status asks one member of etcd about itself. A quota that it reports wins over StatedQuota.
 func (s *Store) Status(ctx context.Context) (*pb.StatusResponse, error) {
-	return retry.Hedge(ctx, QuickHedge, func(ctx context.Context) (*pb.StatusResponse, error) {
+	return retry.Hedge(ctx, s.Timeouts.QuickHedge, func(ctx context.Context) (*pb.StatusResponse, error) {
 		status, err := s.Maintenance.Status(ctx, &pb.StatusRequest{})
 		if err != nil {
 			return nil, err
@@ -28,7 +28,7 @@ func (s *Store) Status(ctx context.Context) (*pb.StatusResponse, error) {
 
 // Describe fills in what etcd says about itself, as far as it answers.
 func (s *Store) Describe(ctx context.Context, out *engine.EtcdStatus) error {
-	ctx, cancel := context.WithTimeout(ctx, 2*SlowHedge)
+	ctx, cancel := context.WithTimeout(ctx, s.Timeouts.Probe)
 	defer cancel()
 	status, err := s.Status(ctx)
 	if err != nil {
@@ -36,7 +36,7 @@ func (s *Store) Describe(ctx context.Context, out *engine.EtcdStatus) error {
 	}
 	out.Version, out.Revision = status.Version, status.Header.Revision
 	out.SizeBytes, out.InUseBytes, out.QuotaBytes, out.Alarms = status.DbSize, status.DbSizeInUse, status.DbSizeQuota, status.Errors
-	members, err := retry.Hedge(ctx, QuickHedge, func(ctx context.Context) (*pb.MemberListResponse, error) {
+	members, err := retry.Hedge(ctx, s.Timeouts.QuickHedge, func(ctx context.Context) (*pb.MemberListResponse, error) {
 		return s.Cluster.MemberList(ctx, &pb.MemberListRequest{})
 	})
 	if err != nil {
@@ -46,7 +46,7 @@ func (s *Store) Describe(ctx context.Context, out *engine.EtcdStatus) error {
 	// etcd does not say where it was compacted, but it refuses to read below that.
 	oldest := 1 + sort.Search(int(out.Revision), func(i int) bool {
 		read := clientv3.OpGet(s.Keys.Head(), clientv3.WithRev(int64(i+1)), clientv3.WithCountOnly(), clientv3.WithSerializable())
-		_, readErr := s.Do(ctx, "list", QuickHedge, read)
+		_, readErr := s.Do(ctx, "list", s.Timeouts.QuickHedge, read)
 		compacted := errors.Is(readErr, rpctypes.ErrCompacted)
 		if readErr != nil && !compacted && !errors.Is(readErr, rpctypes.ErrFutureRev) {
 			err = readErr

@@ -19,13 +19,6 @@ import (
 )
 
 const (
-	// QuickHedge is how long a small call runs before a second try starts.
-	QuickHedge = 200 * time.Millisecond
-	// SlowHedge is the same for a large one.
-	SlowHedge = time.Second
-	// StepTimeout is how long etcd may take over one step of a write or a lookup.
-	StepTimeout = 5 * time.Second
-
 	// What one transaction may carry, inside etcd's default 128 operations and 1.5 MiB.
 	txnOps   = 120
 	txnBytes = 1400 << 10
@@ -52,15 +45,6 @@ func New(conn *etcd.Conn, prefix string) *Store {
 	}
 }
 
-// Patience is how long a request still waits for an etcd that has not answered in time. An external
-// one gets no more, as another replica may reach it. The embedded one is only slow, and there is no other.
-func (s *Store) Patience() time.Duration {
-	if s.Embedded {
-		return StepTimeout
-	}
-	return 0
-}
-
 // Time records a call that has just ended.
 func (s *Store) Time(operation string, began time.Time) {
 	s.Durations.WithLabelValues(operation).Observe(time.Since(began).Seconds())
@@ -69,9 +53,6 @@ func (s *Store) Time(operation string, began time.Time) {
 // Do runs an operation that is safe to repeat, hedged after the given delay.
 func (s *Store) Do(ctx context.Context, name string, delay time.Duration, op clientv3.Op) (clientv3.OpResponse, error) {
 	defer s.Time(name, time.Now())
-	if s.Embedded {
-		return s.KV.Do(ctx, op)
-	}
 	return retry.Hedge(ctx, delay, func(ctx context.Context) (clientv3.OpResponse, error) { return s.KV.Do(ctx, op) })
 }
 
@@ -80,14 +61,14 @@ const PresenceSettled = "settled"
 
 // PutPresence writes the key by which other replicas see this one.
 func (s *Store) PutPresence(ctx context.Context, id lease.ID, value string) error {
-	_, err := s.Do(ctx, "commit", SlowHedge, clientv3.OpPut(s.Keys.presence(id), value, clientv3.WithLease(clientv3.LeaseID(id))))
+	_, err := s.Do(ctx, "commit", s.Timeouts.SlowHedge, clientv3.OpPut(s.Keys.presence(id), value, clientv3.WithLease(clientv3.LeaseID(id))))
 	return err
 }
 
 // Revoke ends a lease, and deletes its keys.
 func (s *Store) Revoke(ctx context.Context, id lease.ID) error {
 	defer s.Time("revoke", time.Now())
-	ctx, cancel := context.WithTimeout(ctx, StepTimeout)
+	ctx, cancel := context.WithTimeout(ctx, s.Timeouts.Step)
 	defer cancel()
 	return s.Leases.Revoke(ctx, id)
 }
