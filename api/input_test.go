@@ -51,6 +51,7 @@ func TestBadRequestsAreNamedAndChangeNothing(t *testing.T) {
 		{"GET engines?address=node", nil, `address is "node"`},
 		{"GET engines?model=%zz", nil, "malformed"},
 		{"GET engines?consistency=stale", nil, `consistency is "stale"`},
+		{"GET events?since=2026-01-31T03:00:00+01:00", nil, "written as %2B"},
 		{"GET watch?state=ready", nil, `"state" is not a parameter`},
 		{"GET engines/p/workers?wait=61s", nil, `wait is "61s"`},
 		{"GET engines/p/workers?tp=-1", nil, `tp is "-1"`},

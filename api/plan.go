@@ -1,7 +1,6 @@
 package api
 
 import (
-	"cmp"
 	"slices"
 
 	"github.com/kvregistry/kvregistry/api/internal/wire"
@@ -51,7 +50,10 @@ func (s *Server) transfer(c *call) error {
 	if err := s.decodeBody(c, &req, false); err != nil {
 		return err
 	}
-	if err := cmp.Or(engine.CheckName("producer", req.Producer), engine.CheckName("consumer", req.Consumer)); err != nil {
+	if err := engine.CheckName("producer", req.Producer); err != nil {
+		return err
+	}
+	if err := engine.CheckName("consumer", req.Consumer); err != nil {
 		return err
 	}
 	pair, _, err := s.named(c, req.Producer, req.Consumer)

@@ -122,11 +122,10 @@ func (q *query) host() string {
 }
 
 func (q *query) time(name string) time.Time {
-	// An offset's "+" that was not percent-encoded arrives as a space.
-	value := strings.ToUpper(strings.ReplaceAll(q.text(name), " ", "+"))
-	t, err := time.Parse(time.RFC3339, value)
+	value := q.text(name)
+	t, err := time.Parse(time.RFC3339, strings.ToUpper(value)) // RFC 3339 allows a lower-case T and Z.
 	if err != nil && value != "" {
-		q.reject(name, q.text(name), "a time in RFC 3339, such as 2026-01-31T03:00:00Z")
+		q.reject(name, value, `a time in RFC 3339, such as 2026-01-31T03:00:00Z, with any "+" written as %2B`)
 	}
 	return t
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/labstack/echo/v4"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/registry"
 )
 
@@ -89,7 +90,7 @@ type call struct {
 	// tenant is whose share the request uses: its namespace's or, outside the namespaces, its token's.
 	tenant string
 	// memory is claimed until the request ends.
-	memory registry.Claim
+	memory admission.Claim
 }
 
 func (c *call) caller() registry.Caller {

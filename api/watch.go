@@ -1,7 +1,6 @@
 package api
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -24,7 +23,10 @@ func (s *Server) watch(c *call) error {
 	}
 	if c.Request().Method == http.MethodPost {
 		o.Choice = new(engine.Choice)
-		if err := cmp.Or(s.decodeBody(c, o.Choice, false), o.Choice.Normalize()); err != nil {
+		if err := s.decodeBody(c, o.Choice, false); err != nil {
+			return err
+		}
+		if err := o.Choice.Normalize(); err != nil {
 			return err
 		}
 	}

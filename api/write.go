@@ -76,11 +76,14 @@ func (s *Server) renew(c *call) error {
 
 func (s *Server) release(c *call) error {
 	lease, err := engine.ParseUUID("the lease", c.Param("lease"))
+	if err != nil {
+		return err
+	}
 	reason := c.query.choice("reason", engine.ReasonStopped, engine.ReasonCrashed)
 	exit := engine.Exit{Reason: reason, Code: c.query.exitCode(), Signal: c.query.text("signal")}
 	wholeBoot := c.query.choice("scope", "lease", "boot") == "boot"
-	if err := cmp.Or(err, c.query.err); err != nil {
-		return err
+	if c.query.err != nil {
+		return c.query.err
 	}
 	switch {
 	case wholeBoot || reason == engine.ReasonCrashed:
@@ -88,7 +91,7 @@ func (s *Server) release(c *call) error {
 	case exit.Code != nil || exit.Signal != "":
 		err = engine.Errorf(engine.CodeInvalid, "exit_code and signal describe the end of a boot: add scope=boot, or leave them out")
 	default:
-		err = s.registry.Release(c.detachedContext(), c.namespace, lease, false)
+		err = s.registry.Release(c.detachedContext(), c.namespace, lease)
 	}
 	if err != nil {
 		return err
@@ -132,10 +135,13 @@ func (s *Server) evict(c *call) error {
 	if req.BootID == "" && c.query.values.Has("boot_id") {
 		return errEmptyBootID()
 	}
-	if err := cmp.Or(c.query.err, req.Normalize()); err != nil {
+	if c.query.err != nil {
+		return c.query.err
+	}
+	if err := req.Normalize(); err != nil {
 		return err
 	}
-	err := s.registry.EvictWith(c.detachedContext(), c.namespace, c.name, req, c.caller())
+	err := s.registry.Evict(c.detachedContext(), c.namespace, c.name, req, c.caller())
 	s.audit(c, err).Str("engine", c.name).Str("boot_id", req.BootID).Str("reason", req.Reason).Msg("evict")
 	if err != nil {
 		return err

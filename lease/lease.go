@@ -35,13 +35,13 @@ func Derive(namespace, secret string) ID {
 type Leases struct {
 	client  pb.LeaseClient
 	streams *streamPool
-	// renewing has an element for each renewal that is at etcd.
-	renewing chan struct{}
+	// slots is a semaphore for the renewals that are at etcd.
+	slots chan struct{}
 }
 
 // New returns a handle, which must be closed.
 func New(client pb.LeaseClient) *Leases {
-	return &Leases{client: client, streams: newStreamPool(client), renewing: make(chan struct{}, renewalsAtOnce)}
+	return &Leases{client: client, streams: newStreamPool(client), slots: make(chan struct{}, renewalsAtOnce)}
 }
 
 // Close ends the renewal streams. It revokes nothing.

@@ -16,7 +16,7 @@ const (
 	// renewalsAtOnce keeps the queue of an overloaded replica out of etcd. There each renewal would
 	// open a stream and be hedged, which costs most when etcd is slowest, and makes it slower yet.
 	renewalsAtOnce = 256
-	// lateAnswer is how long a renewal at etcd outlives its caller. Under overload its turn comes just
+	// lateAnswer is how long a renewal at etcd outlives its caller. Under overload it gets its slot just
 	// before the caller gives up. If it ended then, none would succeed, and each would cost a new stream.
 	lateAnswer = time.Second
 )
@@ -24,17 +24,17 @@ const (
 // Renew restarts the lease's TTL and returns it, or returns ErrNotFound.
 func (l *Leases) Renew(ctx context.Context, id ID) (int, error) {
 	select {
-	case l.renewing <- struct{}{}:
+	case l.slots <- struct{}{}:
 	case <-ctx.Done():
 		return 0, fmt.Errorf("waiting for earlier renewals: %w", ctx.Err())
 	}
 	var tries atomic.Int32
 	ttl, err := retry.Hedge(ctx, renewHedge, func(ctx context.Context) (int64, error) {
-		if tries.Add(1) > 1 && !l.takeFreeTurn() {
+		if tries.Add(1) > 1 && !l.tryAcquire() {
 			<-ctx.Done()
 			return 0, ctx.Err()
 		}
-		return l.useTurn(ctx, id)
+		return l.send(ctx, id)
 	})
 	if err != nil {
 		return 0, fmt.Errorf("renewing a lease: %w", rpctypes.Error(err))
@@ -45,18 +45,18 @@ func (l *Leases) Renew(ctx context.Context, id ID) (int, error) {
 	return int(ttl), nil
 }
 
-// takeFreeTurn gives a hedge a turn that no other renewal waits for.
-func (l *Leases) takeFreeTurn() bool {
+// tryAcquire gives a hedge a slot that no other renewal waits for.
+func (l *Leases) tryAcquire() bool {
 	select {
-	case l.renewing <- struct{}{}:
+	case l.slots <- struct{}{}:
 		return true
 	default:
 		return false
 	}
 }
 
-// useTurn sends one renewal, which gives the turn back when it ends.
-func (l *Leases) useTurn(ctx context.Context, id ID) (int64, error) {
+// send makes one renewal in an acquired slot, and releases the slot when the renewal ends.
+func (l *Leases) send(ctx context.Context, id ID) (int64, error) {
 	type answer struct {
 		ttl int64
 		err error
@@ -66,7 +66,7 @@ func (l *Leases) useTurn(ctx context.Context, id ID) (int64, error) {
 	go func() {
 		defer giveUp()
 		ttl, err := l.streams.renew(sending, id)
-		<-l.renewing
+		<-l.slots
 		answered <- answer{ttl, err}
 	}()
 	select {

@@ -66,11 +66,8 @@ func (p *streamPool) exchange(ctx context.Context, s stream, id ID) (int64, erro
 		resp, err = s.Recv()
 	}
 	if stop() && err == nil {
-		select {
-		case p.idle <- s:
-			return resp.TTL, nil
-		default:
-		}
+		p.idle <- s // There are never more streams than slots, so this does not block.
+		return resp.TTL, nil
 	}
 	s.cancel()
 	return resp.GetTTL(), err

@@ -2,7 +2,6 @@ package registry
 
 import (
 	"bytes"
-	"cmp"
 	"fmt"
 	"maps"
 	"reflect"
@@ -20,7 +19,10 @@ import (
 
 // check returns why the registration cannot stand, or what its lease holds now.
 func (p *pendingRegistration) check(s *view.EtcdState, e *view.Entry) (old *store.LeaseRecord, err error) {
-	if err := cmp.Or(p.checkBoot(e.Boot), p.checkGeneration(s, e.Boot)); err != nil {
+	if err := p.checkBoot(e.Boot); err != nil {
+		return nil, err
+	}
+	if err := p.checkGeneration(s, e.Boot); err != nil {
 		return nil, err
 	}
 	old, _ = s.Lease(p.lease.ID)

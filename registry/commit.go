@@ -51,12 +51,13 @@ func (c *committer) admit(ctx context.Context, w admission.Write) (done func(), 
 	return c.writes.Enter(ctx, w)
 }
 
-// write admits and commits a small change of a name, in the urgent lane.
+// write is writeUrgently for an engine, with etcd's errors turned into refusals.
 func (c *committer) write(ctx context.Context, at store.Ref, decide decision) (*view.Boot, error) {
 	b, err := c.writeUrgently(ctx, at.Namespace, at, decide)
 	return b, store.Refusal(err)
 }
 
+// writeUrgently admits and commits a small change in the urgent lane.
 func (c *committer) writeUrgently(ctx context.Context, namespace string, at store.Ref, decide decision) (*view.Boot, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.store.Timeouts.Urgent)
 	defer cancel()

@@ -55,7 +55,7 @@ func TestAWriteWhoseReplyIsLostIsNeitherAppliedAgainNorRefused(t *testing.T) {
 		return err
 	}
 	uncordon := func(r *rig) error { return r.Uncordon(r.t.Context(), "default", "node", admin) }
-	evict := func(r *rig) error { return r.Evict(r.t.Context(), "default", "p", "") }
+	evict := func(r *rig) error { return r.Evict(r.t.Context(), "default", "p", engine.EvictRequest{}, admin) }
 	restart := func(r *rig) error { return r.try("p", boot(1, 0)) }
 	nothing := func(*rig) error { return nil }
 	for name, c := range map[string]struct {

@@ -1,7 +1,6 @@
 package registry
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -13,10 +12,13 @@ import (
 
 // Cordon makes every engine on a host draining, now and later, until Uncordon.
 // Repeating it changes only the reason. Its refusals are CodeInvalid, CodeForbidden
-// and those of the limits. It is CodeUnavailable while a replica is too old for cordons.
+// and those of the limits.
 func (r *Registry) Cordon(ctx context.Context, namespace, host string, req engine.CordonRequest, by Caller) (engine.Cordon, error) {
 	var cordon engine.Cordon
-	err := r.setCordon(ctx, namespace, host, by, req.Normalize(), func(s *view.EtcdState, at store.Ref) (*store.Change, error) {
+	if err := req.Normalize(); err != nil {
+		return cordon, err
+	}
+	err := r.setCordon(ctx, namespace, host, by, func(s *view.EtcdState, at store.Ref) (*store.Change, error) {
 		switch old := s.Cordons[namespace][at.Name]; {
 		case old == nil:
 			if err := r.checkRoomForCordon(s, namespace); err != nil {
@@ -45,7 +47,7 @@ func (r *Registry) checkRoomForCordon(s *view.EtcdState, namespace string) error
 
 // Uncordon lifts a host's cordon. Having none is no error.
 func (r *Registry) Uncordon(ctx context.Context, namespace, host string, by Caller) error {
-	return r.setCordon(ctx, namespace, host, by, nil, func(s *view.EtcdState, at store.Ref) (*store.Change, error) {
+	return r.setCordon(ctx, namespace, host, by, func(s *view.EtcdState, at store.Ref) (*store.Change, error) {
 		if s.Cordons[namespace][at.Name] == nil {
 			return nil, nil
 		}
@@ -54,12 +56,18 @@ func (r *Registry) Uncordon(ctx context.Context, namespace, host string, by Call
 	})
 }
 
-func (r *Registry) setCordon(ctx context.Context, namespace, host string, by Caller, invalid error, decide func(*view.EtcdState, store.Ref) (*store.Change, error)) error {
+// cordonDecision is a decision on the cordon of a namespace and a host.
+type cordonDecision func(*view.EtcdState, store.Ref) (*store.Change, error)
+
+func (r *Registry) setCordon(ctx context.Context, namespace, host string, by Caller, decide cordonDecision) error {
 	if !by.Admin {
 		return engine.Errorf(engine.CodeForbidden, "a cordon holds for other callers' engines too: use an admin token")
 	}
+	if err := engine.CheckName("the namespace", namespace); err != nil {
+		return err
+	}
 	host, err := engine.ParseHost("the host", host)
-	if err := cmp.Or(engine.CheckName("the namespace", namespace), err, invalid); err != nil {
+	if err != nil {
 		return err
 	}
 	_, err = r.committer.writeUrgently(ctx, namespace, store.AllCordons, func(s *view.EtcdState, _ *view.Entry) (*store.Change, error) {

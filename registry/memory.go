@@ -5,12 +5,8 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
-// Claim is one request's part of MaxInFlightBytes. It grows by Add, Set and Share,
-// which refuse with CodeRateLimited or CodeTooLarge, and ends with Release.
-type Claim = admission.Claim
-
-// Claim returns an empty claim on a namespace's share of the memory.
-func (r *Registry) Claim(namespace string) Claim { return r.memory.Claim(namespace) }
+// Claim returns an empty claim on a namespace's share of MaxInFlightBytes.
+func (r *Registry) Claim(namespace string) admission.Claim { return r.memory.Claim(namespace) }
 
 // Size returns how many engines and cordons a namespace has, so that memory can be claimed before they are read.
 func (r *Registry) Size(namespace string) (engines, cordons int) {

@@ -90,14 +90,9 @@ func registeredBy(e *view.Entry, token string) bool {
 	return false
 }
 
-// Evict ends a boot for good: the given one, or else the current one. Its
-// refusals are CodeNotFound and CodeSuperseded.
-func (r *Registry) Evict(ctx context.Context, namespace, name, bootID string) error {
-	return r.EvictWith(ctx, namespace, name, engine.EvictRequest{BootID: bootID}, Caller{Admin: true})
-}
-
-// EvictWith is Evict, and records who asked and why. req must have been through its Normalize.
-func (r *Registry) EvictWith(ctx context.Context, namespace, name string, req engine.EvictRequest, by Caller) error {
+// Evict ends a boot for good: the given one, or else the current one. req must have
+// been through its Normalize. Its refusals are CodeNotFound and CodeSuperseded.
+func (r *Registry) Evict(ctx context.Context, namespace, name string, req engine.EvictRequest, by Caller) error {
 	at := store.Ref{Namespace: namespace, Name: name}
 	_, err := r.committer.write(ctx, at, func(_ *view.EtcdState, e *view.Entry) (*store.Change, error) {
 		if err := checkPin(at, e.Boot, req.BootID); err != nil || e.Boot.Summary.EndedForGood() {

@@ -31,7 +31,7 @@ type Caller struct {
 // are CodeSuperseded, CodeDown, CodeSpecConflict, CodeRankConflict, CodeInvalid,
 // and those of the limits and of etcd.
 func (r *Registry) Register(ctx context.Context, namespace, name string, reg *engine.Registration, by Caller) (Engine, int, error) {
-	if err := cmp.Or(engine.CheckName("the namespace", namespace), engine.CheckName("the engine's name", name), checkRegistration(reg)); err != nil {
+	if err := checkRegistration(namespace, name, reg); err != nil {
 		return Engine{}, 0, err
 	}
 	p := newPendingRegistration(r, store.Ref{Namespace: namespace, Name: name}, reg, by)
@@ -52,7 +52,13 @@ func (r *Registry) Register(ctx context.Context, namespace, name string, reg *en
 	}
 }
 
-func checkRegistration(reg *engine.Registration) error {
+func checkRegistration(namespace, name string, reg *engine.Registration) error {
+	if err := engine.CheckName("the namespace", namespace); err != nil {
+		return err
+	}
+	if err := engine.CheckName("the engine's name", name); err != nil {
+		return err
+	}
 	if reg.Parallel.Size() == 0 || reg.TTLSeconds == 0 {
 		return engine.Errorf(engine.CodeInvalid, "the registration has no defaults filled in: call its Normalize first")
 	}
@@ -191,10 +197,14 @@ func (p *pendingRegistration) grant(ctx context.Context, old *store.LeaseRecord)
 	if !errors.Is(err, lease.ErrNotFound) {
 		return err
 	}
-	return cmp.Or(p.view.Await(ctx, func(s *view.EtcdState) bool {
+	gone := func(s *view.EtcdState) bool {
 		now, _ := s.Lease(old.ID)
 		return now != old
-	}), err)
+	}
+	if err := p.view.Await(ctx, gone); err != nil {
+		return err
+	}
+	return lease.ErrNotFound
 }
 
 // keepAlive renews the lease during a slow write, as its owner cannot yet. stop

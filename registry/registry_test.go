@@ -75,7 +75,7 @@ func TestReplacedAndRefusedDataLeavesEtcd(t *testing.T) {
 	if _, bytes, leases := r.footprint(); bytes > 2000 || leases > 2 {
 		t.Errorf("etcd holds %d bytes and %d leases", bytes, leases)
 	}
-	r.check(r.Release(t.Context(), "default", reg.Lease, false))
+	r.check(r.Release(t.Context(), "default", reg.Lease))
 	testkit.Eventually(t, "the name is forgotten", func() bool { keys, _, _ := r.footprint(); return keys == empty })
 }
 
@@ -85,7 +85,7 @@ func TestAStickyDrainOutlivesRetention(t *testing.T) {
 		r.check(r.try(name, boot(1, 0)))
 		_, err := r.Drain(t.Context(), "default", name, engine.DrainRequest{Sticky: name == "held"}, registry.Caller{Admin: true})
 		r.check(err)
-		r.check(r.Evict(t.Context(), "default", name, ""))
+		r.check(r.Evict(t.Context(), "default", name, engine.EvictRequest{}, registry.Caller{Admin: true}))
 	}
 	testkit.Eventually(t, "the other name is forgotten", func() bool {
 		_, _, err := r.Get("default", registry.Fresh, "free")
@@ -122,7 +122,7 @@ func TestTheEmbeddedEtcdRecoversFromAFullQuotaByItself(t *testing.T) {
 	})
 	r.workers("survivor")
 	for _, hog := range hogs {
-		if err := r.Release(t.Context(), "default", hog.Lease, false); engine.CodeOf(err) != engine.CodeStoreFull {
+		if err := r.Release(t.Context(), "default", hog.Lease); engine.CodeOf(err) != engine.CodeStoreFull {
 			r.check(err)
 		}
 	}

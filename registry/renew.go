@@ -67,12 +67,9 @@ func (r *reader) currentLease(ctx context.Context, id lease.ID) (held *store.Lea
 	return held, nil
 }
 
-// Release gives up a lease's workers. A crash ends the boot; a stop ends it
-// when no lease is left. For a lapsed or superseded lease it does nothing.
-func (r *Registry) Release(ctx context.Context, namespace, secret string, crashed bool) error {
-	if crashed {
-		return r.EndBoot(ctx, namespace, secret, engine.Exit{Reason: engine.ReasonCrashed})
-	}
+// Release gives up a lease's workers, and stops the boot if no lease is left.
+// For a lapsed or superseded lease it does nothing.
+func (r *Registry) Release(ctx context.Context, namespace, secret string) error {
 	return r.release(ctx, namespace, secret, nil)
 }
 

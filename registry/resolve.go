@@ -1,7 +1,6 @@
 package registry
 
 import (
-	"cmp"
 	"net"
 	"slices"
 	"strconv"
@@ -67,7 +66,7 @@ func splitAddress(text string) (host string, port int) {
 	}
 	host, digits, err := net.SplitHostPort(text)
 	port, notNumber := strconv.Atoi(digits)
-	if cmp.Or(err, notNumber) != nil {
+	if err != nil || notNumber != nil {
 		return engine.CanonicalHost(text), 0
 	}
 	return engine.CanonicalHost(host), port

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
@@ -23,7 +24,7 @@ type Watcher struct {
 	mu sync.Mutex
 	// choice is nil for a watcher of all that fits the filter.
 	choice *choice
-	memory Claim
+	memory admission.Claim
 	// seq is the last change that the latest snapshot includes.
 	seq uint64
 	// settled is what the stream has last said.

@@ -1,8 +1,8 @@
 package etcd
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"sync/atomic"
 	"time"
@@ -47,7 +47,7 @@ func (u *upkeep) run(ctx context.Context) {
 		var err error
 		switch {
 		case time.Now().After(due):
-			err = cmp.Or(u.compact(ctx, previous), u.reclaim(ctx))
+			err = errors.Join(u.compact(ctx, previous), u.reclaim(ctx))
 			previous, due = u.server.KV().Rev(), time.Now().Add(u.period)
 		case u.pressed():
 			err = u.compact(ctx, u.followed.Load())

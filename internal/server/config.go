@@ -12,6 +12,7 @@ import (
 	"go.etcd.io/etcd/client/pkg/v3/transport"
 
 	"github.com/kvregistry/kvregistry/api"
+	"github.com/kvregistry/kvregistry/internal/textfile"
 	"github.com/kvregistry/kvregistry/registry"
 )
 
@@ -92,7 +93,7 @@ func (c *Config) etcd() (e registry.Etcd, err error) {
 		if err != nil {
 			return e, fmt.Errorf("--etcd-password-file: %w", err)
 		}
-		e.Password = strings.TrimRight(string(password), "\r\n")
+		e.Password = strings.TrimRight(string(textfile.ToUTF8(password)), "\r\n")
 	}
 	if secure {
 		// This reads the certificate again for each connection.

@@ -1,7 +1,6 @@
 package store
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -59,7 +58,10 @@ func (s *Store) Stage(ctx context.Context, l *LeaseRecord, workers [][]byte) (*W
 		stepCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), s.Timeouts.Step)
 		_, err := s.Do(stepCtx, "stage", s.Timeouts.SlowHedge, clientv3.OpTxn(nil, ops[:n], nil))
 		cancel()
-		if err := cmp.Or(err, ctx.Err()); err != nil {
+		if err == nil {
+			err = ctx.Err()
+		}
+		if err != nil {
 			return &WorkerData{staged: true}, err
 		}
 		ops = ops[n:]
