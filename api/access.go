@@ -40,9 +40,9 @@ func (s *Server) checkToken(c *call, role Role, operation string) error {
 
 func (c *call) covers(namespace string) bool { return c.grant == nil || c.grant.covers(namespace) }
 
-// chosenNamespaces accepts the namespace in the query or, without one, all that the token covers.
+// selectedNamespaces accepts the namespace in the query or, without one, all that the token covers.
 // Its error is also that of the parameters that were read before.
-func (c *call) chosenNamespaces() (include func(namespace string) bool, err error) {
+func (c *call) selectedNamespaces() (include func(namespace string) bool, err error) {
 	only := c.query.name("namespace", c.query.values.Has("namespace"))
 	if c.query.err != nil {
 		return nil, c.query.err

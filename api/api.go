@@ -65,7 +65,7 @@ type Server struct {
 	connections *admission.Connections
 	// builds keeps one namespace's large requests and replies from taking every core.
 	builds *admission.Queue
-	// refusals is sampled, so that a stranger cannot fill the disk.
+	// refusals is sampled, so that an unauthenticated client cannot fill the disk.
 	refusals zerolog.Logger
 
 	streams    context.Context

@@ -245,9 +245,9 @@ func (c caller) watch(query string) *watched {
 	return c.stream(http.MethodGet, query, nil)
 }
 
-func (c caller) follow(query string, choice engine.Choice) *watched {
+func (c caller) follow(query string, subscription engine.Subscription) *watched {
 	c.t.Helper()
-	return c.stream(http.MethodPost, query, choice)
+	return c.stream(http.MethodPost, query, subscription)
 }
 
 func (c caller) stream(method, query string, body any) *watched {

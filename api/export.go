@@ -13,7 +13,7 @@ import (
 // export encodes a few engines at a time, as the whole can be far larger than any other reply.
 func (s *Server) export(c *call) error {
 	consistency := c.query.consistency()
-	include, err := c.chosenNamespaces()
+	include, err := c.selectedNamespaces()
 	if err != nil {
 		return err
 	}

@@ -22,7 +22,7 @@ func (s *Server) lookup(c *call) error {
 func (s *Server) handshake(c *call) error {
 	q := &c.query
 	self, peer := plan.Consumer, plan.Producer
-	if q.choice("for", string(self), string(peer)) == string(peer) {
+	if q.enum("for", string(self), string(peer)) == string(peer) {
 		self, peer = peer, self
 	}
 	h := registry.Handshake{Side: self, Asker: q.name(string(self), true), PeerEngineID: q.text("peer_engine_id")}

@@ -181,7 +181,7 @@ func (w *witness) life() {
 	w.want(409, "lookup", "p?version=other", nil)
 	w.wantNotModified("lookup", "p")
 	id := uuid.NewString()
-	choice, _ := json.Marshal(engine.Choice{ID: id, Engines: []string{"d"}, Others: 1, Near: "d"})
+	choice, _ := json.Marshal(engine.Subscription{ID: id, Engines: []string{"d"}, MaxPeers: 1, Self: "d"})
 	chosen := w.send("follow", "?lean=true", choice)
 	defer chosen.Body.Close()
 	testkit.Check(w.t, cmp.Or(w.checkRequest("follow", choice), w.checkReply("follow", chosen.StatusCode, chosen.Header, nil)))

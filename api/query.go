@@ -56,8 +56,8 @@ func (q *query) reject(name, value, want string) {
 
 func (q *query) text(name string) string { return q.values.Get(name) }
 
-// choice returns one of the options, in any letter case; the first is the default.
-func (q *query) choice(name string, options ...string) string {
+// enum returns one of the options, in any letter case; the first is the default.
+func (q *query) enum(name string, options ...string) string {
 	value := strings.ToLower(q.text(name))
 	if value == "" {
 		return options[0]
@@ -68,7 +68,7 @@ func (q *query) choice(name string, options ...string) string {
 	return value
 }
 
-func (q *query) flag(name string) bool { return q.choice(name, "false", "true") == "true" }
+func (q *query) flag(name string) bool { return q.enum(name, "false", "true") == "true" }
 
 func (q *query) name(param string, required bool) string {
 	value := q.text(param)
@@ -151,7 +151,7 @@ func (q *query) eventKinds() (kinds []engine.FleetEventKind) {
 }
 
 func (q *query) consistency() registry.Consistency {
-	return q.choice("consistency", "fresh", "cached") == "cached"
+	return q.enum("consistency", "fresh", "cached") == "cached"
 }
 
 func (q *query) lookupOptions() registry.LookupOptions {

@@ -57,7 +57,7 @@ func (s *Server) ranks(c *call) error {
 	if err != nil {
 		return err
 	}
-	// It waits for etcd and not for a core, so it takes no turn among the large replies.
+	// It waits for etcd and not for a core, so it takes no build slot.
 	if err := c.memory.AddEstimate(int64(engines[0].Summary().Parallel.Size()*itemBytes + bytesToDescribe(engines))); err != nil {
 		return err
 	}

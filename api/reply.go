@@ -34,7 +34,7 @@ func encode(v any) ([]byte, error) {
 
 // build claims an upper bound of the memory that a reply takes, and then builds and sends it.
 func (s *Server) build(c *call, bytes int, reply func() any) error {
-	body, err := s.encodeInTurn(c, bytes, reply)
+	body, err := s.encodeInSlot(c, bytes, reply)
 	if err != nil {
 		return err
 	}
@@ -45,10 +45,9 @@ func (s *Server) build(c *call, bytes int, reply func() any) error {
 	return nil
 }
 
-// encodeInTurn claims nothing while a large reply waits for its turn. The turn then stays taken for as long
-// again, since the collector works off a build's garbage on the cores that other namespaces need.
-func (s *Server) encodeInTurn(c *call, bytes int, reply func() any) ([]byte, error) {
-	done, err := s.takeTurn(c, bytes)
+// encodeInSlot claims memory only once it has a build slot. It holds the slot for twice the build time, to pay for GC.
+func (s *Server) encodeInSlot(c *call, bytes int, reply func() any) ([]byte, error) {
+	done, err := s.acquireBuildSlot(c, bytes)
 	if err != nil {
 		return nil, err
 	}
@@ -61,8 +60,8 @@ func (s *Server) encodeInTurn(c *call, bytes int, reply func() any) ([]byte, err
 	return encode(reply())
 }
 
-// takeTurn waits for one of the namespace's cores, if the JSON to be worked on is large. Its holder must wait for nothing.
-func (s *Server) takeTurn(c *call, bytes int) (done func(), err error) {
+// acquireBuildSlot waits for one of the namespace's cores, if the JSON is large. The holder must not block.
+func (s *Server) acquireBuildSlot(c *call, bytes int) (done func(), err error) {
 	if bytes <= largeReply {
 		return func() {}, nil
 	}

@@ -22,15 +22,15 @@ func (s *Server) watch(c *call) error {
 		return c.query.err
 	}
 	if c.Request().Method == http.MethodPost {
-		o.Choice = new(engine.Choice)
-		if err := s.decodeBody(c, o.Choice, false); err != nil {
+		o.Subscription = new(engine.Subscription)
+		if err := s.decodeBody(c, o.Subscription, false); err != nil {
 			return err
 		}
-		if err := o.Choice.Normalize(); err != nil {
+		if err := o.Subscription.Normalize(); err != nil {
 			return err
 		}
 	}
-	if err := s.claimSelection(c, o.Choice == nil || o.Choice.Others > 0); err != nil {
+	if err := s.claimSelection(c, o.Subscription == nil || o.Subscription.MaxPeers > 0); err != nil {
 		return err
 	}
 	ctx, done := s.streamContext(c)

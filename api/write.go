@@ -24,7 +24,7 @@ func (s *Server) register(c *call) error {
 	if err != nil {
 		return err
 	}
-	done, err := s.takeTurn(c, len(body))
+	done, err := s.acquireBuildSlot(c, len(body))
 	if err != nil {
 		return err
 	}
@@ -79,9 +79,9 @@ func (s *Server) release(c *call) error {
 	if err != nil {
 		return err
 	}
-	reason := c.query.choice("reason", engine.ReasonStopped, engine.ReasonCrashed)
+	reason := c.query.enum("reason", engine.ReasonStopped, engine.ReasonCrashed)
 	exit := engine.Exit{Reason: reason, Code: c.query.exitCode(), Signal: c.query.text("signal")}
-	wholeBoot := c.query.choice("scope", "lease", "boot") == "boot"
+	wholeBoot := c.query.enum("scope", "lease", "boot") == "boot"
 	if c.query.err != nil {
 		return c.query.err
 	}

@@ -80,7 +80,7 @@ func (c *Client) unstartedTable(o TableOptions) *Table {
 	t := &Table{client: c, options: o, fleet: fleet.New(), answered: make(chan struct{})}
 	q := watchQuery{filter: o.Filter, lean: o.Lean}
 	if o.Engines != nil {
-		q.choice = &engine.Choice{Engines: slices.Clone(o.Engines)}
+		q.choice = &engine.Subscription{Engines: slices.Clone(o.Engines)}
 	}
 	t.nextWatch, t.onConnected = func(func()) watchQuery { return q }, func() {}
 	t.ctx, t.stop = context.WithCancel(context.Background())

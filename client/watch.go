@@ -32,7 +32,7 @@ func (c *Client) Watch(ctx context.Context, f Filter) iter.Seq2[Event, error] {
 // watchQuery says what one connection follows.
 type watchQuery struct {
 	filter Filter
-	choice *engine.Choice
+	choice *engine.Subscription
 	lean   bool
 	// orWhole takes the whole namespace from a server that is too old for the rest.
 	orWhole bool

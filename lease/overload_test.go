@@ -53,7 +53,7 @@ func renewWithin(ctx context.Context, leases *lease.Leases, timeout time.Duratio
 	return err
 }
 
-// Under overload, a renewal's turn comes when its caller is about to give up.
+// Under overload, a renewal gets its slot when its caller is about to give up.
 func TestAnOverloadWastesNoRenewalAndNoStream(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		etcd := &slowEtcd{delay: func(int64) time.Duration { return 400 * time.Millisecond }}

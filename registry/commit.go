@@ -29,15 +29,15 @@ type committer struct {
 	view    *view.View
 	barrier *follow.Barrier
 	writes  *admission.Writes
-	// committing lets one write a name through at a time. The fence alone would be
+	// committing serializes the writes to each name. The fence alone would be
 	// correct, but n processes of one engine would then retry n² times.
-	committing, revoking *admission.Turns[store.Ref]
+	committing, revoking *admission.KeyedSemaphore[store.Ref]
 }
 
 func newCommitter(s *store.Store, v *view.View, b *follow.Barrier, slots int) *committer {
 	return &committer{
 		store: s, view: v, barrier: b, writes: admission.NewWrites(max(slots/s.WriteCost, 1)),
-		committing: admission.NewTurns[store.Ref](1), revoking: admission.NewTurns[store.Ref](1),
+		committing: admission.NewKeyedSemaphore[store.Ref](1), revoking: admission.NewKeyedSemaphore[store.Ref](1),
 	}
 }
 
@@ -87,11 +87,11 @@ func (c *committer) commit(ctx context.Context, at store.Ref, decide decision) (
 func (c *committer) swap(ctx context.Context, at store.Ref, decide decision) error {
 	ctx, cancel := context.WithTimeout(ctx, c.store.Timeouts.Step)
 	defer cancel()
-	leave, err := c.committing.Enter(ctx, at)
+	release, err := c.committing.Acquire(ctx, at)
 	if err != nil {
 		return fmt.Errorf("waiting for earlier writes to this engine: %w", err)
 	}
-	defer leave()
+	defer release()
 	var sent attempts
 	for attempt := 0; ; attempt++ {
 		if done, err := c.try(ctx, at, decide, attempt > 0, &sent); done || err != nil {
@@ -162,13 +162,13 @@ func (c *committer) endedLeases(at store.Ref) (b *view.Boot, ended []lease.ID) {
 
 // revokeEnded revokes the leases of the name's ended boots. Doing so before a
 // write is acknowledged is what stops a lagging replica from renewing them.
-// A wide engine has thousands, so each has its own deadline, and writers take turns.
+// A wide engine has thousands, so each has its own deadline, and writers are serialized.
 func (c *committer) revokeEnded(ctx context.Context, at store.Ref) error {
-	leave, err := c.revoking.Enter(ctx, at)
+	release, err := c.revoking.Acquire(ctx, at)
 	if err != nil {
 		return err
 	}
-	defer leave()
+	defer release()
 	revoking, ctx := errgroup.WithContext(ctx)
 	revoking.SetLimit(revokeAtOnce)
 	_, ended := c.endedLeases(at)

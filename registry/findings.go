@@ -32,9 +32,9 @@ type diagnoses struct {
 }
 
 type diagnosis struct {
-	// turn is held while the findings are worked out.
-	turn chan struct{}
-	last atomic.Pointer[diagnosed]
+	// mutex is held while the findings are computed. It is a channel, so that waiting can time out.
+	mutex chan struct{}
+	last  atomic.Pointer[diagnosed]
 }
 
 type diagnosed struct {
@@ -54,7 +54,7 @@ func (d *diagnoses) of(namespace string) *diagnosis {
 		d.view.Read(func(s *view.EtcdState) {
 			maps.DeleteFunc(d.byNamespace, func(name string, _ *diagnosis) bool { return s.Namespaces[name] == nil })
 		})
-		d.byNamespace[namespace] = &diagnosis{turn: make(chan struct{}, 1)}
+		d.byNamespace[namespace] = &diagnosis{mutex: make(chan struct{}, 1)}
 	}
 	return d.byNamespace[namespace]
 }
@@ -63,8 +63,8 @@ func (d *diagnoses) of(namespace string) *diagnosis {
 func (d *diagnoses) current(ctx context.Context, namespace string) (engine.Findings, error) {
 	asked, own := time.Now(), d.of(namespace)
 	select {
-	case own.turn <- struct{}{}:
-		defer func() { <-own.turn }()
+	case own.mutex <- struct{}{}:
+		defer func() { <-own.mutex }()
 	case <-ctx.Done():
 		return engine.Findings{}, engine.Errorf(engine.CodeUnavailable, "the findings of namespace %s were not worked out in time: try again", namespace)
 	}
@@ -123,7 +123,7 @@ func (r *Registry) Findings(ctx context.Context, namespace string, c Consistency
 		return engine.Findings{}, freshness, err
 	}
 	found, err := r.diagnoses.current(ctx, namespace)
-	if own := diagnose.Replica(r.space.Room(), freshness.Stale); len(own) > 0 {
+	if own := diagnose.Replica(r.space.Usage(), freshness.Stale); len(own) > 0 {
 		found.Findings = append(own, found.Findings...)
 		diagnose.Sort(found.Findings)
 	}
@@ -157,7 +157,7 @@ func (r *Registry) findingsByKind() map[diagnose.Kind]int {
 	for _, kind := range diagnose.Kinds() {
 		counts[kind] = 0
 	}
-	for _, findings := range append(r.diagnoses.recent(names), diagnose.Replica(r.space.Room(), stale)) {
+	for _, findings := range append(r.diagnoses.recent(names), diagnose.Replica(r.space.Usage(), stale)) {
 		for _, f := range findings {
 			counts[diagnose.Kind{Code: f.Code, Severity: f.Severity}]++
 		}

@@ -48,13 +48,13 @@ func (m metrics) Collect(out chan<- prometheus.Metric) {
 		emit(prometheus.GaugeValue, "write_slots", "Write slots in use, by lane.", float64(used), prometheus.Labels{"lane": lane})
 		emit(prometheus.GaugeValue, "queued_writes", "Writes that wait for a slot, by lane.", float64(waiting), prometheus.Labels{"lane": lane})
 	}
-	room := m.registry.space.Room()
-	if room.Quota > 0 {
-		gauge("store_bytes", "Space in use in etcd.", float64(room.InUse))
-		gauge("store_quota_bytes", "Quota of etcd.", float64(room.Quota))
+	usage := m.registry.space.Usage()
+	if usage.Quota > 0 {
+		gauge("store_bytes", "Space in use in etcd.", float64(usage.InUse))
+		gauge("store_quota_bytes", "Quota of etcd.", float64(usage.Quota))
 	}
-	if room.OnDisk {
-		gauge("disk_spare_bytes", "Free disk of the embedded etcd, less what must stay free.", float64(room.Disk))
+	if usage.OnDisk {
+		gauge("disk_spare_bytes", "Free disk of the embedded etcd, less what must stay free.", float64(usage.Disk))
 	}
 	gauge("settled", "0 while live engines may look absent, incomplete or expired.", settled)
 	gauge("stale_seconds", "Time without etcd, or 0.", s.StaleSeconds)

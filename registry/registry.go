@@ -40,7 +40,7 @@ type Registry struct {
 	reader    *reader
 	resolver  *resolver
 	committer *committer
-	giveBack  *giveBack
+	reclaimer *endpointReclaimer
 	watchers  *watchers
 	diagnoses *diagnoses
 	memory    *admission.Memory
@@ -105,15 +105,15 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 		reads: admission.NewQueue(readsAtOnce, readsAtOnce/4),
 	}
 	r.committer = newCommitter(r.store, r.view, r.barrier, opts.MaxWrites)
-	r.giveBack = newGiveBack(r.committer, &r.opts.Log)
+	r.reclaimer = newEndpointReclaimer(r.committer, &r.opts.Log)
 	r.watchers = newWatchers(r.view.Snapshot, opts.MaxWatches, opts.MaxWatchBacklog)
 	r.diagnoses = &diagnoses{view: r.view, byNamespace: map[string]*diagnosis{}}
 	prober := follow.Prober{Follower: follower, Barrier: r.barrier}
 	reaper := &reaper{committer: r.committer, view: r.view, self: self, opts: &r.opts}
-	gauge := &spaceGauge{store: r.store, view: r.view, space: r.space, minFree: opts.MinFreeBytes}
+	monitor := &usageMonitor{store: r.store, view: r.view, space: r.space, minFree: opts.MinFreeBytes}
 
 	var running sync.WaitGroup
-	for _, loop := range []func(context.Context){r.view.Run, r.barrier.Run, prober.Run, presence.run, reaper.run, r.giveBack.run, r.watchers.run, gauge.run} {
+	for _, loop := range []func(context.Context){r.view.Run, r.barrier.Run, prober.Run, presence.run, reaper.run, r.reclaimer.run, r.watchers.run, monitor.run} {
 		running.Go(func() { loop(life) })
 	}
 	running.Go(func() {

@@ -44,7 +44,7 @@ func (r *Registry) renewed(held *store.LeaseRecord, ttl int) engine.Renewed {
 		if _, current := s.Lease(held.ID); current {
 			e := s.Entry(held.Ref())
 			reply.DrainingSince = e.Boot.Summary.DrainingSince()
-			r.giveBack.request(downClaims(s, e))
+			r.reclaimer.request(deadOwners(s, e))
 		}
 	})
 	return reply

@@ -12,36 +12,36 @@ import (
 
 const spaceInterval = 250 * time.Millisecond
 
-// spaceGauge tells admission how full etcd and its disk are.
-type spaceGauge struct {
+// usageMonitor tells admission how full etcd and its disk are.
+type usageMonitor struct {
 	store   *store.Store
 	view    *view.View
 	space   *admission.Space
 	minFree int64
 }
 
-func (g *spaceGauge) run(ctx context.Context) {
+func (m *usageMonitor) run(ctx context.Context) {
 	for more := true; more; more = retry.Sleep(ctx, spaceInterval) {
-		g.measure(ctx)
+		m.measure(ctx)
 	}
 }
 
-func (g *spaceGauge) measure(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, g.store.Timeouts.Step)
+func (m *usageMonitor) measure(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, m.store.Timeouts.Step)
 	defer cancel()
-	var room admission.Room
-	if status, err := g.store.Status(ctx); err == nil {
-		room.Quota, room.InUse = status.DbSizeQuota, status.DbSizeInUse
+	var usage admission.StoreUsage
+	if status, err := m.store.Status(ctx); err == nil {
+		usage.Quota, usage.InUse = status.DbSizeQuota, status.DbSizeInUse
 	}
-	if free, known := g.store.DiskFree(); known {
-		room.Disk, room.OnDisk = free-g.minFree, true
+	if free, known := m.store.DiskFree(); known {
+		usage.Disk, usage.OnDisk = free-m.minFree, true
 	}
-	g.view.Read(func(s *view.EtcdState) {
+	m.view.Read(func(s *view.EtcdState) {
 		for _, n := range s.Namespaces {
-			room.Live += n.Bytes
+			usage.Live += n.Bytes
 		}
 	})
-	if g.space.Measured(room) {
-		_ = g.store.Recount(ctx) // The next refusal asks again.
+	if m.space.Measured(usage) {
+		_ = m.store.Recount(ctx) // The next refusal asks again.
 	}
 }

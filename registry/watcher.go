@@ -22,9 +22,9 @@ type Watcher struct {
 	onCutOff  func()
 
 	mu sync.Mutex
-	// choice is nil for a watcher of all that fits the filter.
-	choice *choice
-	memory admission.Claim
+	// subscription is nil for a watcher of all that fits the filter.
+	subscription *subscription
+	memory       admission.Claim
 	// seq is the last change that the latest snapshot includes.
 	seq uint64
 	// settled is what the stream has last said.
@@ -38,9 +38,9 @@ type Watcher struct {
 type WatchOptions struct {
 	// Filter counts only with its Role, Model, Revision and Labels.
 	Filter Filter
-	// Choice, if set, must have been through its Normalize. The Filter then applies only to its Others.
-	Choice      *engine.Choice
-	Consistency Consistency
+	// Subscription, if set, must have been through its Normalize. The Filter then applies only to its MaxPeers.
+	Subscription *engine.Subscription
+	Consistency  Consistency
 	// CutOff, which must not block, is called if the watcher falls too far behind. It then gets no more events.
 	CutOff func()
 }
@@ -53,8 +53,8 @@ func (r *Registry) Watch(namespace string, o WatchOptions) (*Watcher, Freshness,
 	}
 	w := newWatcher(r.watchers, namespace, o)
 	w.memory = r.memory.Claim(namespace)
-	if o.Choice != nil {
-		err = w.memory.AddEstimate(int64(len(o.Choice.Engines)+o.Choice.Others) * chosenBytes)
+	if o.Subscription != nil {
+		err = w.memory.AddEstimate(int64(len(o.Subscription.Engines)+o.Subscription.MaxPeers) * subscribedBytes)
 	}
 	if err == nil {
 		err = r.watchers.add(w)
@@ -69,13 +69,13 @@ func (r *Registry) Watch(namespace string, o WatchOptions) (*Watcher, Freshness,
 // Subscribe adds engines to the subscription with the given ID. Its watcher gets their present state as
 // events, and then their changes. Subscribe reports whether this replica has the subscription, and it had room.
 func (r *Registry) Subscribe(namespace, id string, names ...string) bool {
-	return r.watchers.follow(namespace, id, names)
+	return r.watchers.subscribe(namespace, id, names)
 }
 
 func newWatcher(ws *watchers, namespace string, o WatchOptions) *Watcher {
 	w := &Watcher{watchers: ws, namespace: namespace, filter: o.Filter, ready: make(chan struct{}, 1), onCutOff: o.CutOff}
-	if o.Choice != nil {
-		w.choice = newChoice(*o.Choice, &w.filter)
+	if o.Subscription != nil {
+		w.subscription = newSubscription(*o.Subscription, &w.filter)
 	}
 	return w
 }
@@ -92,7 +92,7 @@ func (w *Watcher) Take() []*Event {
 	if len(events) > 0 && events[0].Kind == engine.EventSnapshot {
 		snapshot, now := events[0], store.Now()
 		snapshot.Engines = selectByName(snapshot.all, func(b *view.Boot) bool {
-			return (w.choice != nil || w.filter.fitsSpec(&b.Summary.Spec)) && (b.Summary.State != engine.Down || now.Sub(b.DownAt) <= recentlyDown)
+			return (w.subscription != nil || w.filter.fitsSpec(&b.Summary.Spec)) && (b.Summary.State != engine.Down || now.Sub(b.DownAt) <= recentlyDown)
 		})
 	}
 	return events
@@ -116,8 +116,8 @@ func (w *Watcher) restart(s view.Snapshot) {
 	if s.Seq < w.seq {
 		return
 	}
-	if w.choice != nil {
-		s.Boots = w.choice.pick(s.Boots)
+	if w.subscription != nil {
+		s.Boots = w.subscription.pick(s.Boots)
 	}
 	w.seq, w.queue, w.backlog = s.Seq, nil, 0
 	w.push(&Event{Kind: engine.EventSnapshot, Settled: s.Settled, At: time.Now(), all: s.Boots})
@@ -126,17 +126,17 @@ func (w *Watcher) restart(s view.Snapshot) {
 // catchUp names an engine, and queues its state in a snapshot of it. That can be
 // ahead of the fan-out, whose older news of the engine is then left out. It needs the lock.
 func (w *Watcher) catchUp(name string, s view.Snapshot) {
-	if _, followed := w.choice.live[name]; followed {
-		w.choice.named[name] = 0
+	if _, followed := w.subscription.live[name]; followed {
+		w.subscription.named[name] = 0
 		return
 	}
-	w.choice.named[name] = s.Seq
+	w.subscription.named[name] = s.Seq
 	if w.settled && !s.Settled {
 		w.push(newEvent(view.Event{Settled: false}, time.Now()))
 	}
 	for _, b := range s.Boots {
-		if w.choice.Others > 0 {
-			w.choice.follows(&b.Summary)
+		if w.subscription.MaxPeers > 0 {
+			w.subscription.follows(&b.Summary)
 		}
 		w.push(newEvent(view.Event{Boot: b, NewState: true}, time.Now()))
 	}
@@ -152,7 +152,7 @@ func (w *Watcher) deliver(seq uint64, events []*Event) {
 	for _, event := range events {
 		if w.wants(event, seq) {
 			w.push(event)
-		} else if w.choice == nil && event.withdrawal != nil && w.wants(event.withdrawal, seq) {
+		} else if w.subscription == nil && event.withdrawal != nil && w.wants(event.withdrawal, seq) {
 			w.push(event.withdrawal)
 		}
 	}
@@ -162,8 +162,8 @@ func (w *Watcher) wants(event *Event, seq uint64) bool {
 	switch {
 	case event.boot == nil:
 		return true
-	case w.choice != nil:
-		return w.choice.wants(&event.boot.Summary, seq)
+	case w.subscription != nil:
+		return w.subscription.wants(&event.boot.Summary, seq)
 	default:
 		return w.filter.fitsSpec(&event.boot.Summary.Spec)
 	}

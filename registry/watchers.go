@@ -22,46 +22,46 @@ type watchers struct {
 	changes chan *view.Change
 
 	mu          sync.Mutex
-	byNamespace map[string]*audience
+	byNamespace map[string]*namespaceWatchers
 }
 
-// audience is one namespace's watchers.
-type audience struct {
+// namespaceWatchers is one namespace's watchers.
+type namespaceWatchers struct {
 	all watcherSet
-	// broad may want any engine. The others are found by the names that they follow.
-	broad  watcherSet
-	byName map[string]watcherSet
-	byID   map[string]*Watcher
+	// wildcard watchers may want any engine. The rest are indexed in byName.
+	wildcard watcherSet
+	byName   map[string]watcherSet
+	byID     map[string]*Watcher
 }
 
 type watcherSet map[*Watcher]struct{}
 
 func newWatchers(snapshot func(string, []string) view.Snapshot, limit int, backlog int64) *watchers {
-	return &watchers{snapshot: snapshot, limit: limit, backlog: backlog, changes: make(chan *view.Change, changeBuffer), byNamespace: map[string]*audience{}}
+	return &watchers{snapshot: snapshot, limit: limit, backlog: backlog, changes: make(chan *view.Change, changeBuffer), byNamespace: map[string]*namespaceWatchers{}}
 }
 
 // add lists the watcher before it takes its snapshot, so that no change falls between the two.
 func (ws *watchers) add(w *Watcher) error {
 	ws.mu.Lock()
-	a := ws.byNamespace[w.namespace]
-	if a == nil {
-		a = &audience{all: watcherSet{}, broad: watcherSet{}, byName: map[string]watcherSet{}, byID: map[string]*Watcher{}}
-		ws.byNamespace[w.namespace] = a
+	nw := ws.byNamespace[w.namespace]
+	if nw == nil {
+		nw = &namespaceWatchers{all: watcherSet{}, wildcard: watcherSet{}, byName: map[string]watcherSet{}, byID: map[string]*Watcher{}}
+		ws.byNamespace[w.namespace] = nw
 	}
-	if len(a.all) >= ws.limit {
+	if len(nw.all) >= ws.limit {
 		ws.mu.Unlock()
 		return engine.OverLimit(engine.CodeRateLimited, engine.LimitWatches, "namespace %s has its limit of %d watches on this replica: try another replica, or raise the limit", w.namespace, ws.limit)
 	}
-	a.all[w] = struct{}{}
-	names := w.choice.snapshotNames()
+	nw.all[w] = struct{}{}
+	names := w.subscription.snapshotNames()
 	if names == nil {
-		a.broad[w] = struct{}{}
+		nw.wildcard[w] = struct{}{}
 	}
 	for _, name := range names {
-		a.index(w, name)
+		nw.index(w, name)
 	}
-	if w.choice != nil && w.choice.ID != "" {
-		a.byID[w.choice.ID] = w
+	if w.subscription != nil && w.subscription.ID != "" {
+		nw.byID[w.subscription.ID] = w
 	}
 	// The fan-out waits at the watcher's lock until the snapshot is in place.
 	w.mu.Lock()
@@ -71,33 +71,33 @@ func (ws *watchers) add(w *Watcher) error {
 	return nil
 }
 
-func (a *audience) index(w *Watcher, name string) {
-	if a.byName[name] == nil {
-		a.byName[name] = watcherSet{}
+func (nw *namespaceWatchers) index(w *Watcher, name string) {
+	if nw.byName[name] == nil {
+		nw.byName[name] = watcherSet{}
 	}
-	a.byName[name][w] = struct{}{}
+	nw.byName[name][w] = struct{}{}
 }
 
-// follow adds names to the watcher with the given id, and reports whether it has them all now.
-func (ws *watchers) follow(namespace, id string, names []string) bool {
+// subscribe adds names to the watcher with the given id, and reports whether it has them all now.
+func (ws *watchers) subscribe(namespace, id string, names []string) bool {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
-	a := ws.byNamespace[namespace]
-	if a == nil || a.byID[id] == nil {
+	nw := ws.byNamespace[namespace]
+	if nw == nil || nw.byID[id] == nil {
 		return false
 	}
-	w := a.byID[id]
+	w := nw.byID[id]
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, name := range names {
-		if _, named := w.choice.named[name]; named {
+		if _, named := w.subscription.named[name]; named {
 			continue
 		}
-		if len(w.choice.named) >= engine.MaxChosen || w.memory.Add(chosenBytes) != nil {
+		if len(w.subscription.named) >= engine.MaxSubscribed || w.memory.Add(subscribedBytes) != nil {
 			return false
 		}
-		if _, broad := a.broad[w]; !broad {
-			a.index(w, name)
+		if _, wildcard := nw.wildcard[w]; !wildcard {
+			nw.index(w, name)
 		}
 		w.catchUp(name, ws.snapshot(namespace, []string{name}))
 	}
@@ -107,19 +107,19 @@ func (ws *watchers) follow(namespace, id string, names []string) bool {
 func (ws *watchers) remove(w *Watcher) {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
-	a := ws.byNamespace[w.namespace]
-	delete(a.all, w)
-	delete(a.broad, w)
-	for _, name := range w.choice.snapshotNames() {
-		delete(a.byName[name], w)
-		if len(a.byName[name]) == 0 {
-			delete(a.byName, name)
+	nw := ws.byNamespace[w.namespace]
+	delete(nw.all, w)
+	delete(nw.wildcard, w)
+	for _, name := range w.subscription.snapshotNames() {
+		delete(nw.byName[name], w)
+		if len(nw.byName[name]) == 0 {
+			delete(nw.byName, name)
 		}
 	}
-	if w.choice != nil && a.byID[w.choice.ID] == w {
-		delete(a.byID, w.choice.ID)
+	if w.subscription != nil && nw.byID[w.subscription.ID] == w {
+		delete(nw.byID, w.subscription.ID)
 	}
-	if len(a.all) == 0 {
+	if len(nw.all) == 0 {
 		delete(ws.byNamespace, w.namespace)
 	}
 }
@@ -127,8 +127,8 @@ func (ws *watchers) remove(w *Watcher) {
 func (ws *watchers) size() (n int) {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
-	for _, a := range ws.byNamespace {
-		n += len(a.all)
+	for _, nw := range ws.byNamespace {
+		n += len(nw.all)
 	}
 	return n
 }
@@ -158,43 +158,43 @@ func (ws *watchers) dispatch(c *view.Change) {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
 	if c.Relisted {
-		for namespace, a := range ws.byNamespace {
-			ws.restartAll(namespace, a, c.Seq)
+		for namespace, nw := range ws.byNamespace {
+			ws.restartAll(namespace, nw, c.Seq)
 		}
 		return
 	}
 	// Each watcher gets its share at once, so that a takeover's two events go out in one write.
-	shares := map[*audience][]*Event{}
+	shares := map[*namespaceWatchers][]*Event{}
 	for _, e := range c.Events {
 		if e.Boot == nil {
 			event := newEvent(e, c.At)
-			for _, a := range ws.byNamespace {
-				shares[a] = append(shares[a], event)
+			for _, nw := range ws.byNamespace {
+				shares[nw] = append(shares[nw], event)
 			}
-		} else if a := ws.byNamespace[e.Boot.Summary.Namespace]; a != nil {
-			shares[a] = append(shares[a], newEvent(e, c.At))
+		} else if nw := ws.byNamespace[e.Boot.Summary.Namespace]; nw != nil {
+			shares[nw] = append(shares[nw], newEvent(e, c.At))
 		}
 	}
-	for a, events := range shares {
-		for w := range a.broad {
+	for nw, events := range shares {
+		for w := range nw.wildcard {
 			w.deliver(c.Seq, events)
 		}
-		for w, own := range a.narrowShares(events) {
+		for w, own := range nw.namedShares(events) {
 			w.deliver(c.Seq, own)
 		}
 	}
 }
 
-// narrowShares gives the watchers that are not broad their events, at a cost that follows their number.
-func (a *audience) narrowShares(events []*Event) map[*Watcher][]*Event {
+// namedShares groups events by the non-wildcard watchers that subscribe to them.
+func (nw *namespaceWatchers) namedShares(events []*Event) map[*Watcher][]*Event {
 	shares := map[*Watcher][]*Event{}
 	for _, event := range events {
-		concerned := a.all
+		concerned := nw.all
 		if event.boot != nil {
-			concerned = a.byName[event.boot.Summary.Name]
+			concerned = nw.byName[event.boot.Summary.Name]
 		}
 		for w := range concerned {
-			if _, broad := a.broad[w]; !broad {
+			if _, wildcard := nw.wildcard[w]; !wildcard {
 				shares[w] = append(shares[w], event)
 			}
 		}
@@ -202,14 +202,14 @@ func (a *audience) narrowShares(events []*Event) map[*Watcher][]*Event {
 	return shares
 }
 
-func (ws *watchers) restartAll(namespace string, a *audience, seq uint64) {
-	whole := sync.OnceValue(func() view.Snapshot { return ws.snapshot(namespace, nil) })
-	for w := range a.all {
+func (ws *watchers) restartAll(namespace string, nw *namespaceWatchers, seq uint64) {
+	full := sync.OnceValue(func() view.Snapshot { return ws.snapshot(namespace, nil) })
+	for w := range nw.all {
 		w.mu.Lock()
-		switch names := w.choice.snapshotNames(); {
+		switch names := w.subscription.snapshotNames(); {
 		case w.seq >= seq: // It has just joined, with a snapshot of the new listing.
 		case names == nil:
-			w.restart(whole())
+			w.restart(full())
 		default:
 			w.restart(ws.snapshot(namespace, names))
 		}

@@ -99,14 +99,14 @@ func TestTheStepsOfAWideEngineAreJoined(t *testing.T) {
 
 func TestAnEngineThatIsAddedAheadOfTheFanOutNeverGoesBack(t *testing.T) {
 	ws := newWatchers(func(string, []string) view.Snapshot { return view.Snapshot{Seq: 5, Settled: true} }, 1, 1<<20)
-	w := newWatcher(ws, "ns", WatchOptions{Choice: &engine.Choice{ID: "id"}})
+	w := newWatcher(ws, "ns", WatchOptions{Subscription: &engine.Subscription{ID: "id"}})
 	w.memory = admission.NewMemory(1 << 20).Claim("ns")
 	testkit.Check(t, ws.add(w))
 	wantEvents(t, w, "snapshot true")
 	ws.snapshot = func(string, []string) view.Snapshot {
 		return view.Snapshot{Seq: 7, Boots: []*view.Boot{bootIn("ns", "p", engine.Down)}}
 	}
-	if !ws.follow("ns", "id", []string{"p"}) || ws.follow("other", "id", []string{"p"}) {
+	if !ws.subscribe("ns", "id", []string{"p"}) || ws.subscribe("other", "id", []string{"p"}) {
 		t.Error("the watcher was not found in its namespace alone")
 	}
 	for seq := range uint64(3) {

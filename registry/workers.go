@@ -175,7 +175,7 @@ func (r *resolver) readWorkers(s selection, workers []*store.WorkerMeta, take fu
 		starts = append(starts, starts[i]+b.Workers[i].Size+len(","))
 	}
 	if len(workers) == 0 || len(workers) == len(b.Workers) || starts[len(starts)-1] > smallEngine {
-		return r.readInTurn(b.Summary.Namespace, workers, take)
+		return r.readQueued(b.Summary.Namespace, workers, take)
 	}
 	everyRank := engine.Rank{DP: Any, PP: Any, TP: Any, PCP: Any}
 	all := r.startRead(selection{boot: b, key: cache.Key{Group: b.CacheGroup, Rank: everyRank, Suffix: s.key.Suffix}})
@@ -190,7 +190,7 @@ func (r *resolver) readWorkers(s selection, workers []*store.WorkerMeta, take fu
 	return nil
 }
 
-func (r *resolver) readInTurn(namespace string, workers []*store.WorkerMeta, take func(i int, encoded []byte)) error {
+func (r *resolver) readQueued(namespace string, workers []*store.WorkerMeta, take func(i int, encoded []byte)) error {
 	waiting, cancel := context.WithTimeout(r.life, r.store.Timeouts.Step)
 	defer cancel()
 	leave, err := r.reads.Enter(waiting, namespace, 1)

@@ -112,15 +112,15 @@ func TestProcessesThatWaitForTheirEngineHoldNoSlotAndUrgentWritesPass(t *testing
 		_, err := ws.Enter(t.Context(), Write{Namespace: "other", Name: "next"})
 		refusedBy(t, err, engine.CodeRateLimited, "max-writes")
 		synctest.Wait()
-		if len(refusals) != 1000 || len(ws.engines.lines) != 4 {
-			t.Errorf("%d have an answer, and %d lines are left", len(refusals), len(ws.engines.lines))
+		if len(refusals) != 1000 || len(ws.engines.byKey) != 4 {
+			t.Errorf("%d have an answer, and %d lines are left", len(refusals), len(ws.engines.byKey))
 		}
 	})
 }
 
 func TestChurnCountsAgainstItsNamespaceUntilEtcdCompacts(t *testing.T) {
-	s, room := NewSpace(), Room{Quota: 1600}
-	s.Measured(room)
+	s, usage := NewSpace(), StoreUsage{Quota: 1600}
+	s.Measured(usage)
 	for {
 		written, err := s.Take("noisy", 0, 10)
 		if err != nil {
@@ -128,23 +128,23 @@ func TestChurnCountsAgainstItsNamespaceUntilEtcdCompacts(t *testing.T) {
 			break
 		}
 		written()
-		room.InUse += 10
-		s.Measured(room)
+		usage.InUse += 10
+		s.Measured(usage)
 	}
 	written, err := s.Take("quiet", 100, 100)
 	testkit.Check(t, err)
 	written()
-	if room.InUse < 1200 || !s.Measured(Room{Quota: 1600, InUse: 100}) {
-		t.Errorf("it was refused at %d, or that went unreported", room.InUse)
+	if usage.InUse < 1200 || !s.Measured(StoreUsage{Quota: 1600, InUse: 100}) {
+		t.Errorf("it was refused at %d, or that went unreported", usage.InUse)
 	}
 	_, err = s.Take("noisy", 0, 500)
 	testkit.Check(t, err)
-	s.Measured(Room{Quota: 1600, OnDisk: true})
+	s.Measured(StoreUsage{Quota: 1600, OnDisk: true})
 	_, err = s.Take("quiet", 0, 1)
 	refusedBy(t, err, engine.CodeStoreFull, "min-free-bytes")
 }
 
-func TestStrangersAreShedFirstThenTheIdleOfTheLargestNamespace(t *testing.T) {
+func TestUnauthenticatedConnectionsAreShedFirstThenTheIdleOfTheLargestNamespace(t *testing.T) {
 	cs := NewConnections(32)
 	var closed []string
 	open := func(name string, times int, then func(*Connection)) {
@@ -161,9 +161,9 @@ func TestStrangersAreShedFirstThenTheIdleOfTheLargestNamespace(t *testing.T) {
 	open("quiet", 2, idle("quiet"))
 	open("watch", 10, busy("quiet"))
 	open("noisy", 17, idle("noisy"))
-	open("stranger", 3, (*Connection).Idle)
+	open("unauthenticated", 3, (*Connection).Idle)
 	open("new", 4, busy("other"))
-	if want := []string{"stranger", "stranger", "noisy", "noisy"}; !slices.Equal(closed, want) {
+	if want := []string{"unauthenticated", "unauthenticated", "noisy", "noisy"}; !slices.Equal(closed, want) {
 		t.Errorf("closed %v", closed)
 	}
 	var err error
@@ -179,17 +179,17 @@ func TestStrangersAreShedFirstThenTheIdleOfTheLargestNamespace(t *testing.T) {
 }
 
 func TestABurstThatIsMeasuredAlreadyLeavesAQuietNamespaceItsRoom(t *testing.T) {
-	s, room := NewSpace(), Room{Quota: 32 << 20}
-	s.Measured(room)
+	s, usage := NewSpace(), StoreUsage{Quota: 32 << 20}
+	s.Measured(usage)
 	for {
 		written, err := s.Take("noisy", 0, 1<<20)
 		if err != nil {
 			break
 		}
 		written()
-		room.InUse += 1 << 20
+		usage.InUse += 1 << 20
 	}
-	s.Measured(room)
+	s.Measured(usage)
 	if _, err := s.Take("quiet", 0, 1<<10); err != nil {
 		t.Errorf("the quiet namespace: %v", err)
 	}

@@ -8,8 +8,8 @@ import (
 )
 
 const (
-	// strangerPart of the connections is left to new ones, which have yet to show a token.
-	strangerPart = 16
+	// unauthenticatedPart of the connections is left to new ones, which have yet to show a token.
+	unauthenticatedPart = 16
 	// idleSample bounds the search for the namespace with the most idle connections.
 	idleSample = 64
 )
@@ -21,12 +21,12 @@ type Connections struct {
 
 	mu   sync.Mutex
 	open int
-	// strangers have not been let in for their present request. The oldest is first.
-	strangers list.List
-	idle      map[string]*list.List
-	busy      tally
-	allBusy   int64
-	shed      int64
+	// unauthenticated connections have not been admitted for their present request. The oldest is first.
+	unauthenticated list.List
+	idle            map[string]*list.List
+	busy            tally
+	allBusy         int64
+	shed            int64
 }
 
 // Connection is in the list that it names, or else busy, or else closed.
@@ -59,9 +59,9 @@ func (cs *Connections) Open(closeIt func()) *Connection {
 	var victim *Connection
 	cs.mu.Lock()
 	cs.open++
-	c.join(&cs.strangers)
+	c.join(&cs.unauthenticated)
 	if cs.open > cs.limit {
-		victim = cs.leastNeeded()
+		victim = cs.evictionCandidate()
 		victim.leave()
 		cs.open--
 		cs.shed++
@@ -73,9 +73,9 @@ func (cs *Connections) Open(closeIt func()) *Connection {
 	return c
 }
 
-func (cs *Connections) leastNeeded() *Connection {
-	from := &cs.strangers
-	if from.Len() <= max(cs.limit/strangerPart, 1) {
+func (cs *Connections) evictionCandidate() *Connection {
+	from := &cs.unauthenticated
+	if from.Len() <= max(cs.limit/unauthenticatedPart, 1) {
 		most, seen := 0, 0
 		for _, idle := range cs.idle {
 			if idle.Len() > most {
@@ -91,14 +91,14 @@ func (cs *Connections) leastNeeded() *Connection {
 }
 
 // Reading notes that a request has begun to arrive.
-func (c *Connection) Reading() { c.move(func() { c.join(&c.all.strangers) }) }
+func (c *Connection) Reading() { c.move(func() { c.join(&c.all.unauthenticated) }) }
 
 // Idle notes that a reply has been sent.
 func (c *Connection) Idle() {
 	c.move(func() {
 		cs := c.all
 		if !c.known {
-			c.join(&cs.strangers)
+			c.join(&cs.unauthenticated)
 			return
 		}
 		if cs.idle[c.namespace] == nil {
@@ -117,13 +117,13 @@ func (c *Connection) Admit(namespace string, urgent bool) (err error) {
 	c.move(func() {
 		cs := c.all
 		c.known, c.namespace = true, namespace
-		if Fits(cs.busy[namespace], 1, int64(cs.limit-cs.limit/strangerPart)-cs.allBusy) {
+		if Fits(cs.busy[namespace], 1, int64(cs.limit-cs.limit/unauthenticatedPart)-cs.allBusy) {
 			c.busy = true
 			cs.allBusy++
 			cs.busy.add(namespace, 1)
 			return
 		}
-		c.join(&cs.strangers)
+		c.join(&cs.unauthenticated)
 		if !urgent {
 			err = engine.OverLimit(engine.CodeRateLimited, engine.LimitConnections, "this namespace has %d requests and watches open on this replica, its share of the limit of %d connections: try again or another replica, or raise the limit", cs.busy[namespace], cs.limit)
 		}
@@ -150,7 +150,7 @@ func (c *Connection) leave() {
 		cs.busy.add(c.namespace, -1)
 	} else {
 		c.list.Remove(c.place)
-		if c.list != &cs.strangers && c.list.Len() == 0 {
+		if c.list != &cs.unauthenticated && c.list.Len() == 0 {
 			delete(cs.idle, c.namespace)
 		}
 	}

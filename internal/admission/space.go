@@ -15,8 +15,8 @@ const (
 	logSteps   = 128 << 20
 )
 
-// Room is a measurement of the store. With no Quota, nothing is known and nothing is refused.
-type Room struct {
+// StoreUsage is a measurement of the store. With no Quota, nothing is known and nothing is refused.
+type StoreUsage struct {
 	Quota, InUse int64
 	// Live is the part of InUse that engines hold now. Most of the rest goes when etcd compacts.
 	Live int64
@@ -26,13 +26,13 @@ type Room struct {
 }
 
 // QuotaLeft is what registrations may still use of the quota.
-func (r Room) QuotaLeft() int64 { return r.Quota - r.Quota/quotaReserve - r.InUse }
+func (r StoreUsage) QuotaLeft() int64 { return r.Quota - r.Quota/quotaReserve - r.InUse }
 
 // Space shares the store among namespaces. It refuses a namespace's writes before etcd's
 // quota or its disk is full, when etcd would refuse everyone's.
 type Space struct {
-	mu   sync.Mutex
-	room Room
+	mu    sync.Mutex
+	usage StoreUsage
 	// writing is admitted and not yet written. unmeasured was written since the last
 	// measurement, and since the one before, as etcd's figures lag.
 	writing    int64
@@ -53,7 +53,7 @@ func (s *Space) Take(namespace string, live, bytes int64) (written func(), err e
 	held := live + s.churn[namespace]
 	// What was written before the last measurement may count twice, which must not shut out a namespace that holds little.
 	unseen := s.writing + s.unmeasured[0] + min(s.unmeasured[1], namespacesAtOnce*held)
-	switch r := s.room; {
+	switch r := s.usage; {
 	case r.Quota == 0:
 	case r.OnDisk && !Fits(held, bytes, r.Disk-unseen-min(held+bytes, heavyBytes)*(logSteps/heavyBytes)):
 		err = engine.OverLimit(engine.CodeStoreFull, engine.LimitFreeDisk, "the disk of the registry's data directory is nearly full, so namespace %s cannot store %d more bytes; reads, renewals, releases and drains go on. Free some of the disk, or lower the reserve", namespace, bytes)
@@ -75,10 +75,10 @@ func (s *Space) Take(namespace string, live, bytes int64) (written func(), err e
 }
 
 // Measured takes a new measurement, and reports whether the last one has refused a write.
-func (s *Space) Measured(r Room) (refused bool) {
+func (s *Space) Measured(r StoreUsage) (refused bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.room, s.unmeasured = r, [2]int64{0, s.unmeasured[0]}
+	s.usage, s.unmeasured = r, [2]int64{0, s.unmeasured[0]}
 	var total int64
 	for _, bytes := range s.churn {
 		total += bytes
@@ -93,9 +93,9 @@ func (s *Space) Measured(r Room) (refused bool) {
 	return refused
 }
 
-// Room returns the last measurement.
-func (s *Space) Room() Room {
+// Usage returns the last measurement.
+func (s *Space) Usage() StoreUsage {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.room
+	return s.usage
 }

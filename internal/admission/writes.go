@@ -31,14 +31,14 @@ type Write struct {
 // Writes keeps a storm of writes from filling etcd's queues, where everyone else would wait behind it.
 type Writes struct {
 	Normal, Urgent *Queue
-	engines        *Turns[Write]
+	engines        *KeyedSemaphore[Write]
 }
 
 // NewWrites returns two lanes of the given number of slots each.
 func NewWrites(slots int) *Writes {
 	return &Writes{
 		Normal: NewQueue(slots, slots/namespacesAtOnce), Urgent: NewQueue(slots, slots/namespacesAtOnce),
-		engines: NewTurns[Write](perEngine),
+		engines: NewKeyedSemaphore[Write](perEngine),
 	}
 }
 
@@ -53,7 +53,7 @@ func (ws *Writes) Enter(ctx context.Context, w Write) (leave func(), err error) 
 	}
 	slots := 1 + int(w.Bytes/slotBytes)
 	w.Bytes = 0
-	leaveEngine, err := ws.engines.Enter(waiting, w)
+	leaveEngine, err := ws.engines.Acquire(waiting, w)
 	if err != nil {
 		return nil, refusalUnlessGone(ctx, engine.Errorf(engine.CodeRateLimited, "more processes of %s are writing than etcd can take in %v: try again", w.Name, queueTimeout))
 	}

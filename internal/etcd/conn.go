@@ -89,7 +89,7 @@ func Dial(ctx context.Context, opts DialOptions) (*Conn, error) {
 			grpc.WithChainUnaryInterceptor(logConnectionErrors(opts.Log)),
 		},
 	}
-	auth := &login{user: opts.Username, password: opts.Password, turn: semaphore.NewWeighted(1)}
+	auth := &login{user: opts.Username, password: opts.Password, mutex: semaphore.NewWeighted(1)}
 	if opts.Username != "" {
 		config.DialOptions = append(config.DialOptions, grpc.WithPerRPCCredentials(auth), grpc.WithChainUnaryInterceptor(auth.intercept))
 	}

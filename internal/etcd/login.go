@@ -18,7 +18,7 @@ import (
 type login struct {
 	user, password string
 	token          atomic.Pointer[string]
-	turn           *semaphore.Weighted
+	mutex          *semaphore.Weighted
 }
 
 func (*login) RequireTransportSecurity() bool { return false }
@@ -49,10 +49,10 @@ func (l *login) intercept(ctx context.Context, method string, req, reply any, co
 
 // replace gets a new token, unless another caller has replaced the used one.
 func (l *login) replace(ctx context.Context, conn *grpc.ClientConn, used *string) error {
-	if err := l.turn.Acquire(ctx, 1); err != nil {
+	if err := l.mutex.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	defer l.turn.Release(1)
+	defer l.mutex.Release(1)
 	if l.token.Load() != used {
 		return nil
 	}

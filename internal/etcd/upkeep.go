@@ -18,8 +18,8 @@ const (
 	// Defragmenting stops etcd for as long as the live data takes to copy. Up to
 	// this much, that is well under the shortest TTL.
 	quickDefragBytes = 128 << 20
-	// A compaction reads every key, so a large store waits for more growth than leastGrowth.
-	leastGrowth    = 32 << 20
+	// A compaction reads every key, so a large store waits for more growth than minGrowth.
+	minGrowth      = 32 << 20
 	upkeepInterval = 100 * time.Millisecond
 )
 
@@ -35,9 +35,9 @@ type upkeep struct {
 	followed atomic.Int64
 
 	// compacted is the space in use after the last compaction. A store that is
-	// filling is compacted again from rested on, whether or not it has grown.
-	compacted int64
-	rested    time.Time
+	// filling is compacted again from backoffUntil on, whether or not it has grown.
+	compacted    int64
+	backoffUntil time.Time
 }
 
 func (u *upkeep) run(ctx context.Context) {
@@ -49,7 +49,7 @@ func (u *upkeep) run(ctx context.Context) {
 		case time.Now().After(due):
 			err = errors.Join(u.compact(ctx, previous), u.reclaim(ctx))
 			previous, due = u.server.KV().Rev(), time.Now().Add(u.period)
-		case u.pressed():
+		case u.underPressure():
 			err = u.compact(ctx, u.followed.Load())
 		}
 		if err != nil && ctx.Err() == nil {
@@ -59,10 +59,10 @@ func (u *upkeep) run(ctx context.Context) {
 	}
 }
 
-// pressed reports whether old revisions may take too much space to wait for the period's end.
-func (u *upkeep) pressed() bool {
+// underPressure reports whether old revisions may take too much space to wait for the period's end.
+func (u *upkeep) underPressure() bool {
 	used, quota := u.server.Backend().SizeInUse(), u.server.Cfg.QuotaBackendBytes
-	return used-u.compacted > min(max(u.compacted/4, leastGrowth), quota/16) || used > quota/2 && time.Now().After(u.rested)
+	return used-u.compacted > min(max(u.compacted/4, minGrowth), quota/16) || used > quota/2 && time.Now().After(u.backoffUntil)
 }
 
 func (u *upkeep) compact(ctx context.Context, revision int64) error {
@@ -76,7 +76,7 @@ func (u *upkeep) compact(ctx context.Context, revision int64) error {
 	s.Backend().ForceCommit()
 	_ = u.recount(ctx) // A full etcd refuses it, and is defragmented instead.
 	s.Backend().ForceCommit()
-	u.compacted, u.rested = s.Backend().SizeInUse(), time.Now().Add(max(10*time.Since(began), time.Second))
+	u.compacted, u.backoffUntil = s.Backend().SizeInUse(), time.Now().Add(max(10*time.Since(began), time.Second))
 	return nil
 }
 

@@ -22,7 +22,7 @@ const defs = "#/$defs/"
 // bodies are the requests and replies. Every type that they hold gets a schema too.
 var bodies = []any{
 	engine.Registration{}, engine.Registered{}, engine.Renewed{}, engine.DrainRequest{}, engine.CordonRequest{}, engine.Cordons{},
-	engine.List{}, engine.Choice{}, engine.Bookmark{}, engine.Lookup{}, engine.Ranks{}, engine.History{}, engine.Findings{},
+	engine.List{}, engine.Subscription{}, engine.Bookmark{}, engine.Lookup{}, engine.Ranks{}, engine.History{}, engine.Findings{},
 	engine.FleetEvents{}, engine.Matches{}, engine.Export{}, engine.Imported{}, engine.Namespaces{}, engine.Status{},
 	client.Handshake{}, plan.Transfer{}, wire.TransferRequest{}, wire.Plan{}, wire.Pools{}, wire.TargetGroup{}, wire.Problem{},
 }
@@ -35,13 +35,13 @@ var (
 	inlineEnums = []string{"Code", "Work", "Order", "Outcome"}
 	// closed schemas refuse unknown fields. The others allow them, so that generated clients survive an upgrade.
 	closed = []string{
-		"Registration", "Model", "KV", "Parallel", "Bootstrap", "Worker", "Rank", "DrainRequest", "CordonRequest", "Choice", "Export",
+		"Registration", "Model", "KV", "Parallel", "Bootstrap", "Worker", "Rank", "DrainRequest", "CordonRequest", "Subscription", "Export",
 		"TransferRequest",
 	}
 	// optional fields are always written, but a request may leave them out.
 	optional = map[string][]string{
 		"Registration": {"role", "model"}, "Spec": {"role", "model"}, "Worker": {"rank"}, "Rank": {"dp", "pp", "tp", "pcp"},
-		"Choice": {"engines"}, "Export": {"cordons", "engines"},
+		"Subscription": {"engines"}, "Export": {"cordons", "engines"},
 	}
 )
 

@@ -91,15 +91,15 @@ func TestFindings(t *testing.T) {
 }
 
 func TestFindingsOfTheReplica(t *testing.T) {
-	for room, want := range map[admission.Room]string{
+	for usage, want := range map[admission.StoreUsage]string{
 		{}: "", {Quota: 1600, InUse: 1199}: "", {Quota: 1600, InUse: 1200}: "warning store_filling[]", {Quota: 1600, InUse: 1500}: "critical store_filling[]",
 		{OnDisk: true, Disk: lowDisk}: "", {OnDisk: true, Disk: 1}: "warning store_filling[]", {OnDisk: true, Disk: -1}: "critical store_filling[]",
 	} {
-		if got := listed(t, Replica(room, 0)); got != want {
-			t.Errorf("%+v: got %q, want %q", room, got, want)
+		if got := listed(t, Replica(usage, 0)); got != want {
+			t.Errorf("%+v: got %q, want %q", usage, got, want)
 		}
 	}
-	if got := listed(t, Replica(admission.Room{}, time.Second)); got != "warning etcd_unreachable[]" {
+	if got := listed(t, Replica(admission.StoreUsage{}, time.Second)); got != "warning etcd_unreachable[]" {
 		t.Errorf("without etcd: got %q", got)
 	}
 }

@@ -12,7 +12,7 @@ import (
 const lowDisk = 512 << 20
 
 // Replica returns the findings that hold in every namespace. stale is how long etcd has been away.
-func Replica(room admission.Room, stale time.Duration) (findings []engine.Finding) {
+func Replica(usage admission.StoreUsage, stale time.Duration) (findings []engine.Finding) {
 	filling := func(full bool, detail, advice string) {
 		f := engine.Finding{Code: storeFilling, Severity: engine.SeverityWarning, Detail: detail, Advice: advice}
 		if full {
@@ -20,11 +20,11 @@ func Replica(room admission.Room, stale time.Duration) (findings []engine.Findin
 		}
 		findings = append(findings, f)
 	}
-	if room.Quota > 0 && room.InUse >= room.Quota/4*3 {
-		filling(room.QuotaLeft() <= 0, fmt.Sprintf("etcd uses %d%% of its quota", 100*room.InUse/room.Quota), "Raise the quota, or compact and defragment an external etcd.")
+	if usage.Quota > 0 && usage.InUse >= usage.Quota/4*3 {
+		filling(usage.QuotaLeft() <= 0, fmt.Sprintf("etcd uses %d%% of its quota", 100*usage.InUse/usage.Quota), "Raise the quota, or compact and defragment an external etcd.")
 	}
-	if room.OnDisk && room.Disk < lowDisk {
-		filling(room.Disk <= 0, fmt.Sprintf("the disk of the data directory has %d MiB to spare", max(room.Disk, 0)>>20), "Free some of that disk.")
+	if usage.OnDisk && usage.Disk < lowDisk {
+		filling(usage.Disk <= 0, fmt.Sprintf("the disk of the data directory has %d MiB to spare", max(usage.Disk, 0)>>20), "Free some of that disk.")
 	}
 	if stale > 0 {
 		findings = append(findings, engine.Finding{

@@ -27,7 +27,7 @@ func TestAWatchFollowsChosenEnginesAndThoseOfItsLookups(t *testing.T) {
 	c.register("named", newBoot(2, 1))
 	c.register("p", p)
 	c.register("d", d)
-	w := c.follow("lean=true&role=decode", engine.Choice{ID: id, Engines: []string{"named", "later"}})
+	w := c.follow("lean=true&role=decode", engine.Subscription{ID: id, Engines: []string{"named", "later"}})
 	same(t, "the snapshot", fmt.Sprint(w.names(), w.snapshot.Engines[0].Replicas, w.snapshot.Engines[0].Hosts), "named[] []")
 
 	const handshake = "handshake?producer=p&consumer=d&lean=true"
@@ -47,7 +47,7 @@ func TestAWatchFollowsChosenEnginesAndThoseOfItsLookups(t *testing.T) {
 	c.register("later", later)
 	w.expect(later, "ready")
 
-	c.do(http.MethodPost, "watch", engine.Choice{Engines: []string{"a/b"}}).refused(http.StatusBadRequest, engine.CodeInvalid, "an entry of engines")
+	c.do(http.MethodPost, "watch", engine.Subscription{Engines: []string{"a/b"}}).refused(http.StatusBadRequest, engine.CodeInvalid, "an entry of engines")
 }
 
 func TestAWatchIsFilledUpWithOthersOfEachKind(t *testing.T) {
@@ -66,7 +66,7 @@ func TestAWatchIsFilledUpWithOthersOfEachKind(t *testing.T) {
 	}
 	choose := func(near string) *watched {
 		c.register(near, newDecoder(1))
-		return c.follow("role=prefill", engine.Choice{Engines: []string{"alike-0"}, Others: 3, Near: near})
+		return c.follow("role=prefill", engine.Subscription{Engines: []string{"alike-0"}, MaxPeers: 3, Self: near})
 	}
 	w := choose("d-0")
 	same(t, "the kinds", fmt.Sprint(strings.Count(w.names(), "alike-"), strings.Count(w.names(), "unlike-"), strings.HasPrefix(w.names(), "alike-0 ")), "3 3 true")
