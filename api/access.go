@@ -21,17 +21,20 @@ func (s *Server) authorize(c *call, rt *route) error {
 func (s *Server) checkToken(c *call, role Role, operation string) error {
 	scheme, secret, _ := strings.Cut(c.Request().Header.Get("Authorization"), " ")
 	if !strings.EqualFold(scheme, "Bearer") {
-		return engine.Errorf(engine.CodeUnauthenticated, "this registry needs a token: send the header `Authorization: Bearer TOKEN`, or set KVREGISTRY_TOKEN")
+		return engine.Errorf(engine.CodeUnauthenticated,
+			"this registry needs a token: send the header `Authorization: Bearer TOKEN`, or set KVREGISTRY_TOKEN")
 	}
 	g := s.opts.Authenticate(strings.TrimSpace(secret))
 	c.grant = g
 	switch {
 	case g == nil:
-		return engine.Errorf(engine.CodeUnauthenticated, "the token is not in this registry's token file: ask its operator for one from `kvregistry token`")
+		return engine.Errorf(engine.CodeUnauthenticated,
+			"the token is not in this registry's token file: ask its operator for one from `kvregistry token`")
 	case c.namespace != "" && !g.covers(c.namespace):
 		return c.checkCovers(c.namespace)
 	case !g.Role.Includes(role) && (operation == "drain" || operation == "undrain"):
-		return engine.Errorf(engine.CodeForbidden, "token %s has the role %s, and %s needs the role admin, unless the engine asks for it itself", g.Name, g.Role, operation)
+		return engine.Errorf(engine.CodeForbidden,
+			"token %s has the role %s, and %s needs the role admin, unless the engine asks for it itself", g.Name, g.Role, operation)
 	case !g.Role.Includes(role):
 		return engine.Errorf(engine.CodeForbidden, "token %s has the role %s, and %s needs the role %s", g.Name, g.Role, operation, role)
 	}
@@ -57,7 +60,8 @@ func (c *call) checkCovers(namespace string) error {
 	if c.covers(namespace) {
 		return nil
 	}
-	return engine.Errorf(engine.CodeForbidden, "token %s is for the namespaces %v, not %.128q", c.grant.Name, c.grant.Namespaces, namespace)
+	return engine.Errorf(engine.CodeForbidden, "token %s is for the namespaces %v, not %.128q",
+		c.grant.Name, c.grant.Namespaces, namespace)
 }
 
 // checkBrowser keeps web pages out of a server that has no tokens. A page on
@@ -65,7 +69,8 @@ func (c *call) checkCovers(namespace string) error {
 // server sends that name as the Host.
 func (s *Server) checkBrowser(r *http.Request) error {
 	if host := (&url.URL{Host: r.Host}).Hostname(); !s.knowsHost(host) {
-		return engine.Errorf(engine.CodeForbidden, "the Host is %.253q, and a server without tokens answers only to names that it knows: add it to --allow-hosts, or use --tokens", host)
+		return engine.Errorf(engine.CodeForbidden, "the Host is %.253q, and a server without tokens answers only to names that it knows: "+
+			"add it to --allow-hosts, or use --tokens", host)
 	}
 	foreign := r.Header.Get("Sec-Fetch-Site") == "cross-site" || r.Header.Get("Sec-Fetch-Site") == "same-site"
 	if origin := r.Header.Get("Origin"); origin != "" {
@@ -73,7 +78,8 @@ func (s *Server) checkBrowser(r *http.Request) error {
 		foreign = foreign || err != nil || !strings.EqualFold(u.Host, r.Host)
 	}
 	if foreign {
-		return engine.Errorf(engine.CodeForbidden, "the request comes from a web page on another origin (%.253q), which a server without tokens refuses", r.Header.Get("Origin"))
+		return engine.Errorf(engine.CodeForbidden,
+			"the request comes from a web page on another origin (%.253q), which a server without tokens refuses", r.Header.Get("Origin"))
 	}
 	return nil
 }

@@ -32,7 +32,8 @@ func newGuarded(t *testing.T) guarded {
 		}
 		return "Bearer " + secret
 	}
-	router, worker, admin, tenant := add("gateway", api.Router, "default"), add("nodes", api.Worker, "default"), add("ops", api.Admin, "*"), add("tenant", api.Admin, "other")
+	router, worker := add("gateway", api.Router, "default"), add("nodes", api.Worker, "default")
+	admin, tenant := add("ops", api.Admin, "*"), add("tenant", api.Admin, "other")
 	c := newCaller(t, registrytest.Options{TokenFile: g.file})
 	g.nobody, g.router, g.worker = c, c.with("Authorization", router), c.with("Authorization", worker)
 	g.admin, g.tenant = c.with("Authorization", admin), c.with("Authorization", tenant)
@@ -51,7 +52,8 @@ func TestEachRouteNeedsItsRole(t *testing.T) {
 		body    any
 		least   int
 	}{
-		{"GET engines", nil, 0}, {"GET engines/p", nil, 0}, {"GET engines/p/ranks", nil, 0}, {"GET engines/p/history", nil, 0}, {"GET targets", nil, 0},
+		{"GET engines", nil, 0}, {"GET engines/p", nil, 0}, {"GET engines/p/ranks", nil, 0}, {"GET engines/p/history", nil, 0},
+		{"GET targets", nil, 0},
 		{"GET plan?producer=p&consumer=d", nil, 0}, {"POST transfers", `{"producer": "p", "consumer": "d"}`, 0},
 		{"GET engines/p/workers", nil, 1}, {"GET handshake?producer=p&consumer=d", nil, 1},
 		{"PUT engines/p", boot, 1}, {"POST leases/" + boot.Lease + "/renew", nil, 1},
@@ -61,7 +63,8 @@ func TestEachRouteNeedsItsRole(t *testing.T) {
 	} {
 		method, path, _ := strings.Cut(r.request, " ")
 		g.nobody.do(method, path, r.body).refused(http.StatusUnauthorized, engine.CodeUnauthenticated)
-		g.nobody.with("Authorization", "Bearer kvr_guessed").do(method, path, r.body).refused(http.StatusUnauthorized, engine.CodeUnauthenticated)
+		g.nobody.with("Authorization", "Bearer kvr_guessed").do(method, path, r.body).
+			refused(http.StatusUnauthorized, engine.CodeUnauthenticated)
 		g.tenant.do(method, path, r.body).refused(http.StatusForbidden, engine.CodeForbidden)
 		for _, c := range ladder[:r.least] {
 			c.do(method, path, r.body).refused(http.StatusForbidden, engine.CodeForbidden)
@@ -100,10 +103,13 @@ func TestAWorkerDrainsOnlyItsOwnBoot(t *testing.T) {
 	g.worker.register("own", own)
 	g.admin.register("foreign", foreign)
 	request := engine.DrainRequest{BootID: own.BootID}
-	g.worker.do(http.MethodPut, "engines/foreign/drain", engine.DrainRequest{BootID: foreign.BootID}).refused(http.StatusForbidden, engine.CodeForbidden)
-	g.worker.do(http.MethodPut, "engines/own/drain", engine.DrainRequest{BootID: own.BootID, Sticky: true}).refused(http.StatusForbidden, engine.CodeForbidden)
+	g.worker.do(http.MethodPut, "engines/foreign/drain", engine.DrainRequest{BootID: foreign.BootID}).
+		refused(http.StatusForbidden, engine.CodeForbidden)
+	g.worker.do(http.MethodPut, "engines/own/drain", engine.DrainRequest{BootID: own.BootID, Sticky: true}).
+		refused(http.StatusForbidden, engine.CodeForbidden)
 	same(t, "who drained", decoded[engine.Summary](g.worker.do(http.MethodPut, "engines/own/drain", request)).Drain.By, "nodes")
-	same(t, "after its own undrain", decoded[engine.Summary](g.worker.do(http.MethodDelete, "engines/own/drain", request)).State, engine.Ready)
+	same(t, "after its own undrain", decoded[engine.Summary](g.worker.do(http.MethodDelete, "engines/own/drain", request)).State,
+		engine.Ready)
 
 	g.admin.do(http.MethodPut, "engines/own/drain", nil).is(http.StatusOK)
 	g.worker.do(http.MethodPut, "engines/own/drain", request).is(http.StatusOK)
@@ -116,7 +122,9 @@ func TestTokensChangeWithoutARestart(t *testing.T) {
 	if err := os.WriteFile(g.file, nil, 0o600); err != nil {
 		t.Fatal(err)
 	}
-	testkit.Eventually(t, "the emptied file is noticed", func() bool { return strings.Contains(g.nobody.Log(), "keeping the previous tokens") })
+	testkit.Eventually(t, "the emptied file is noticed", func() bool {
+		return strings.Contains(g.nobody.Log(), "keeping the previous tokens")
+	})
 	g.router.get("engines").is(http.StatusOK)
 
 	secret, err := token.Add(g.file, api.Grant{Name: "new", Role: api.Router, Namespaces: []string{"default"}})
@@ -145,7 +153,8 @@ func TestWithoutTokensForeignPagesAreRefused(t *testing.T) {
 			page.get(path).refused(http.StatusForbidden, engine.CodeForbidden)
 		}
 	}
-	for _, own := range []caller{c.with("Origin", c.URL).with("Sec-Fetch-Site", "same-origin"), c.with("Host", "localhost:9"), c.with("Host", "KV.corp.example")} {
+	for _, own := range []caller{c.with("Origin", c.URL).with("Sec-Fetch-Site", "same-origin"), c.with("Host", "localhost:9"),
+		c.with("Host", "KV.corp.example")} {
 		same(t, "engines", own.names("state=all"), "")
 	}
 }

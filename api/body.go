@@ -20,7 +20,8 @@ const urgentBody = 8 << 10
 func (s *Server) readBody(c *call) ([]byte, error) {
 	r, most := c.Request(), s.opts.MaxRequestBytes
 	tooLarge := func() error {
-		return engine.OverLimit(engine.CodeTooLarge, engine.LimitRequestBytes, "the body is over the limit of %d bytes: spread the workers over several leases, or raise the limit", most)
+		return engine.OverLimit(engine.CodeTooLarge, engine.LimitRequestBytes,
+			"the body is over the limit of %d bytes: spread the workers over several leases, or raise the limit", most)
 	}
 	if r.ContentLength > most {
 		return nil, tooLarge()
@@ -50,7 +51,8 @@ func (s *Server) readBody(c *call) ([]byte, error) {
 		case errors.Is(err, io.EOF):
 			return body, nil
 		case err != nil:
-			return nil, engine.Errorf(engine.CodeInvalid, "the body broke off after %d bytes, or took over %v (--client-timeout): send it again", len(body), s.opts.ClientTimeout)
+			return nil, engine.Errorf(engine.CodeInvalid,
+				"the body broke off after %d bytes, or took over %v (--client-timeout): send it again", len(body), s.opts.ClientTimeout)
 		}
 	}
 }

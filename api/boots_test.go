@@ -117,8 +117,9 @@ func TestOneBootHasOneSpec(t *testing.T) {
 	c.register("p", process(boot, 0))
 	other := process(boot, 1)
 	other.Model.Revision, other.KV.BlockSize, other.Model.Layers = "b968826", 16, 40
-	c.put("p", other).refused(http.StatusConflict, engine.CodeSpecConflict,
-		`model.revision is absent, not "b968826"`, "kv.block_size is absent, not 16", "model.layers is 36, not 40")
+	c.put("p", other).
+		refused(http.StatusConflict, engine.CodeSpecConflict, `model.revision is absent, not "b968826"`,
+			"kv.block_size is absent, not 16", "model.layers is 36, not 40")
 	c.renew(other).refused(http.StatusNotFound, engine.CodeLeaseNotFound)
 
 	spelledOut := process(boot, 1)
@@ -186,7 +187,8 @@ func TestRegisteringMemoryAgainChangesTheVersion(t *testing.T) {
 	after := c.register("p", boot)
 	same(t, "the version changed", after.Version != before.Version, true)
 	same(t, "the version that watchers hear", w.expect(boot, "ready").Version, after.Version)
-	c.get("engines/p/workers?version="+before.Version).refused(http.StatusConflict, engine.CodeVersionChanged, before.Version, after.Version)
+	c.get("engines/p/workers?version="+before.Version).refused(http.StatusConflict, engine.CodeVersionChanged, before.Version,
+		after.Version)
 	same(t, "the epoch", c.lookup("p", "").Workers[1].MemoryEpoch, 1)
 
 	// The same data keeps its version, however it is ordered and whichever lease holds it.

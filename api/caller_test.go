@@ -40,7 +40,10 @@ func newCaller(t *testing.T, opts registrytest.Options) caller {
 // newLoneCaller is for a test that keeps the process busy. Beside other tests, it would make their short leases lapse.
 func newLoneCaller(t *testing.T, opts registrytest.Options) caller {
 	t.Helper()
-	c := caller{Server: registrytest.Start(t, opts), t: t, http: &http.Client{Transport: new(http.Transport)}, namespace: "default", header: http.Header{}}
+	c := caller{
+		Server: registrytest.Start(t, opts), t: t, http: &http.Client{Transport: new(http.Transport)}, namespace: "default",
+		header: http.Header{},
+	}
 	t.Cleanup(c.http.CloseIdleConnections)
 	return c
 }
@@ -175,7 +178,8 @@ func (a answer) is(status int) answer {
 func (a answer) refused(status int, code engine.Code, mentions ...string) engine.Error {
 	a.t.Helper()
 	var e engine.Error
-	if err := json.Unmarshal(a.is(status).body, &e); err != nil || e.Code != code || a.header.Get("Content-Type") != "application/problem+json" {
+	if err := json.Unmarshal(a.is(status).body, &e); err != nil || e.Code != code ||
+		a.header.Get("Content-Type") != "application/problem+json" {
 		a.t.Fatalf("want a problem with code %s, got %.600s", code, a.body)
 	}
 	for _, phrase := range mentions {
@@ -204,7 +208,8 @@ func same[T comparable](t *testing.T, what string, got, want T) {
 // newBoot is a prefill engine whose one lease holds all its TP ranks. Rank n has the address base+n.
 func newBoot(tp int, base engine.Address) engine.Registration {
 	r := engine.Registration{BootID: uuid.NewString(), Lease: uuid.NewString(), TTLSeconds: engine.MaxTTL, Spec: engine.Spec{
-		Role: engine.Prefill, Connector: engine.NIXL, Model: engine.Model{Name: "org/model", Layers: 36, KVHeads: 8}, Parallel: engine.Parallel{TP: tp},
+		Role: engine.Prefill, Connector: engine.NIXL, Model: engine.Model{Name: "org/model", Layers: 36, KVHeads: 8},
+		Parallel: engine.Parallel{TP: tp},
 	}}
 	for n := range tp {
 		r.Workers = append(r.Workers, engine.Worker{

@@ -37,7 +37,8 @@ func (s *Server) events(c *call) error {
 	q := registry.EventQuery{
 		Since: c.query.time("since"), Until: c.query.time("until"), Kinds: c.query.eventKinds(),
 		Engine: c.query.name("engine", c.query.values.Has("engine")), Host: c.query.host(),
-		NewestFirst: c.query.enum("order", "oldest", "newest") == "newest", Cursor: c.query.text("cursor"), Limit: c.query.limit(registry.MaxEventPage),
+		NewestFirst: c.query.enum("order", "oldest", "newest") == "newest", Cursor: c.query.text("cursor"),
+		Limit: c.query.limit(registry.MaxEventPage),
 	}
 	consistency := c.query.consistency()
 	if c.query.err != nil {

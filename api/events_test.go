@@ -55,7 +55,8 @@ func TestEventsTellEveryStartEndAndActOnceAndSurviveARestart(t *testing.T) {
 	}
 	c.in("other").register("theirs", newBoot(1, 1))
 
-	const want = "p started; p ended superseded; p started; p completed; p drained repair; p undrained; cordoned driver; uncordoned; p ended crashed; d started; d evicted hung"
+	const want = "p started; p ended superseded; p started; p completed; p drained repair; p undrained; cordoned driver; uncordoned; " +
+		"p ended crashed; d started; d evicted hung"
 	all := c.events("").Events
 	same(t, "the events", story(all), want)
 	same(t, "the exit code", *all[8].ExitCode, 137)
@@ -65,7 +66,8 @@ func TestEventsTellEveryStartEndAndActOnceAndSurviveARestart(t *testing.T) {
 	same(t, "after a restart", string(c.get("events").body), before)
 
 	same(t, "one engine", story(c.events("engine=d").Events), "d started; d evicted hung")
-	same(t, "a host and kinds", story(c.events("host=NODE-1.example&kind=completed,cordoned&kind=evicted").Events), "p completed; cordoned driver")
+	same(t, "a host and kinds", story(c.events("host=NODE-1.example&kind=completed,cordoned&kind=evicted").Events),
+		"p completed; cordoned driver")
 	cut := url.QueryEscape(all[9].At.In(time.FixedZone("", 5*3600)).Format(time.RFC3339Nano))
 	same(t, "before and after a time", story(slices.Concat(c.events("until="+cut).Events, c.events("since="+cut).Events)), want)
 	for _, order := range []string{"oldest", "newest"} {

@@ -91,7 +91,8 @@ func TestAnImportNeitherDisplacesNorRevivesABoot(t *testing.T) {
 		b.Endpoint = "http://node.example:8000"
 		return b
 	}
-	zombie, earlier, stopped, owner := old.known("zombie", newBoot(1, 1)), old.known("replaced", newBoot(1, 1)), old.known("stopped", newBoot(1, 1)), old.known("owner", onEndpoint())
+	zombie, earlier, stopped, owner := old.known("zombie", newBoot(1, 1)), old.known("replaced", newBoot(1, 1)),
+		old.known("stopped", newBoot(1, 1)), old.known("owner", onEndpoint())
 	old.do(http.MethodDelete, "engines/zombie", nil).is(http.StatusNoContent)
 	later := old.known("replaced", newBoot(1, 1))
 	old.register("usurper", onEndpoint())

@@ -47,7 +47,8 @@ func TestFindingsFollowTheFleetAndTheMetricCountsTheSame(t *testing.T) {
 			strings.Contains(text, `kvregistry_findings{code="crash_loop",severity="warning"} 1`) &&
 			strings.Contains(text, `kvregistry_findings{code="unpaired",severity="warning"} 0`)
 	})
-	same(t, "the other namespace's count", decoded[engine.Namespaces](c.get("/v1/namespaces?findings=true")).Namespaces[1].Findings[engine.SeverityCritical], 1)
+	same(t, "the other namespace's count",
+		decoded[engine.Namespaces](c.get("/v1/namespaces?findings=true")).Namespaces[1].Findings[engine.SeverityCritical], 1)
 }
 
 func TestResolveGivesEachNamespacesBestMatch(t *testing.T) {
@@ -58,7 +59,8 @@ func TestResolveGivesEachNamespacesBestMatch(t *testing.T) {
 	c.register("p", boot)
 	c.in("other").register("p-too", bootOn("2001:db8::1"))
 	for text, want := range map[string]string{
-		"p": "p name, p-too part_of_name", "192.0.2.2": "p host", "(tcp://192.0.2.2:5600),": "p address", "[2001:DB8::1]:5600": "p-too address",
+		"p": "p name, p-too part_of_name", "192.0.2.2": "p host", "(tcp://192.0.2.2:5600),": "p address",
+		"[2001:DB8::1]:5600":         "p-too address",
 		strings.ToUpper(boot.BootID): "p boot_id", boot.BootID[:8]: "p boot_id", "id-" + boot.BootID: "p engine_id",
 		old.BootID: "p earlier_boot", "id-" + old.BootID: "p earlier_boot", "192.0.2.2:1": "", "...": "", "\xff": "",
 	} {
@@ -76,9 +78,13 @@ func TestADrainChangesOnlyWhatItsCallerSaw(t *testing.T) {
 	c := newCaller(t, registrytest.Options{})
 	c.register("p", newBoot(1, 1))
 	set := func(method string, req engine.DrainRequest) answer { return c.do(method, "engines/p/drain", req) }
-	seen := decoded[engine.Summary](set(http.MethodPut, engine.DrainRequest{Reason: strings.Repeat("א", engine.MaxReason), Replaces: engine.NoDrain})).Drain.At
-	set(http.MethodPut, engine.DrainRequest{Reason: strings.Repeat("a", engine.MaxReason+1)}).refused(http.StatusBadRequest, engine.CodeInvalid, "513 characters")
-	set(http.MethodPut, engine.DrainRequest{Replaces: engine.NoDrain}).refused(http.StatusConflict, engine.CodeVersionChanged, "another drain")
+	seen := decoded[engine.Summary](set(http.MethodPut, engine.DrainRequest{
+		Reason: strings.Repeat("א", engine.MaxReason), Replaces: engine.NoDrain,
+	})).Drain.At
+	set(http.MethodPut, engine.DrainRequest{Reason: strings.Repeat("a", engine.MaxReason+1)}).
+		refused(http.StatusBadRequest, engine.CodeInvalid, "513 characters")
+	set(http.MethodPut, engine.DrainRequest{Replaces: engine.NoDrain}).
+		refused(http.StatusConflict, engine.CodeVersionChanged, "another drain")
 	set(http.MethodPut, engine.DrainRequest{Replaces: "yesterday"}).refused(http.StatusBadRequest, engine.CodeInvalid, "replaces")
 	lift := engine.DrainRequest{Replaces: seen.Format(time.RFC3339Nano)}
 	set(http.MethodDelete, lift).is(http.StatusOK)

@@ -11,9 +11,11 @@ import (
 
 func TestWhatPeopleReallySendIsAccepted(t *testing.T) {
 	c := newCaller(t, registrytest.Options{}).with("Content-Type", "application/x-www-form-urlencoded")
-	c.do(http.MethodPut, "engines/P.0_a", "\ufeff{\r\n"+`"boot_id": "7B0C6A1E52F44C0B9D530F6F3D6F2A11", "lease": "C1D2A7F0-3E55-4A8E-8A0B-5B1F0C9E7D42",
+	c.do(http.MethodPut, "engines/P.0_a", "\ufeff{\r\n"+`"boot_id": "7B0C6A1E52F44C0B9D530F6F3D6F2A11",
+		"lease": "C1D2A7F0-3E55-4A8E-8A0B-5B1F0C9E7D42",
 		"role": "Prefill", "connector": "NIXL", "model": {"name": "Qwen/Qwen3-8B"}, "labels": {"note": "<b>a\nb</b>"},
-		"workers": [{"host": "[::1]", "ports": {"rpc": "15001"}, "kv_base_addrs": [18446744073709551615, "4096", "0XABC"]}]`+"\r\n}\r\n").is(http.StatusOK)
+		"workers": [{"host": "[::1]", "ports": {"rpc": "15001"},
+		"kv_base_addrs": [18446744073709551615, "4096", "0XABC"]}]`+"\r\n}\r\n").is(http.StatusOK)
 	body := string(c.get("engines/P.0_a/workers?boot_id=7B0C6A1E52F44C0B9D530F6F3D6F2A11").is(http.StatusOK).body)
 	for _, want := range []string{
 		`"boot_id":"7b0c6a1e-52f4-4c0b-9d53-0f6f3d6f2a11"`, `"role":"prefill","connector":"nixl"`, `"note":"<b>a\nb</b>"`,
@@ -21,7 +23,8 @@ func TestWhatPeopleReallySendIsAccepted(t *testing.T) {
 	} {
 		same(t, body+" has "+want, strings.Contains(body, want), true)
 	}
-	same(t, "the default TTL", decoded[engine.Renewed](c.renew(engine.Registration{Lease: "c1d2a7f03e554a8e8a0b5b1f0c9e7d42"})).TTLSeconds, 10)
+	same(t, "the default TTL", decoded[engine.Renewed](c.renew(engine.Registration{Lease: "c1d2a7f03e554a8e8a0b5b1f0c9e7d42"})).TTLSeconds,
+		10)
 }
 
 func TestBadRequestsAreNamedAndChangeNothing(t *testing.T) {

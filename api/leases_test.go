@@ -29,7 +29,8 @@ func TestAnExpiredBootIsAnnouncedAndMayReturn(t *testing.T) {
 	waiting := c.later("engines/p/workers?wait=60s&boot_id=" + boot.BootID)
 	boot.TTLSeconds = engine.MaxTTL
 	after := c.register("p", boot)
-	same(t, "the boot, generation and version", fmt.Sprint(after.BootID, after.Generation, after.Version), fmt.Sprint(before.BootID, before.Generation, before.Version))
+	same(t, "the boot, generation and version", fmt.Sprint(after.BootID, after.Generation, after.Version),
+		fmt.Sprint(before.BootID, before.Generation, before.Version))
 	w.expect(boot, "ready")
 	same(t, "the address", decoded[engine.Lookup](<-waiting).Workers[0].KVBaseAddrs[0], 0xa000)
 	same(t, "the boot's end", decoded[engine.History](c.get("engines/p/history")).Boots[0].EndedAt.IsZero(), true)

@@ -53,7 +53,9 @@ func TestSizeLimits(t *testing.T) {
 }
 
 func TestNamespaceLimitsSpareRestartsAndOtherTenants(t *testing.T) {
-	c := newCaller(t, registrytest.Options{Registry: registry.Options{MaxEngines: 2, MaxBytes: 20000, MaxNamespaces: 2, MaxWatches: 1, MaxWaits: 1}})
+	c := newCaller(t, registrytest.Options{Registry: registry.Options{
+		MaxEngines: 2, MaxBytes: 20000, MaxNamespaces: 2, MaxWatches: 1, MaxWaits: 1,
+	}})
 	other := c.in("other")
 	c.register("a", heavy(10000))
 	c.put("b", heavy(10000)).refused(http.StatusRequestEntityTooLarge, engine.CodeTooLarge, "--max-bytes")

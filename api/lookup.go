@@ -13,7 +13,9 @@ import (
 
 func (s *Server) lookup(c *call) error {
 	q := &c.query
-	filter := engine.Rank{DP: q.rank("dp", registry.Any), PP: q.rank("pp", registry.Any), TP: q.rank("tp", registry.Any), PCP: q.rank("pcp", registry.Any)}
+	filter := engine.Rank{
+		DP: q.rank("dp", registry.Any), PP: q.rank("pp", registry.Any), TP: q.rank("tp", registry.Any), PCP: q.rank("pcp", registry.Any),
+	}
 	return s.answer(c, "", func(ctx context.Context, o registry.LookupOptions) (registry.Workers, registry.Freshness, error) {
 		return s.registry.Lookup(ctx, c.namespace, c.name, filter, o)
 	})

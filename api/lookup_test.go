@@ -85,7 +85,8 @@ func TestLargeWorkersComeBackWholeAndStayOutOfWatches(t *testing.T) {
 	for i, got := range c.lookup("p", "").Workers {
 		same(t, "the payload is whole", bytes.Equal(got.Payload, boot.Workers[i].Payload), true)
 	}
-	for _, public := range [][]byte{[]byte((<-w.events)[1]), c.get("engines").body, c.get("engines/p/ranks").body, c.get("engines/p/history").body} {
+	for _, public := range [][]byte{[]byte((<-w.events)[1]), c.get("engines").body, c.get("engines/p/ranks").body,
+		c.get("engines/p/history").body} {
 		if len(public) > 2000 || bytes.Contains(public, []byte("0xa000")) || bytes.Contains(public, []byte(boot.Lease)) {
 			t.Errorf("memory or a lease shows in %.2000s", public)
 		}

@@ -30,23 +30,37 @@ func newMetrics(r *registry.Registry, connections *admission.Connections, lostLo
 	all.MustRegister(r.Collector(), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	add, buckets := promauto.With(all), prometheus.ExponentialBuckets(0.0001, 3, 12)
 	m := &metrics{
-		handler:   promhttp.HandlerFor(all, promhttp.HandlerOpts{MaxRequestsInFlight: 4}),
-		requests:  add.NewCounterVec(prometheus.CounterOpts{Name: "kvregistry_requests_total", Help: "Requests by operation, and by error code or ok."}, []string{"operation", "code"}),
-		durations: add.NewHistogramVec(prometheus.HistogramOpts{Name: "kvregistry_request_duration_seconds", Help: "Time to answer, waits included and watches not.", Buckets: buckets}, []string{"operation"}),
-		conflicts: add.NewCounterVec(prometheus.CounterOpts{Name: "kvregistry_conflicts_total", Help: "Registrations refused for another process's or boot's sake."}, []string{"code"}),
-		limits:    add.NewCounterVec(prometheus.CounterOpts{Name: "kvregistry_limit_refusals_total", Help: "Requests refused by a limit, by its flag."}, []string{"limit"}),
-		watchLag:  add.NewHistogram(prometheus.HistogramOpts{Name: "kvregistry_watch_lag_seconds", Help: "Time from a change in the replica's view to its delivery.", Buckets: buckets}),
-		cutOffs:   add.NewCounter(prometheus.CounterOpts{Name: "kvregistry_watchers_cut_off_total", Help: "Watchers that were too slow."}),
+		handler: promhttp.HandlerFor(all, promhttp.HandlerOpts{MaxRequestsInFlight: 4}),
+		requests: add.NewCounterVec(prometheus.CounterOpts{
+			Name: "kvregistry_requests_total", Help: "Requests by operation, and by error code or ok.",
+		}, []string{"operation", "code"}),
+		durations: add.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "kvregistry_request_duration_seconds", Help: "Time to answer, waits included and watches not.", Buckets: buckets,
+		}, []string{"operation"}),
+		conflicts: add.NewCounterVec(prometheus.CounterOpts{
+			Name: "kvregistry_conflicts_total", Help: "Registrations refused for another process's or boot's sake.",
+		}, []string{"code"}),
+		limits: add.NewCounterVec(prometheus.CounterOpts{
+			Name: "kvregistry_limit_refusals_total", Help: "Requests refused by a limit, by its flag.",
+		}, []string{"limit"}),
+		watchLag: add.NewHistogram(prometheus.HistogramOpts{
+			Name: "kvregistry_watch_lag_seconds", Help: "Time from a change in the replica's view to its delivery.", Buckets: buckets,
+		}),
+		cutOffs: add.NewCounter(prometheus.CounterOpts{Name: "kvregistry_watchers_cut_off_total", Help: "Watchers that were too slow."}),
 	}
 	add.NewGaugeFunc(prometheus.GaugeOpts{Name: "kvregistry_connections", Help: "Open connections."}, func() float64 {
 		open, _ := connections.Counts()
 		return float64(open)
 	})
-	add.NewCounterFunc(prometheus.CounterOpts{Name: "kvregistry_connections_shed_total", Help: "Idle or unauthenticated connections that were closed to make room."}, func() float64 {
+	add.NewCounterFunc(prometheus.CounterOpts{
+		Name: "kvregistry_connections_shed_total", Help: "Idle or unauthenticated connections that were closed to make room.",
+	}, func() float64 {
 		_, shed := connections.Counts()
 		return float64(shed)
 	})
-	add.NewCounterFunc(prometheus.CounterOpts{Name: "kvregistry_log_lines_lost_total", Help: "Log lines that nothing read in time."}, func() float64 {
+	add.NewCounterFunc(prometheus.CounterOpts{
+		Name: "kvregistry_log_lines_lost_total", Help: "Log lines that nothing read in time.",
+	}, func() float64 {
 		if lostLogLines == nil {
 			return 0
 		}
@@ -57,7 +71,8 @@ func newMetrics(r *registry.Registry, connections *admission.Connections, lostLo
 		m.conflicts.WithLabelValues(string(code))
 	}
 	for _, shared := range []engine.Limit{
-		engine.LimitConnections, engine.LimitInFlightBytes, engine.LimitViewBytes, engine.LimitWrites, engine.LimitFreeDisk, engine.LimitQuota,
+		engine.LimitConnections, engine.LimitInFlightBytes, engine.LimitViewBytes, engine.LimitWrites, engine.LimitFreeDisk,
+		engine.LimitQuota,
 	} {
 		m.limits.WithLabelValues(string(shared))
 	}

@@ -24,7 +24,8 @@ func TestEveryFileOfTheDashboardIsServedWithItsTypeAndPolicy(t *testing.T) {
 		}
 		res.Body.Close()
 		info, _ := os.Stat(file)
-		if res.ContentLength != info.Size() || res.Header.Get("Content-Type") == "" || !strings.Contains(res.Header.Get("Content-Security-Policy"), "frame-ancestors 'none'") {
+		if res.ContentLength != info.Size() || res.Header.Get("Content-Type") == "" ||
+			!strings.Contains(res.Header.Get("Content-Security-Policy"), "frame-ancestors 'none'") {
 			t.Errorf("%s: %s with %v", path, res.Status, res.Header)
 		}
 		res, err = c.with("If-None-Match", res.Header.Get("ETag")).open(t.Context(), http.MethodGet, path, nil)

@@ -31,7 +31,8 @@ func withDP(boot engine.Registration, size int) engine.Registration {
 	boot.Parallel.DP, boot.Workers = size, nil
 	for dp := range size {
 		for _, w := range first {
-			w.Rank.DP, w.EngineID, w.KVBaseAddrs = dp, fmt.Sprint(w.EngineID, "_dp", dp), []engine.Address{w.KVBaseAddrs[0] + engine.Address(dp<<8)}
+			w.Rank.DP, w.EngineID, w.KVBaseAddrs = dp, fmt.Sprint(w.EngineID, "_dp", dp),
+				[]engine.Address{w.KVBaseAddrs[0] + engine.Address(dp<<8)}
 			boot.Workers = append(boot.Workers, w)
 		}
 	}
@@ -89,9 +90,11 @@ func TestAnSGLangRoomLeadsToTheProducersDPRank(t *testing.T) {
 	c.register("p", p)
 	c.register("d", d)
 	for range 20 {
-		got := decoded[plan.Transfer](c.do(http.MethodPost, "transfers", `{"producer": "p", "consumer": "d", "producer_dp": 2, "consumer_dp": 0}`))
+		got := decoded[plan.Transfer](c.do(http.MethodPost, "transfers",
+			`{"producer": "p", "consumer": "d", "producer_dp": 2, "consumer_dp": 0}`))
 		room, _ := got.Consumer.Body["bootstrap_room"].(float64)
-		if room < 1 || room >= 1<<53 || int64(room)%3 != 2 || got.Producer.Body["bootstrap_room"] != room || got.Consumer.Body["disagg_prefill_dp_rank"] != 2.0 {
+		if room < 1 || room >= 1<<53 || int64(room)%3 != 2 || got.Producer.Body["bootstrap_room"] != room ||
+			got.Consumer.Body["disagg_prefill_dp_rank"] != 2.0 {
 			t.Fatalf("got %+v", got)
 		}
 	}
@@ -111,7 +114,8 @@ func TestRevisionsServeSideBySideAndDoNotPair(t *testing.T) {
 	same(t, "partners of d-new", c.names("pairs_with=d-new"), "p-new")
 	verdict := decoded[plan.Plan](c.get("plan?producer=p-old&consumer=d-new"))
 	same(t, "the verdict", fmt.Sprint(verdict.Compatible, len(verdict.Links), len(verdict.Reasons)), "false 0 1")
-	for _, a := range []answer{c.get("handshake?producer=p-old&consumer=d-new"), c.do(http.MethodPost, "transfers", `{"producer": "p-old", "consumer": "d-new"}`)} {
+	for _, a := range []answer{c.get("handshake?producer=p-old&consumer=d-new"),
+		c.do(http.MethodPost, "transfers", `{"producer": "p-old", "consumer": "d-new"}`)} {
 		reason := a.refused(http.StatusUnprocessableEntity, engine.CodeIncompatible).Reasons[0]
 		same(t, "the code", reason.Code, plan.ModelMismatch)
 		for _, phrase := range []string{"revision", "old", "new"} {

@@ -16,7 +16,8 @@ func (s *Server) plan(c *call) error {
 	}
 	for _, e := range pair {
 		if known := e.Summary(); known.Role == "" || known.Model.Name == "" {
-			return engine.Errorf(engine.CodeIncomplete, "%s is starting, and its role and model are not known yet: wait for it", known.Name)
+			return engine.Errorf(engine.CodeIncomplete, "%s is starting, and its role and model are not known yet: wait for it",
+				known.Name)
 		}
 	}
 	producer, consumer := pair[0].Summary(), pair[1].Summary()

@@ -23,7 +23,8 @@ func TestPoolsAndTheRevisionFilter(t *testing.T) {
 		c.register(e.name, e.Registration)
 	}
 	pools := decoded[plan.Pools](c.get("pools"))
-	same(t, "the pool", fmt.Sprint(len(pools.Pools), pools.Pools[0].Revision, pools.Pools[0].Prefill, pools.Pools[0].Decode), "1a[pa] [da]")
+	same(t, "the pool", fmt.Sprint(len(pools.Pools), pools.Pools[0].Revision, pools.Pools[0].Prefill, pools.Pools[0].Decode),
+		"1a[pa] [da]")
 	same(t, "the newcomer", pools.Unpaired[0].Name+" "+pools.Unpaired[0].Reasons[0].Code, "pb model_mismatch")
 	same(t, "revision b alone", decoded[plan.Pools](c.get("pools?revision=b")).Unpaired[0].Reasons[0].Code, plan.NoPartner)
 	same(t, "the list", len(decoded[engine.List](c.get("engines?revision=a")).Engines), 2)

@@ -20,7 +20,8 @@ func statusOf(code engine.Code) int {
 		return http.StatusForbidden
 	case engine.CodeNotFound, engine.CodeLeaseNotFound:
 		return http.StatusNotFound
-	case engine.CodeSuperseded, engine.CodeVersionChanged, engine.CodeIncomplete, engine.CodeRankConflict, engine.CodeSpecConflict, engine.CodeNotRoutable:
+	case engine.CodeSuperseded, engine.CodeVersionChanged, engine.CodeIncomplete, engine.CodeRankConflict, engine.CodeSpecConflict,
+		engine.CodeNotRoutable:
 		return http.StatusConflict
 	case engine.CodeDown:
 		return http.StatusGone
@@ -57,9 +58,11 @@ func (s *Server) refuse(c echo.Context, err error) engine.Code {
 func (s *Server) unrouted(err error, c echo.Context) {
 	switch {
 	case errors.Is(err, echo.ErrMethodNotAllowed):
-		writeProblem(c, http.StatusMethodNotAllowed, engine.Errorf(engine.CodeInvalid, "the method is %.20s: this path takes %s", c.Request().Method, c.Response().Header().Get("Allow")))
+		writeProblem(c, http.StatusMethodNotAllowed, engine.Errorf(engine.CodeInvalid, "the method is %.20s: this path takes %s",
+			c.Request().Method, c.Response().Header().Get("Allow")))
 	case errors.Is(err, echo.ErrNotFound):
-		writeProblem(c, http.StatusNotFound, engine.Errorf(engine.CodeNotFound, "no route has this path: engines are under /v1/namespaces/{namespace}/engines, and /openapi.json lists every route"))
+		writeProblem(c, http.StatusNotFound, engine.Errorf(engine.CodeNotFound,
+			"no route has this path: engines are under /v1/namespaces/{namespace}/engines, and /openapi.json lists every route"))
 	default:
 		s.refuse(c, err)
 	}

@@ -88,7 +88,9 @@ func (s *Server) namespaces(c *call) error {
 	}
 	reply := engine.Namespaces{Namespaces: all}
 	if c.grant != nil {
-		reply.Granted = slices.DeleteFunc(slices.Clone(c.grant.Namespaces), func(name string) bool { return engine.CheckName("", name) != nil })
+		reply.Granted = slices.DeleteFunc(slices.Clone(c.grant.Namespaces), func(name string) bool {
+			return engine.CheckName("", name) != nil
+		})
 	}
 	return s.reply(c, reply)
 }

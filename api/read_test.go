@@ -91,6 +91,7 @@ func TestPrometheusDiscoversEachEndpointOnce(t *testing.T) {
 	}](c.get("targets"))
 	same(t, "groups", len(groups), 1)
 	g := groups[0]
-	same(t, "the group", fmt.Sprintln(g.Targets, g.Labels["__scheme__"], g.Labels["__meta_kvregistry_engine"], g.Labels["__meta_kvregistry_label_k8s_io_zone"]),
+	same(t, "the group", fmt.Sprintln(g.Targets, g.Labels["__scheme__"], g.Labels["__meta_kvregistry_engine"],
+		g.Labels["__meta_kvregistry_label_k8s_io_zone"]),
 		"[[2001:db8::1]:443] https p0 a\n")
 }

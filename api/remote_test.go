@@ -25,7 +25,8 @@ func TestLoopbackHostsAreRefusedFromAnotherMachine(t *testing.T) {
 		boot := newBoot(1, 1)
 		edit(&boot)
 		body, _ := json.Marshal(boot)
-		req, w := httptest.NewRequest(http.MethodPut, "http://192.0.2.1/v1/namespaces/default/engines/p", bytes.NewReader(body)), httptest.NewRecorder()
+		req, w := httptest.NewRequest(http.MethodPut, "http://192.0.2.1/v1/namespaces/default/engines/p",
+			bytes.NewReader(body)), httptest.NewRecorder()
 		req.RemoteAddr = client
 		req.Header.Set("X-Forwarded-For", "127.0.0.1")
 		handler.ServeHTTP(w, req)
@@ -36,7 +37,9 @@ func TestLoopbackHostsAreRefusedFromAnotherMachine(t *testing.T) {
 		`workers[0].host is "127.0.1.1"`:        func(r *engine.Registration) { r.Workers[0].Host = "127.0.1.1" },
 		`workers[0].host is "::ffff:127.0.0.1"`: func(r *engine.Registration) { r.Workers[0].Host = "::ffff:127.0.0.1" },
 		`endpoint is "http://[::1]:80"`:         func(r *engine.Registration) { r.Endpoint = "http://[::1]:80" },
-		`bootstrap.host is "localhost"`:         func(r *engine.Registration) { r.Bootstrap = &engine.HostPort{Host: "localhost", Port: 1} },
+		`bootstrap.host is "localhost"`: func(r *engine.Registration) {
+			r.Bootstrap = &engine.HostPort{Host: "localhost", Port: 1}
+		},
 	} {
 		put("192.0.2.7:4000", edit).refused(http.StatusBadRequest, engine.CodeInvalid, detail)
 		put("[::1]:4000", edit).is(http.StatusOK)

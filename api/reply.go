@@ -69,7 +69,8 @@ func (s *Server) acquireBuildSlot(c *call, bytes int) (done func(), err error) {
 	defer cancel()
 	done, err = s.builds.Enter(ctx, c.tenant, 1)
 	if err != nil {
-		return nil, engine.Errorf(engine.CodeRateLimited, "this namespace has more large requests and replies than its share of the cores can work on in %v: try again", buildTimeout)
+		return nil, engine.Errorf(engine.CodeRateLimited,
+			"this namespace has more large requests and replies than its share of the cores can work on in %v: try again", buildTimeout)
 	}
 	return done, nil
 }

@@ -43,6 +43,7 @@ func (s *Server) routes() []route {
 		spec   = read + "role model revision label "
 		list   = spec + "state boot_id engine_id host address pairs_with"
 		lookup = read + "boot_id version wait lean pp tp pcp "
+		pair   = "producer consumer for producer_dp consumer_dp peer_engine_id"
 	)
 	return []route{
 		{http.MethodPut, named, "register", Worker, counted, "", s.register},
@@ -55,7 +56,7 @@ func (s *Server) routes() []route {
 		{http.MethodDelete, ns + "/cordons/:host", "uncordon", Admin, counted, "", s.uncordon},
 
 		{http.MethodGet, named + "/workers", "lookup", Worker, shared, lookup + "dp", s.lookup},
-		{http.MethodGet, ns + "/handshake", "handshake", Worker, shared, lookup + "producer consumer for producer_dp consumer_dp peer_engine_id", s.handshake},
+		{http.MethodGet, ns + "/handshake", "handshake", Worker, shared, lookup + pair, s.handshake},
 
 		{http.MethodGet, ns + "/engines", "list", Router, shared, list, s.list},
 		{http.MethodGet, ns + "/targets", "targets", Router, shared, list, s.targets},
@@ -118,7 +119,8 @@ func (s *Server) serve(rt route) echo.HandlerFunc {
 		observe(code, began)
 		// The path is never logged, as it can hold a lease.
 		if event := s.opts.Log.Debug(); event.Enabled() {
-			event.Str("operation", rt.operation).Str("namespace", c.namespace).Str("engine", c.name).Str("code", string(code)).Dur("ms", time.Since(began)).Msg("request")
+			event.Str("operation", rt.operation).Str("namespace", c.namespace).Str("engine", c.name).Str("code", string(code)).
+				Dur("ms", time.Since(began)).Msg("request")
 		}
 		return nil
 	}
@@ -126,7 +128,8 @@ func (s *Server) serve(rt route) echo.HandlerFunc {
 
 func (s *Server) admit(c *call, rt *route, params []string) (err error) {
 	if err := s.authorize(c, rt); err != nil {
-		event := s.refusals.Warn().Str("operation", rt.operation).Str("client", c.Request().RemoteAddr).Str("code", string(engine.CodeOf(err)))
+		event := s.refusals.Warn().Str("operation", rt.operation).Str("client", c.Request().RemoteAddr).
+			Str("code", string(engine.CodeOf(err)))
 		if engine.CheckName("", c.namespace) == nil {
 			event = event.Str("namespace", c.namespace)
 		}

@@ -129,7 +129,8 @@ func TestAnExitEndsTheWholeBootAndIsRemembered(t *testing.T) {
 	c.register("e", stopped)
 	c.register("e", agent)
 	for query, phrase := range map[string]string{
-		"exit_code=0": "scope=boot", "scope=boot&exit_code=256": "exit_code", "scope=boot&exit_code=x": "exit_code", "scope=boot&signal=9": "signal",
+		"exit_code=0": "scope=boot", "scope=boot&exit_code=256": "exit_code", "scope=boot&exit_code=x": "exit_code",
+		"scope=boot&signal=9": "signal",
 	} {
 		c.do(http.MethodDelete, "leases/"+agent.Lease+"?"+query, nil).refused(http.StatusBadRequest, engine.CodeInvalid, phrase)
 	}

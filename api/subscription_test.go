@@ -47,7 +47,8 @@ func TestAWatchFollowsChosenEnginesAndThoseOfItsLookups(t *testing.T) {
 	c.register("later", later)
 	w.expect(later, "ready")
 
-	c.do(http.MethodPost, "watch", engine.Subscription{Engines: []string{"a/b"}}).refused(http.StatusBadRequest, engine.CodeInvalid, "an entry of engines")
+	c.do(http.MethodPost, "watch", engine.Subscription{Engines: []string{"a/b"}}).
+		refused(http.StatusBadRequest, engine.CodeInvalid, "an entry of engines")
 }
 
 func TestAWatchIsFilledUpWithOthersOfEachKind(t *testing.T) {
@@ -69,9 +70,11 @@ func TestAWatchIsFilledUpWithOthersOfEachKind(t *testing.T) {
 		return c.follow("role=prefill", engine.Subscription{Engines: []string{"alike-0"}, MaxPeers: 3, Self: near})
 	}
 	w := choose("d-0")
-	same(t, "the kinds", fmt.Sprint(strings.Count(w.names(), "alike-"), strings.Count(w.names(), "unlike-"), strings.HasPrefix(w.names(), "alike-0 ")), "3 3 true")
+	same(t, "the kinds", fmt.Sprint(strings.Count(w.names(), "alike-"), strings.Count(w.names(), "unlike-"),
+		strings.HasPrefix(w.names(), "alike-0 ")), "3 3 true")
 	same(t, "another rank's choice", choose("d-0").names(), w.names())
-	same(t, "whether other engines choose others", slices.ContainsFunc([]string{"d-1", "d-2"}, func(near string) bool { return choose(near).names() != w.names() }), true)
+	same(t, "whether other engines choose others",
+		slices.ContainsFunc([]string{"d-1", "d-2"}, func(near string) bool { return choose(near).names() != w.names() }), true)
 
 	add("no-room", "org/model")
 	leaving := boots[w.snapshot.Engines[1].Name]

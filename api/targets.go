@@ -40,7 +40,8 @@ func targetGroups(engines []registry.Engine) (groups []wire.TargetGroup) {
 		const meta = "__meta_kvregistry_"
 		labels := map[string]string{
 			meta + "namespace": e.Namespace, meta + "engine": e.Name, meta + "boot_id": e.BootID, meta + "state": string(e.State),
-			meta + "role": string(e.Role), meta + "connector": string(e.Connector), meta + "model": e.Model.Name, meta + "revision": e.Model.Revision,
+			meta + "role": string(e.Role), meta + "connector": string(e.Connector), meta + "model": e.Model.Name,
+			meta + "revision": e.Model.Revision,
 		}
 		if strings.HasPrefix(strings.ToLower(e.Endpoint), "https:") {
 			labels["__scheme__"] = "https"

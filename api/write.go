@@ -103,7 +103,9 @@ func (s *Server) drain(c *call) error { return s.setDrain(c, "drain", s.registry
 
 func (s *Server) undrain(c *call) error { return s.setDrain(c, "undrain", s.registry.Undrain) }
 
-func (s *Server) setDrain(c *call, operation string, apply func(context.Context, string, string, engine.DrainRequest, registry.Caller) (registry.Engine, error)) error {
+func (s *Server) setDrain(
+	c *call, operation string, apply func(context.Context, string, string, engine.DrainRequest, registry.Caller) (registry.Engine, error),
+) error {
 	var body struct {
 		engine.DrainRequest
 		BootID *string `json:"boot_id"`

@@ -27,7 +27,8 @@ func (p *pendingRegistration) check(s *view.EtcdState, e *view.Entry) (old *stor
 	}
 	old, _ = s.Lease(p.lease.ID)
 	if old != nil && (old.Ref() != e.Ref || old.BootID != p.reg.BootID) {
-		return nil, engine.Errorf(engine.CodeInvalid, "lease is in use for boot %s of %s: generate a new lease for each process and each boot", old.BootID, old.Name)
+		return nil, engine.Errorf(engine.CodeInvalid,
+			"lease is in use for boot %s of %s: generate a new lease for each process and each boot", old.BootID, old.Name)
 	}
 	if p.outdated(old) {
 		return old, nil
@@ -52,7 +53,8 @@ func (p *pendingRegistration) checkBoot(b *view.Boot) error {
 	case reg.Provisional || b.Record.Provisional:
 	case !reflect.DeepEqual(&b.Record.Spec, &reg.Spec):
 		if stored, sent := store.Marshal(&b.Record.Spec), store.Marshal(&reg.Spec); !bytes.Equal(stored, sent) {
-			return engine.Errorf(engine.CodeSpecConflict, "boot %s of %s has another spec: %s. Every process of a boot sends the same spec; a changed engine needs a new boot_id",
+			return engine.Errorf(engine.CodeSpecConflict,
+				"boot %s of %s has another spec: %s. Every process of a boot sends the same spec; a changed engine needs a new boot_id",
 				reg.BootID, b.Summary.Name, strings.Join(differences("", stored, sent), "; "))
 		}
 	}
@@ -70,7 +72,8 @@ func (p *pendingRegistration) checkRanks(s *view.EtcdState, b *view.Boot) error 
 			continue
 		}
 		if _, live := s.Lease(holder.Lease.ID); live {
-			return engine.Errorf(engine.CodeRankConflict, "rank %v of %s is held by a live process on %s, and claimed by one on %s: fix the ranks, or try again within %d s, when a dead holder's lease has lapsed",
+			return engine.Errorf(engine.CodeRankConflict, "rank %v of %s is held by a live process on %s, and claimed by one on %s: "+
+				"fix the ranks, or try again within %d s, when a dead holder's lease has lapsed",
 				mine.Rank, b.Summary.Name, holder.Host, mine.Host, holder.Lease.TTL)
 		}
 	}
@@ -87,7 +90,8 @@ func (p *pendingRegistration) checkGeneration(s *view.EtcdState, b *view.Boot) e
 	case ahead <= time.Hour || b != nil && p.reg.Generation <= b.Summary.Generation:
 	case ahead < century && (b == nil || b.Summary.State == engine.Down || !s.Health.Settled()):
 	default:
-		return engine.Errorf(engine.CodeInvalid, "generation is %d, over an hour ahead of this server's clock: send the one that the registry gave, or none", p.reg.Generation)
+		return engine.Errorf(engine.CodeInvalid,
+			"generation is %d, over an hour ahead of this server's clock: send the one that the registry gave, or none", p.reg.Generation)
 	}
 	return nil
 }

@@ -38,9 +38,11 @@ func (r *Registry) Cordon(ctx context.Context, namespace, host string, req engin
 func (r *Registry) checkRoomForCordon(s *view.EtcdState, namespace string) error {
 	switch n := len(s.Cordons[namespace]); {
 	case n >= r.opts.MaxEngines:
-		return engine.OverLimit(engine.CodeRateLimited, engine.LimitEngines, "namespace %s has %d cordons, as many as it may have engines: lift one, or raise the limit", namespace, n)
+		return engine.OverLimit(engine.CodeRateLimited, engine.LimitEngines,
+			"namespace %s has %d cordons, as many as it may have engines: lift one, or raise the limit", namespace, n)
 	case n == 0 && len(s.Cordons) >= r.opts.MaxNamespaces:
-		return engine.OverLimit(engine.CodeRateLimited, engine.LimitNamespaces, "%d namespaces have cordons, which is the limit: lift some, or raise the limit", len(s.Cordons))
+		return engine.OverLimit(engine.CodeRateLimited, engine.LimitNamespaces,
+			"%d namespaces have cordons, which is the limit: lift some, or raise the limit", len(s.Cordons))
 	}
 	return nil
 }

@@ -94,7 +94,9 @@ func beyondCursor(batches []*store.EventBatch, cursor string, before bool) ([]*s
 	if _, err := fmt.Sscanf(cursor, cursorFormat, &revision, &ms); err != nil || cursor != fmt.Sprintf(cursorFormat, revision, ms) {
 		return nil, engine.Errorf(engine.CodeInvalid, "cursor is %.140q: want the cursor of an earlier page", cursor)
 	}
-	at, found := slices.BinarySearchFunc(batches, revision, func(b *store.EventBatch, revision int64) int { return cmp.Compare(b.Revision, revision) })
+	at, found := slices.BinarySearchFunc(batches, revision, func(b *store.EventBatch, revision int64) int {
+		return cmp.Compare(b.Revision, revision)
+	})
 	after := at + 1
 	if !found || batches[at].At().UnixMilli() != ms {
 		at = slices.IndexFunc(batches, func(b *store.EventBatch) bool { return b.At().UnixMilli() >= ms })

@@ -11,7 +11,9 @@ import (
 
 func logOf(batches int, firstRevision int64, start time.Time) (log view.EventLog) {
 	for i := range batches {
-		batch := &store.EventBatch{Revision: firstRevision + int64(i), Events: []engine.FleetEvent{{At: start.Add(time.Duration(i) * time.Second)}}}
+		batch := &store.EventBatch{
+			Revision: firstRevision + int64(i), Events: []engine.FleetEvent{{At: start.Add(time.Duration(i) * time.Second)}},
+		}
 		log.Batches, log.Bytes = append(log.Batches, batch), log.Bytes+view.BatchBytes(batch)
 	}
 	return log
@@ -34,7 +36,8 @@ func TestACursorOutlivesAWipe(t *testing.T) {
 	now := time.Now()
 	before, _ := pageOf(logOf(5, 1, now).Batches, EventQuery{})
 	// The new history has the cursor's revision too, for another event.
-	if after, err := pageOf(logOf(8, 1, now.Add(time.Minute)).Batches, EventQuery{Cursor: before.Cursor}); err != nil || len(after.Events) != 8 {
+	if after, err := pageOf(logOf(8, 1, now.Add(time.Minute)).Batches, EventQuery{Cursor: before.Cursor}); err != nil ||
+		len(after.Events) != 8 {
 		t.Errorf("got %d events and %v, want all 8", len(after.Events), err)
 	}
 }

@@ -11,7 +11,9 @@ import (
 
 // Export returns the cordons and engines of the namespaces that include accepts,
 // as of one moment and in order. Exported describes each engine.
-func (r *Registry) Export(include func(namespace string) bool, c Consistency) (cordons []engine.ExportedCordon, engines []Engine, _ Freshness, _ error) {
+func (r *Registry) Export(
+	include func(namespace string) bool, c Consistency,
+) (cordons []engine.ExportedCordon, engines []Engine, _ Freshness, _ error) {
 	freshness, err := r.reader.read(c, func(s *view.EtcdState) error {
 		for _, namespace := range slices.Sorted(maps.Keys(s.Namespaces)) {
 			if include(namespace) {

@@ -98,7 +98,8 @@ func listensOn(b *view.Boot, host string, port int) bool {
 	has := func(h string, ports map[string]int) bool {
 		return slices.Contains(slices.Collect(maps.Values(ports)), port) && engine.CanonicalHost(h) == host
 	}
-	return slices.ContainsFunc(servers(b), func(a engine.HostPort) bool { return a.Port == port && engine.CanonicalHost(a.Host) == host }) ||
+	same := func(a engine.HostPort) bool { return a.Port == port && engine.CanonicalHost(a.Host) == host }
+	return slices.ContainsFunc(servers(b), same) ||
 		slices.ContainsFunc(b.Workers, func(w *store.WorkerMeta) bool { return has(w.Host, w.Ports) }) ||
 		slices.ContainsFunc(b.Record.Replicas, func(r engine.Replica) bool { return has(r.Host, r.Ports) })
 }

@@ -66,7 +66,8 @@ func (d *diagnoses) current(ctx context.Context, namespace string) (engine.Findi
 	case own.mutex <- struct{}{}:
 		defer func() { <-own.mutex }()
 	case <-ctx.Done():
-		return engine.Findings{}, engine.Errorf(engine.CodeUnavailable, "the findings of namespace %s were not worked out in time: try again", namespace)
+		return engine.Findings{}, engine.Errorf(engine.CodeUnavailable,
+			"the findings of namespace %s were not worked out in time: try again", namespace)
 	}
 	var (
 		last, next = own.last.Load(), &diagnosed{began: time.Now()}
@@ -78,7 +79,8 @@ func (d *diagnoses) current(ctx context.Context, namespace string) (engine.Findi
 		if next.namespace != nil {
 			next.changes = next.namespace.Changes
 		}
-		if last != nil && (last.began.After(asked) || last.namespace == next.namespace && last.changes == next.changes && time.Since(last.began) < findingsAge) {
+		unchanged := last != nil && last.namespace == next.namespace && last.changes == next.changes
+		if last != nil && last.began.After(asked) || unchanged && time.Since(last.began) < findingsAge {
 			next = last
 			return
 		}

@@ -14,7 +14,9 @@ import (
 )
 
 func TestNewerOrForeignDataIsRefusedAndLeftAlone(t *testing.T) {
-	for head, want := range map[string]string{`{"format":99,"epoch":"x"}`: "has format 99", "something else": "not written by kvregistry"} {
+	for head, want := range map[string]string{
+		`{"format":99,"epoch":"x"}`: "has format 99", "something else": "not written by kvregistry",
+	} {
 		t.Run(want, func(t *testing.T) {
 			r := newRig(t, etcd.EmbedOptions{}).open(registry.Options{})
 			r.putHead(head)

@@ -74,7 +74,9 @@ func nameOfEngineID(s *view.EtcdState, at store.Ref, id string) (string, error) 
 					ended = b
 				}
 			case live != nil:
-				return "", engine.Errorf(engine.CodeInvalid, "peer_engine_id is %q, which both %s and %s use: give the peer's name as well, and give each engine its own id", id, live.Summary.Name, e.Name)
+				return "", engine.Errorf(engine.CodeInvalid,
+					"peer_engine_id is %q, which both %s and %s use: give the peer's name as well, and give each engine its own id",
+					id, live.Summary.Name, e.Name)
 			default:
 				live = b
 			}
@@ -92,7 +94,8 @@ func nameOfEngineID(s *view.EtcdState, at store.Ref, id string) (string, error) 
 			}
 		}
 	}
-	return "", uncertain{engine.Errorf(engine.CodeNotFound, "no engine in namespace %s has the engine id %q: check that the peer has registered, and under which name", at.Namespace, id)}
+	return "", uncertain{engine.Errorf(engine.CodeNotFound,
+		"no engine in namespace %s has the engine id %q: check that the peer has registered, and under which name", at.Namespace, id)}
 }
 
 // peerDP picks the peer's DP rank. It never falls back on the asker's own.
@@ -109,11 +112,13 @@ func (h *Handshake) peerDP(peer *view.Boot) (int, error) {
 	}
 	switch dp, named := peer.DPRankOf(h.PeerEngineID); {
 	case named && h.PeerDP != Any && h.PeerDP != dp:
-		return 0, engine.Errorf(engine.CodeInvalid, "%s is %d, but peer_engine_id %q is DP rank %d of %s: leave one out", field, h.PeerDP, h.PeerEngineID, dp, name)
+		return 0, engine.Errorf(engine.CodeInvalid, "%s is %d, but peer_engine_id %q is DP rank %d of %s: leave one out",
+			field, h.PeerDP, h.PeerEngineID, dp, name)
 	case named:
 		return dp, nil
 	case h.PeerDP == Any:
-		return 0, engine.Errorf(engine.CodeInvalid, "%s is required, as %s has %d DP ranks: give the one that serves this request", field, name, size)
+		return 0, engine.Errorf(engine.CodeInvalid, "%s is required, as %s has %d DP ranks: give the one that serves this request",
+			field, name, size)
 	default:
 		return h.PeerDP, nil
 	}
@@ -136,7 +141,8 @@ func (s selection) peers() ([]*store.WorkerMeta, []plan.Peer, error) {
 		peer.Rank.DP = s.key.Rank.DP
 		workers[i] = s.boot.Worker(peer.Rank)
 		if workers[i] == nil {
-			refused := engine.Errorf(engine.CodeIncomplete, "the plan needs rank %v of %s, which has not registered", peer.Rank, s.boot.Summary.Name)
+			refused := engine.Errorf(engine.CodeIncomplete, "the plan needs rank %v of %s, which has not registered",
+				peer.Rank, s.boot.Summary.Name)
 			refused.Missing = []engine.Rank{peer.Rank}
 			return nil, nil, refused
 		}

@@ -63,7 +63,7 @@ func (r *Registry) Import(ctx context.Context, x *engine.Export, dryRun bool) (r
 
 func (r *Registry) importSteps(x *engine.Export) (steps []importStep) {
 	for _, c := range x.Cordons {
-		steps = append(steps, importStep{namespace: c.Namespace, at: store.AllCordons, decide: func(s *view.EtcdState, _ *view.Entry) (*store.Change, string, error) {
+		decide := func(s *view.EtcdState, _ *view.Entry) (*store.Change, string, error) {
 			if s.Cordons[c.Namespace][c.Cordon.Host] != nil {
 				return nil, "", nil
 			}
@@ -71,12 +71,13 @@ func (r *Registry) importSteps(x *engine.Export) (steps []importStep) {
 				return nil, "", err
 			}
 			return &store.Change{CordonAt: store.Ref{Namespace: c.Namespace, Name: c.Cordon.Host}, Cordon: &c.Cordon}, "", nil
-		}})
+		}
+		steps = append(steps, importStep{namespace: c.Namespace, at: store.AllCordons, decide: decide})
 	}
 	for i := range x.Engines {
 		exported := &x.Engines[i]
 		at := store.Ref{Namespace: exported.Namespace, Name: exported.Name}
-		steps = append(steps, importStep{namespace: at.Namespace, at: at, decide: func(s *view.EtcdState, e *view.Entry) (*store.Change, string, error) {
+		decide := func(s *view.EtcdState, e *view.Entry) (*store.Change, string, error) {
 			rec, note := mergedRecord(e.Boot, exported, store.Now().Add(-r.opts.Retention))
 			if rec == nil {
 				return nil, note, nil
@@ -89,7 +90,8 @@ func (r *Registry) importSteps(x *engine.Export) (steps []importStep) {
 				return nil, "", err
 			}
 			return &store.Change{Record: rec}, note, nil
-		}})
+		}
+		steps = append(steps, importStep{namespace: at.Namespace, at: at, decide: decide})
 	}
 	return steps
 }

@@ -72,7 +72,9 @@ func (o *LookupOptions) find(state *view.EtcdState, at store.Ref) (*view.Boot, t
 	case s.Workerless:
 		return nil, topic{}, engine.Errorf(engine.CodeNotFound, "%s is workerless: it can be routed to, but publishes no workers", s.Name)
 	case o.Version != "" && o.Version != s.Version:
-		return nil, topic{}, uncertain{engine.Errorf(engine.CodeVersionChanged, "version is %q, but %s is now at %q: its memory was registered again, so drop it and look it up anew", o.Version, s.Name, s.Version)}
+		return nil, topic{}, uncertain{engine.Errorf(engine.CodeVersionChanged,
+			"version is %q, but %s is now at %q: its memory was registered again, so drop it and look it up anew",
+			o.Version, s.Name, s.Version)}
 	}
 	return b, waitOn, nil
 }

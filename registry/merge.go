@@ -24,14 +24,16 @@ func mergedRecord(b *view.Boot, x *engine.ExportedEngine, since time.Time) (_ *s
 	case b == nil:
 		rec = store.Record{Boot: storedBoot(theirs), Spec: x.Spec, Provisional: x.Provisional, EndpointYielded: true}
 	case b.Summary.BootID == theirs.BootID && endedForGood && b.Summary.State != engine.Down:
-		rec, note = *b.Record, fmt.Sprintf("boot %s of %s was %s in the export, but it is running: evict it if it must go", theirs.BootID, b.Ref(), theirs.Reason)
+		rec, note = *b.Record, fmt.Sprintf("boot %s of %s was %s in the export, but it is running: evict it if it must go",
+			theirs.BootID, b.Ref(), theirs.Reason)
 	case b.Summary.BootID == theirs.BootID && endedForGood && !b.Summary.EndedForGood():
 		rec = *endedRecord(b, theirs.Reason)
 		rec.Boot = storedBoot(theirs)
 	case b.Summary.BootID == theirs.BootID || theirs.Generation <= b.Summary.Generation || isRetired(b.Record, theirs.BootID):
 		rec = *b.Record
 	case b.Summary.State != engine.Down:
-		rec, note = *b.Record, fmt.Sprintf("%s runs boot %s, which stays, though the export has the later boot %s", b.Ref(), b.Summary.BootID, theirs.BootID)
+		rec, note = *b.Record, fmt.Sprintf("%s runs boot %s, which stays, though the export has the later boot %s",
+			b.Ref(), b.Summary.BootID, theirs.BootID)
 	default:
 		rec = *successorRecord(b, storedBoot(theirs), x.Spec, store.Now().Sub(since))
 		rec.Provisional, rec.EndpointYielded = x.Provisional, true
@@ -90,8 +92,9 @@ func mergeHistory(rec *store.Record, x *engine.ExportedEngine, since time.Time) 
 		retire(id)
 	}
 	slices.SortStableFunc(past, func(a, b engine.Boot) int { return cmp.Compare(b.Generation, a.Generation) })
+	sameBoot := func(a, b engine.Boot) bool { return a.BootID == b.BootID }
 	// Ageing alone is no reason to write.
-	if past := recent(past, since); !slices.EqualFunc(past, recent(rec.Past, since), func(a, b engine.Boot) bool { return a.BootID == b.BootID }) {
+	if past := recent(past, since); !slices.EqualFunc(past, recent(rec.Past, since), sameBoot) {
 		rec.Past = past
 	}
 	rec.Retired = retired

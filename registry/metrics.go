@@ -24,10 +24,12 @@ func (m metrics) Collect(out chan<- prometheus.Metric) {
 	}
 	gauge := func(name, help string, value float64) { emit(prometheus.GaugeValue, name, help, value, nil) }
 	for state, n := range s.Engines {
-		emit(prometheus.GaugeValue, "engines", "Engines by state, in all namespaces.", float64(n), prometheus.Labels{"state": string(state)})
+		emit(prometheus.GaugeValue, "engines", "Engines by state, in all namespaces.", float64(n),
+			prometheus.Labels{"state": string(state)})
 	}
 	for kind, n := range m.registry.findingsByKind() {
-		emit(prometheus.GaugeValue, "findings", "What kvregistry doctor finds, in all namespaces.", float64(n), prometheus.Labels{"code": kind.Code, "severity": string(kind.Severity)})
+		emit(prometheus.GaugeValue, "findings", "What kvregistry doctor finds, in all namespaces.",
+			float64(n), prometheus.Labels{"code": kind.Code, "severity": string(kind.Severity)})
 	}
 	var viewBytes int64
 	settled := 0.0
@@ -43,10 +45,12 @@ func (m metrics) Collect(out chan<- prometheus.Metric) {
 	gauge("in_flight_bytes", "Memory that requests have reserved.", float64(m.registry.memory.Used()))
 	m.registry.view.Read(func(state *view.EtcdState) { viewBytes = state.ViewBytes })
 	gauge("view_bytes", "Estimated memory of the engines' specs, ranks and history.", float64(viewBytes))
-	for lane, queue := range map[string]*admission.Queue{"normal": m.registry.committer.writes.Normal, "urgent": m.registry.committer.writes.Urgent} {
+	writes := m.registry.committer.writes
+	for lane, queue := range map[string]*admission.Queue{"normal": writes.Normal, "urgent": writes.Urgent} {
 		used, waiting := queue.Load()
 		emit(prometheus.GaugeValue, "write_slots", "Write slots in use, by lane.", float64(used), prometheus.Labels{"lane": lane})
-		emit(prometheus.GaugeValue, "queued_writes", "Writes that wait for a slot, by lane.", float64(waiting), prometheus.Labels{"lane": lane})
+		emit(prometheus.GaugeValue, "queued_writes", "Writes that wait for a slot, by lane.", float64(waiting),
+			prometheus.Labels{"lane": lane})
 	}
 	usage := m.registry.space.Usage()
 	if usage.Quota > 0 {

@@ -14,8 +14,12 @@ import (
 func (r *Registry) Drain(ctx context.Context, namespace, name string, req engine.DrainRequest, by Caller) (Engine, error) {
 	return r.setDrain(ctx, store.Ref{Namespace: namespace, Name: name}, req, by, func(old *store.Drain) (*store.Drain, error) {
 		// An engine that shuts down must not replace an operator's drain with a weaker one.
-		if old != nil && (!by.Admin && !old.Own || old.Sticky && !req.Sticky || old.Sticky == req.Sticky && old.Reason == req.Reason && old.Own != by.Admin) {
-			return old, nil
+		if old != nil {
+			weaker := !by.Admin && !old.Own || old.Sticky && !req.Sticky
+			repeated := old.Sticky == req.Sticky && old.Reason == req.Reason && old.Own != by.Admin
+			if weaker || repeated {
+				return old, nil
+			}
 		}
 		return &store.Drain{Drain: engine.Drain{Reason: req.Reason, Sticky: req.Sticky, By: by.Name, At: store.Now()}, Own: !by.Admin}, nil
 	})
@@ -31,16 +35,20 @@ func (r *Registry) Undrain(ctx context.Context, namespace, name string, req engi
 	})
 }
 
-func (r *Registry) setDrain(ctx context.Context, at store.Ref, req engine.DrainRequest, by Caller, next func(*store.Drain) (*store.Drain, error)) (Engine, error) {
+func (r *Registry) setDrain(
+	ctx context.Context, at store.Ref, req engine.DrainRequest, by Caller, next func(*store.Drain) (*store.Drain, error),
+) (Engine, error) {
 	if !by.Admin && (req.BootID == "" || req.Sticky) {
-		return Engine{}, engine.Errorf(engine.CodeForbidden, "a worker token drains only its own boot, by boot_id and not sticky: use an admin token")
+		return Engine{}, engine.Errorf(engine.CodeForbidden,
+			"a worker token drains only its own boot, by boot_id and not sticky: use an admin token")
 	}
 	b, err := r.committer.write(ctx, at, func(_ *view.EtcdState, e *view.Entry) (*store.Change, error) {
 		if err := checkPin(at, e.Boot, req.BootID); err != nil {
 			return nil, err
 		}
 		if !by.Admin && !registeredBy(e, by.Name) {
-			return nil, engine.Errorf(engine.CodeForbidden, "token %s holds no lease of %s: use the token that registered it, or an admin token", by.Name, at.Name)
+			return nil, engine.Errorf(engine.CodeForbidden,
+				"token %s holds no lease of %s: use the token that registered it, or an admin token", by.Name, at.Name)
 		}
 		if err := checkReplaces(e.Boot, &req); err != nil {
 			return nil, err
@@ -74,9 +82,11 @@ func checkReplaces(b *view.Boot, req *engine.DrainRequest) error {
 	case b.Summary.EndedForGood() && !req.Sticky && (drain == nil || !drain.Sticky):
 		return down(b)
 	case drain == nil && !seen.IsZero():
-		return engine.Errorf(engine.CodeVersionChanged, "the drain of %s has been lifted meanwhile: look at the engine again", b.Summary.Name)
+		return engine.Errorf(engine.CodeVersionChanged, "the drain of %s has been lifted meanwhile: look at the engine again",
+			b.Summary.Name)
 	case drain != nil && !drain.At.Equal(seen):
-		return engine.Errorf(engine.CodeVersionChanged, "%s has been given another drain meanwhile (%q): look at the engine again", b.Summary.Name, drain.Reason)
+		return engine.Errorf(engine.CodeVersionChanged, "%s has been given another drain meanwhile (%q): look at the engine again",
+			b.Summary.Name, drain.Reason)
 	}
 	return nil
 }

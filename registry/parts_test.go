@@ -75,7 +75,9 @@ func TestWhatTheReaperDoesWithADownEngine(t *testing.T) {
 			state.Health.UnsettledReason = "a test"
 		}
 		var got string
-		switch change, _ := r.reapChange(state, &view.Entry{Boot: b, Space: &view.Namespace{ViewBytes: c.viewBytes, States: map[engine.State]int{engine.Down: c.down}}}); {
+		switch change, _ := r.reapChange(state, &view.Entry{
+			Boot: b, Space: &view.Namespace{ViewBytes: c.viewBytes, States: map[engine.State]int{engine.Down: c.down}},
+		}); {
 		case change == nil:
 		case change.Forget:
 			got = "forget"

@@ -37,7 +37,9 @@ func freshnessOf(h view.Health, failed bool) Freshness {
 // unavailableIfStale replaces a refusal that a stale replica cannot be sure of.
 func (f Freshness) unavailableIfStale(err error) error {
 	if f.Stale > 0 && isUncertain(err) {
-		return engine.Errorf(engine.CodeUnavailable, "this replica has not reached etcd for %.1f s, and does not hold what you ask for: try again, or another replica", f.Stale.Seconds())
+		return engine.Errorf(engine.CodeUnavailable,
+			"this replica has not reached etcd for %.1f s, and does not hold what you ask for: try again, or another replica",
+			f.Stale.Seconds())
 	}
 	return err
 }

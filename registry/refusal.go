@@ -8,13 +8,15 @@ import (
 )
 
 func unknown(at store.Ref) error {
-	return uncertain{engine.Errorf(engine.CodeNotFound, "namespace %s has no engine %s: check both names, or wait for it to register", at.Namespace, at.Name)}
+	return uncertain{engine.Errorf(engine.CodeNotFound, "namespace %s has no engine %s: check both names, or wait for it to register",
+		at.Namespace, at.Name)}
 }
 
 // superseded refuses a boot other than b.
 func superseded(b *view.Boot, bootID string) error {
 	s := &b.Summary
-	err := engine.Errorf(engine.CodeSuperseded, "boot %s is not the current boot of %s, which is %s (generation %d, on %s): a replaced boot never returns, so use the current one or start a new one",
+	err := engine.Errorf(engine.CodeSuperseded, "boot %s is not the current boot of %s, which is %s (generation %d, on %s): "+
+		"a replaced boot never returns, so use the current one or start a new one",
 		bootID, s.Name, s.BootID, s.Generation, listed(s.Hosts, len(s.Hosts)))
 	err.CurrentBootID = s.BootID
 	if !isRetired(b.Record, bootID) {
@@ -51,9 +53,11 @@ func incomplete(b *view.Boot) error {
 	case s.Provisional:
 		return engine.Errorf(engine.CodeIncomplete, "%s is starting, and its spec is not known yet: wait for it", s.Name)
 	case len(s.Missing) == 0:
-		return engine.Errorf(engine.CodeIncomplete, "%s has lost the lease of the process that registered its spec: check that process, or wait for it with wait=", s.Name)
+		return engine.Errorf(engine.CodeIncomplete,
+			"%s has lost the lease of the process that registered its spec: check that process, or wait for it with wait=", s.Name)
 	}
-	err := engine.Errorf(engine.CodeIncomplete, "%s lacks %d of its ranks: %s. Check those processes, or wait for them with wait=", s.Name, b.MissingCount, listed(s.Missing, b.MissingCount))
+	err := engine.Errorf(engine.CodeIncomplete, "%s lacks %d of its ranks: %s. Check those processes, or wait for them with wait=",
+		s.Name, b.MissingCount, listed(s.Missing, b.MissingCount))
 	return lacking{err, b}
 }
 

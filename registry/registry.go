@@ -113,7 +113,9 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 	monitor := &usageMonitor{store: r.store, view: r.view, space: r.space, minFree: opts.MinFreeBytes}
 
 	var running sync.WaitGroup
-	for _, loop := range []func(context.Context){r.view.Run, r.barrier.Run, prober.Run, presence.run, reaper.run, r.reclaimer.run, r.watchers.run, monitor.run} {
+	for _, loop := range []func(context.Context){
+		r.view.Run, r.barrier.Run, prober.Run, presence.run, reaper.run, r.reclaimer.run, r.watchers.run, monitor.run,
+	} {
 		running.Go(func() { loop(life) })
 	}
 	running.Go(func() {

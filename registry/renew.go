@@ -34,7 +34,8 @@ func (r *Registry) Renew(ctx context.Context, namespace, secret string) (engine.
 			return engine.Renewed{}, store.Refusal(err)
 		}
 	}
-	return engine.Renewed{}, engine.Errorf(engine.CodeLeaseNotFound, "this lease holds nothing of a current boot in namespace %s: register again", namespace)
+	return engine.Renewed{}, engine.Errorf(engine.CodeLeaseNotFound,
+		"this lease holds nothing of a current boot in namespace %s: register again", namespace)
 }
 
 // renewed acts on the news that an engine is alive, and tells it whether it is being drained.

@@ -57,8 +57,12 @@ func (r *rig) check(err error) {
 func boot(address engine.Address, payload int) *engine.Registration {
 	id := uuid.NewString()
 	return &engine.Registration{
-		BootID: id, Lease: uuid.NewString(), TTLSeconds: engine.MaxTTL, Spec: engine.Spec{Role: engine.Prefill, Model: engine.Model{Name: "m"}},
-		Workers: []engine.Worker{{Host: "node", Ports: map[string]int{"rpc": 1}, EngineID: id, KVBaseAddrs: []engine.Address{address}, Payload: make([]byte, payload)}},
+		BootID: id, Lease: uuid.NewString(), TTLSeconds: engine.MaxTTL,
+		Spec: engine.Spec{Role: engine.Prefill, Model: engine.Model{Name: "m"}},
+		Workers: []engine.Worker{{
+			Host: "node", Ports: map[string]int{"rpc": 1}, EngineID: id, KVBaseAddrs: []engine.Address{address},
+			Payload: make([]byte, payload),
+		}},
 	}
 }
 

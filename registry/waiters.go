@@ -35,7 +35,8 @@ func (w *waiters) join(t topic) (*waitGroup, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.counts[t.namespace] >= w.limit {
-		return nil, engine.OverLimit(engine.CodeRateLimited, engine.LimitWaits, "namespace %s has its limit of %d waiting lookups on this replica: try again, or raise the limit", t.namespace, w.limit)
+		return nil, engine.OverLimit(engine.CodeRateLimited, engine.LimitWaits,
+			"namespace %s has its limit of %d waiting lookups on this replica: try again, or raise the limit", t.namespace, w.limit)
 	}
 	g := w.groups[t]
 	if g == nil {

@@ -92,7 +92,8 @@ func (w *Watcher) Take() []*Event {
 	if len(events) > 0 && events[0].Kind == engine.EventSnapshot {
 		snapshot, now := events[0], store.Now()
 		snapshot.Engines = selectByName(snapshot.all, func(b *view.Boot) bool {
-			return (w.subscription != nil || w.filter.fitsSpec(&b.Summary.Spec)) && (b.Summary.State != engine.Down || now.Sub(b.DownAt) <= recentlyDown)
+			return (w.subscription != nil || w.filter.fitsSpec(&b.Summary.Spec)) &&
+				(b.Summary.State != engine.Down || now.Sub(b.DownAt) <= recentlyDown)
 		})
 	}
 	return events

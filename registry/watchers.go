@@ -37,7 +37,10 @@ type namespaceWatchers struct {
 type watcherSet map[*Watcher]struct{}
 
 func newWatchers(snapshot func(string, []string) view.Snapshot, limit int, backlog int64) *watchers {
-	return &watchers{snapshot: snapshot, limit: limit, backlog: backlog, changes: make(chan *view.Change, changeBuffer), byNamespace: map[string]*namespaceWatchers{}}
+	return &watchers{
+		snapshot: snapshot, limit: limit, backlog: backlog, changes: make(chan *view.Change, changeBuffer),
+		byNamespace: map[string]*namespaceWatchers{},
+	}
 }
 
 // add lists the watcher before it takes its snapshot, so that no change falls between the two.
@@ -50,7 +53,8 @@ func (ws *watchers) add(w *Watcher) error {
 	}
 	if len(nw.all) >= ws.limit {
 		ws.mu.Unlock()
-		return engine.OverLimit(engine.CodeRateLimited, engine.LimitWatches, "namespace %s has its limit of %d watches on this replica: try another replica, or raise the limit", w.namespace, ws.limit)
+		return engine.OverLimit(engine.CodeRateLimited, engine.LimitWatches,
+			"namespace %s has its limit of %d watches on this replica: try another replica, or raise the limit", w.namespace, ws.limit)
 	}
 	nw.all[w] = struct{}{}
 	names := w.subscription.snapshotNames()

@@ -110,7 +110,9 @@ func TestAnEngineThatIsAddedAheadOfTheFanOutNeverGoesBack(t *testing.T) {
 		t.Error("the watcher was not found in its namespace alone")
 	}
 	for seq := range uint64(3) {
-		ws.dispatch(&view.Change{Seq: 6 + seq, Events: []view.Event{{Boot: bootIn("ns", "p", engine.Ready)}, {Boot: bootIn("ns", "q", engine.Ready)}}})
+		ws.dispatch(&view.Change{
+			Seq: 6 + seq, Events: []view.Event{{Boot: bootIn("ns", "p", engine.Ready)}, {Boot: bootIn("ns", "q", engine.Ready)}},
+		})
 	}
 	wantEvents(t, w, "bookmark false, down p, engine p")
 	w.Close()

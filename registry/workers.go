@@ -45,7 +45,8 @@ func (s selection) list() ([]*store.WorkerMeta, []plan.Peer, error) {
 		rank, size int
 	}{{"dp", filter.DP, p.DP}, {"pp", filter.PP, p.PP}, {"tp", filter.TP, p.TP}, {"pcp", filter.PCP, p.PCP}} {
 		if axis.rank >= axis.size {
-			return nil, nil, engine.Errorf(engine.CodeInvalid, "%s is %d: want 0 to %d, as parallel.%s of %s is %d", axis.name, axis.rank, axis.size-1, axis.name, s.boot.Summary.Name, axis.size)
+			return nil, nil, engine.Errorf(engine.CodeInvalid, "%s is %d: want 0 to %d, as parallel.%s of %s is %d",
+				axis.name, axis.rank, axis.size-1, axis.name, s.boot.Summary.Name, axis.size)
 		}
 	}
 	fits := func(want, have int) bool { return want == Any || want == have }
@@ -93,7 +94,9 @@ func (r *resolver) startRead(s selection) *cache.InflightRead {
 }
 
 // workersOf returns a selection's workers from the early fetch, the cache, or else etcd.
-func (r *resolver) workersOf(ctx context.Context, s selection, f fetch, freshness Freshness, etcdLost <-chan struct{}) (*cache.EncodedWorkers, error) {
+func (r *resolver) workersOf(
+	ctx context.Context, s selection, f fetch, freshness Freshness, etcdLost <-chan struct{},
+) (*cache.EncodedWorkers, error) {
 	if key := s.cacheKey(); key != f.key {
 		f = fetch{cached: r.cache.Get(key)}
 	}

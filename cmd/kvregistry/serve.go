@@ -81,7 +81,8 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
 	f.Var(size(&c.Registry.MaxBytes), "max-bytes", "worker data in a namespace")
 	f.Var(count(&c.Registry.MaxWatches), "max-watches", "watches in a namespace, on this replica")
 	f.Var(count(&c.Registry.MaxWaits), "max-waits", "waiting lookups in a namespace, on this replica")
-	f.Var(count(&c.API.MaxWriteRate), "max-write-rate", "writes a second in a namespace, on this replica; renewals, releases, drains and evictions are free")
+	f.Var(count(&c.API.MaxWriteRate), "max-write-rate",
+		"writes a second in a namespace, on this replica; renewals, releases, drains and evictions are free")
 	f.Var(count(&c.Registry.MaxWrites), "max-writes", "slots for writes at etcd, of which a namespace gets an eighth")
 	f.Var(count(&c.API.MaxConnections), "max-connections", "open connections, or fewer if the limit on open files says so")
 	f.Var(size(&c.Registry.MaxViewBytes), "max-view-bytes", "memory of all engines' specs, ranks and history")

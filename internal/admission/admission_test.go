@@ -102,7 +102,8 @@ func TestProcessesThatWaitForTheirEngineHoldNoSlotAndUrgentWritesPass(t *testing
 			t.Errorf("%d slots are used, and %d writes wait for one", used, waiting)
 		}
 		began := time.Now()
-		for _, w := range []Write{{Namespace: "ns", Name: "wide", BootID: "new"}, {Namespace: "ns", Name: "wide", Urgent: true}, {Namespace: "other", Bytes: 1 << 30}} {
+		for _, w := range []Write{{Namespace: "ns", Name: "wide", BootID: "new"}, {Namespace: "ns", Name: "wide", Urgent: true},
+			{Namespace: "other", Bytes: 1 << 30}} {
 			_, err := ws.Enter(t.Context(), w)
 			testkit.Check(t, err)
 		}

@@ -125,7 +125,9 @@ func (c *Connection) Admit(namespace string, urgent bool) (err error) {
 		}
 		c.join(&cs.unauthenticated)
 		if !urgent {
-			err = engine.OverLimit(engine.CodeRateLimited, engine.LimitConnections, "this namespace has %d requests and watches open on this replica, its share of the limit of %d connections: try again or another replica, or raise the limit", cs.busy[namespace], cs.limit)
+			err = engine.OverLimit(engine.CodeRateLimited, engine.LimitConnections, "this namespace has %d requests and watches open on "+
+				"this replica, its share of the limit of %d connections: try again or another replica, or raise the limit",
+				cs.busy[namespace], cs.limit)
 		}
 	})
 	return err

@@ -103,9 +103,12 @@ func (c *Claim) take(more int64) error {
 	switch {
 	case more <= 0:
 	case c.own+more > m.limit:
-		return engine.OverLimit(engine.CodeTooLarge, engine.LimitInFlightBytes, "this request needs over %d bytes of memory, the limit for all requests: send or ask for fewer ranks at once, or raise the limit", m.limit)
+		return engine.OverLimit(engine.CodeTooLarge, engine.LimitInFlightBytes, "this request needs over %d bytes of memory, "+
+			"the limit for all requests: send or ask for fewer ranks at once, or raise the limit", m.limit)
 	case m.used > c.own && !Fits(m.held[c.namespace], more, m.limit-m.used):
-		return engine.OverLimit(engine.CodeRateLimited, engine.LimitInFlightBytes, "this namespace's requests in flight hold %d bytes, and %d more is over its share of the limit of %d: try again, or raise the limit", m.held[c.namespace], more, m.limit)
+		return engine.OverLimit(engine.CodeRateLimited, engine.LimitInFlightBytes,
+			"this namespace's requests in flight hold %d bytes, and %d more is over its share of the limit of %d: try again, "+
+				"or raise the limit", m.held[c.namespace], more, m.limit)
 	}
 	m.used += more
 	m.held.add(c.namespace, more)

@@ -29,7 +29,8 @@ func (w *Rates) Take(namespace string) error {
 		}
 	}
 	if !bucket.Allow() {
-		return engine.OverLimit(engine.CodeRateLimited, engine.LimitWriteRate, "namespace %s is over its limit of %d writes a second: try again, or raise the limit", namespace, w.perSecond)
+		return engine.OverLimit(engine.CodeRateLimited, engine.LimitWriteRate,
+			"namespace %s is over its limit of %d writes a second: try again, or raise the limit", namespace, w.perSecond)
 	}
 	return nil
 }

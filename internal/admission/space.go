@@ -56,9 +56,14 @@ func (s *Space) Take(namespace string, live, bytes int64) (written func(), err e
 	switch r := s.usage; {
 	case r.Quota == 0:
 	case r.OnDisk && !Fits(held, bytes, r.Disk-unseen-min(held+bytes, heavyBytes)*(logSteps/heavyBytes)):
-		err = engine.OverLimit(engine.CodeStoreFull, engine.LimitFreeDisk, "the disk of the registry's data directory is nearly full, so namespace %s cannot store %d more bytes; reads, renewals, releases and drains go on. Free some of the disk, or lower the reserve", namespace, bytes)
+		err = engine.OverLimit(engine.CodeStoreFull, engine.LimitFreeDisk, "the disk of the registry's data directory is nearly full, "+
+			"so namespace %s cannot store %d more bytes; reads, renewals, releases and drains go on. Free some of the disk, "+
+			"or lower the reserve", namespace, bytes)
 	case !Fits(held, bytes, r.QuotaLeft()-unseen):
-		err = engine.OverLimit(engine.CodeStoreFull, engine.LimitQuota, "etcd uses %d of its quota of %d bytes, and %d more is over the share of namespace %s; reads, renewals, releases and drains go on. Try again once etcd has compacted, or raise the quota: an external etcd's own, or the embedded one's", r.InUse, r.Quota, bytes, namespace)
+		err = engine.OverLimit(engine.CodeStoreFull, engine.LimitQuota, "etcd uses %d of its quota of %d bytes, "+
+			"and %d more is over the share of namespace %s; reads, renewals, releases and drains go on. "+
+			"Try again once etcd has compacted, or raise the quota: an external etcd's own, or the embedded one's",
+			r.InUse, r.Quota, bytes, namespace)
 	}
 	if err != nil {
 		s.refused = true

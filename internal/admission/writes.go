@@ -55,12 +55,15 @@ func (ws *Writes) Enter(ctx context.Context, w Write) (leave func(), err error) 
 	w.Bytes = 0
 	leaveEngine, err := ws.engines.Acquire(waiting, w)
 	if err != nil {
-		return nil, refusalUnlessGone(ctx, engine.Errorf(engine.CodeRateLimited, "more processes of %s are writing than etcd can take in %v: try again", w.Name, queueTimeout))
+		return nil, refusalUnlessGone(ctx, engine.Errorf(engine.CodeRateLimited,
+			"more processes of %s are writing than etcd can take in %v: try again", w.Name, queueTimeout))
 	}
 	leaveLane, err := lane.Enter(waiting, w.Namespace, slots)
 	if err != nil {
 		leaveEngine()
-		return nil, refusalUnlessGone(ctx, engine.OverLimit(engine.CodeRateLimited, engine.LimitWrites, "namespace %s has more writes queued on this replica than its share of the slots can take in %v: try again, or raise the limit", w.Namespace, queueTimeout))
+		return nil, refusalUnlessGone(ctx, engine.OverLimit(engine.CodeRateLimited, engine.LimitWrites,
+			"namespace %s has more writes queued on this replica than its share of the slots can take in %v: try again, "+
+				"or raise the limit", w.Namespace, queueTimeout))
 	}
 	return func() { leaveLane(); leaveEngine() }, nil
 }

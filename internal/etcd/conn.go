@@ -122,7 +122,8 @@ func Dial(ctx context.Context, opts DialOptions) (*Conn, error) {
 // certificate. clientv3 reports only that the deadline passed.
 func logConnectionErrors(log zerolog.Logger) grpc.UnaryClientInterceptor {
 	log = log.Sample(&zerolog.BurstSampler{Burst: 1, Period: 30 * time.Second})
-	return func(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	return func(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker,
+		opts ...grpc.CallOption) error {
 		err := invoke(ctx, method, req, reply, conn, opts...)
 		if err != nil && conn.GetState() == connectivity.TransientFailure {
 			log.Warn().Err(err).Msg("cannot connect to etcd")

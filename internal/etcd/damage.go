@@ -28,7 +28,8 @@ func checkDir(dir string) error {
 	}
 	if err != nil {
 		return fmt.Errorf("the data directory %s is damaged: %w. Nothing in it was changed. Move it aside and start again: "+
-			"running engines register again by themselves, and `kvregistry import` restores drains, cordons, evictions and history from an export", dir, err)
+			"running engines register again by themselves, and `kvregistry import` restores drains, cordons, "+
+			"evictions and history from an export", dir, err)
 	}
 	return nil
 }

@@ -78,8 +78,10 @@ func TestADamagedDirectoryIsExplainedAndLeftAlone(t *testing.T) {
 		"a garbled log":       {func(_, log string) error { return overwrite(log, 10000, 100) }, "log .* cannot be read"},
 		"no database":         {func(database, _ string) error { return os.Remove(database) }, "database .* is missing"},
 		"a garbled header":    {func(database, _ string) error { return overwrite(database, 0, 8192) }, "database .* cannot be read"},
-		"garbled pages":       {func(database, _ string) error { return overwrite(database, 8192, 256<<10) }, "database .* cannot be read"},
-		"a cut database":      {func(database, _ string) error { return os.Truncate(database, 64<<10) }, "database .* cannot be read"},
+		"garbled pages": {
+			func(database, _ string) error { return overwrite(database, 8192, 256<<10) }, "database .* cannot be read",
+		},
+		"a cut database": {func(database, _ string) error { return os.Truncate(database, 64<<10) }, "database .* cannot be read"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			dir, database, log := copyOf(t, whole)

@@ -42,7 +42,8 @@ func keepDisk(ctx context.Context, dir string, log zerolog.Logger) {
 		switch free, known := diskFree(dir); {
 		case !known:
 		case err == nil && free < ballastBytes:
-			log.Error().Err(os.Remove(ballast)).Msg("the disk of the data directory is full, and the server has given up its last reserve: free some of the disk")
+			log.Error().Err(os.Remove(ballast)).Msg("the disk of the data directory is full, " +
+				"and the server has given up its last reserve: free some of the disk")
 		case errors.Is(err, fs.ErrNotExist) && free > 4*ballastBytes:
 			_ = allocate(ballast) // The server runs without one, too.
 		}

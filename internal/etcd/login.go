@@ -33,11 +33,14 @@ func (l *login) GetRequestMetadata(ctx context.Context, _ ...string) (map[string
 
 // intercept repeats a call that etcd refused for its token. Streams need none
 // of this, as the registry's constant probe keeps the token fresh.
-func (l *login) intercept(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+func (l *login) intercept(
+	ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption,
+) error {
 	used := l.token.Load()
 	err := invoke(ctx, method, req, reply, conn, opts...)
 	cause := rpctypes.Error(err)
-	refused := errors.Is(cause, rpctypes.ErrInvalidAuthToken) || errors.Is(cause, rpctypes.ErrAuthOldRevision) || errors.Is(cause, rpctypes.ErrUserEmpty)
+	refused := errors.Is(cause, rpctypes.ErrInvalidAuthToken) || errors.Is(cause, rpctypes.ErrAuthOldRevision) ||
+		errors.Is(cause, rpctypes.ErrUserEmpty)
 	if !refused || method == pb.Auth_Authenticate_FullMethodName {
 		return err
 	}
@@ -56,7 +59,8 @@ func (l *login) replace(ctx context.Context, conn *grpc.ClientConn, used *string
 	if l.token.Load() != used {
 		return nil
 	}
-	resp, err := pb.NewAuthClient(conn).Authenticate(ctx, &pb.AuthenticateRequest{Name: l.user, Password: l.password}, grpc.WaitForReady(true))
+	resp, err := pb.NewAuthClient(conn).
+		Authenticate(ctx, &pb.AuthenticateRequest{Name: l.user, Password: l.password}, grpc.WaitForReady(true))
 	if err != nil && !errors.Is(rpctypes.Error(err), rpctypes.ErrAuthNotEnabled) {
 		return err
 	}

@@ -72,7 +72,8 @@ func TestStoppingEndsStreamsCleanlyAndRevokesNoLease(t *testing.T) {
 	expect(t, <-wait, "^503.*shutting down")
 	for line := range strings.Lines(p.Log()) {
 		var entry struct{ Level, Message string }
-		if err := json.Unmarshal([]byte(line), &entry); err != nil || entry.Level == "error" && !strings.Contains(entry.Message, "unreachable") {
+		if err := json.Unmarshal([]byte(line), &entry); err != nil ||
+			entry.Level == "error" && !strings.Contains(entry.Message, "unreachable") {
 			t.Errorf("a noisy log line: %s", line)
 		}
 	}

@@ -162,7 +162,8 @@ func (r *recorder) storeFormat2() {
 	})
 	r.live("provisional", "decode", object{"provisional": true, "workers": nil})
 	idle := r.live("cordoned", "decode", object{"watches_work": true})
-	idle.Body["idle_for_drain"] = r.call(http.StatusOK, http.MethodPut, team+"/cordons/cordoned.example", object{"reason": "bad NIC"})["at"]
+	idle.Body["idle_for_drain"] = r.call(http.StatusOK, http.MethodPut, team+"/cordons/cordoned.example",
+		object{"reason": "bad NIC"})["at"]
 	r.call(http.StatusOK, http.MethodPut, idle.Path, idle.Body)
 	r.call(http.StatusOK, http.MethodPut, team+"/cordons/192.0.2.99", nil)
 

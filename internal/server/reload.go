@@ -12,7 +12,9 @@ import (
 )
 
 // keepReloaded opens the source, and polls it every second until ctx ends.
-func keepReloaded[T any](ctx context.Context, background *sync.WaitGroup, log zerolog.Logger, source reload.Source[T]) (*reload.Value[T], error) {
+func keepReloaded[T any](
+	ctx context.Context, background *sync.WaitGroup, log zerolog.Logger, source reload.Source[T],
+) (*reload.Value[T], error) {
 	value, err := reload.Open(source)
 	if err != nil {
 		return nil, err

@@ -64,7 +64,8 @@ func Run(ctx context.Context, config Config, listening func(url string)) error {
 	}
 	defer reg.Close()
 	url := scheme + "://" + listener.Addr().String()
-	log.Info().Str("url", url).Bool("embedded_etcd", len(config.EtcdEndpoints) == 0).Bool("tokens", config.TokenFile != "").Msg("listening")
+	log.Info().Str("url", url).Bool("embedded_etcd", len(config.EtcdEndpoints) == 0).Bool("tokens", config.TokenFile != "").
+		Msg("listening")
 	if listening != nil {
 		listening(url)
 	}
@@ -97,7 +98,8 @@ func (c *Config) listen(ctx context.Context, background *sync.WaitGroup) (l net.
 		return nil, "", fmt.Errorf("--listen is %q: want HOST:PORT, such as 127.0.0.1:7600 (%w)", c.Listen, err)
 	}
 	if !addr.IP.IsLoopback() && c.TokenFile == "" && !c.Insecure {
-		return nil, "", fmt.Errorf("--listen is %s, which other machines can reach, and the registry hands out memory addresses: give --tokens FILE (see `kvregistry token`), or --insecure on a network that you trust", c.Listen)
+		return nil, "", fmt.Errorf("--listen is %s, which other machines can reach, and the registry hands out memory addresses: "+
+			"give --tokens FILE (see `kvregistry token`), or --insecure on a network that you trust", c.Listen)
 	}
 	secure, err := c.listenerTLS(ctx, background)
 	if err != nil {

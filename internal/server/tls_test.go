@@ -35,7 +35,9 @@ func TestCertificatesAreReloaded(t *testing.T) {
 	s := registrytest.Start(t, registrytest.Options{TLSCert: cert, TLSKey: key})
 	nextCert, nextKey := ca.Issue("second")
 	check(t, os.Rename(nextCert, cert))
-	testkit.Eventually(t, "the half-renewed pair is noticed", func() bool { return strings.Contains(s.Log(), "keeping the previous certificates") })
+	testkit.Eventually(t, "the half-renewed pair is noticed", func() bool {
+		return strings.Contains(s.Log(), "keeping the previous certificates")
+	})
 	if name := greet(t, s.URL, ca, nil); name != "first" {
 		t.Errorf("with half a new pair the server is %q", name)
 	}

@@ -40,8 +40,10 @@ type Kind struct {
 func Kinds() (kinds []Kind) {
 	for severity, codes := range map[engine.Severity][]string{
 		engine.SeverityCritical: {cannotServe, storeFilling},
-		engine.SeverityWarning:  {unpaired, doubtfulPairs, conflict, engineDown, crashLoop, missingRanks, stuckStarting, unready, storeFilling, withoutEtcd},
-		engine.SeverityInfo:     {doubtfulPairs, uncheckedPairs, engineDown, engineWarning},
+		engine.SeverityWarning: {
+			unpaired, doubtfulPairs, conflict, engineDown, crashLoop, missingRanks, stuckStarting, unready, storeFilling, withoutEtcd,
+		},
+		engine.SeverityInfo: {doubtfulPairs, uncheckedPairs, engineDown, engineWarning},
 	} {
 		for _, code := range codes {
 			kinds = append(kinds, Kind{code, severity})

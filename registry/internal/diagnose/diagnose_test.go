@@ -20,7 +20,8 @@ type change = func(*view.Boot)
 func boot(name string, changes ...change) *view.Boot {
 	role := map[byte]engine.Role{'p': engine.Prefill, 'd': engine.Decode}[name[0]]
 	b := &view.Boot{Record: new(store.Record), Summary: engine.Summary{Name: name, State: engine.Ready, StartedAt: now, Spec: engine.Spec{
-		Role: role, Connector: engine.Generic, Model: engine.Model{Name: "m"}, KV: engine.KV{DType: "bfloat16"}, Parallel: engine.Parallel{}.WithDefaults(),
+		Role: role, Connector: engine.Generic, Model: engine.Model{Name: "m"}, KV: engine.KV{DType: "bfloat16"},
+		Parallel: engine.Parallel{}.WithDefaults(),
 	}}}
 	for _, apply := range changes {
 		apply(b)
@@ -66,20 +67,48 @@ func TestFindings(t *testing.T) {
 		boots []*view.Boot
 		want  string
 	}{
-		"a healthy pair":      {serving(), ""},
-		"stopped on purpose":  {serving(boot("p1", in(engine.Down, "stopped", 0)), boot("p2", in(engine.Down, "crashed", 0), drained)), ""},
-		"deaths by age":       {serving(boot("p1", in(engine.Down, "crashed", 16)), boot("p2", in(engine.Down, "expired", 9)), boot("p3", in(engine.Down, "crashed", 1))), "warning engine_down[p3], warning engine_down[p2], info engine_down[p1]"},
-		"a start":             {serving(boot("p1", in(engine.Incomplete, "starting", 14)), boot("p2", in(engine.Unready, "starting", 16))), "warning stuck_starting[p2]"},
-		"ranks and health":    {serving(boot("p1", in(engine.Incomplete, "", 0)), boot("p2", in(engine.Unready, "", 0))), "warning missing_ranks[p1], warning unready[p2]"},
-		"a crash loop":        {serving(boot("p1", after("crashed", 2, 20, 50))), "warning crash_loop[p1]"},
-		"no crash loop":       {serving(boot("p1", after("crashed", 2, 20, 61)), boot("p2", after("crashed", 16, 17, 18)), boot("p3", after("stopped", 1, 2, 3))), ""},
-		"claims":              {serving(boot("p1", sameID), boot("p2", sameID), boot("p3", in(engine.Unready, "endpoint_taken", 0))), "warning conflict[p1 p2], warning conflict[p3]"},
-		"odd ones out":        {serving(boot("p0"), boot("d0"), boot("d1", fp8), boot("d2", fp8)), "warning unpaired[d1 d2]"},
-		"sides that mismatch": {[]*view.Boot{boot("p"), boot("d", fp8)}, "critical model_cannot_serve[d p], warning unpaired[d], warning unpaired[p]"},
-		"all died long ago":   {[]*view.Boot{boot("p", in(engine.Down, "stopped", 300)), boot("d", in(engine.Down, "expired", 200))}, "critical model_cannot_serve[d], info engine_down[d]"},
-		"scaled to zero":      {[]*view.Boot{boot("p", in(engine.Down, "stopped", 100)), boot("d", in(engine.Down, "expired", 200))}, "info engine_down[d]"},
-		"an unknown dtype":    {serving(boot("d1", func(b *view.Boot) { b.Summary.KV.DType = "" })), "info unchecked_pairs[d d1 p]"},
-		"a warning":           {serving(boot("d1", func(b *view.Boot) { b.Summary.Warnings = []string{"slow"} })), "info engine_warning[d1]"},
+		"a healthy pair": {serving(), ""},
+		"stopped on purpose": {
+			serving(boot("p1", in(engine.Down, "stopped", 0)), boot("p2", in(engine.Down, "crashed", 0), drained)), "",
+		},
+		"deaths by age": {
+			serving(boot("p1", in(engine.Down, "crashed", 16)), boot("p2", in(engine.Down, "expired", 9)),
+				boot("p3", in(engine.Down, "crashed", 1))),
+			"warning engine_down[p3], warning engine_down[p2], info engine_down[p1]",
+		},
+		"a start": {
+			serving(boot("p1", in(engine.Incomplete, "starting", 14)), boot("p2", in(engine.Unready, "starting", 16))),
+			"warning stuck_starting[p2]",
+		},
+		"ranks and health": {
+			serving(boot("p1", in(engine.Incomplete, "", 0)), boot("p2", in(engine.Unready, "", 0))),
+			"warning missing_ranks[p1], warning unready[p2]",
+		},
+		"a crash loop": {serving(boot("p1", after("crashed", 2, 20, 50))), "warning crash_loop[p1]"},
+		"no crash loop": {
+			serving(boot("p1", after("crashed", 2, 20, 61)), boot("p2", after("crashed", 16, 17, 18)),
+				boot("p3", after("stopped", 1, 2, 3))),
+			"",
+		},
+		"claims": {
+			serving(boot("p1", sameID), boot("p2", sameID), boot("p3", in(engine.Unready, "endpoint_taken", 0))),
+			"warning conflict[p1 p2], warning conflict[p3]",
+		},
+		"odd ones out": {serving(boot("p0"), boot("d0"), boot("d1", fp8), boot("d2", fp8)), "warning unpaired[d1 d2]"},
+		"sides that mismatch": {
+			[]*view.Boot{boot("p"), boot("d", fp8)}, "critical model_cannot_serve[d p], warning unpaired[d], warning unpaired[p]",
+		},
+		"all died long ago": {
+			[]*view.Boot{boot("p", in(engine.Down, "stopped", 300)), boot("d", in(engine.Down, "expired", 200))},
+			"critical model_cannot_serve[d], info engine_down[d]",
+		},
+		"scaled to zero": {
+			[]*view.Boot{boot("p", in(engine.Down, "stopped", 100)), boot("d", in(engine.Down, "expired", 200))}, "info engine_down[d]",
+		},
+		"an unknown dtype": {serving(boot("d1", func(b *view.Boot) { b.Summary.KV.DType = "" })), "info unchecked_pairs[d d1 p]"},
+		"a warning": {
+			serving(boot("d1", func(b *view.Boot) { b.Summary.Warnings = []string{"slow"} })), "info engine_warning[d1]",
+		},
 	} {
 		for range 2 {
 			if got := listed(t, Namespace(tc.boots, nil, now).Findings); got != tc.want {
@@ -92,8 +121,10 @@ func TestFindings(t *testing.T) {
 
 func TestFindingsOfTheReplica(t *testing.T) {
 	for usage, want := range map[admission.StoreUsage]string{
-		{}: "", {Quota: 1600, InUse: 1199}: "", {Quota: 1600, InUse: 1200}: "warning store_filling[]", {Quota: 1600, InUse: 1500}: "critical store_filling[]",
-		{OnDisk: true, Disk: lowDisk}: "", {OnDisk: true, Disk: 1}: "warning store_filling[]", {OnDisk: true, Disk: -1}: "critical store_filling[]",
+		{}: "", {Quota: 1600, InUse: 1199}: "", {Quota: 1600, InUse: 1200}: "warning store_filling[]",
+		{Quota: 1600, InUse: 1500}:    "critical store_filling[]",
+		{OnDisk: true, Disk: lowDisk}: "", {OnDisk: true, Disk: 1}: "warning store_filling[]",
+		{OnDisk: true, Disk: -1}: "critical store_filling[]",
 	} {
 		if got := listed(t, Replica(usage, 0)); got != want {
 			t.Errorf("%+v: got %q, want %q", usage, got, want)

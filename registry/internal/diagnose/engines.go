@@ -24,7 +24,9 @@ const (
 func ofEngine(b *view.Boot, now time.Time) (findings []engine.Finding) {
 	s := &b.Summary
 	add := func(code string, severity engine.Severity, since time.Time, detail, advice string) {
-		findings = append(findings, engine.Finding{Code: code, Severity: severity, Since: since, Engines: []string{s.Name}, Detail: s.Name + " " + detail, Advice: advice})
+		findings = append(findings, engine.Finding{
+			Code: code, Severity: severity, Since: since, Engines: []string{s.Name}, Detail: s.Name + " " + detail, Advice: advice,
+		})
 	}
 	if shutDown(s) {
 		return nil
@@ -38,24 +40,32 @@ func ofEngine(b *view.Boot, now time.Time) (findings []engine.Finding) {
 		if now.Sub(b.DownAt) > recently {
 			severity = engine.SeverityInfo
 		}
-		add(engineDown, severity, b.DownAt, death(b), "Read the engine's log, and start it again. If it is meant to stay down, give it a sticky drain.")
+		add(engineDown, severity, b.DownAt, death(b),
+			"Read the engine's log, and start it again. If it is meant to stay down, give it a sticky drain.")
 	case s.Reason == engine.ReasonStarting:
 		if now.Sub(s.StartedAt) > longestStart {
-			add(stuckStarting, engine.SeverityWarning, s.StartedAt, "is still starting", "Read the engine's log. It may be waiting for weights, a device or another rank.")
+			add(stuckStarting, engine.SeverityWarning, s.StartedAt, "is still starting",
+				"Read the engine's log. It may be waiting for weights, a device or another rank.")
 		}
 	case s.State == engine.Incomplete:
-		add(missingRanks, engine.SeverityWarning, time.Time{}, lack(b), "Check those processes, and that all of them have the same boot id.")
+		add(missingRanks, engine.SeverityWarning, time.Time{}, lack(b),
+			"Check those processes, and that all of them have the same boot id.")
 	case s.EndpointTaken():
-		add(conflict, engine.SeverityWarning, time.Time{}, fmt.Sprintf("has lost its endpoint %s to %s", s.Endpoint, s.EndpointHolder), "Stop or evict the one that is left over, or give each its own port.")
+		add(conflict, engine.SeverityWarning, time.Time{}, fmt.Sprintf("has lost its endpoint %s to %s", s.Endpoint, s.EndpointHolder),
+			"Stop or evict the one that is left over, or give each its own port.")
 	case s.State == engine.Unready:
-		add(unready, engine.SeverityWarning, time.Time{}, "is not ready: "+cmp.Or(s.Reason, "it gives no reason"), "Read the log of the engine and of its agent.")
+		add(unready, engine.SeverityWarning, time.Time{}, "is not ready: "+cmp.Or(s.Reason, "it gives no reason"),
+			"Read the log of the engine and of its agent.")
 	}
 	if last, looping := loops(b, now); looping && inService {
-		add(crashLoop, engine.SeverityWarning, last, fmt.Sprintf("has died %d times or more within an hour", loopDeaths), "`kvregistry describe` shows how each boot ended. Give it a sticky drain while you look.")
+		add(crashLoop, engine.SeverityWarning, last, fmt.Sprintf("has died %d times or more within an hour", loopDeaths),
+			"`kvregistry describe` shows how each boot ended. Give it a sticky drain while you look.")
 	}
 	for _, warning := range s.Warnings {
 		if warning == engine.WarningEngineIDReused {
-			add(engineWarning, engine.SeverityInfo, s.StartedAt, "reuses an earlier boot's engine id, so peers that cache by id will not notice the restart", "Let the engine pick a new id at each start.")
+			add(engineWarning, engine.SeverityInfo, s.StartedAt,
+				"reuses an earlier boot's engine id, so peers that cache by id will not notice the restart",
+				"Let the engine pick a new id at each start.")
 		} else {
 			add(engineWarning, engine.SeverityInfo, time.Time{}, "warns: "+warning, "The log of the engine's agent has more.")
 		}

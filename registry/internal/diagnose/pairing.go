@@ -71,7 +71,8 @@ func ofStalledModel(model string, members []*view.Boot) engine.Finding {
 	f.Advice = "Start one, or undrain one. `kvregistry events` shows where the others went."
 	switch {
 	case prefill && decode:
-		lacks, f.Advice = "no ready prefill and decode engines that pair", "`kvregistry pools` shows why. Start an engine that matches the other side."
+		lacks, f.Advice = "no ready prefill and decode engines that pair",
+			"`kvregistry pools` shows why. Start an engine that matches the other side."
 	case prefill:
 		lacks = "no ready decode engine"
 	case decode:
@@ -92,7 +93,8 @@ func ofUnpaired(all []plan.Unpaired) (findings []engine.Finding) {
 		key := string(u.Role) + "\n" + u.Revision + "\n" + u.Weights + "\n" + why
 		if _, seen := index[key]; !seen {
 			f := engine.Finding{
-				Code: unpaired, Severity: engine.SeverityWarning, Model: u.Model, Revision: u.Revision, Producer: u.Name, Consumer: u.Against, Detail: why,
+				Code: unpaired, Severity: engine.SeverityWarning, Model: u.Model, Revision: u.Revision, Producer: u.Name,
+				Consumer: u.Against, Detail: why,
 				Advice: "Start a partner with the same settings, or correct these. " +
 					"In a rollout, this passes once the new version has both sides.",
 			}
@@ -132,7 +134,8 @@ func ofPool(pool *plan.Pool, boots map[string]*view.Boot) (findings []engine.Fin
 		members[i] = &boots[name].Summary
 	}
 	if fields := plan.Unchecked(members); len(fields) > 0 {
-		add(uncheckedPairs, engine.SeverityInfo, "pairs without a check of "+strings.Join(fields, ", "), "Give these in the engines' specs. A dry run of `kvregistry agent` shows what it learns.")
+		add(uncheckedPairs, engine.SeverityInfo, "pairs without a check of "+strings.Join(fields, ", "),
+			"Give these in the engines' specs. A dry run of `kvregistry agent` shows what it learns.")
 	}
 	return findings
 }

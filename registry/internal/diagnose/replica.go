@@ -21,14 +21,17 @@ func Replica(usage admission.StoreUsage, stale time.Duration) (findings []engine
 		findings = append(findings, f)
 	}
 	if usage.Quota > 0 && usage.InUse >= usage.Quota/4*3 {
-		filling(usage.QuotaLeft() <= 0, fmt.Sprintf("etcd uses %d%% of its quota", 100*usage.InUse/usage.Quota), "Raise the quota, or compact and defragment an external etcd.")
+		filling(usage.QuotaLeft() <= 0, fmt.Sprintf("etcd uses %d%% of its quota", 100*usage.InUse/usage.Quota),
+			"Raise the quota, or compact and defragment an external etcd.")
 	}
 	if usage.OnDisk && usage.Disk < lowDisk {
-		filling(usage.Disk <= 0, fmt.Sprintf("the disk of the data directory has %d MiB to spare", max(usage.Disk, 0)>>20), "Free some of that disk.")
+		filling(usage.Disk <= 0, fmt.Sprintf("the disk of the data directory has %d MiB to spare", max(usage.Disk, 0)>>20),
+			"Free some of that disk.")
 	}
 	if stale > 0 {
 		findings = append(findings, engine.Finding{
-			Code: withoutEtcd, Severity: engine.SeverityWarning, Detail: "this replica cannot reach etcd, so it hears of no restart or crash",
+			Code: withoutEtcd, Severity: engine.SeverityWarning,
+			Detail: "this replica cannot reach etcd, so it hears of no restart or crash",
 			Advice: "`kvregistry status` shows what the replica knows of etcd.",
 		})
 	}

@@ -118,7 +118,9 @@ func (f *Follower) watch(listed view.Position) error {
 	prefix := f.Store.Keys.Watched()
 	// Starting at the listing's own revision notices a compaction at the next
 	// one, which some etcd versions let swallow a deletion.
-	create := &pb.WatchCreateRequest{Key: []byte(prefix), RangeEnd: []byte(clientv3.GetPrefixRangeEnd(prefix)), StartRevision: listed.Revision}
+	create := &pb.WatchCreateRequest{
+		Key: []byte(prefix), RangeEnd: []byte(clientv3.GetPrefixRangeEnd(prefix)), StartRevision: listed.Revision,
+	}
 	if err := stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}}); err != nil {
 		return fmt.Errorf("watching: %w", err)
 	}

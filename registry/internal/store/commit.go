@@ -49,7 +49,8 @@ func (s *Store) Commit(ctx context.Context, head string, at Ref, fence int64, c 
 	// The head goes first, which is how the view tells a release from an expiry.
 	ops := append([]clientv3.Op{clientv3.OpPut(keys.Head(), head)}, keys.operations(at, c)...)
 	if n := sizeOf(ops); n > txnBytes {
-		return 0, engine.Errorf(engine.CodeTooLarge, "the hosts, ports and engine ids of %s take %d bytes even when compressed, over the %d that fit one etcd request: shorten them, or spread the workers over several leases", at.Name, n, txnBytes)
+		return 0, engine.Errorf(engine.CodeTooLarge, "the hosts, ports and engine ids of %s take %d bytes even when compressed, "+
+			"over the %d that fit one etcd request: shorten them, or spread the workers over several leases", at.Name, n, txnBytes)
 	}
 	var otherwise []clientv3.Op
 	if c.Data != nil && c.Data.staged {

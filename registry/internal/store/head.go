@@ -43,7 +43,7 @@ func (k Keys) CheckHead(value []byte) error {
 	case format < 1:
 		return fmt.Errorf("%w: the key %s was not written by kvregistry", ErrForeignData, k.Head())
 	case format > Format:
-		return fmt.Errorf("%w: it has format %d, and this kvregistry reads only up to format %d: run a newer kvregistry. Nothing was changed",
+		return fmt.Errorf("%w: it has format %d, and this one reads only up to format %d. Run a newer kvregistry; nothing was changed",
 			ErrNewerFormat, format, Format)
 	}
 	return nil

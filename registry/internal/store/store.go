@@ -40,7 +40,8 @@ func New(conn *etcd.Conn, prefix string) *Store {
 	return &Store{
 		Conn: conn, Keys: Keys(strings.TrimRight(prefix, "/")), Leases: lease.New(conn.Lease),
 		Durations: prometheus.NewHistogramVec(prometheus.HistogramOpts{
-			Name: "kvregistry_etcd_request_duration_seconds", Help: "Time of calls to etcd.", Buckets: prometheus.ExponentialBuckets(0.00025, 3, 10),
+			Name: "kvregistry_etcd_request_duration_seconds", Help: "Time of calls to etcd.",
+			Buckets: prometheus.ExponentialBuckets(0.00025, 3, 10),
 		}, []string{"operation"}),
 	}
 }
@@ -61,7 +62,8 @@ const PresenceSettled = "settled"
 
 // PutPresence writes the key by which other replicas see this one.
 func (s *Store) PutPresence(ctx context.Context, id lease.ID, value string) error {
-	_, err := s.Do(ctx, "commit", s.Timeouts.SlowHedge, clientv3.OpPut(s.Keys.presence(id), value, clientv3.WithLease(clientv3.LeaseID(id))))
+	_, err := s.Do(ctx, "commit", s.Timeouts.SlowHedge,
+		clientv3.OpPut(s.Keys.presence(id), value, clientv3.WithLease(clientv3.LeaseID(id))))
 	return err
 }
 
@@ -79,7 +81,9 @@ func Refusal(err error) error {
 	case err == nil || engine.CodeOf(err) != "":
 		return err
 	case errors.Is(err, rpctypes.ErrNoSpace):
-		return engine.OverLimit(engine.CodeStoreFull, engine.LimitQuota, "etcd's quota is full, so nothing can be stored; reads and renewals go on. Compact and defragment etcd, then clear its NOSPACE alarm, or raise the quota: an external etcd's own, or the embedded one's")
+		return engine.OverLimit(engine.CodeStoreFull, engine.LimitQuota, "etcd's quota is full, so nothing can be stored; "+
+			"reads and renewals go on. Compact and defragment etcd, then clear its NOSPACE alarm, or raise the quota: "+
+			"an external etcd's own, or the embedded one's")
 	default:
 		return engine.Errorf(engine.CodeUnavailable, "etcd did not complete the request (%v): try again, here or on another replica", err)
 	}
