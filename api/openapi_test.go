@@ -181,10 +181,10 @@ func (w *witness) life() {
 	w.want(409, "lookup", "p?version=other", nil)
 	w.wantNotModified("lookup", "p")
 	id := uuid.NewString()
-	choice, _ := json.Marshal(engine.Subscription{ID: id, Engines: []string{"d"}, MaxPeers: 1, Self: "d"})
-	chosen := w.send("follow", "?lean=true", choice)
-	defer chosen.Body.Close()
-	testkit.Check(w.t, cmp.Or(w.checkRequest("follow", choice), w.checkReply("follow", chosen.StatusCode, chosen.Header, nil)))
+	subscription, _ := json.Marshal(engine.Subscription{ID: id, Engines: []string{"d"}, MaxPeers: 1, Self: "d"})
+	subscribed := w.send("follow", "?lean=true", subscription)
+	defer subscribed.Body.Close()
+	testkit.Check(w.t, cmp.Or(w.checkRequest("follow", subscription), w.checkReply("follow", subscribed.StatusCode, subscribed.Header, nil)))
 	w.header = http.Header{engine.HeaderWatch: {id}}
 	w.want(200, "lookup", "p?lean=true", nil)
 	w.header = nil

@@ -44,7 +44,7 @@ type Error struct {
 	Reason string `json:"reason,omitzero" schema:"EndReason"`
 	// Reasons come with CodeIncompatible.
 	Reasons []Mismatch `json:"reasons,omitempty"`
-	// Limit is set if a limit caused the refusal.
+	// Limit is the server's flag, without its dashes, whose limit caused the refusal.
 	Limit Limit `json:"limit,omitzero"`
 	// Cause is the local failure behind the error, such as a client's failed dial. It is nil in a server's refusal.
 	Cause error `json:"-"`
