@@ -332,7 +332,8 @@ func (w *witness) access() {
 		}
 		w.header = holders[least]
 		res, body := w.try(operation, "p?unknown=1", nil)
-		if want := fmt.Sprint("takes ", w.queryParameters(operation)); res.StatusCode != 400 || !bytes.Contains(body, []byte(want)) {
+		want := fmt.Sprint("takes ", w.queryParameters(operation))
+		if res.StatusCode != http.StatusBadRequest || !bytes.Contains(body, []byte(want)) {
 			w.t.Errorf("%s with an unknown parameter: got %d %s, want 400 and %q", operation, res.StatusCode, body, want)
 		}
 		testkit.Eventually(w.t, "the metrics call that route "+operation, func() bool {
