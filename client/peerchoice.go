@@ -41,9 +41,9 @@ func (p *PeerCache) nextWatch(reopen func()) watchQuery {
 	p.choice = choice{id: uuid.NewString(), names: names, reopen: reopen}
 	if len(names) > engine.MaxSubscribed {
 		p.choice.names = nil
-		return watchQuery{lean: true, orWhole: true}
+		return watchQuery{lean: true}
 	}
-	return watchQuery{choice: &engine.Subscription{ID: p.choice.id, Engines: slices.Sorted(maps.Keys(names))}, lean: true, orWhole: true}
+	return watchQuery{choice: &engine.Subscription{ID: p.choice.id, Engines: slices.Sorted(maps.Keys(names))}, lean: true}
 }
 
 // opened notes that the watch has given an event.

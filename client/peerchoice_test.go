@@ -19,14 +19,12 @@ import (
 func TestTheCachesWatchFollowsOnlyTheEnginesInUse(t *testing.T) {
 	t.Parallel()
 	for name, c := range map[string]struct {
-		// spoil changes a request as a load balancer, or an older server, would see it.
+		// spoil changes a request as a load balancer would see it.
 		spoil   func(*http.Request)
 		watches int64
-		whole   bool
 	}{
-		"one replica":                {func(*http.Request) {}, 1, false},
-		"lookups on another replica": {func(r *http.Request) { r.Header.Del(engine.HeaderWatch) }, 2, false},
-		"an older server":            {func(r *http.Request) { r.URL.RawQuery = strings.Replace(r.URL.RawQuery, "lean", "unknown", 1) }, 0, true},
+		"one replica":                {func(*http.Request) {}, 1},
+		"lookups on another replica": {func(r *http.Request) { r.Header.Del(engine.HeaderWatch) }, 2},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -56,10 +54,8 @@ func TestTheCachesWatchFollowsOnlyTheEnginesInUse(t *testing.T) {
 			publish(t, direct, "unused", newBoot(engine.Prefill, 1, 2))
 			publish(t, direct, "p", newBoot(engine.Prefill, 1, 2))
 			equal(t, "the drop", drops.await(t, 1)[0].Reason, engine.ReasonSuperseded)
-			equal(t, "whether the watch told of other engines", strings.Contains(strings.Join(sent.all(), ""), "unused"), c.whole)
-			if !c.whole {
-				equal(t, "watches", watches.Load(), c.watches)
-			}
+			equal(t, "whether the watch told of other engines", strings.Contains(strings.Join(sent.all(), ""), "unused"), false)
+			equal(t, "watches", watches.Load(), c.watches)
 		})
 	}
 }

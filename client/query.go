@@ -91,7 +91,8 @@ type LookupQuery struct {
 }
 
 func (q LookupQuery) values() url.Values {
-	return addNonEmpty(q.Conditions.values(), "dp", q.DP.text(), "pp", q.PP.text(), "tp", q.TP.text(), "pcp", q.PCP.text(), "lean", flagText(q.Lean))
+	return addNonEmpty(q.Conditions.values(),
+		"dp", q.DP.text(), "pp", q.PP.text(), "tp", q.TP.text(), "pcp", q.PCP.text(), "lean", strconv.FormatBool(q.Lean))
 }
 
 // HandshakeQuery asks for one worker's peers.
@@ -120,15 +121,7 @@ func (q HandshakeQuery) values() url.Values {
 	}
 	return addNonEmpty(q.Conditions.values(),
 		"producer", q.Producer, "consumer", q.Consumer, "for", asker, peerDP, q.PeerDP.text(), "peer_engine_id", q.PeerEngineID,
-		"pp", strconv.Itoa(q.PP), "tp", strconv.Itoa(q.TP), "pcp", strconv.Itoa(q.PCP), "lean", flagText(q.Lean))
-}
-
-// flagText leaves out a flag that is not set, as an older server may not know it.
-func flagText(set bool) string {
-	if set {
-		return "true"
-	}
-	return ""
+		"pp", strconv.Itoa(q.PP), "tp", strconv.Itoa(q.TP), "pcp", strconv.Itoa(q.PCP), "lean", strconv.FormatBool(q.Lean))
 }
 
 func nonEmpty(pairs ...string) url.Values { return addNonEmpty(url.Values{}, pairs...) }

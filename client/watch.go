@@ -7,6 +7,7 @@ import (
 	"iter"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -34,8 +35,6 @@ type watchQuery struct {
 	filter Filter
 	choice *engine.Subscription
 	lean   bool
-	// orWhole takes the whole namespace from a server that is too old for the rest.
-	orWhole bool
 }
 
 func (c *Client) watchRequest(q watchQuery) request {
@@ -43,7 +42,7 @@ func (c *Client) watchRequest(q watchQuery) request {
 	if q.choice != nil {
 		req = c.write(http.MethodPost, req.path, q.choice)
 	}
-	req.query = addNonEmpty(q.filter.values(), "lean", flagText(q.lean))
+	req.query = addNonEmpty(q.filter.values(), "lean", strconv.FormatBool(q.lean))
 	return req
 }
 
@@ -63,9 +62,6 @@ func (c *Client) watch(ctx context.Context, q watchQuery, first string) iter.Seq
 				return yield(servedEvent{e, server}, nil)
 			}
 			err := c.stream(ctx, server, q, handle)
-			if q.orWhole && engine.CodeOf(err) == engine.CodeInvalid {
-				err = c.stream(ctx, server, watchQuery{}, handle)
-			}
 			if err == nil {
 				return
 			}

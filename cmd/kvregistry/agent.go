@@ -113,7 +113,7 @@ func isRemote(server string) bool {
 }
 
 // engineVariables lets an engine that is a client too reach the same registry. It gets both the
-// files and their contents, as a client of an earlier release knows only the latter.
+// files and their contents, for clients that read no files.
 func engineVariables(o client.Options, endpoint string) (env []string) {
 	for name, value := range map[string]string{
 		"SERVER": strings.Join(o.Servers, ","), "SERVER_FILE": absolute(o.ServerFile), "NAMESPACE": o.Namespace,

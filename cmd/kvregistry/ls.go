@@ -14,9 +14,8 @@ import (
 
 func lsCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "ls",
-		Aliases: []string{"list"},
-		Short:   "List engines",
+		Use:   "ls",
+		Short: "List engines",
 		Example: `  kvregistry ls
   kvregistry ls --state all -o wide
   kvregistry ls --role decode --label zone=a

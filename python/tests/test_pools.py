@@ -60,10 +60,6 @@ def test_fabrics_must_be_equal_where_both_sides_give_one(client):
     assert k.mismatches(p.spec, silent.spec) == ()
 
 
-def test_an_absent_fabric_is_not_sent_as_an_older_server_would_refuse_it():
-    assert "fabric" not in json.loads(encode(k.KV(dtype="fp8")))
-
-
 def test_an_unsupported_pair_is_no_known_failure():
     producer, consumer = spec(tp=3), spec("decode", tp=6)
     assert [reason.code for reason in k.mismatches(producer, consumer)] == ["unsupported"]

@@ -2,7 +2,6 @@ package operate
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -39,9 +38,6 @@ func Explain(ctx context.Context, c *client.Client, producer, consumer string) (
 	planned, freshness, err := c.Plan(ctx, from.Engine.Name, to.Engine.Name)
 	if err != nil {
 		return nil, freshness, err
-	}
-	if planned.Verdict == "" {
-		return nil, freshness, errors.New("the registry is of an earlier release, and gives no verdict: upgrade the servers first")
 	}
 	e := Explanation{Producer: from, Consumer: to, Plan: *planned}
 	e.CanPair = planned.Verdict != plan.Fails && e.Producer.usable() && e.Consumer.usable()

@@ -8,7 +8,6 @@ from ._choice import Choice, Neighbours
 from ._fleet import Change
 from ._stream import Watch
 from .client import Client
-from .errors import Invalid
 from .replies import Event
 from .table import Table
 
@@ -35,7 +34,6 @@ class CacheTable(Table):
     ) -> None:
         self._cache, self._silence, self._neighbours = cache, silence, neighbours
         self._whole = on_change is not None and neighbours is None
-        self._server_too_old = False
         self._requested: set[str] = set()  # by follow(), and not yet in a snapshot
         self._drops: list[_Peer] = []
         self.choice = Choice((), lambda: None)
@@ -71,8 +69,7 @@ class CacheTable(Table):
         near = self._neighbours
         with self._cache._lock:
             names = self._cache._names() | self._requested | ({near.near, *self._fleet.engines} if near else set())
-            whole, self._server_too_old = self._whole or self._server_too_old, False
-            choice = self.choice = Choice(None if whole else names, lambda: self._reopen_from(choice))
+            choice = self.choice = Choice(None if self._whole else names, lambda: self._reopen_from(choice))
         if choice.names is None:
             return super()._open()
         body: dict[str, Any] = {"id": choice.id, "engines": sorted(names)}
@@ -86,14 +83,6 @@ class CacheTable(Table):
         with self._changed:
             if choice is self.choice:
                 self._reopen()
-
-    def _consume(self) -> None:
-        try:
-            super()._consume()
-        except Invalid:
-            if self.choice.names is None:
-                raise
-            self._server_too_old = self._reopening = True
 
     def _apply(self, event: Event) -> list[Change]:
         with self._cache._lock:

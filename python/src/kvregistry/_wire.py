@@ -27,12 +27,9 @@ def encode(value: Any) -> bytes:
 
 
 def fields(value: Any, cls: Any = None) -> dict[str, Any]:
-    """Returns the fields that are set, of cls alone if it is a base of the value's class.
-
-    An empty field with the metadata omit_empty is left out too, as an older server refuses what it does not know.
-    """
-    pairs = ((f, getattr(value, f.name)) for f in dataclasses.fields(cls or value))
-    return {f.name: item for f, item in pairs if item is not None and (item or "omit_empty" not in f.metadata)}
+    """Returns the fields that are not None, of cls alone if it is a base of the value's class."""
+    pairs = ((f.name, getattr(value, f.name)) for f in dataclasses.fields(cls or value))
+    return {name: item for name, item in pairs if item is not None}
 
 
 def _plain(value: Any) -> Any:

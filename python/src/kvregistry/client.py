@@ -379,9 +379,8 @@ def _given(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _flag(value: bool) -> str | None:
-    """Leaves out a flag that is not set, as an older server may not know it."""
-    return "true" if value else None
+def _flag(value: bool) -> str:
+    return "true" if value else "false"
 
 
 def _target(path: str, query: Mapping[str, Any]) -> str:

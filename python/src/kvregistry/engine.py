@@ -45,9 +45,9 @@ class Model:
     mla: bool | None = None
     hybrid: bool | None = None
     """The model has state-space or linear-attention layers."""
-    weights: str = field(default="", metadata={"omit_empty": True})
+    weights: str = ""
     """A digest of the checkpoint, as METHOD:DIGEST. Only digests of one method can be compared."""
-    context_length: int = field(default=0, metadata={"omit_empty": True})
+    context_length: int = 0
     """The most tokens that the engine takes in one request."""
 
 
@@ -59,29 +59,29 @@ class KV:
     block_size: int = 0
     layout: str = ""
     hash: str = ""
-    fabric: str = field(default="", metadata={"omit_empty": True})
+    fabric: str = ""
     """The transfer network, such as an RDMA or NVLink domain."""
-    dtype_setting: str = field(default="", metadata={"omit_empty": True})
+    dtype_setting: str = ""
     """--kv-cache-dtype as the engine spells it, auto included."""
-    transfer_backend: str = field(default="", metadata={"omit_empty": True})
+    transfer_backend: str = ""
     """SGLang's transfer backend."""
-    engine_version: str = field(default="", metadata={"omit_empty": True})
+    engine_version: str = ""
     """The version of vLLM or SGLang."""
-    model_path: str = field(default="", metadata={"omit_empty": True})
+    model_path: str = ""
     """The repository id or folder that the engine loads."""
-    model_dtype: str = field(default="", metadata={"omit_empty": True})
+    model_dtype: str = ""
     """The dtype that the model computes in."""
-    attention_backend: str = field(default="", metadata={"omit_empty": True})
+    attention_backend: str = ""
     """vLLM's attention backend."""
-    draft: str = field(default="", metadata={"omit_empty": True})
+    draft: str = ""
     """The speculative method that the peer must share, or none."""
-    draft_model: str = field(default="", metadata={"omit_empty": True})
+    draft_model: str = ""
     """The repository id or folder of that method's draft model, then @ and its revision if one was given."""
     hybrid_manager: bool | None = None
     """Whether vLLM's hybrid KV cache manager is on."""
-    sliding_window_dtype: str = field(default="", metadata={"omit_empty": True})
+    sliding_window_dtype: str = ""
     """vLLM's cache dtype for sliding-window layers if they have their own, or none."""
-    transfer_mode: str = field(default="", metadata={"omit_empty": True})
+    transfer_mode: str = ""
     """The transfer_mode of vLLM's MooncakeConnector: request or layerwise."""
 
 
