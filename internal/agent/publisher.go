@@ -104,7 +104,6 @@ func (p *publisher) outwaitOccupant(ctx context.Context) bool {
 		if name := p.occupant.name; name != "" && name != p.config.Name {
 			body := p.observer.starting().body
 			body.Provisional, body.Warnings = true, append(body.Warnings, err.Error())
-			body.Endpoint = "" // A feed of an earlier release would take it for the endpoint's owner.
 			p.publish(ctx, body)
 		}
 		if !retry.Sleep(ctx, p.config.Interval) {

@@ -92,7 +92,7 @@ func (f llmdFile) lock(ctx context.Context) (unlock func(), err error) {
 	}
 }
 
-// read also reports whether the file can stay as it is: it is there, and llm-d can parse it.
+// read also reports whether the file can stay as it is: it is there, and is not empty.
 func (f llmdFile) read() (entries []llmdEntry, sound bool, err error) {
 	raw, err := os.ReadFile(string(f))
 	if errors.Is(err, fs.ErrNotExist) {
@@ -102,19 +102,13 @@ func (f llmdFile) read() (entries []llmdEntry, sound bool, err error) {
 	}
 	var doc llmdDocument
 	err = yaml.Unmarshal(raw, &doc)
-	sound = err == nil && len(raw) > 0
-	if err != nil && json.Valid(raw) {
-		// Another writer, such as an older feed, may have left such characters unescaped.
-		doc = llmdDocument{}
-		err = yaml.Unmarshal(escapeForYAML(raw), &doc)
-	}
 	if err == nil && len(doc.Rest) > 0 {
 		err = errors.New("it has fields besides endpoints")
 	}
 	if err != nil {
 		return nil, false, fmt.Errorf("%s is not an llm-d discovery file, and will not be overwritten: %w", f, err)
 	}
-	return doc.Endpoints, sound, nil
+	return doc.Endpoints, len(raw) > 0, nil
 }
 
 // write replaces the file by rename, since llm-d would read a truncated one as an empty fleet.

@@ -256,14 +256,6 @@ func TestAFrozenFeedsLockDoesNotStopAnother(t *testing.T) {
 	}
 }
 
-func TestJSONThatLLMDCannotParseIsMended(t *testing.T) {
-	f, path := openLLMD(t, "endpoints.json", "{\"endpoints\": [{\"name\": \"a\", \"address\": \"192.0.2.9\", \"port\": \"80\", \"labels\": {\"k\": \"\x7f\"}}]}")
-	f.Sync(t.Context(), nil)
-	if got := loadAsLLMD(t, path); got["default/a"].Labels["k"] != "\x7f" {
-		t.Errorf("the file has %v", got)
-	}
-}
-
 func TestTheLLMDFeedKeepsItsFileThroughARestartInAnOutage(t *testing.T) {
 	r := newRig(t)
 	path := filepath.Join(t.TempDir(), "endpoints.yaml")

@@ -389,7 +389,6 @@ func TestFeedsOfTwoRolesChooseOnePool(t *testing.T) {
 	r.expect("dA1 pA1")
 }
 
-// A feed with no filter marks its workers as the first release did.
 func TestFilteredFeedsTakeOverWithoutARemoval(t *testing.T) {
 	r := newRig(t)
 	r.start("pA1 dA1 pAx dAx")

@@ -53,7 +53,7 @@ func (s *Scope) manages(t Target, mark string) bool {
 	} else {
 		s.selected[id] = s.wasSelected[id]
 	}
-	// A feed with no filter, or of the first release, leaves no mark.
+	// A feed with no filter leaves no mark.
 	return s.selected[id] || mark == "" && s.specs[id] == nil && s.selectsRole(t.Role)
 }
 

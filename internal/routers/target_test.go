@@ -85,9 +85,6 @@ func TestTheBootsOfAnyWidthFitInALabel(t *testing.T) {
 		if len(label) > maxLabelBytes || !recalled.same(boots) || recalled.String() != label || recalled.newest() != boots.newest() {
 			t.Errorf("%d boots came back from %d bytes as %v", width, len(label), recalled)
 		}
-		if !parseBoots(boots.join()).same(boots) {
-			t.Errorf("the first release's label for %d boots is not known again", width)
-		}
 		boots[width-1].ID = uuid.NewString()
 		if recalled.same(boots) {
 			t.Errorf("a restart of the last of %d engines does not show", width)
