@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"slices"
 	"strings"
 
@@ -64,9 +63,6 @@ func (sglang) listener(e *Engine) listener {
 func (k sglang) ask(ctx context.Context, at Server, s settings) error {
 	var info map[string]json.RawMessage
 	err := at.getJSON(ctx, "/server_info", &info)
-	if errors.Is(err, errOtherKind) {
-		err = at.getJSON(ctx, "/get_server_info", &info) // Its name in older releases.
-	}
 	if err != nil || info["tp_size"] == nil {
 		return cmp.Or(err, errOtherKind)
 	}

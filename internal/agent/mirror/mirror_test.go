@@ -78,10 +78,8 @@ func TestRecordedSGLangServers(t *testing.T) {
 		file, until string
 		want        Reading
 	}{
-		{"sglang_current.jsonl", "sentinel with 3 of 4", Reading{}},
-		{"sglang_current.jsonl", "rank query dp1 tp1", Reading{sizes, engine.KV{DType: "bfloat16", DTypeSetting: "bfloat16", BlockSize: 64}, all}},
-		{"sglang_legacy.jsonl", "sentinel before any registration", Reading{}},
-		{"sglang_legacy.jsonl", "rank query dp1 tp1", Reading{sizes, engine.KV{BlockSize: 64}, all}},
+		{"sglang.jsonl", "sentinel with 3 of 4", Reading{}},
+		{"sglang.jsonl", "rank query dp1 tp1", Reading{sizes, engine.KV{DType: "bfloat16", DTypeSetting: "bfloat16", BlockSize: 64}, all}},
 	} {
 		got, err := readerOf(t, SGLang, replay(t, c.file, c.until)).Read(t.Context())
 		if diff := cmp.Diff(c.want, got); err != nil || diff != "" {
@@ -99,15 +97,6 @@ func sglangWith(topology string, base, requests *atomic.Int64) http.HandlerFunc 
 		} else {
 			fmt.Fprintf(w, `{"rank_ip": "192.0.2.10", "rank_port": %d%s}`, base.Load(), tp)
 		}
-	}
-}
-
-func TestOldestSGLangCountsTPOverAllDPGroups(t *testing.T) {
-	var base, requests atomic.Int64
-	base.Store(100)
-	got, err := readerOf(t, SGLang, sglangWith(`{"prefill_tp_size": 8, "prefill_dp_size": 2}`, &base, &requests)).Read(t.Context())
-	if err != nil || got.Parallel.TP != 4 || got.Parallel.DP != 2 || len(got.Workers) != 8 {
-		t.Errorf("got %+v, %v; want dp 2 x tp 4", got, err)
 	}
 }
 
@@ -159,6 +148,8 @@ func TestRepliesThatMakeNoSenseAreNamed(t *testing.T) {
 		body, want string
 	}{
 		{SGLang, 404, `{"detail":"Not Found"}`, "not a bootstrap server of the kind sglang"},
+		{SGLang, 400, `Missing inputs for bootstrap server.`, "SGLang 0.5.10 or later"},
+		{SGLang, 200, `{}`, "not a bootstrap server"},
 		{SGLang, 200, `<html>`, "not a bootstrap server"},
 		{SGLang, 200, `{"attn_tp_size": 4294967296, "dp_size": 4294967296}`, "want 1 to 4096 ranks"},
 		{SGLang, 200, `{"attn_tp_size": -2, "dp_size": -2}`, "want 1 to 4096 ranks"},

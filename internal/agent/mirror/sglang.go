@@ -1,14 +1,14 @@
 package mirror
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"net/http"
 	"net/url"
 	"reflect"
 	"strconv"
+
+	"github.com/go-json-experiment/json"
 
 	"github.com/kvregistry/kvregistry/engine"
 )
@@ -21,7 +21,7 @@ type sglangReader struct {
 	spotChecks int
 }
 
-// sglangTopology has the size fields of every release. Zero is "absent or null".
+// sglangTopology is the reply to the rank -1. Zero is "absent or null".
 type sglangTopology struct {
 	TP       int    `json:"attn_tp_size"`
 	CP       int    `json:"attn_cp_size"`
@@ -29,14 +29,6 @@ type sglangTopology struct {
 	PP       int    `json:"pp_size"`
 	PageSize int    `json:"page_size"`
 	DType    string `json:"kv_cache_dtype"`
-
-	PrefixedTP       int `json:"prefill_attn_tp_size"`
-	PrefixedDP       int `json:"prefill_dp_size"`
-	PrefixedPP       int `json:"prefill_pp_size"`
-	PrefixedPageSize int `json:"prefill_page_size"`
-
-	// WorldTP, in the oldest releases, counts the ranks of all DP groups.
-	WorldTP int `json:"prefill_tp_size"`
 }
 
 func (s *sglangReader) Read(ctx context.Context) (Reading, error) {
@@ -74,20 +66,19 @@ func (s *sglangReader) topology(ctx context.Context) (Reading, error) {
 	if err != nil || status == http.StatusServiceUnavailable {
 		return Reading{}, err
 	}
+	if status == http.StatusBadRequest {
+		return Reading{}, fmt.Errorf("%w; the agent needs SGLang 0.5.10 or later", s.unexpected(SGLang, status, body))
+	}
 	var t sglangTopology
-	if status != http.StatusOK || json.Unmarshal(body, &t) != nil {
+	if status != http.StatusOK || json.Unmarshal(body, &t) != nil || t.TP == 0 {
 		return Reading{}, s.unexpected(SGLang, status, body)
 	}
-	p := engine.Parallel{DP: cmp.Or(t.DP, t.PrefixedDP), PP: cmp.Or(t.PP, t.PrefixedPP), PCP: t.CP}.WithDefaults()
-	p.TP = cmp.Or(t.TP, t.PrefixedTP, t.WorldTP/p.DP)
-	if p.TP == 0 {
-		return Reading{}, nil // Older releases answer with nulls until a rank has registered.
-	}
+	p := engine.Parallel{DP: t.DP, PP: t.PP, TP: t.TP, PCP: t.CP}.WithDefaults()
 	most := engine.Limits{}.WithDefaults().Workers
 	if min(p.DP, p.PP, p.TP, p.PCP) < 1 || max(p.DP, p.PP, p.TP, p.PCP) > most || p.Size() > most {
 		return Reading{}, fmt.Errorf("%s reports dp %d x pp %d x tp %d x cp %d: want 1 to %d ranks", s.address, p.DP, p.PP, p.TP, p.PCP, most)
 	}
-	kv := engine.KV{DTypeSetting: t.DType, BlockSize: cmp.Or(t.PageSize, t.PrefixedPageSize)}
+	kv := engine.KV{DTypeSetting: t.DType, BlockSize: t.PageSize}
 	if t.DType != "auto" { // That means "the model's", and would equal no peer's real dtype.
 		kv.DType = t.DType
 	}
@@ -109,8 +100,12 @@ func (s *sglangReader) ranks(ctx context.Context, p engine.Parallel) ([]engine.W
 		return workers, nil
 	}
 	// If the engine restarted during the loop, the list mixes the ranks of two boots.
-	if same, err := s.stillHas(ctx, workers[0]); !same {
-		return nil, cmp.Or(err, fmt.Errorf("the ranks at %s changed while they were being read", s.address))
+	same, err := s.stillHas(ctx, workers[0])
+	if err != nil {
+		return nil, err
+	}
+	if !same {
+		return nil, fmt.Errorf("the ranks at %s changed while they were being read", s.address)
 	}
 	return workers, nil
 }
@@ -122,8 +117,7 @@ func (s *sglangReader) stillHas(ctx context.Context, w engine.Worker) (bool, err
 
 func (s *sglangReader) rank(ctx context.Context, r engine.Rank) (w engine.Worker, present bool, err error) {
 	status, body, err := s.route(ctx, r)
-	// Older releases answer 500 for a rank that has not registered.
-	if err != nil || status == http.StatusNotFound || status == http.StatusInternalServerError || status == http.StatusServiceUnavailable {
+	if err != nil || status == http.StatusNotFound || status == http.StatusServiceUnavailable {
 		return w, false, err
 	}
 	var at struct {
@@ -136,14 +130,11 @@ func (s *sglangReader) rank(ctx context.Context, r engine.Rank) (w engine.Worker
 	return engine.Worker{Rank: r, Host: at.Host, Ports: map[string]int{portName: at.Port}}, true, nil
 }
 
-// route spells the rank in every release's parameters at once, as each server
-// ignores the names that it does not know.
 func (s *sglangReader) route(ctx context.Context, r engine.Rank) (status int, body []byte, err error) {
-	dp, tp := []string{strconv.Itoa(r.DP)}, []string{strconv.Itoa(r.TP)}
 	return s.get(ctx, "/route", url.Values{
-		"prefill_dp_rank": dp, "target_dp_group": dp,
-		"target_tp_rank": tp, "engine_rank": tp,
+		"prefill_dp_rank": {strconv.Itoa(r.DP)},
 		"prefill_cp_rank": {strconv.Itoa(r.PCP)},
+		"target_tp_rank":  {strconv.Itoa(r.TP)},
 		"target_pp_rank":  {strconv.Itoa(r.PP)},
 	})
 }

@@ -34,7 +34,7 @@ func isSGLang(ctx context.Context, at server) bool {
 	return reply.Loads != nil
 }
 
-// quick prefers /ready, since /health generates a token. Older releases have only the latter.
+// quick prefers /ready, since /health generates a token. SGLang 0.5.10 has only /health.
 func (sglang) quick(ctx context.Context, at server) error {
 	err := at.expectOK(ctx, "/ready")
 	if statusOf(err) == http.StatusNotFound {
