@@ -67,7 +67,7 @@ func (e *eventReader) next() (Event, error) {
 	var kind string
 	var data []byte
 	for e.lines.Scan() {
-		line := bytes.TrimPrefix(e.lines.Bytes(), []byte("\ufeff"))
+		line := e.lines.Bytes()
 		if len(line) == 0 {
 			if event, err := decodeEvent(kind, data); event.Type != "" || err != nil {
 				return event, err

@@ -35,7 +35,7 @@ func TestEventStreamFraming(t *testing.T) {
 		"LF":                  {"event: bookmark\ndata: {\"settled\":true}\n\n", []Event{settled}},
 		"CRLF":                {"event: bookmark\r\ndata: {\"settled\":true}\r\n\r\n", []Event{settled}},
 		"CR":                  {"event: bookmark\rdata: {\"settled\":true}\r\r", []Event{settled}},
-		"BOM and no spaces":   {"\ufeffevent:bookmark\ndata:{\"settled\":true}\n\n", []Event{settled}},
+		"no spaces":           {"event:bookmark\ndata:{\"settled\":true}\n\n", []Event{settled}},
 		"data on two lines":   {"event: bookmark\ndata: {\"settled\":\ndata: true}\n\n", []Event{settled}},
 		"comments and fields": {": hello\n\nretry: 1\nid: 7\nevent: bookmark\n:x\ndata: {\"settled\":true}\n\n", []Event{settled}},
 		"unknown event":       {"event: novel\ndata: not json\n\nevent: bookmark\ndata: {\"settled\":true,\"novel\":1}\n\n", []Event{settled}},
@@ -74,7 +74,7 @@ func TestBrokenEventsEndTheStream(t *testing.T) {
 func FuzzEventStream(f *testing.F) {
 	f.Add([]byte("event: snapshot\ndata: {\"engines\":[{\"name\":\"p\",\"state\":\"ready\"}],\"settled\":true}\n\n"))
 	f.Add([]byte("event: engine\r\ndata: {\"name\":\r\ndata: \"p\"}\r\n\r\nevent: down\rdata: {\"name\":\"p\"}\r\r"))
-	f.Add([]byte("\ufeff: x\nevent: bookmark\ndata: null\n\n"))
+	f.Add([]byte(": x\nevent: bookmark\ndata: null\n\n"))
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		const limit = 1 << 24
 		whole, wholeErr := readEvents(bytes.NewReader(stream), limit)

@@ -12,9 +12,11 @@ import (
 
 	"github.com/go-json-experiment/json"
 	"github.com/go-json-experiment/json/jsontext"
+
+	"github.com/kvregistry/kvregistry/internal/textfile"
 )
 
-// lenient accepts numbers in quotes and any form of base64. It is built once,
+// lenient accepts numbers in quotes, and line breaks in base64. It is built once,
 // as it caches per type.
 var lenient = json.JoinOptions(json.RejectUnknownMembers(true), json.WithUnmarshalers(json.JoinUnmarshalers(
 	json.UnmarshalFunc(decodeInteger[int]),
@@ -46,12 +48,9 @@ func ParseRegistration(body []byte, limits Limits) (*Registration, error) {
 // byte order mark and numbers as strings, and refuses unknown or repeated
 // fields. Its errors are CodeInvalid or CodeTooLarge, and name the field.
 func Unmarshal(body []byte, v any, limits Limits) error {
-	body = bytes.TrimPrefix(body, []byte("\ufeff"))
-	switch {
-	case len(bytes.TrimSpace(body)) == 0:
+	body = textfile.ToUTF8(body)
+	if len(bytes.TrimSpace(body)) == 0 {
 		return Errorf(CodeInvalid, "the body is empty: want a JSON object")
-	case bytes.HasPrefix(body, []byte{0xff, 0xfe}) || bytes.HasPrefix(body, []byte{0xfe, 0xff}):
-		return Errorf(CodeInvalid, "the body is UTF-16: save it as UTF-8")
 	}
 	if err := checkShape(body, limits.WithDefaults()); err != nil {
 		return err
@@ -104,7 +103,7 @@ func decodeInteger[N int | int64](b []byte, n *N) error {
 	return nil
 }
 
-// decodePayload takes both base64 alphabets, with or without padding and line breaks.
+// decodePayload skips the line breaks that base64(1) writes, which the JSON library refuses.
 func decodePayload(b []byte, payload *[]byte) (err error) {
 	if string(b) == "null" {
 		return nil
@@ -113,11 +112,7 @@ func decodePayload(b []byte, payload *[]byte) (err error) {
 	if err != nil {
 		return errors.New("want a base64 string")
 	}
-	encoding := base64.RawStdEncoding
-	if bytes.IndexByte(text, '-') >= 0 || bytes.IndexByte(text, '_') >= 0 {
-		encoding = base64.RawURLEncoding
-	}
-	*payload, err = encoding.AppendDecode(nil, bytes.TrimRight(text, "=\r\n"))
+	*payload, err = base64.StdEncoding.AppendDecode(nil, text)
 	return err
 }
 
@@ -142,7 +137,7 @@ func explain(body []byte, err error) error {
 		return Errorf(CodeInvalid, "%s is not a known field: check its spelling and place", field)
 	}
 	if strings.HasSuffix(field, ".payload") { // Payloads are never echoed.
-		return Errorf(CodeInvalid, "%s is not base64: %v", field, e.Err)
+		return Errorf(CodeInvalid, "%s is not base64, with + and / and padding: %v", field, e.Err)
 	}
 	want := "want " + kindName(e.GoType)
 	if e.Err != nil {

@@ -15,7 +15,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/textfile"
 )
 
 // namedNamespace is the namespace on the command line, if any. A variable
@@ -127,7 +126,7 @@ func readExport(path string, stdin io.Reader) (x *engine.Export, err error) {
 		return nil, err
 	}
 	// Limits on size are left to the server, whose flags set them.
-	x, err = engine.ParseExport(textfile.ToUTF8(data), engine.Limits{Workers: 1 << 24, Depth: 1024})
+	x, err = engine.ParseExport(data, engine.Limits{Workers: 1 << 24, Depth: 1024})
 	if e, ok := errors.AsType[*engine.Error](err); ok {
 		return nil, fmt.Errorf("%s is not a whole export, and nothing was imported: %s", path, e.Detail)
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/agent/monitor"
 	"github.com/kvregistry/kvregistry/internal/retry"
+	"github.com/kvregistry/kvregistry/internal/textfile"
 )
 
 // sidecar is the agent beside an engine that it did not start. It has to infer
@@ -119,7 +120,7 @@ func (s *sidecar) givenID() (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return engine.ParseUUID("the content of "+s.BootIDFile, string(bytes.TrimPrefix(text, []byte("\ufeff"))))
+	return engine.ParseUUID("the content of "+s.BootIDFile, string(textfile.ToUTF8(text)))
 }
 
 // end reports that the boot is over. A sidecar sees no exit code, so it is a

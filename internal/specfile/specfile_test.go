@@ -18,7 +18,7 @@ import (
 const asJSON = `{"name": "7", "role": "prefill", "ready": false,
  "model": {"name": "org/m", "revision": "0123456"}, "kv": {"hash": "12e3"},
  "labels": {"zone": "1", "spot": "true", "since": "2026-01-02", "v": "1.10"},
- "extra": {"big":18446744073709551615,"on":true,"ratio":0.5,"day":"2026-01-02"},
+ "extra": {"big":18446744073709551615,"day":"2026-01-02","on":true,"ratio":0.5},
  "workers": [
   {"rank": {"tp": 0}, "host": "::1", "ports": {"rpc": 5600}, "kv_base_addrs": ["0xffffffffffffffff", 9007199254740993, "0x7f3a00000000", 100], "payload": "1234"},
   {"rank": {"tp": 1}, "host": "::1", "ports": {"rpc": 5600}, "kv_base_addrs": [], "payload": "1234"}]}
@@ -79,28 +79,49 @@ func TestEveryFormOfAFileReadsTheSame(t *testing.T) {
 	}
 }
 
+func TestValuesKeepTheirMeaning(t *testing.T) {
+	for text, want := range map[string]engine.Spec{
+		"extra: {a: 0123456, b: 0189, c: 10, d: 0, e: 1.50}":                {Extra: []byte(`{"a":"0123456","b":"0189","c":10,"d":0,"e":1.50}`)},
+		`{"parallel": {"tp": "2", "dp": 4.0, "pp": 010}}`:                   {Parallel: engine.Parallel{TP: 2, DP: 4, PP: 10}},
+		"\t{\n\t\t\"role\":\"both\"\n\t}\n":                                 {Role: engine.Both},
+		`{"labels": {"a": "\ud83d\ude80 \u00e9\/", "b": "\\ud83d\\ude80"}}`: {Labels: map[string]string{"a": "🚀 é/", "b": `\ud83d\ude80`}},
+	} {
+		got, err := Read("-", strings.NewReader(text))
+		testkit.Check(t, err)
+		if diff := cmp.Diff(want, got.Spec); diff != "" {
+			t.Errorf("%s (-want +got):\n%s", text, diff)
+		}
+	}
+}
+
 func TestBadFilesNameTheCause(t *testing.T) {
 	bomb := "extra:\n  a0: &a0 [xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx]\n"
 	for i := 1; i < 12; i++ {
 		bomb += fmt.Sprintf("  a%d: &a%d [%s]\n", i, i, strings.Repeat(fmt.Sprintf("*a%d,", i-1), 9))
 	}
 	for text, want := range map[string]string{
-		"":                         "the file is empty",
-		"# nothing\n":              "the file is empty",
-		"- a\n":                    "the file is an array",
-		"rol: prefill":             "rol is not a known field",
-		"role: a\nrole: b":         `"role" is given twice (line 2)`,
-		`{"role":"a","role":"b"}`:  "role is given twice",
-		"role: a\n---\nrole: b":    "second YAML document",
-		"model:\n\tname: m":        "line 2",
-		"ready: maybe":             `ready is "maybe"`,
-		"parallel: {tp: 0}":        "parallel.tp is 0",
-		"parallel: {tp: 1.5}":      "parallel.tp is 1.5",
-		"ttl_seconds: 0":           "ttl_seconds is 0",
-		"extra: &a {b: *a}":        "check the aliases",
-		"extra: &a {<<: *a}":       "check the aliases",
-		bomb:                       "check the aliases",
-		"labels: {[a]: b}":         "not plain text",
+		"":                        "the file is empty",
+		"# nothing\n":             "the file is empty",
+		"- a\n":                   "is an array: want an object",
+		"rol: prefill":            "rol is not a known field",
+		"role: a\nrole: b":        `line 2: mapping key "role" already defined`,
+		`{"role":"a","role":"b"}`: `mapping key "role" already defined`,
+		"role: a\n---\nrole: b":   "second YAML document",
+		"model:\n\tname: m":       "line 2",
+		"ready: maybe":            `ready is "maybe"`,
+		"parallel: {tp: 0}":       "parallel.tp is 0",
+		"parallel: {tp: 1.5}":     "parallel.tp is 1.5",
+		"ttl_seconds: 0":          "ttl_seconds is 0",
+		"extra: &a {b: *a}":       "check the aliases",
+		"extra: &a {<<: *a}":      "contains itself",
+		bomb:                      "check the aliases",
+		"labels: {[a]: b}":        "line 1: cannot unmarshal !!seq into string",
+		"labels: {zone:a}":        "a space after the colon",
+		"labels: {zone=a}":        "a space after the colon",
+		"extra: {a: 1, rev:2}":    "a space after the colon",
+		"parallel: {tp:2}":        "a space after the colon",
+		"labels: {" + strings.Repeat("a: b,", 1<<16) + "}": "over 4096 keys",
+
 		"workers: [{ports: 5600}]": "workers[0].ports is 5600",
 
 		"workers: [{kv_base_addrs: [1.4e14]}]":               "workers[0].kv_base_addrs[0] is 1.4e14",

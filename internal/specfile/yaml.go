@@ -2,7 +2,6 @@ package specfile
 
 import (
 	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -11,19 +10,25 @@ import (
 	"regexp"
 	"strings"
 
+	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
 	"go.yaml.in/yaml/v3"
 )
 
 const (
 	maxDepth = 64
-	// Aliases may expand a file to this many values, plus some for each of its bytes.
-	baseSteps, stepsPerByte = 1 << 16, 64
+	// maxKeys bounds a mapping, as the YAML library compares each key with every other.
+	maxKeys = 4096
 )
 
-// yamlToJSON converts one document. The type of the field that a scalar is for
-// decides how it is read, so `revision: 0123456` stays text and no address passes
-// through a float.
-func yamlToJSON(text []byte) ([]byte, error) {
+// leadingZero matches digits that would lose one as a number, such as a commit.
+var leadingZero = regexp.MustCompile(`^[-+]?0[0-9_]`)
+
+// decodeYAML reads one document, and returns it as the body of a request.
+//
+// The library resolves merges and repeated keys. It cannot fill a File itself: it would cut
+// 1.5 to 1, read 05600 as octal, and refuse the numbers in quotes that a body may have.
+func decodeYAML(text []byte) ([]byte, error) {
 	var root *yaml.Node
 	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
 		var document yaml.Node
@@ -43,110 +48,66 @@ func yamlToJSON(text []byte) ([]byte, error) {
 	if root == nil {
 		return nil, errors.New("the file is empty: want a registration in JSON or YAML")
 	}
-	c := converter{steps: baseSteps + stepsPerByte*len(text)}
-	err := c.value(root, reflect.TypeFor[File](), 0)
-	return c.out, err
+	left := budget(min(maxBytes, 1<<20+256*len(text)))
+	body, err := left.value(root, reflect.TypeFor[File](), 0)
+	if err != nil {
+		return nil, err
+	}
+	return json.Marshal(body, json.Deterministic(true))
 }
 
-type converter struct {
-	out   []byte
-	steps int // How many more values may be visited.
-}
+// budget is how many more bytes the aliases may expand a file to.
+type budget int
 
-func (c *converter) step(n *yaml.Node, depth int) error {
-	c.steps--
-	if depth > maxDepth || c.steps < 0 || len(c.out) > maxBytes {
-		return fmt.Errorf("line %d nests or expands too far: check the aliases", n.Line)
-	}
-	return nil
-}
-
-// value writes n as JSON for a Go value of type t, which is nil where anything goes.
-func (c *converter) value(n *yaml.Node, t reflect.Type, depth int) error {
-	if err := c.step(n, depth); err != nil {
-		return err
-	}
-	if t != nil && t.Kind() == reflect.Pointer {
-		t = t.Elem()
-	}
-	if t == reflect.TypeFor[json.RawMessage]() {
-		t = nil
+// value returns n for a field of type t, which is nil where anything goes.
+func (left *budget) value(n *yaml.Node, t reflect.Type, depth int) (_ any, err error) {
+	*left -= budget(1 + len(n.Value))
+	if depth > maxDepth || *left < 0 {
+		return nil, fmt.Errorf("line %d nests or expands too far: check the aliases", n.Line)
 	}
 	switch n.Kind {
 	case yaml.AliasNode:
-		return c.value(n.Alias, t, depth+1)
-	case yaml.MappingNode:
-		c.out = append(c.out, '{')
-		if err := c.members(n, t, depth, map[string]bool{}); err != nil {
-			return err
-		}
-		c.out = append(bytes.TrimSuffix(c.out, []byte(",")), '}')
+		return left.value(n.Alias, t, depth+1)
 	case yaml.SequenceNode:
-		c.out = append(c.out, '[')
-		for _, item := range n.Content {
-			if err := c.value(item, memberType(t, ""), depth+1); err != nil {
-				return err
-			}
-			c.out = append(c.out, ',')
+		items := make([]any, len(n.Content))
+		for i := 0; i < len(items) && err == nil; i++ {
+			items[i], err = left.value(n.Content[i], memberType(t, ""), depth+1)
 		}
-		c.out = append(bytes.TrimSuffix(c.out, []byte(",")), ']')
+		return items, err
+	case yaml.MappingNode:
+		if len(n.Content) > 2*maxKeys {
+			return nil, fmt.Errorf("line %d starts a mapping of over %d keys", n.Line, maxKeys)
+		}
+		var nodes map[string]yaml.Node
+		if err := n.Decode(&nodes); err != nil {
+			return nil, err
+		}
+		members := map[string]any{}
+		for key, node := range nodes {
+			if node.ShortTag() == "!!null" && node.Value == "" && strings.ContainsAny(key, ":=") {
+				return nil, fmt.Errorf("%q on line %d has no value: write key: value, with a space after the colon", key, node.Line)
+			}
+			members[key], err = left.value(&node, memberType(t, key), depth+1)
+			if err != nil {
+				return nil, err
+			}
+		}
+		return members, nil
 	default:
-		c.out = append(c.out, scalar(n, t)...)
+		return scalar(n, t), nil
 	}
-	return nil
-}
-
-// members writes a mapping's own members, and then those merged in with "<<".
-func (c *converter) members(n *yaml.Node, t reflect.Type, depth int, written map[string]bool) error {
-	var merges []*yaml.Node
-	own := map[string]bool{}
-	for i := 0; i < len(n.Content); i += 2 {
-		key, value := n.Content[i], n.Content[i+1]
-		switch {
-		case key.ShortTag() == "!!merge" && value.Kind == yaml.SequenceNode:
-			merges = append(merges, value.Content...)
-		case key.ShortTag() == "!!merge":
-			merges = append(merges, value)
-		case key.Kind != yaml.ScalarNode:
-			return fmt.Errorf("line %d has a key that is not plain text", key.Line)
-		case value.ShortTag() == "!!null" && value.Value == "" && strings.ContainsAny(key.Value, ":="):
-			return fmt.Errorf("%q on line %d is a key without a value: write key: value, with a space after the colon", key.Value, key.Line)
-		case own[key.Value]:
-			return fmt.Errorf("%q is given twice (line %d): remove one", key.Value, key.Line)
-		case !written[key.Value]:
-			own[key.Value], written[key.Value] = true, true
-			c.out = append(append(c.out, quote(key.Value)...), ':')
-			if err := c.value(value, memberType(t, key.Value), depth+1); err != nil {
-				return err
-			}
-			c.out = append(c.out, ',')
-		}
-	}
-	for _, merged := range merges {
-		if merged.Kind == yaml.AliasNode {
-			merged = merged.Alias
-		}
-		if merged.Kind != yaml.MappingNode {
-			return fmt.Errorf("line %d: only a mapping can be merged with <<", merged.Line)
-		}
-		if err := c.step(merged, depth); err != nil {
-			return err
-		}
-		if err := c.members(merged, t, depth+1, written); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 func memberType(t reflect.Type, key string) reflect.Type {
 	switch {
 	case t == nil:
+	case t.Kind() == reflect.Pointer:
+		return memberType(t.Elem(), key)
 	case t.Kind() == reflect.Map, t.Kind() == reflect.Slice:
 		return t.Elem()
 	case t.Kind() == reflect.Struct:
 		for _, field := range reflect.VisibleFields(t) {
-			if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); name == key {
+			if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); name == key && name != "extra" {
 				return field.Type
 			}
 		}
@@ -154,38 +115,25 @@ func memberType(t reflect.Type, key string) reflect.Type {
 	return nil
 }
 
-// leadingZero matches digits that would lose one as a number. Where no type says otherwise, they are text, such as a commit.
-var leadingZero = regexp.MustCompile(`^[-+]?0[0-9_]`)
-
-// scalar falls back on a string, which decoding then takes or refuses by name.
-func scalar(n *yaml.Node, t reflect.Type) string {
-	kind := reflect.Invalid
-	if t != nil {
-		kind = t.Kind()
-	}
+// scalar falls back on text, which the body's decoder takes or refuses by name. No number passes through a float.
+func scalar(n *yaml.Node, t reflect.Type) any {
 	var truth bool
 	switch tag := n.ShortTag(); {
 	case tag == "!!null":
-		return "null"
-	case kind == reflect.String, kind == reflect.Slice:
-	case t == nil && (tag == "!!int" || tag == "!!float") && leadingZero.MatchString(n.Value):
-	case (kind == reflect.Bool || tag == "!!bool") && n.Decode(&truth) == nil:
-		return fmt.Sprint(truth)
+		return nil
+	case t == nil && leadingZero.MatchString(n.Value), t != nil && (t.Kind() == reflect.String || t.Kind() == reflect.Slice):
+	case (tag == "!!bool" || t == reflect.TypeFor[bool]() || t == reflect.TypeFor[*bool]()) && n.Decode(&truth) == nil:
+		return truth
 	case tag == "!!int", tag == "!!float":
 		digits := strings.ReplaceAll(n.Value, "_", "")
 		for _, base := range [...]int{10, 0} { // 10 first, as a leading zero is padding and not octal.
 			if whole, ok := new(big.Int).SetString(digits, base); ok {
-				return whole.String()
+				return jsontext.Value(whole.String())
 			}
 		}
-		if json.Valid([]byte(digits)) {
-			return digits
+		if number := jsontext.Value(digits); number.IsValid() {
+			return number
 		}
 	}
-	return quote(n.Value)
-}
-
-func quote(s string) string {
-	quoted, _ := json.Marshal(s) // A string always encodes.
-	return string(quoted)
+	return n.Value
 }

@@ -2,28 +2,17 @@
 package textfile
 
 import (
-	"bytes"
-	"encoding/binary"
-	"slices"
-	"unicode/utf16"
+	"unicode/utf8"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 // ToUTF8 drops a byte order mark, and converts the UTF-16 that Windows PowerShell writes.
-// UTF-16 that is cut short stays as it is, for the caller to refuse.
 func ToUTF8(text []byte) []byte {
-	var order binary.ByteOrder
-	switch {
-	case bytes.HasPrefix(text, []byte{0xff, 0xfe}):
-		order = binary.LittleEndian
-	case bytes.HasPrefix(text, []byte{0xfe, 0xff}):
-		order = binary.BigEndian
+	if len(text) == 0 || text[0] < utf8.RuneSelf {
+		return text // Spares a large request's body the copy.
 	}
-	if order == nil || len(text)%2 != 0 {
-		return bytes.TrimPrefix(text, []byte("\ufeff"))
-	}
-	var units []uint16
-	for pair := range slices.Chunk(text[2:], 2) {
-		units = append(units, order.Uint16(pair))
-	}
-	return []byte(string(utf16.Decode(units)))
+	text, _, _ = transform.Bytes(unicode.BOMOverride(transform.Nop), text) // Bad UTF-16 becomes U+FFFD, and is no error.
+	return text
 }
