@@ -3,9 +3,7 @@ package client
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"log/slog"
-	"net/url"
 	"os"
 	"path/filepath"
 	"strings"
@@ -20,8 +18,8 @@ import (
 const (
 	// pollInterval is the least time between two reads of a token file or a server file.
 	pollInterval = time.Second
-	// pollPatience is how long a request waits for such a read. A file system that hangs must not stop renewals.
-	pollPatience = 100 * time.Millisecond
+	// pollTimeout is how long a request waits for such a read. A file system that hangs must not stop renewals.
+	pollTimeout = 100 * time.Millisecond
 )
 
 func tokenSetting(o Options, log *slog.Logger) (func() string, error) {
@@ -41,7 +39,7 @@ func serversSetting(o Options, log *slog.Logger) (func() []string, error) {
 	if path != "" {
 		return followFile(clientfile.Servers(path), log)
 	}
-	servers, err := parseServers(cmp.Or(list, "http://127.0.0.1:7600"))
+	servers, err := clientfile.ParseServers(cmp.Or(list, "http://127.0.0.1:7600"))
 	return func() []string { return servers }, err
 }
 
@@ -51,27 +49,6 @@ func valueOrFile(value, path, variable string) (string, string) {
 		return os.Getenv(variable), strings.TrimSpace(os.Getenv(variable + "_FILE"))
 	}
 	return value, path
-}
-
-func parseServers(list string) ([]string, error) {
-	var servers []string
-	for _, given := range strings.FieldsFunc(list, func(r rune) bool { return r == ',' || unicode.IsSpace(r) }) {
-		if !strings.Contains(given, "://") {
-			given = "http://" + given
-		}
-		u, err := url.Parse(given)
-		if err == nil && u.User != nil {
-			return nil, fmt.Errorf("the server %s has credentials in its URL: use a token instead", u.Host)
-		}
-		if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.RawQuery != "" || u.Fragment != "" {
-			return nil, fmt.Errorf("the server is %q: want a URL such as http://127.0.0.1:7600", given)
-		}
-		servers = append(servers, strings.TrimRight(u.String(), "/"))
-	}
-	if len(servers) == 0 {
-		return nil, fmt.Errorf("the list of servers is %q: want a URL such as http://127.0.0.1:7600", list)
-	}
-	return servers, nil
 }
 
 // followFile returns a function that gives the file's last good value. It polls as it is
@@ -96,12 +73,12 @@ func followFile[T any](source reload.Source[T], log *slog.Logger) (func() T, err
 				file.poll()
 			}(polled)
 		}
-		done, patience := polled, time.Until(polledAt.Add(pollPatience))
+		done, timeLeft := polled, time.Until(polledAt.Add(pollTimeout))
 		mu.Unlock()
-		if patience > 0 {
+		if timeLeft > 0 {
 			select {
 			case <-done:
-			case <-time.After(patience):
+			case <-time.After(timeLeft):
 			}
 		}
 		return file.Get()

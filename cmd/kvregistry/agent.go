@@ -17,6 +17,7 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/agent"
 	"github.com/kvregistry/kvregistry/internal/agent/mirror"
+	"github.com/kvregistry/kvregistry/internal/reload/clientfile"
 )
 
 func agentCommand() *cobra.Command {
@@ -85,7 +86,7 @@ to register itself under KVREGISTRY_BOOT_ID.`,
 		if err != nil {
 			return fmt.Errorf("reading a file again, for the engine, which a pipe does not allow: %w", err)
 		}
-		config.RemoteRegistry = slices.ContainsFunc(settings.Servers, isRemote)
+		config.RemoteRegistry = anyRemote(settings.Servers)
 		if err := config.Prepare(); err != nil {
 			return usageError(cmd, err)
 		}
@@ -103,13 +104,13 @@ to register itself under KVREGISTRY_BOOT_ID.`,
 	return cmd
 }
 
-// isRemote reports whether a server's URL, which may lack its scheme, names no loopback host.
-func isRemote(server string) bool {
-	if !strings.Contains(server, "://") {
-		server = "http://" + server
-	}
-	u, err := url.Parse(strings.TrimSpace(server))
-	return err == nil && !engine.IsLoopback(u.Hostname())
+// anyRemote reports whether a server is on another machine.
+func anyRemote(servers []string) bool {
+	urls, _ := clientfile.ParseServers(strings.Join(servers, ",")) // The client has checked them, and its default is local.
+	return slices.ContainsFunc(urls, func(server string) bool {
+		u, err := url.Parse(server)
+		return err == nil && !engine.IsLoopback(u.Hostname())
+	})
 }
 
 // engineVariables lets an engine that is a client too reach the same registry. It gets both the

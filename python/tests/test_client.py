@@ -200,7 +200,7 @@ def test_a_connection_that_the_server_closed_is_replaced(proxy, proxied):
         ({"server": ""}, "server"),
         ({"server": "ftp://127.0.0.1"}, "server"),
         ({"server": "http://127.0.0.1:port"}, "server"),
-        ({"server": "http://127.0.0.1/a b"}, "server"),
+        ({"server": "http://127.0.0.1/a?b"}, "server"),
         ({"server": "http://me:secret@127.0.0.1"}, "credentials"),
         ({"namespace": "../other"}, "namespace"),
         ({"token": "secret\r\nX-Other: 1"}, "token"),

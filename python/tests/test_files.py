@@ -16,7 +16,7 @@ VECTORS = json.loads((Path(__file__).parents[2] / "testdata/client-files.json").
 
 @pytest.mark.parametrize(
     ("kind", "case"),
-    [pytest.param(kind, case, id=f"{kind}: {case['name']}") for kind, cases in VECTORS.items() for case in cases],
+    [pytest.param(kind, case, id=f"{kind}: {case['name']}") for kind in ("token", "servers") for case in VECTORS[kind]],
 )
 def test_shared_vectors(tmp_path, kind, case):
     path = tmp_path / "file"
@@ -27,6 +27,16 @@ def test_shared_vectors(tmp_path, kind, case):
         assert caught.value.detail == f"reading the {kind} in {path}: {case['error']}"
     else:
         assert getattr(_files, kind)(str(path)).get() == case["value"]
+
+
+@pytest.mark.parametrize("case", VECTORS["list"], ids=lambda case: case["name"])
+def test_shared_vectors_of_an_argument(case):
+    if "error" in case:
+        with pytest.raises(k.Invalid) as caught:
+            k.Client(case["text"])
+        assert caught.value.detail == case["error"]
+    else:
+        assert _files.parse_servers(case["text"]) == case["value"]
 
 
 def write_old(path, text):

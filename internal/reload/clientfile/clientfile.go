@@ -1,9 +1,10 @@
-// Package clientfile reads the files from which a client takes its token and its servers.
+// Package clientfile reads a client's token file and server file, and parses servers' URLs.
 // testdata/client-files.json has the cases, which the Python client shares. No error quotes
 // a file, as even the one for servers may hold a token by mistake.
 package clientfile
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -20,15 +21,17 @@ import (
 // quiet is how long a changed file must be left alone, as half of a URL or a list is valid too.
 const quiet = time.Second
 
-// tokenPrefix starts what `kvregistry token` prints.
-const tokenPrefix = "kvr_"
+const wantURL = "a URL such as http://127.0.0.1:7600"
 
 var (
 	lineBreak = regexp.MustCompile(`\r\n|\r|\n`)
-	comment   = regexp.MustCompile(`(^|[ \t])#.*`)
-	validText = regexp.MustCompile(`^[!-~]+$`)
-	cutToken  = regexp.MustCompile(`^(k|kv|kvr|` + tokenPrefix + `[a-z2-7]{0,25})$`)
-	serverURL = regexp.MustCompile(`^(?i:https?://)?(?:[\w.-]+|\[([0-9A-Fa-f:.]+)\])(?::(\d{1,5}))?(?:/[\w.~/-]*)?$`)
+	// wordPattern also ends a word at a pasted no-break space, and at the byte order mark of a file that was appended.
+	wordPattern = regexp.MustCompile(`[^ \t\r\n,;\x{a0}\x{feff}]+`)
+	notInToken  = regexp.MustCompile(`[^!-~]|["']|^KVREGISTRY_`)
+	// cutToken is the start of what `kvregistry token` prints.
+	cutToken = regexp.MustCompile(`^(k|kv|kvr|kvr_[a-z2-7]{0,25})$`)
+	// serverURL has the scheme, the host, an IPv6 address without its zone, the port and the path.
+	serverURL = regexp.MustCompile(`^(?i:(https?)://)?(\w[\w.-]*|\[([0-9A-Fa-f:.]+)(?:%[\w.-]+)?\])(:\d{1,5})?(/[\w.~/:%+=-]*)?$`)
 )
 
 // Token is a file with one token.
@@ -37,43 +40,50 @@ func Token(path string) reload.Source[string] { return source("token", path, par
 // Servers is a file with the replicas' URLs.
 func Servers(path string) reload.Source[[]string] { return source("servers", path, parseServers) }
 
-func source[T any](what, path string, parse func([]byte) (T, error)) reload.Source[T] {
-	return reload.Source[T]{What: what, Paths: []string{path}, Quiet: quiet, Parse: func(files [][]byte) (T, error) { return parse(files[0]) }}
+func source[T any](what, path string, parse func([]word) (T, error)) reload.Source[T] {
+	return reload.Source[T]{
+		What: what, Paths: []string{path}, Quiet: quiet,
+		Parse: func(files [][]byte) (T, error) { return parse(words(files[0])) },
+	}
 }
 
-func parseToken(data []byte) (token string, err error) {
-	for i, line := range lines(data) {
-		switch {
-		case line == "":
-			continue
-		case token != "":
-			return "", fmt.Errorf("line %d is a second token: want one", i+1)
-		case !validText.MatchString(line) || strings.ContainsAny(line, `"',;`) || strings.HasPrefix(line, "KVREGISTRY_"):
-			return "", fmt.Errorf("line %d is not a token: want it alone, with no name, quotes or spaces", i+1)
-		case cutToken.MatchString(line):
-			return "", fmt.Errorf("line %d is only the start of a token", i+1)
+// ParseServers reads the value of a flag or a variable. Unlike a file's, its errors quote the URL.
+func ParseServers(list string) (servers []string, err error) {
+	if strings.Contains(list, "@") {
+		return nil, errors.New("a server has credentials in its URL: use a token instead")
+	}
+	for _, given := range wordPattern.FindAllString(list, -1) {
+		if url, ok := parseURL(given); !ok {
+			return nil, fmt.Errorf("the server is %q: want %s", given, wantURL)
+		} else if !slices.Contains(servers, url) {
+			servers = append(servers, url)
 		}
-		token = line
 	}
-	if token == "" {
-		return "", errors.New("the file has no token")
+	if len(servers) == 0 {
+		return nil, fmt.Errorf("the list of servers is %q: want %s", list, wantURL)
 	}
-	return token, nil
+	return servers, nil
 }
 
-func parseServers(data []byte) (servers []string, err error) {
-	for i, line := range lines(data) {
-		for _, given := range strings.FieldsFunc(line, func(r rune) bool { return strings.ContainsRune(",; \t", r) }) {
-			if !isServer(given) {
-				return nil, fmt.Errorf("line %d has something other than a URL such as http://127.0.0.1:7600", i+1)
-			}
-			scheme, rest, found := strings.Cut(given, "://")
-			if !found {
-				scheme, rest = "http", given
-			}
-			if url := strings.ToLower(scheme) + "://" + strings.TrimRight(rest, "/"); !slices.Contains(servers, url) {
-				servers = append(servers, url)
-			}
+// parseURL returns a server's canonical URL. It refuses a token, which would pass for a host and be sent to DNS.
+func parseURL(given string) (url string, ok bool) {
+	m := serverURL.FindStringSubmatch(given)
+	if m == nil || strings.HasPrefix(given, "kvr_") {
+		return "", false
+	}
+	scheme, host, ipv6, port, path := m[1], m[2], m[3], m[4], m[5]
+	address, _ := netip.ParseAddr(ipv6)
+	number, _ := strconv.Atoi(strings.TrimPrefix(port, ":"))
+	ok = (ipv6 == "" || address.Is6()) && (port == "" || number >= 1 && number <= 65535)
+	return cmp.Or(strings.ToLower(scheme), "http") + "://" + host + port + strings.TrimRight(path, "/"), ok
+}
+
+func parseServers(words []word) (servers []string, err error) {
+	for _, w := range words {
+		if url, ok := parseURL(w.text); !ok {
+			return nil, fmt.Errorf("line %d has something other than %s", w.line, wantURL)
+		} else if !slices.Contains(servers, url) {
+			servers = append(servers, url)
 		}
 	}
 	if len(servers) == 0 {
@@ -82,24 +92,34 @@ func parseServers(data []byte) (servers []string, err error) {
 	return servers, nil
 }
 
-// isServer refuses a token, which would otherwise pass for a host and be sent to DNS, and the dash of a YAML list.
-func isServer(given string) bool {
-	m := serverURL.FindStringSubmatch(given)
-	if m == nil || strings.HasPrefix(given, tokenPrefix) || strings.HasPrefix(given, "-") {
-		return false
+func parseToken(words []word) (string, error) {
+	if len(words) == 0 {
+		return "", errors.New("the file has no token")
 	}
-	if address, _ := netip.ParseAddr(m[1]); m[1] != "" && !address.Is6() {
-		return false
+	switch last := words[len(words)-1]; {
+	case len(words) > 1, notInToken.MatchString(last.text):
+		return "", fmt.Errorf("line %d has more than the token: want one token, with no name or quotes", last.line)
+	case cutToken.MatchString(last.text):
+		return "", fmt.Errorf("line %d is only the start of a token", last.line)
+	default:
+		return last.text, nil
 	}
-	port, _ := strconv.Atoi(m[2])
-	return m[2] == "" || port >= 1 && port <= 65535
 }
 
-// lines returns every line, without its comment and the blanks around it.
-func lines(data []byte) []string {
-	all := lineBreak.Split(strings.ReplaceAll(string(textfile.ToUTF8(data)), "\u00a0", " "), -1)
-	for i, line := range all {
-		all[i] = strings.Trim(comment.ReplaceAllString(strings.TrimPrefix(line, "\ufeff"), ""), " \t")
+type word struct {
+	text string
+	line int
+}
+
+// words decodes a file, drops its comments and splits the rest.
+func words(data []byte) (all []word) {
+	for i, line := range lineBreak.Split(string(textfile.ToUTF8(data)), -1) {
+		for _, text := range wordPattern.FindAllString(line, -1) {
+			if text[0] == '#' {
+				break
+			}
+			all = append(all, word{text, i + 1})
+		}
 	}
 	return all
 }

@@ -2,9 +2,10 @@ package clientfile
 
 import (
 	"encoding/hex"
-	"encoding/json"
 	"reflect"
 	"testing"
+
+	"github.com/go-json-experiment/json"
 
 	"github.com/kvregistry/kvregistry/internal/testkit"
 )
@@ -16,12 +17,13 @@ type vector[T any] struct {
 
 func TestSharedVectors(t *testing.T) {
 	var file struct {
-		Token   []vector[string]
-		Servers []vector[[]string]
+		Token         []vector[string]
+		Servers, List []vector[[]string]
 	}
-	testkit.Check(t, json.Unmarshal([]byte(testkit.ReadFile(t, "../../../testdata/client-files.json")), &file))
-	check(t, file.Token, parseToken)
-	check(t, file.Servers, parseServers)
+	testkit.Check(t, json.Unmarshal([]byte(testkit.ReadFile(t, "../../../testdata/client-files.json")), &file, json.MatchCaseInsensitiveNames(true)))
+	check(t, file.Token, func(data []byte) (string, error) { return parseToken(words(data)) })
+	check(t, file.Servers, func(data []byte) ([]string, error) { return parseServers(words(data)) })
+	check(t, file.List, func(data []byte) ([]string, error) { return ParseServers(string(data)) })
 }
 
 func check[T any](t *testing.T, vectors []vector[T], parse func([]byte) (T, error)) {

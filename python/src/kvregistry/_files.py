@@ -3,16 +3,17 @@
 No error quotes a file, as even the one for servers may hold a token by mistake.
 """
 
-import codecs
 import contextlib
 import ipaddress
+import itertools
+import json
 import logging
 import os
 import re
 import stat
 import time
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from .errors import Invalid
 
@@ -26,9 +27,19 @@ _POLL_SECONDS = 1.0
 # How long a changed file must be left alone, as half of a URL or a list is valid too.
 _QUIET_SECONDS = 1.0
 _MAX_BYTES = 64 << 20
-_TOKEN_PREFIX = "kvr_"
-_CUT_TOKEN = re.compile(rf"k|kv|kvr|{_TOKEN_PREFIX}[a-z2-7]{{0,25}}")
-_SERVER = re.compile(r"(?i:https?://)?(?:[\w.-]+|\[([0-9A-Fa-f:.]+)\])(?::(\d{1,5}))?(?:/[\w.~/-]*)?", re.ASCII)
+_WANT_URL = "a URL such as http://127.0.0.1:7600"
+# A word also ends at a pasted no-break space, and at the byte order mark of a file that was appended.
+_WORD = re.compile("[^ \t\r\n,;\u00a0\ufeff]+")
+_NOT_IN_TOKEN = re.compile(r"""[^!-~]|["']|^KVREGISTRY_""")
+_CUT_TOKEN = re.compile(r"k|kv|kvr|kvr_[a-z2-7]{0,25}")
+_SERVER_URL = re.compile(
+    r"(?i:(https?)://)?(\w[\w.-]*|\[([0-9A-Fa-f:.]+)(?:%[\w.-]+)?\])(:\d{1,5})?(/[\w.~/:%+=-]*)?", re.ASCII
+)
+
+
+class _Word(NamedTuple):
+    text: str
+    line: int
 
 
 class Reloaded(Generic[T]):
@@ -109,64 +120,71 @@ def servers(path: str) -> Reloaded[list[str]]:
     return _one_file("servers", path, _parse_servers)
 
 
-def _one_file(what: str, path: str, parse: Callable[[list[str]], T]) -> Reloaded[T]:
+def _one_file(what: str, path: str, parse: Callable[[list[_Word]], T]) -> Reloaded[T]:
     def parse_content(files: list[Content]) -> T:
         try:
             if isinstance(files[0], str):
                 raise ValueError(files[0])
-            return parse(_lines(files[0]))
+            return parse(_words(files[0]))
         except ValueError as error:
             raise Invalid(f"reading the {what} in {path}: {error}") from None
 
     return Reloaded(what, [path], parse_content, _QUIET_SECONDS)
 
 
-def _lines(data: bytes) -> list[str]:
-    """Returns every line, without its comment and the blanks around it. Windows PowerShell writes UTF-16."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and len(data) % 2 == 0
-    text = data.decode("utf-16" if utf16 else "utf-8", errors="replace").replace("\u00a0", " ")
-    lines = (line.removeprefix("\ufeff") for line in re.split(r"\r\n|\r|\n", text))
-    return [re.sub(r"(^|[ \t])#.*", "", line).strip(" \t") for line in lines]
+def _words(data: bytes) -> list[_Word]:
+    """Decodes a file, drops its comments and splits the rest."""
+    lines = re.split(r"\r\n|\r|\n", data.decode(json.detect_encoding(data), errors="replace"))
+    return [
+        _Word(text, number)
+        for number, line in enumerate(lines, 1)
+        for text in itertools.takewhile(lambda text: text[0] != "#", _WORD.findall(line))
+    ]
 
 
-def _parse_token(lines: list[str]) -> str:
-    found = ""
-    for number, line in enumerate(lines, 1):
-        if not line:
-            continue
-        if found:
-            raise ValueError(f"line {number} is a second token: want one")
-        if re.search(r"""[^!-~]|["',;]|^KVREGISTRY_""", line):
-            raise ValueError(f"line {number} is not a token: want it alone, with no name, quotes or spaces")
-        if _CUT_TOKEN.fullmatch(line):
-            raise ValueError(f"line {number} is only the start of a token")
-        found = line
-    if not found:
+def _parse_token(words: list[_Word]) -> str:
+    if not words:
         raise ValueError("the file has no token")
-    return found
+    text, line = words[-1]
+    if len(words) > 1 or _NOT_IN_TOKEN.search(text):
+        raise ValueError(f"line {line} has more than the token: want one token, with no name or quotes")
+    if _CUT_TOKEN.fullmatch(text):
+        raise ValueError(f"line {line} is only the start of a token")
+    return text
 
 
-def _parse_servers(lines: list[str]) -> list[str]:
-    urls = []
-    for number, line in enumerate(lines, 1):
-        for given in re.findall(r"[^,; \t]+", line):
-            if not _is_server(given):
-                raise ValueError(f"line {number} has something other than a URL such as http://127.0.0.1:7600")
-            scheme, _, rest = given.rpartition("://")
-            urls.append(f"{scheme.lower() or 'http'}://{rest.rstrip('/')}")
-    if not urls:
+def _parse_servers(words: list[_Word]) -> list[str]:
+    if not words:
         raise ValueError("the file has no server")
-    return list(dict.fromkeys(urls))
+    for text, line in words:
+        if not _parse_url(text):
+            raise ValueError(f"line {line} has something other than {_WANT_URL}")
+    return list(dict.fromkeys(_parse_url(word.text) for word in words))
 
 
-def _is_server(given: str) -> bool:
-    """Refuses a token, which would otherwise pass for a host and be sent to DNS, and the dash of a YAML list."""
-    match = _SERVER.fullmatch(given)
-    if not match or given.startswith((_TOKEN_PREFIX, "-")):
-        return False
+def parse_servers(text: str) -> list[str]:
+    """Reads the value of an argument or a variable. Unlike a file's, its errors quote the URL."""
+    if "@" in text:
+        raise Invalid("a server has credentials in its URL: use a token instead")
+    words = _WORD.findall(text)
+    if not words:
+        raise Invalid(f"the list of servers is {json.dumps(text)}: want {_WANT_URL}")
+    for given in words:
+        if not _parse_url(given):
+            raise Invalid(f"the server is {json.dumps(given)}: want {_WANT_URL}")
+    return list(dict.fromkeys(map(_parse_url, words)))
+
+
+def _parse_url(given: str) -> str:
+    """Returns a server's canonical URL, or "". It refuses a token, which would pass for a host and be sent to DNS."""
+    match = _SERVER_URL.fullmatch(given)
+    if not match or given.startswith("kvr_"):
+        return ""
+    scheme, host, ipv6, port, path = match.groups("")
     try:
-        if match[1]:
-            ipaddress.IPv6Address(match[1])
+        ipaddress.IPv6Address(ipv6 or "::")
     except ValueError:
-        return False
-    return not match[2] or 1 <= int(match[2]) <= 65535
+        return ""
+    if port and not 1 <= int(port[1:]) <= 65535:
+        return ""
+    return f"{scheme.lower() or 'http'}://{host}{port}{path.rstrip('/')}"

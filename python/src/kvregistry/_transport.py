@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import re
 import ssl
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -38,21 +37,12 @@ class Server:
     """One replica's address, and the idle connections to it."""
 
     def __init__(self, url: str) -> None:
-        url = url.strip()
-        if "@" in url:
-            raise Invalid("a server URL holds credentials: give the token on its own")
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
-        wrong = Invalid(f"server is {url!r}: want a URL such as http://127.0.0.1:7600")
-        try:
-            parts = urlsplit(self.url)
-            port = parts.port
-        except ValueError:
-            raise wrong from None
-        if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"[^!-~]|[?#]", url):
-            raise wrong
+        """Takes a canonical URL, as _files gives it."""
+        parts = urlsplit(url)
+        self.url = url
         self.secure = parts.scheme == "https"
-        self.host = parts.hostname
-        self.port = port or (443 if self.secure else 80)
+        self.host = parts.hostname or ""
+        self.port = parts.port or (443 if self.secure else 80)
         self.prefix = parts.path
         self.idle: list[DeadlineSocket] = []
 

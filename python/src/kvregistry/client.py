@@ -410,9 +410,7 @@ def _urls(server: str | Sequence[str] | None, server_file: Path | None) -> Calla
         return _files.servers(path).get
     if server is None:
         server = _setting(None, "SERVER") or "http://127.0.0.1:7600"
-    urls = [url for url in (server.split(",") if isinstance(server, str) else server) if url.strip()]
-    if not urls:
-        raise Invalid(f"server is {server!r}: want at least one URL")
+    urls = _files.parse_servers(server if isinstance(server, str) else ",".join(server))
     return lambda: urls
 
 
