@@ -150,10 +150,11 @@ func shouldFailOver(err error) bool {
 func bestFallback(replies []reply) reply {
 	var best *reply
 	var details []string
+	var causes []error
 	var retryAfter time.Duration
 	for i, r := range replies {
 		if e, ok := errors.AsType[*engine.Error](r.err); ok && e.Code == engine.CodeUnavailable {
-			details = append(details, e.Detail)
+			details, causes = append(details, e.Detail), append(causes, e.Cause)
 			retryAfter = max(retryAfter, r.retryAfter)
 		} else if best == nil || r.Stale && (!best.Stale || r.Age < best.Age) {
 			best = &replies[i]
@@ -162,7 +163,11 @@ func bestFallback(replies []reply) reply {
 	if best != nil {
 		return *best
 	}
-	return reply{retryAfter: retryAfter, err: engine.Errorf(engine.CodeUnavailable, "%s", strings.Join(details, "; "))}
+	err := &engine.Error{Code: engine.CodeUnavailable, Detail: strings.Join(details, "; ")}
+	if !slices.Contains(causes, nil) {
+		err.Cause = errors.Join(causes...)
+	}
+	return reply{retryAfter: retryAfter, err: err}
 }
 
 func (c *Client) attempt(ctx context.Context, server string, req request) reply {
@@ -231,11 +236,14 @@ func seconds(header string) (d time.Duration, given bool) {
 	return time.Duration(s * float64(time.Second)), header != ""
 }
 
+var errNotARegistry = errors.New("the server is not a registry")
+
 // refusal reads a problem document. Anything else comes from a proxy or another
 // program, whose 404 must not be mistaken for an unknown engine.
 func refusal(server string, resp *http.Response, body []byte) *engine.Error {
 	var e engine.Error
-	if strings.HasPrefix(resp.Header.Get("Content-Type"), "application/problem+json") && json.Unmarshal(body, &e) == nil && e.Code != "" {
+	isProblem := strings.HasPrefix(resp.Header.Get("Content-Type"), "application/problem+json")
+	if isProblem && json.Unmarshal(body, &e) == nil && e.Code != "" {
 		if resp.StatusCode >= http.StatusInternalServerError && e.Code != engine.CodeStoreFull {
 			e.Code, e.Detail = engine.CodeUnavailable, server+": "+e.Detail
 		}
@@ -247,7 +255,12 @@ func refusal(server string, resp *http.Response, body []byte) *engine.Error {
 		http.StatusRequestEntityTooLarge: engine.CodeTooLarge,
 		http.StatusTooManyRequests:       engine.CodeRateLimited,
 	}[resp.StatusCode]
-	return engine.Errorf(cmp.Or(code, engine.CodeUnavailable), "%s answered %s, and not as a registry does: %.100q", server, resp.Status, bytes.TrimSpace(body))
+	detail := fmt.Sprintf("%s answered %s, and not as a registry does: %.100q", server, resp.Status, bytes.TrimSpace(body))
+	cause := errNotARegistry
+	if resp.StatusCode == http.StatusBadRequest && resp.TLS == nil { // How a TLS server answers plain HTTP.
+		cause = http.ErrSchemeMismatch
+	}
+	return &engine.Error{Code: cmp.Or(code, engine.CodeUnavailable), Detail: detail, Cause: cause}
 }
 
 type timeoutError time.Duration
@@ -267,7 +280,7 @@ func (c *Client) unreachable(ctx context.Context, server string, err error) *eng
 	if _, ok := errors.AsType[unlistedError](context.Cause(ctx)); ok {
 		err = unlistedError{}
 	}
-	return engine.Errorf(engine.CodeUnavailable, "%s: %v", server, err)
+	return &engine.Error{Code: engine.CodeUnavailable, Detail: fmt.Sprintf("%s: %v", server, err), Cause: err}
 }
 
 // jitter shortens d by up to a quarter, so that a fleet does not act in step.

@@ -173,7 +173,8 @@ type queuedJob struct {
 func (a workerAPI) add(ctx context.Context, w worker) (job string, err error) {
 	var reply queuedJob
 	_, err = a.call(ctx, http.MethodPost, "/workers", w, &reply)
-	if err != nil && strings.Contains(err.Error(), "add_prefill_server") {
+	// vllm-router has no code for this refusal, only the name of another route.
+	if e, ok := errors.AsType[*routerError](err); ok && bytes.Contains(e.body, []byte("add_prefill_server")) {
 		err = fmt.Errorf("%w; start vllm-router with --enable-igw in place of --vllm-pd-disaggregation", err)
 	}
 	return reply.ID, err
@@ -207,6 +208,14 @@ func (a workerAPI) running(ctx context.Context, job string) (bool, error) {
 	}
 }
 
+// routerError is a router's answer other than 2xx.
+type routerError struct {
+	status string
+	body   []byte
+}
+
+func (e *routerError) Error() string { return fmt.Sprintf("%s: %.300s", e.status, e.body) }
+
 func workerPath(key string) string { return "/workers/" + url.PathEscape(key) }
 
 func (a workerAPI) call(ctx context.Context, method, path string, in, out any) (status int, err error) {
@@ -235,7 +244,7 @@ func (a workerAPI) call(ctx context.Context, method, path string, in, out any) (
 	case resp.StatusCode == http.StatusUnauthorized || resp.StatusCode == http.StatusForbidden:
 		err = fmt.Errorf("%s: check the router's API key", resp.Status)
 	case resp.StatusCode/100 != 2:
-		err = fmt.Errorf("%s: %.300s", resp.Status, body)
+		err = &routerError{resp.Status, body}
 	case err == nil:
 		err = json.Unmarshal(body, out)
 	}

@@ -1,7 +1,10 @@
 package console
 
 import (
+	"crypto/tls"
 	"errors"
+	"net"
+	"net/http"
 	"strings"
 
 	"github.com/kvregistry/kvregistry/engine"
@@ -26,17 +29,7 @@ func Problem(err error) string {
 func advice(e *engine.Error) string {
 	switch e.Code {
 	case engine.CodeUnavailable:
-		switch {
-		case strings.Contains(e.Detail, "tls:"):
-			return "Check --ca-cert, and --client-cert and --client-key if the server wants mutual TLS."
-		case strings.Contains(e.Detail, "HTTPS"):
-			return "Check whether --server should start with http:// or https://."
-		case strings.Contains(e.Detail, "stored format"):
-			return "`kvregistry status --server URL` shows the format that each replica reads."
-		case strings.Contains(e.Detail, "etcd"):
-			return "Run `kvregistry status` to see what the registry knows of etcd."
-		}
-		return "Point --server or KVREGISTRY_SERVER at a running registry, or start one with `kvregistry serve`."
+		return unavailableAdvice(e.Cause)
 	case engine.CodeUnauthenticated:
 		return "Set KVREGISTRY_TOKEN, --token or --token-file. `kvregistry token --help` shows how to make one."
 	case engine.CodeForbidden:
@@ -51,5 +44,20 @@ func advice(e *engine.Error) string {
 		return "Try again in a moment."
 	default:
 		return ""
+	}
+}
+
+func unavailableAdvice(cause error) string {
+	_, untrusted := errors.AsType[*tls.CertificateVerificationError](cause)
+	op, _ := errors.AsType[*net.OpError](cause)
+	switch {
+	case cause == nil:
+		return "Run `kvregistry status` to see what the registry knows of etcd, and its stored format."
+	case untrusted, op != nil && op.Op == "remote error": // crypto/tls exports no type for the server's alert.
+		return "Check --ca-cert, and --client-cert and --client-key if the server wants mutual TLS."
+	case errors.Is(cause, http.ErrSchemeMismatch):
+		return "Check whether --server should start with http:// or https://."
+	default:
+		return "Point --server or KVREGISTRY_SERVER at a running registry, or start one with `kvregistry serve`."
 	}
 }
