@@ -1,7 +1,6 @@
 package client
 
 import (
-	"cmp"
 	"context"
 	"net/http"
 	"net/url"
@@ -26,7 +25,8 @@ func (c *Client) Cordons(ctx context.Context) (*engine.Cordons, Freshness, error
 
 func (c *Client) writeCordon(method, host string, body any) request {
 	host, err := engine.ParseHost("the host", host)
-	req := c.write(method, c.path("/cordons/"+url.PathEscape(host)), body)
-	req.err = cmp.Or(err, req.err)
-	return req
+	if err != nil {
+		return request{err: err}
+	}
+	return c.write(method, c.path("/cordons/"+url.PathEscape(host)), body)
 }

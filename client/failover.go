@@ -61,8 +61,8 @@ type reply struct {
 	err       error
 }
 
-// leastCutWait tells a wait that a proxy or a shutdown has cut from a server that is away.
-const leastCutWait = time.Second
+// minLongPoll tells a long poll that a proxy or a shutdown has cut from a server that is down.
+const minLongPoll = time.Second
 
 // do returns the best answer of any server. A wait that was cut short goes on for the rest of its time.
 func (c *Client) do(ctx context.Context, req request) reply {
@@ -71,9 +71,9 @@ func (c *Client) do(ctx context.Context, req request) reply {
 	}
 	for {
 		began := time.Now()
-		r := c.askInTurn(ctx, req)
+		r := c.failOver(ctx, req)
 		lasted := time.Since(began)
-		if engine.CodeOf(r.err) != engine.CodeUnavailable || lasted < leastCutWait || lasted >= req.wait {
+		if engine.CodeOf(r.err) != engine.CodeUnavailable || lasted < minLongPoll || lasted >= req.wait {
 			return r
 		}
 		req.wait -= lasted.Truncate(time.Millisecond)
@@ -81,9 +81,9 @@ func (c *Client) do(ctx context.Context, req request) reply {
 	}
 }
 
-// askInTurn starts at the server that answered last, and goes on until one gives
+// failOver starts at the server that answered last, and goes on until one gives
 // an answer that is not stale, unavailable or rate limited.
-func (c *Client) askInTurn(ctx context.Context, req request) reply {
+func (c *Client) failOver(ctx context.Context, req request) reply {
 	servers := c.serversFrom(*c.preferred.Load())
 	replies := make(chan reply, len(servers))
 	var attempts sync.WaitGroup
@@ -287,6 +287,6 @@ func (c *Client) unreachable(ctx context.Context, server string, err error) *eng
 func jitter(d time.Duration) time.Duration { return d - rand.N(d/4+1) }
 
 // backoff is the pause after the given number of failures in a row.
-func backoff(failures int, most time.Duration) time.Duration {
-	return jitter(min(50*time.Millisecond<<min(failures, 10), most))
+func backoff(failures int, ceiling time.Duration) time.Duration {
+	return jitter(min(50*time.Millisecond<<min(failures, 10), ceiling))
 }

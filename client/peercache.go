@@ -53,9 +53,9 @@ type PeerCache struct {
 	// undropped also has the retired ones, until their callback has run.
 	undropped map[bootVersion]*cachedBoot
 	// askers are the engines on whose behalf a handshake is cached.
-	askers  map[string]bool
-	fetches map[fetchKey]*fetch
-	choice  choice
+	askers       map[string]bool
+	fetches      map[fetchKey]*fetch
+	subscription subscription
 }
 
 // peerKey is a query without its conditions. One of the two is zero.

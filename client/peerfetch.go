@@ -69,7 +69,7 @@ func (p *PeerCache) run(ctx context.Context, f *fetch) {
 	for attempt := 1; ; attempt++ {
 		req := p.request(f.key)
 		p.mu.Lock()
-		req.watch = p.choice.watchID()
+		req.watch = p.subscription.watchID()
 		p.mu.Unlock()
 		r := p.client.do(ctx, req)
 		answer, _, err := decode[Handshake](r)
@@ -138,7 +138,7 @@ func (p *PeerCache) cacheAnswer(ctx context.Context, f *fetch, answer *Handshake
 	}
 	_, changed := f.changed[s.Name]
 	// A stale replica may be behind the watch's, which has not been asked about this engine.
-	unchecked := r.Stale && !p.choice.names[s.Name] && p.choice.names != nil && p.table.Status().Settled
+	unchecked := r.Stale && !p.subscription.names[s.Name] && p.subscription.names != nil && p.table.Status().Settled
 	if unchecked || f.changed[f.key.asker()] || mayBeOutdated(s, watched, changed, r.Freshness) || mayBeOutdated(s, cached, changed, r.Freshness) {
 		return errOutdated
 	}
@@ -153,7 +153,7 @@ func (p *PeerCache) cacheAnswer(ctx context.Context, f *fetch, answer *Handshake
 	if peer == nil || peer.boot != b {
 		peer = p.store(b, f.key.peerKey, answer, int64(len(r.body)))
 	}
-	p.choose(r.watchedBy, s.Name, f.key.asker())
+	p.subscribe(r.watchedBy, s.Name, f.key.asker())
 	f.peer = peer
 	b.holders += f.waiters
 	p.recency.MoveToFront(b.recency)

@@ -81,11 +81,14 @@ func (c *Client) Register(ctx context.Context, name string, r engine.Registratio
 // RegisterInBackground is Register without the wait, so that an engine can start
 // while the registry is away. It fails only if name or r is invalid.
 func (c *Client) RegisterInBackground(name string, r engine.Registration) (*Registration, error) {
+	if err := engine.CheckName("the engine's name", name); err != nil {
+		return nil, err
+	}
 	r.BootID = cmp.Or(r.BootID, uuid.NewString())
 	r.Lease = cmp.Or(r.Lease, uuid.NewString())
 	r.Seq = cmp.Or(r.Seq, 1)
 	r, err := checkedCopy(r)
-	if err := cmp.Or(engine.CheckName("the engine's name", name), err); err != nil {
+	if err != nil {
 		return nil, err
 	}
 	reg := &Registration{

@@ -1,7 +1,6 @@
 package client
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"net/http"
@@ -198,9 +197,10 @@ func (c *Client) write(method, path string, body any) request {
 }
 
 func (c *Client) writeEngine(method, name, rest string, body any) request {
-	req := c.write(method, c.path("/engines/"+name+rest), body)
-	req.err = cmp.Or(engine.CheckName("the engine's name", name), req.err)
-	return req
+	if err := engine.CheckName("the engine's name", name); err != nil {
+		return request{err: err}
+	}
+	return c.write(method, c.path("/engines/"+name+rest), body)
 }
 
 func decode[T any](r reply) (*T, Freshness, error) {

@@ -80,7 +80,7 @@ func (c *Client) unstartedTable(o TableOptions) *Table {
 	t := &Table{client: c, options: o, fleet: fleet.New(), answered: make(chan struct{})}
 	q := watchQuery{filter: o.Filter, lean: o.Lean}
 	if o.Engines != nil {
-		q.choice = &engine.Subscription{Engines: slices.Clone(o.Engines)}
+		q.subscription = &engine.Subscription{Engines: slices.Clone(o.Engines)}
 	}
 	t.nextWatch, t.onConnected = func(func()) watchQuery { return q }, func() {}
 	t.ctx, t.stop = context.WithCancel(context.Background())
@@ -110,8 +110,12 @@ func (t *Table) Wait(ctx context.Context) error {
 		return nil
 	case ctx.Err() != nil && s.Err != nil:
 		return fmt.Errorf("%w, after: %w", ctx.Err(), s.Err)
+	case ctx.Err() != nil:
+		return ctx.Err()
+	case s.Err != nil:
+		return s.Err
 	default:
-		return cmp.Or(ctx.Err(), s.Err, ErrClosed)
+		return ErrClosed
 	}
 }
 

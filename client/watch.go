@@ -32,15 +32,15 @@ func (c *Client) Watch(ctx context.Context, f Filter) iter.Seq2[Event, error] {
 
 // watchQuery says what one connection follows.
 type watchQuery struct {
-	filter Filter
-	choice *engine.Subscription
-	lean   bool
+	filter       Filter
+	subscription *engine.Subscription
+	lean         bool
 }
 
 func (c *Client) watchRequest(q watchQuery) request {
 	req := request{method: http.MethodGet, path: c.path("/watch")}
-	if q.choice != nil {
-		req = c.write(http.MethodPost, req.path, q.choice)
+	if q.subscription != nil {
+		req = c.write(http.MethodPost, req.path, q.subscription)
 	}
 	req.query = addNonEmpty(q.filter.values(), "lean", strconv.FormatBool(q.lean))
 	return req

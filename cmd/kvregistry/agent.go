@@ -73,7 +73,9 @@ to register itself under KVREGISTRY_BOOT_ID.`,
 		if err == nil && kind != "" {
 			config.Mirror, err = mirror.ParseKind(kind)
 		}
-		err = cmp.Or(err, spec.applyTo(&config, cmd))
+		if err == nil {
+			err = spec.applyTo(&config, cmd)
+		}
 		if err != nil {
 			return usageError(cmd, err)
 		}

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -40,8 +39,10 @@ func operatorCommand(cmd *cobra.Command, run func(context.Context, *operator) er
 		}
 		defer c.Close()
 		op := &operator{c, newPrinter(cmd), cmd, args, format.value}
-		err = run(cmd.Context(), op)
-		return cmp.Or(err, op.Failed())
+		if err := run(cmd.Context(), op); err != nil {
+			return err
+		}
+		return op.Failed()
 	}
 	return cmd
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"fmt"
 	"os"
 	"strings"
@@ -53,8 +52,8 @@ func readVariables(cmd *cobra.Command) (first error) {
 				continue
 			}
 			f.Annotations[fromVariableKey] = []string{variable}
-			if err := cmd.Flags().Set(f.Name, value); err != nil {
-				first = cmp.Or(first, usageError(cmd, fmt.Errorf("the variable %s: %w", variable, err)))
+			if err := cmd.Flags().Set(f.Name, value); err != nil && first == nil {
+				first = usageError(cmd, fmt.Errorf("the variable %s: %w", variable, err))
 			}
 		}
 	})

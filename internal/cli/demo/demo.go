@@ -4,11 +4,12 @@ package demo
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 	"os"
 	"time"
+
+	"github.com/go-json-experiment/json"
 
 	"github.com/kvregistry/kvregistry/client"
 )

@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"bytes"
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 	"os"
@@ -13,6 +12,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/go-json-experiment/json"
 )
 
 // process is a child that runs this same binary.
@@ -49,7 +50,10 @@ func start(binary string, stdin []byte, args ...string) (*process, error) {
 
 func (p *process) readLog(stderr io.Reader) {
 	for lines := bufio.NewScanner(stderr); lines.Scan(); {
-		var entry struct{ Message, URL string }
+		var entry struct {
+			Message string `json:"message"`
+			URL     string `json:"url"`
+		}
 		if json.Unmarshal(lines.Bytes(), &entry) != nil {
 			p.stderrTail += " " + lines.Text()
 			p.stderrTail = p.stderrTail[max(len(p.stderrTail)-500, 0):]
