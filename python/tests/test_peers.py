@@ -331,7 +331,7 @@ await_address(3)
 @pytest.mark.parametrize("added_by", ["the lookup", "a new watch"])
 def test_the_watch_follows_only_the_engines_in_use(monkeypatch, client, proxy, proxied, drops, added_by):
     if added_by == "a new watch":  # as when a load balancer takes the lookups to another replica
-        monkeypatch.setattr("kvregistry._choice.Choice.watch_id", lambda _: "")
+        monkeypatch.setattr("kvregistry._subscription.Subscription.watch_id", lambda _: "")
     p, asker = Boot(client, "p"), Boot(client, "d", role="decode")
     Boot(client, "unused")
     with k.PeerCache(proxied, on_drop=drops.put) as peers:

@@ -12,7 +12,7 @@ import pytest
 
 import kvregistry
 from kvregistry import HostPort, Invalid, Rank, plugins
-from kvregistry._choice import Neighbours
+from kvregistry._subscription import Neighbours
 from kvregistry.plugins.core import agent, hooks, settings
 from kvregistry.plugins.core.peers import PeerRefused, Peers
 from kvregistry.plugins.core.publisher import Publisher
@@ -372,7 +372,7 @@ def test_in_a_large_fleet_a_worker_follows_a_few_peers_and_those_that_it_meets(c
 
     stranger = next(boot for name, boot in fleet.items() if watch.table.get(name) is None)
     assert d.peers.fetch(stranger.engine_id()).engine.boot_id == stranger.id
-    eventually(lambda: watch.table.choice.covers(stranger.name) and watch.table.choice.watch_id())
+    eventually(lambda: watch.table.subscription.covers(stranger.name) and watch.table.subscription.watch_id())
     d.sees(stranger.engine_id())
     stranger.stop("crashed")
     assert eventually(lambda: d.dropped)[0].key == stranger.engine_id()

@@ -1,12 +1,10 @@
 """Pools, revisions, fabrics and cordons, against the real server."""
 
 import asyncio
-import json
 
 import pytest
 
 import kvregistry as k
-from kvregistry._wire import encode
 from samples import Boot, spec
 
 

@@ -17,10 +17,11 @@ class Watch:
     """The events of one connection to one replica. Iterate once; close() ends it from any thread."""
 
     def __init__(
-        self, transport: Transport, target: str, timeout: float, silence: float, body: bytes | None = None
+        self, transport: Transport, target: str, probe: str, timeout: float, silence: float, body: bytes | None = None
     ) -> None:
         self._transport = transport
         self._target = target
+        self._probe = probe
         self._body = body
         self._timeout = timeout
         self._silence = silence
@@ -66,6 +67,10 @@ class Watch:
         self._closed = True
         if self._socket is not None:
             self._socket.interrupt()
+
+    def _prefer_settled(self) -> bool:
+        """Looks for a settled replica other than this watch's, and has the next watch start there."""
+        return self._server is not None and self._transport.prefer_settled(self._server, self._probe)
 
     def _discard_socket(self) -> None:
         if self._socket is not None:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 from . import _files
+from ._checks import check_name, check_seconds
 from ._stream import Watch
 from ._transport import Reply, Transport
 from ._wire import decode, encode, fields
@@ -23,10 +24,8 @@ T = TypeVar("T")
 L = TypeVar("L", bound=Lookup)
 Path = str | os.PathLike[str]
 
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
-
-# A wait that a proxy or a shutdown has cut goes on. One that fails sooner than this met a server that is away.
-_LEAST_CUT_WAIT = 1.0
+# A long poll that a proxy or a shutdown has cut is resumed. A failure sooner than this means that the server is down.
+_MIN_LONG_POLL = 1.0
 
 
 class Client:
@@ -55,8 +54,8 @@ class Client:
         tls = _tls(
             _setting(ca_cert, "CA_CERT"), _setting(client_cert, "CLIENT_CERT"), _setting(client_key, "CLIENT_KEY")
         )
-        self.namespace = _check_name("namespace", _setting(namespace, "NAMESPACE") or "default")
-        self.timeout = _check_seconds("timeout", timeout)
+        self.namespace = check_name("namespace", _setting(namespace, "NAMESPACE") or "default")
+        self.timeout = check_seconds("timeout", timeout)
         self._root = f"/v1/namespaces/{self.namespace}"
         self._transport = Transport(urls, current_token, tls)
 
@@ -271,13 +270,17 @@ class Client:
 
         engines are the only names to follow, in place of the filters. lean leaves missing, replicas and hosts empty.
         """
-        choice = None if engines is None else {"engines": [engines] if isinstance(engines, str) else list(engines)}
-        return self._watch(_selector(role, model, revision, labels), choice, lean, silence)
+        names = [engines] if isinstance(engines, str) else engines
+        subscription = None if names is None else {"engines": list(names)}
+        return self._watch(_selector(role, model, revision, labels), subscription, lean, silence)
 
-    def _watch(self, query: Mapping[str, Any], choice: Mapping[str, Any] | None, lean: bool, silence: float) -> Watch:
+    def _watch(
+        self, query: Mapping[str, Any], subscription: Mapping[str, Any] | None, lean: bool, silence: float
+    ) -> Watch:
         target = _target(f"{self._root}/watch", {**query, "lean": _flag(lean)})
-        body = None if choice is None else encode(choice)
-        return Watch(self._transport, target, self.timeout, _check_seconds("silence", silence), body)
+        body = None if subscription is None else encode(subscription)
+        probe = _target(f"{self._root}/engines", {"engine_id": "-", "consistency": "cached"})
+        return Watch(self._transport, target, probe, self.timeout, check_seconds("silence", silence), body)
 
     def targets(
         self,
@@ -307,7 +310,7 @@ class Client:
         )
 
     def _engine(self, name: str) -> str:
-        return f"{self._root}/engines/{_check_name('name', name)}"
+        return f"{self._root}/engines/{check_name('name', name)}"
 
     def _cordon(self, host: str) -> str:
         # The server checks the rest. Without a host, or with only dots, the path would name another route.
@@ -337,14 +340,9 @@ class Client:
                 )
             except Unavailable:
                 lasted = time.monotonic() - began
-                if not _LEAST_CUT_WAIT <= lasted < wait:
+                if not _MIN_LONG_POLL <= lasted < wait:
                     raise
                 wait -= lasted
-
-    def _prefer_settled(self, watch: Watch) -> bool:
-        """Looks for a settled replica other than the watch's own, and has the next watch start there."""
-        target = _target(f"{self._root}/engines", {"engine_id": "-", "consistency": "cached"})
-        return watch._server is not None and self._transport.prefer_settled(watch._server, target)
 
     def _call(
         self,
@@ -422,20 +420,6 @@ def _token(given: str | None, token_file: Path | None) -> Callable[[], str]:
     if not re.fullmatch(r"[!-~]*", token):
         raise Invalid("the token holds a space or a character that is not printable ASCII")
     return lambda: token
-
-
-def _check_name(field: str, name: str) -> str:
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise Invalid(
-            f"{field} is {name!r}: want 1 to 128 letters, digits, '.', '_' or '-', starting with a letter or digit"
-        )
-    return name
-
-
-def _check_seconds(field: str, seconds: float) -> float:
-    if not isinstance(seconds, int | float) or not 0 < seconds <= 86400:
-        raise Invalid(f"{field} is {seconds!r}: want a number of seconds above 0, and at most a day")
-    return seconds
 
 
 def _tls(*given: str) -> Callable[[], ssl.SSLContext]:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from . import _fork
-from ._cache_table import CacheTable
-from ._choice import Neighbours
+from ._cache_table import CacheHooks, CacheTable
 from ._fleet import Change, end_of, ended_for_good, may_be_data_loss
+from ._subscription import Neighbours
 from .client import Client
 from .engine import Rank, Summary, Worker
 from .errors import Down, Invalid, NotFound, RegistryError, Superseded, Unavailable, VersionChanged
@@ -83,6 +83,8 @@ class PeerCache:
     which is the table's, makes it follow the whole namespace.
     """
 
+    _neighbours: Neighbours | None = None
+
     def __init__(
         self,
         client: Client,
@@ -92,7 +94,6 @@ class PeerCache:
         on_drop: Callable[[Drop], object] | None = None,
         on_change: Callable[[Change], object] | None = None,
         silence: float = 12.0,
-        _neighbours: Neighbours | None = None,
     ) -> None:
         if max_entries < 1 or max_bytes < 1:
             raise Invalid(f"max_entries is {max_entries} and max_bytes is {max_bytes}: want at least 1 of each")
@@ -102,8 +103,11 @@ class PeerCache:
         self._on_drop = on_drop
         self._closed = False
         self._after_fork()
+        hooks = CacheHooks(
+            lambda: self._lock, self._names, lambda: len(self._peers), self._invalidate, self._confirm_all
+        )
         with self._lock:  # keeps the watch's thread out until the table is set
-            self._table = CacheTable(client, silence, self, on_change, _neighbours)
+            self._table = CacheTable(client, silence, hooks, on_change, self._neighbours)
         _fork.track(self)
 
     @property
@@ -249,7 +253,7 @@ class PeerCache:
         what = f"boot {engine.boot_id} of {engine.name}"
         if now is None:
             down = Down(f"{what} has ended")
-            down.reason = self._table._fleet.reasons.get((engine.name, engine.boot_id), "expired")
+            down.reason = self._table.fleet.reasons.get((engine.name, engine.boot_id), "expired")
             return down
         if now.boot_id != engine.boot_id:
             superseded = Superseded(f"{what} was replaced by {now.boot_id}")
@@ -272,20 +276,20 @@ class PeerCache:
     def _fetch(self, key: tuple[Any, ...], wait: float, ask: Callable[[float, str], L]) -> L:
         if self._closed:
             raise RuntimeError("the peer cache is closed")
-        self._table._ensure_watching()
+        self._table.start()
         deadline = time.monotonic() + wait
         for _ in range(_FETCH_ATTEMPTS):
             fetch = _Fetch()
             with self._lock:
                 self._fetches.add(fetch)
-                watch = self._table.choice.watch_id()
+                watch = self._table.subscription.watch_id()
             try:
                 reply = ask(wait, watch)
                 with self._lock:
                     drops = self._store(key, reply, fetch)
                     if drops is not None:
                         names = [reply.engine.name, key[0] or reply.engine.name]
-                        self._table.choice.add(names, watch if reply._watched else "", self._table.needed())
+                        self._table.subscription.add(names, watch if reply._watched else "", self._table.needed())
             finally:
                 with self._lock:
                     self._fetches.discard(fetch)
@@ -309,11 +313,9 @@ class PeerCache:
             # Versions have no order, so only a request sent after the last change is sure to be newer.
             if fetch.changed(engine.name):
                 return None
-            latest = known or self._table._fleet.known(engine.name)
+            latest = known or self._table.fleet.known(engine.name)
             # A stale replica may be behind the watch's, which either lacks this engine or has not been asked about it.
-            doubtful = (self._table._fleet.settled and self._table.error is None) or (
-                self._table._synced and self._table.choice.covers(engine.name)
-            )
+            doubtful = self._table.knows_absent(engine.name)
             newer = engine.generation > latest.generation if latest else not doubtful
             if (reply.stale and not newer) or (not reply.settled and latest and may_be_data_loss(latest, engine)):
                 raise Unavailable(f"the replica that answered is behind on {engine.name}")
@@ -397,23 +399,23 @@ class PeerCache:
         return {*self._peers, *(key[0] for key in self._replies if key[0])}
 
     def _watched(self, name: str) -> Summary | None:
-        return self._table._fleet.engines.get(name)
+        return self._table.fleet.engines.get(name)
 
-    def _invalidate(self, event: Event, changes: list[Change]) -> list[_Peer]:
+    def _invalidate(self, event: Event, changes: list[Change]) -> Callable[[], None]:
         names = {engine.name for engine in event.engines} | {change.engine.name for change in changes}
-        chosen = self._table.choice.names
+        subscribed = self._table.subscription.names
         for fetch in self._fetches:
             fetch.names |= names
             fetch.ended |= {change.engine.name for change in changes if change.engine.state == "down"}
             if event.kind == "snapshot":
-                fetch.names |= chosen or set()
-                fetch.everything |= chosen is None
+                fetch.names |= subscribed or set()
+                fetch.everything |= subscribed is None
         drops = [peer for change in changes for peer in self._apply(change.engine)]
         for peer in list(self._unconfirmed):
             watched = self._watched(peer.engine.name)
             if watched and _same(watched, peer.engine):
                 self._unconfirmed.remove(peer)
-        return drops
+        return lambda: self._call_on_drop(drops)
 
     def _apply(self, engine: Summary) -> list[_Peer]:
         if engine.state == "down":
@@ -456,6 +458,24 @@ class PeerCache:
             drops = self._remove(peer, reason) if reason and peer in self._unconfirmed else []
         self._call_on_drop(drops)
         return True
+
+
+class NeighbourCache(PeerCache):
+    """A plug-in's cache. Its watch also follows some neighbours, and never the whole namespace."""
+
+    def __init__(
+        self,
+        client: Client,
+        neighbours: Neighbours,
+        on_drop: Callable[[Drop], object],
+        on_change: Callable[[Change], object],
+    ) -> None:
+        self._neighbours = neighbours
+        super().__init__(client, on_drop=on_drop, on_change=on_change)
+
+    @property
+    def table(self) -> CacheTable:
+        return self._table
 
 
 def _same(a: Summary, b: Summary) -> bool:

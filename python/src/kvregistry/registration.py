@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import os
 import threading
 import time
 import uuid
@@ -12,7 +11,8 @@ from types import TracebackType
 
 from . import _fork
 from ._backoff import Backoff
-from .client import Client, _check_name
+from ._checks import check_name, resolve_boot_id
+from .client import Client
 from .engine import Spec, Summary, Worker
 from .errors import (
     Down,
@@ -64,8 +64,8 @@ class Registration:
     ) -> None:
         if ttl not in range(2, 301):
             raise Invalid(f"ttl is {ttl!r}: want a whole number of seconds from 2 to 300")
-        self.name = _check_name("name", name)
-        self.boot_id = _boot_id(boot_id)
+        self.name = check_name("name", name)
+        self.boot_id = resolve_boot_id(boot_id)
         self._client = client
         self._spec = copy.deepcopy(spec)
         self._lease = str(uuid.uuid4())
@@ -324,14 +324,6 @@ def _snapshot(workers: Iterable[Worker]) -> tuple[Worker, ...]:
         replace(w, ports=dict(w.ports), kv_base_addrs=tuple(w.kv_base_addrs), block_lens=tuple(w.block_lens))
         for w in workers
     )
-
-
-def _boot_id(given: str | None) -> str:
-    text = str(given or os.environ.get("KVREGISTRY_BOOT_ID", "")).strip()
-    try:
-        return str(uuid.UUID(text) if text else uuid.uuid4())
-    except ValueError:
-        raise Invalid(f"{'boot_id' if given else 'KVREGISTRY_BOOT_ID'} is {text!r}: want a UUID") from None
 
 
 def _join(thread: threading.Thread, timeout: float) -> None:

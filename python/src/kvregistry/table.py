@@ -211,7 +211,7 @@ class _WatchedTable:
                     self._changed.notify_all()
                 self._after_event(event, changes)
                 if not self._fleet.settled and time.monotonic() - probed >= _PROBE_INTERVAL:
-                    if self._client._prefer_settled(self._watch):
+                    if self._watch._prefer_settled():
                         return
                     probed = time.monotonic()
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-from ..._choice import Neighbours
 from ..._fleet import ended_for_good
+from ..._subscription import Neighbours
 from ...client import Client
 from ...engine import Rank, Spec, Summary
 from ...errors import Down, Incompatible, NotFound, RegistryError, Superseded

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from ...client import _check_name
+from ..._checks import check_name, resolve_boot_id
 from ...errors import Invalid
-from ...registration import _boot_id
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,9 +57,9 @@ def read(environ: Mapping[str, str], role: str, *, name: str = "", endpoint: str
     if refusals not in ("fail", "warn"):
         raise Invalid(f"KVREGISTRY_REFUSALS is {refusals!r}: want fail or warn")
     return Settings(
-        name=_check_name("the engine's name", name),
+        name=check_name("the engine's name", name),
         role=role,
-        boot_id=_boot_id(None),
+        boot_id=resolve_boot_id(None),
         endpoint=endpoint,
         labels=_labels_from(variable("LABELS")),
         fabric=variable("FABRIC") or fabric.strip(),

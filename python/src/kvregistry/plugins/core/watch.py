@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from ..._choice import Neighbours
 from ..._fleet import Change, ended_for_good
+from ..._subscription import Neighbours
 from ...client import Client
 from ...engine import Replica, Summary, Worker
-from ...peers import Drop, PeerCache
+from ...peers import Drop, NeighbourCache
 
 V = TypeVar("V")
 
@@ -85,8 +85,8 @@ class PeerWatch:
         self._ended: OrderedDict[str, _End] = OrderedDict()
         self._expired: OrderedDict[str, tuple[Summary, set[str]]] = OrderedDict()
         with self._writing:  # keeps the watch's thread out until cache is set
-            self.cache = PeerCache(client, on_drop=self._dropped, on_change=self._changed, _neighbours=neighbours)
-            self.table = self.cache._table
+            self.cache = NeighbourCache(client, neighbours, self._dropped, self._changed)
+            self.table = self.cache.table
 
     def close(self) -> None:
         self.cache.close()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from ...client import _check_name
+from ..._checks import check_name
 from ...engine import KV, HostPort, Model, Parallel, Spec
 from ...errors import Invalid
 from ..core import agent
@@ -44,7 +44,7 @@ def settings(config: Any, environ: Mapping[str, str] = os.environ) -> Settings:
     # For a dense model, vLLM gives each DP engine a DP size of 1. Only the suffix on the engine id shows its rank.
     suffix = f"dp{parallel.data_parallel_index}"
     if transfer.engine_id.endswith(f"_{suffix}"):
-        name = _check_name("the engine's name", f"{name}-{suffix}")
+        name = check_name("the engine's name", f"{name}-{suffix}")
     offset = _port_offset(parallel)
     if address is not None and offset:
         endpoint = _with_port(endpoint, address[1] + offset)

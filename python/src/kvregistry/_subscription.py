@@ -1,4 +1,4 @@
-"""Which engines a peer cache's watch follows. It mirrors Go's client/peerchoice.go, and takes no lock.
+"""Which engines a peer cache's watch follows. It mirrors Go's client/subscription.go, and takes no lock.
 
 The server adds the engines of a lookup that names the watch. Where it cannot, as when the lookup went to another
 replica, the cache opens a new watch, whose snapshot tells all that happened meanwhile.
@@ -9,27 +9,27 @@ import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-MAX_CHOSEN = 4096
+_MAX_NAMES = 4096
 _REOPEN_SECONDS = 0.05  # lets the lookups of one burst share a new watch
-_SPARE_NAMES = 64  # engines that a small cache no longer needs, and goes on following
+_SPARE_NAMES = 64  # unused engines that a subscription may keep before the watch is reopened
 
 
 @dataclass(frozen=True)
 class Neighbours:
-    """Engines to follow before any is looked up: the caller's own, and up to count of a role."""
+    """Engines to follow before any is looked up: the caller's own, and up to max_peers of a role."""
 
-    near: str
+    self_name: str
     role: str
-    count: int
+    max_peers: int
 
 
-class Choice:
-    """One connection's choice. With names None, it is the whole namespace."""
+class Subscription:
+    """The engines that one connection follows. With names None, it follows the whole namespace."""
 
     def __init__(self, names: Iterable[str] | None, reopen: Callable[[], object]) -> None:
         self.id = str(uuid.uuid4())
         self.names = None if names is None else set(names)
-        if self.names is not None and len(self.names) > MAX_CHOSEN:
+        if self.names is not None and len(self.names) > _MAX_NAMES:
             self.names = None
         self._reopen = reopen
         # Until its snapshot, a watch can still move to another replica, which would not know what was added.
