@@ -35,7 +35,7 @@ func ParseRegistration(body []byte, limits Limits) (*Registration, error) {
 	if reflect.ValueOf(r.Parallel).IsZero() { // "parallel": null
 		r.Parallel = r.Parallel.WithDefaults()
 	}
-	if err := cmp.Or(checkRange("ttl_seconds", r.TTLSeconds, MinTTL, MaxTTL), r.Parallel.checkSizes()); err != nil {
+	if err := firstError(checkRange("ttl_seconds", r.TTLSeconds, MinTTL, MaxTTL), r.Parallel.checkSizes()); err != nil {
 		return nil, err
 	}
 	if err := r.Normalize(limits); err != nil {

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -91,13 +90,13 @@ func (x *Export) Normalize(limits Limits) error {
 	}
 	for i := range x.Cordons {
 		c := &x.Cordons[i]
-		if err := cmp.Or(c.normalize(), once("the cordon of host", c.Namespace, c.Cordon.Host)); err != nil {
+		if err := firstError(c.normalize(), once("the cordon of host", c.Namespace, c.Cordon.Host)); err != nil {
 			return within(fmt.Sprintf("cordons[%d]", i), err)
 		}
 	}
 	for i := range x.Engines {
 		e := &x.Engines[i]
-		if err := cmp.Or(e.normalize(limits.WithDefaults()), once("engine", e.Namespace, e.Name)); err != nil {
+		if err := firstError(e.normalize(limits.WithDefaults()), once("engine", e.Namespace, e.Name)); err != nil {
 			return within(fmt.Sprintf("engines[%d]", i), err)
 		}
 	}
@@ -114,7 +113,7 @@ func within(entry string, err error) error {
 
 func (c *ExportedCordon) normalize() (err error) {
 	c.Cordon.Host, err = ParseHost("host", c.Cordon.Host)
-	return cmp.Or(CheckName("namespace", c.Namespace), err, checkRequested(c.Cordon.Reason, c.Cordon.By, c.Cordon.At))
+	return firstError(CheckName("namespace", c.Namespace), err, checkRequested(c.Cordon.Reason, c.Cordon.By, c.Cordon.At))
 }
 
 // checkRequested checks why, by whom and when a drain or a cordon was asked for.
@@ -122,11 +121,11 @@ func checkRequested(reason, by string, at time.Time) error {
 	if at.IsZero() {
 		return Errorf(CodeInvalid, "at is absent: want the time of the drain or cordon")
 	}
-	return cmp.Or(checkReason(reason), checkIdentifier("by", by, MaxReason))
+	return firstError(checkReason(reason), checkIdentifier("by", by, MaxReason))
 }
 
 func (e *ExportedEngine) normalize(limits Limits) error {
-	if err := cmp.Or(CheckName("namespace", e.Namespace), CheckName("name", e.Name), e.Spec.normalize(limits, e.Provisional)); err != nil {
+	if err := firstError(CheckName("namespace", e.Namespace), CheckName("name", e.Name), e.Spec.normalize(limits, e.Provisional)); err != nil {
 		return err
 	}
 	if e.Drain != nil {
@@ -176,5 +175,5 @@ func (b *Boot) normalize(current bool, limits Limits) (err error) {
 		return OverLimit(CodeTooLarge, LimitWorkers, "there are more hosts or engine_ids than an engine of %d workers has", limits.Workers)
 	}
 	exit := Exit{Reason: ReasonCrashed, Code: b.ExitCode, Signal: b.Signal}
-	return cmp.Or(checkRange("generation", b.Generation, 1, maxExact), checkIdentifier("revision", b.Revision, 256), exit.Check())
+	return firstError(checkRange("generation", b.Generation, 1, maxExact), checkIdentifier("revision", b.Revision, 256), exit.Check())
 }

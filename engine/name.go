@@ -70,3 +70,13 @@ func checkIdentifier(field, s string, most int) error {
 	}
 	return checkLength(field, s, most)
 }
+
+// firstError lets a list of checks read as a list. A refusal names one field, so errors.Join will not do.
+func firstError(checks ...error) error {
+	for _, err := range checks {
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -46,14 +46,14 @@ func (s *Spec) normalize(limits Limits, provisional bool) (err error) {
 			return err
 		}
 	}
-	return cmp.Or(s.checkModel(provisional), s.normalizeParallel(limits), s.normalizeLabels(), s.normalizeFeatures(), s.normalizeExtra())
+	return firstError(s.checkModel(provisional), s.normalizeParallel(limits), s.normalizeLabels(), s.normalizeFeatures(), s.normalizeExtra())
 }
 
 func (s *Spec) checkModel(provisional bool) error {
 	if strings.TrimSpace(s.Model.Name) == "" && !provisional {
 		return invalid("model.name", s.Model.Name, "it is required")
 	}
-	return cmp.Or(
+	return firstError(
 		checkIdentifier("model.name", s.Model.Name, 1024),
 		checkIdentifier("model.revision", s.Model.Revision, 256),
 		checkRange("model.layers", s.Model.Layers, 0, maxCount),
@@ -79,7 +79,7 @@ func (s *Spec) checkModel(provisional bool) error {
 }
 
 func (p Parallel) checkSizes() error {
-	return cmp.Or(
+	return firstError(
 		checkRange("parallel.dp", p.DP, 1, maxCount),
 		checkRange("parallel.pp", p.PP, 1, maxCount),
 		checkRange("parallel.tp", p.TP, 1, maxCount),
@@ -91,7 +91,7 @@ func (p Parallel) checkSizes() error {
 func (s *Spec) normalizeParallel(limits Limits) error {
 	s.Parallel = s.Parallel.WithDefaults()
 	p := &s.Parallel
-	if err := cmp.Or(p.checkSizes(), checkRange("parallel.dp_offset", p.DPOffset, 0, maxCount)); err != nil {
+	if err := firstError(p.checkSizes(), checkRange("parallel.dp_offset", p.DPOffset, 0, maxCount)); err != nil {
 		return err
 	}
 	// The two partial products are checked first, so that the whole product cannot overflow.
@@ -138,7 +138,7 @@ func (s *Spec) normalizeLabels() error {
 		if key == "" || strings.Contains(key, "=") {
 			return invalid("a key of labels", key, "want a non-empty key without '=', which filters use")
 		}
-		if err := cmp.Or(checkIdentifier("a key of labels", key, 317), checkLength("labels."+key, value, 1024)); err != nil {
+		if err := firstError(checkIdentifier("a key of labels", key, 317), checkLength("labels."+key, value, 1024)); err != nil {
 			return err
 		}
 	}

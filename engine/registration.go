@@ -100,7 +100,7 @@ func (r *Registration) Normalize(limits Limits) (err error) {
 		return Errorf(CodeInvalid, "lease equals boot_id %s: the boot id is public and the lease is a secret, so generate two UUIDs", r.BootID)
 	}
 	r.TTLSeconds = cmp.Or(r.TTLSeconds, DefaultTTL)
-	if err := cmp.Or(
+	if err := firstError(
 		checkRange("ttl_seconds", r.TTLSeconds, MinTTL, MaxTTL),
 		checkRange("generation", r.Generation, 0, maxExact),
 		checkRange("seq", r.Seq, 0, maxExact),
@@ -170,7 +170,7 @@ func (w *Worker) normalize(field string, p Parallel, limits Limits) (err error) 
 		return Errorf(CodeInvalid, `%s.ports has %d entries: want 1 to 16, such as {"side_channel": 5600}`, field, len(w.Ports))
 	}
 	for name, port := range w.Ports {
-		if err := cmp.Or(CheckName("a name in "+field+".ports", name), checkRange(field+".ports."+name, port, 1, maxPort)); err != nil {
+		if err := firstError(CheckName("a name in "+field+".ports", name), checkRange(field+".ports."+name, port, 1, maxPort)); err != nil {
 			return err
 		}
 	}
@@ -185,7 +185,7 @@ func (w *Worker) normalize(field string, p Parallel, limits Limits) (err error) 
 	if len(w.Payload) > limits.PayloadBytes {
 		return OverLimit(CodeTooLarge, LimitPayloadBytes, "%s.payload has %d bytes, over the limit of %d", field, len(w.Payload), limits.PayloadBytes)
 	}
-	return cmp.Or(
+	return firstError(
 		checkIdentifier(field+".engine_id", w.EngineID, 256),
 		checkRange(field+".memory_epoch", w.MemoryEpoch, 0, maxExact),
 	)
