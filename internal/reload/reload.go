@@ -12,6 +12,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/kvregistry/kvregistry/internal/textfile"
 )
 
 // maxFileBytes stops a path that names a device or a model from filling the memory.
@@ -22,7 +24,7 @@ type Source[T any] struct {
 	// What names the value in errors, after "the".
 	What  string
 	Paths []string
-	// Parse gets the contents of each path. Its errors are logged, so they must quote no secret.
+	// Parse gets the text of each path, in UTF-8. Its errors are logged, so they must quote no secret.
 	Parse func(files [][]byte) (T, error)
 	// Quiet is how long changed files must have been left alone before they count. It is for
 	// formats in which the first half of a file is valid too.
@@ -106,7 +108,7 @@ func (v *Value[T]) read() (files [][]byte, err error) {
 		if err != nil {
 			return nil, fmt.Errorf("reading the %s: %w", v.source.What, err)
 		}
-		files = append(files, data)
+		files = append(files, textfile.ToUTF8(data))
 	}
 	return files, nil
 }

@@ -50,6 +50,14 @@ func TestABadFileKeepsTheValueAndIsReportedOnce(t *testing.T) {
 	expect(t, v, "second", 1)
 }
 
+func TestAByteOrderMarkIsDecoded(t *testing.T) {
+	v, _, write := openText(t, 0)
+	for text, want := range map[string]string{"\ufeff-----BEGIN": "-----BEGIN", "\xff\xfea\x00\xe9\x00": "aé", "\xfe\xff\x00b": "b"} {
+		write(text, 0)
+		expect(t, v, want, 0)
+	}
+}
+
 func TestAFileThatIsBeingWrittenDoesNotCount(t *testing.T) {
 	v, _, write := openText(t, time.Hour)
 	write("", 0)

@@ -15,7 +15,6 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/internal/reload"
-	"github.com/kvregistry/kvregistry/internal/textfile"
 )
 
 // quiet is how long a changed file must be left alone, as half of a URL or a list is valid too.
@@ -111,9 +110,9 @@ type word struct {
 	line int
 }
 
-// words decodes a file, drops its comments and splits the rest.
+// words drops a file's comments, and splits the rest.
 func words(data []byte) (all []word) {
-	for i, line := range lineBreak.Split(string(textfile.ToUTF8(data)), -1) {
+	for i, line := range lineBreak.Split(string(data), -1) {
 		for _, text := range wordPattern.FindAllString(line, -1) {
 			if text[0] == '#' {
 				break

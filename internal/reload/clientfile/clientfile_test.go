@@ -8,6 +8,7 @@ import (
 	"github.com/go-json-experiment/json"
 
 	"github.com/kvregistry/kvregistry/internal/testkit"
+	"github.com/kvregistry/kvregistry/internal/textfile"
 )
 
 type vector[T any] struct {
@@ -33,7 +34,7 @@ func check[T any](t *testing.T, vectors []vector[T], parse func([]byte) (T, erro
 	for _, v := range vectors {
 		data, err := hex.DecodeString(v.Hex)
 		testkit.Check(t, err)
-		got, err := parse(append(data, v.Text...))
+		got, err := parse(textfile.ToUTF8(append(data, v.Text...)))
 		message := ""
 		if err != nil {
 			message = err.Error()
