@@ -222,7 +222,7 @@ paths:
         - {$ref: "#/components/parameters/label"}
         - {$ref: "#/components/parameters/consistency"}
         - {$ref: "#/components/parameters/lean"}
-      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Subscription"}}}}
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Choice"}}}}
       responses:
         <<: *readErrors
         "200":

@@ -29,19 +29,19 @@ var bodies = []any{
 
 // What the types cannot say. Generated clients depend on the schemas' names.
 var (
-	renamed = map[string]string{"HostPort": "Bootstrap", "PeerWorker": "Peer"}
+	renamed = map[string]string{"Subscription": "Choice", "HostPort": "Bootstrap", "PeerWorker": "Peer"}
 	// An enum's values are the constants of its type.
 	namedEnums  = []string{"Role", "Connector", "State", "Severity", "FleetEventKind", "Action"}
 	inlineEnums = []string{"Code", "Work", "Order", "Outcome"}
 	// closed schemas refuse unknown fields. The others allow them, so that generated clients survive an upgrade.
 	closed = []string{
-		"Registration", "Model", "KV", "Parallel", "Bootstrap", "Worker", "Rank", "DrainRequest", "CordonRequest", "Subscription", "Export",
+		"Registration", "Model", "KV", "Parallel", "Bootstrap", "Worker", "Rank", "DrainRequest", "CordonRequest", "Choice", "Export",
 		"TransferRequest",
 	}
 	// optional fields are always written, but a request may leave them out.
 	optional = map[string][]string{
 		"Registration": {"role", "model"}, "Spec": {"role", "model"}, "Worker": {"rank"}, "Rank": {"dp", "pp", "tp", "pcp"},
-		"Subscription": {"engines"}, "Export": {"cordons", "engines"},
+		"Choice": {"engines"}, "Export": {"cordons", "engines"},
 	}
 )
 
