@@ -14,7 +14,7 @@ export KVREGISTRY_TEST_BINARY := $(CURDIR)/bin/kvregistry
 
 .PHONY: build run dist lint clean test test-go test-python test-transfer test-connectors test-vllm test-sglang test-upstream \
 	test-dist test-dashboard test-openapi test-deploy test-interop test-interop-ci test-cluster test-stress test-recovery \
-	test-mutants chaos bench bench-smoke
+	test-properties test-mutants chaos bench bench-smoke
 
 build:
 	go build -o bin/kvregistry ./cmd/kvregistry
@@ -53,6 +53,10 @@ test-go: build
 # These run alone, as a starved etcd is one long fault.
 test-cluster: build
 	$(GO_TEST) $(RACE) -parallel 4 ./test/chaos
+
+# plan's properties, on five times as many random cases as in `make test`.
+test-properties:
+	$(GO_TEST) ./plan -rapid.checks 5000
 
 test-python: build
 	$(MAKE) -C python test

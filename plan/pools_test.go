@@ -127,7 +127,7 @@ func checkFleets(t *testing.T, property func(*rapid.T, *rand.Rand, []*engine.Sum
 	t.Parallel()
 	rapid.Check(t, func(t *rapid.T) {
 		r := rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), 0))
-		for range 20 {
+		for range 4 {
 			property(t, r, randomFleet(r, "", ""))
 		}
 	})

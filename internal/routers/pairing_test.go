@@ -176,8 +176,16 @@ func (r *slowRouter) pairs(f func(p, d Target)) {
 // So do engines without a revision, which half of the fleets have.
 func TestNoChurnPutsAWrongPairInTheRouter(t *testing.T) {
 	t.Parallel()
-	for seed := range uint64(200) {
-		mode := []Pairing{PairingHold, PairingLabel}[seed%2]
+	for first, mode := range []Pairing{PairingHold, PairingLabel} {
+		t.Run(string(mode), func(t *testing.T) {
+			t.Parallel()
+			churn(t, mode, uint64(first))
+		})
+	}
+}
+
+func churn(t *testing.T, mode Pairing, firstSeed uint64) {
+	for seed := firstSeed; seed < 200; seed += 2 {
 		random, p := rand.New(rand.NewPCG(seed, 0)), newPairer(mode)
 		router, fleet := &slowRouter{map[string]Target{}, map[string]Listed{}}, map[string]engine.Summary{}
 		step := func() {
