@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
+	"strings"
 
 	"github.com/go-json-experiment/json/jsontext"
 
@@ -38,7 +40,7 @@ func Read(path string, stdin io.Reader) (*File, error) {
 	if err != nil {
 		return nil, err
 	}
-	f, err := parse(text)
+	f, err := parse(text, strings.EqualFold(filepath.Ext(path), ".json"))
 	if e, ok := errors.AsType[*engine.Error](err); ok {
 		err = errors.New(e.Detail)
 	}
@@ -48,13 +50,13 @@ func Read(path string, stdin io.Reader) (*File, error) {
 	return f, nil
 }
 
-func parse(text []byte) (_ *File, err error) {
+func parse(text []byte, mustBeJSON bool) (_ *File, err error) {
 	if len(text) > maxBytes {
 		return nil, fmt.Errorf("the file is over %d MiB", maxBytes>>20)
 	}
 	text = textfile.ToUTF8(text)
 	// JSON is a body already, and the YAML parser lacks two of its escapes: \/ and an emoji's surrogate pair.
-	if !jsontext.Value(text).IsValid() {
+	if !mustBeJSON && !jsontext.Value(text).IsValid() {
 		text, err = decodeYAML(text)
 		if err != nil {
 			return nil, err

@@ -94,6 +94,13 @@ func TestValuesKeepTheirMeaning(t *testing.T) {
 	}
 }
 
+func TestBrokenJSONDoesNotPassForYAML(t *testing.T) {
+	_, err := Read(testkit.WriteFile(t, t.TempDir(), "engine.json", `{"extra": {"ratio": NaN}}`), nil)
+	if err == nil || !strings.Contains(err.Error(), "not valid JSON at line 1") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestBadFilesNameTheCause(t *testing.T) {
 	bomb := "extra:\n  a0: &a0 [xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx]\n"
 	for i := 1; i < 12; i++ {

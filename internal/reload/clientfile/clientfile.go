@@ -95,14 +95,15 @@ func parseToken(words []word) (string, error) {
 	if len(words) == 0 {
 		return "", errors.New("the file has no token")
 	}
-	switch last := words[len(words)-1]; {
-	case len(words) > 1, notInToken.MatchString(last.text):
-		return "", fmt.Errorf("line %d has more than the token: want one token, with no name or quotes", last.line)
-	case cutToken.MatchString(last.text):
-		return "", fmt.Errorf("line %d is only the start of a token", last.line)
-	default:
-		return last.text, nil
+	for i, w := range words {
+		if i > 0 || notInToken.MatchString(w.text) {
+			return "", fmt.Errorf("line %d has more than the token: want one token, with no name or quotes", w.line)
+		}
 	}
+	if cutToken.MatchString(words[0].text) {
+		return "", fmt.Errorf("line %d is only the start of a token", words[0].line)
+	}
+	return words[0].text, nil
 }
 
 type word struct {

@@ -145,9 +145,9 @@ def _words(data: bytes) -> list[_Word]:
 def _parse_token(words: list[_Word]) -> str:
     if not words:
         raise ValueError("the file has no token")
-    text, line = words[-1]
-    if len(words) > 1 or _NOT_IN_TOKEN.search(text):
-        raise ValueError(f"line {line} has more than the token: want one token, with no name or quotes")
+    for i, (text, line) in enumerate(words):
+        if i > 0 or _NOT_IN_TOKEN.search(text):
+            raise ValueError(f"line {line} has more than the token: want one token, with no name or quotes")
     if _CUT_TOKEN.fullmatch(text):
         raise ValueError(f"line {line} is only the start of a token")
     return text
