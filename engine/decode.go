@@ -82,7 +82,9 @@ func checkShape(body []byte, limits Limits) error {
 		case dec.StackDepth() > limits.Depth:
 			return OverLimit(CodeInvalid, LimitJSONDepth, "the body nests deeper than the limit of %d levels", limits.Depth)
 		case length > longest || fields < 0:
-			return OverLimit(CodeTooLarge, LimitWorkers, "the body has too many entries at %s: the limits are %d addresses a worker and %d workers an engine", fieldName(dec.StackPointer()), limits.Addresses, limits.Workers)
+			return OverLimit(CodeTooLarge, LimitWorkers,
+				"the body has too many entries at %s: the limits are %d addresses a worker and %d workers an engine",
+				fieldName(dec.StackPointer()), limits.Addresses, limits.Workers)
 		}
 	}
 }
@@ -126,7 +128,9 @@ func explain(body []byte, err error) error {
 		case errors.Is(e, io.ErrUnexpectedEOF):
 			return Errorf(CodeInvalid, "the JSON ends early, in %s (line %d)", fieldName(e.JSONPointer), line)
 		}
-		return Errorf(CodeInvalid, "the body is not valid JSON at line %d, byte %d, in %s: %v", line, e.ByteOffset, fieldName(e.JSONPointer), e.Err)
+		return Errorf(CodeInvalid,
+			"the body is not valid JSON at line %d, byte %d, in %s: %v",
+			line, e.ByteOffset, fieldName(e.JSONPointer), e.Err)
 	}
 	e, ok := errors.AsType[*json.SemanticError](err)
 	if !ok {

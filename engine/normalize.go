@@ -96,7 +96,9 @@ func (s *Spec) normalizeParallel(limits Limits) error {
 	}
 	// The two partial products are checked first, so that the whole product cannot overflow.
 	if p.DP*p.PP > limits.Workers || p.TP*p.PCP > limits.Workers || p.Size() > limits.Workers {
-		return OverLimit(CodeTooLarge, LimitWorkers, "parallel is dp %d x pp %d x tp %d x pcp %d, over the limit of %d workers an engine", p.DP, p.PP, p.TP, p.PCP, limits.Workers)
+		return OverLimit(CodeTooLarge, LimitWorkers,
+			"parallel is dp %d x pp %d x tp %d x pcp %d, over the limit of %d workers an engine",
+			p.DP, p.PP, p.TP, p.PCP, limits.Workers)
 	}
 	if p.TP*p.PCP%p.DCP != 0 {
 		return invalid("parallel.dcp", p.DCP, "it must divide tp x pcp, which is %d", p.TP*p.PCP)
@@ -172,7 +174,9 @@ func (s *Spec) normalizeExtra() error {
 		return invalid("extra", string(s.Extra), "want a JSON object")
 	}
 	if len(extra) > maxExtraBytes {
-		return Errorf(CodeTooLarge, "extra has %d bytes, over the limit of %d; large data belongs in a worker's payload", len(extra), maxExtraBytes)
+		return Errorf(CodeTooLarge,
+			"extra has %d bytes, over the limit of %d; large data belongs in a worker's payload",
+			len(extra), maxExtraBytes)
 	}
 	s.Extra = []byte(extra)
 	if len(extra) == len("{}") {

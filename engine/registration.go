@@ -97,7 +97,9 @@ func (r *Registration) Normalize(limits Limits) (err error) {
 		return err
 	}
 	if r.Lease == r.BootID {
-		return Errorf(CodeInvalid, "lease equals boot_id %s: the boot id is public and the lease is a secret, so generate two UUIDs", r.BootID)
+		return Errorf(CodeInvalid,
+			"lease equals boot_id %s: the boot id is public and the lease is a secret, so generate two UUIDs",
+			r.BootID)
 	}
 	r.TTLSeconds = cmp.Or(r.TTLSeconds, DefaultTTL)
 	if err := firstError(
@@ -175,7 +177,9 @@ func (w *Worker) normalize(field string, p Parallel, limits Limits) (err error) 
 		}
 	}
 	if n := max(len(w.KVBaseAddrs), len(w.BlockLens)); n > limits.Addresses {
-		return OverLimit(CodeTooLarge, LimitAddresses, "%s has %d kv_base_addrs or block_lens, over the limit of %d", field, n, limits.Addresses)
+		return OverLimit(CodeTooLarge, LimitAddresses,
+			"%s has %d kv_base_addrs or block_lens, over the limit of %d",
+			field, n, limits.Addresses)
 	}
 	for i, n := range w.BlockLens {
 		if n < 0 || n > maxExact {
@@ -183,7 +187,9 @@ func (w *Worker) normalize(field string, p Parallel, limits Limits) (err error) 
 		}
 	}
 	if len(w.Payload) > limits.PayloadBytes {
-		return OverLimit(CodeTooLarge, LimitPayloadBytes, "%s.payload has %d bytes, over the limit of %d", field, len(w.Payload), limits.PayloadBytes)
+		return OverLimit(CodeTooLarge, LimitPayloadBytes,
+			"%s.payload has %d bytes, over the limit of %d",
+			field, len(w.Payload), limits.PayloadBytes)
 	}
 	return firstError(
 		checkIdentifier(field+".engine_id", w.EngineID, 256),

@@ -21,7 +21,8 @@ func TestSharedVectors(t *testing.T) {
 		Token         []vector[string]
 		Servers, List []vector[[]string]
 	}
-	testkit.Check(t, json.Unmarshal([]byte(testkit.ReadFile(t, "../../../testdata/client-files.json")), &file, json.MatchCaseInsensitiveNames(true)))
+	text := testkit.ReadFile(t, "../../../testdata/client-files.json")
+	testkit.Check(t, json.Unmarshal([]byte(text), &file, json.MatchCaseInsensitiveNames(true)))
 	check(t, file.Token, func(data []byte) (string, error) { return parseToken(words(data)) })
 	check(t, file.Servers, func(data []byte) ([]string, error) { return parseServers(words(data)) })
 	check(t, file.List, func(data []byte) ([]string, error) { return ParseServers(string(data)) })
