@@ -167,8 +167,8 @@ func TestTheRoleBothInAPDRouterIsExplained(t *testing.T) {
 func TestFeedsOfTwoRolesShareARouter(t *testing.T) {
 	eachRouter(t, allRouters(), func(t *testing.T, r *realRouter) {
 		r.start("pA1 dA1")
-		r.addAsReleased("pA1")
-		r.addAsReleased("dA1")
+		r.addUnpooled("pA1")
+		r.addUnpooled("dA1")
 		r.await("pA1 dA1")
 		prefill, decode := r.feed("--role", "prefill"), r.feed("--role", "decode")
 		r.start("pA2 dA2")
@@ -190,8 +190,8 @@ func TestFeedsOfTwoRolesShareARouter(t *testing.T) {
 func TestSMGsWorkersAreLabelledInPlace(t *testing.T) {
 	eachRouter(t, []routerCase{smg(), smg("--dp-aware")}, func(t *testing.T, r *realRouter) {
 		r.start("pA1 dA1 pB1 dB1")
-		r.addAsReleased("pA1")
-		r.addAsReleased("dA1")
+		r.addUnpooled("pA1")
+		r.addUnpooled("dA1")
 		r.await("pA1 dA1")
 		var feed *enginetest.Process
 		l := underLoad(r.url, func(l *load) {

@@ -153,8 +153,8 @@ func (r *realRouter) serves() {
 	}
 }
 
-// addAsReleased adds a stand-in with the labels that the first release's feed gave it.
-func (r *realRouter) addAsReleased(name string) {
+// addUnpooled adds a stand-in as a feed would that has no filter and sets no pool label.
+func (r *realRouter) addUnpooled(name string) {
 	r.t.Helper()
 	s, o := r.fleet.Await(name, engine.Ready), r.running[name].Options
 	w := object{"url": o.URL(), "worker_type": o.Role, "labels": object{
