@@ -432,7 +432,7 @@ paths:
       operationId: cordon
       tags: [Operation]
       summary: Take every engine on a host out of routing, now and later
-      description: Repeating it changes only the reason. It is refused with 503 while a replica is too old for cordons.
+      description: Repeating it changes only the reason.
       security: [{token: [admin]}, {}]
       requestBody:
         required: false
