@@ -68,7 +68,7 @@ func (s *Server) answer(c *call, asker string, find finder) error {
 	}
 	if id := c.Request().Header[engine.HeaderWatch]; len(id) > 0 {
 		peer := workers.Engine.Summary().Name
-		if s.registry.Subscribe(c.namespace, strings.ToLower(id[0]), peer, cmp.Or(asker, peer)) {
+		if _, ok := s.registry.Subscribe(c.namespace, strings.ToLower(id[0]), peer, cmp.Or(asker, peer)); ok {
 			c.Response().Header().Set(engine.HeaderWatched, "true")
 		}
 	}

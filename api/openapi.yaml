@@ -211,9 +211,7 @@ paths:
       operationId: follow
       tags: [Discovery]
       summary: Follow chosen engines
-      description: >-
-        It is a watch of the named engines. The filters apply only to `others`. A lookup or a handshake with the header
-        Kvregistry-Watch adds its engines.
+      description: It is a watch of the named engines. The filters apply only to `others`.
       security: [{token: [router]}, {}]
       parameters:
         - {$ref: "#/components/parameters/role"}
@@ -229,6 +227,24 @@ paths:
           description: An endless stream. The schema is that of one event.
           headers: *freshness
           content: {text/event-stream: {schema: {$ref: "#/components/schemas/Event"}}}
+  "/v1/namespaces/{namespace}/subscriptions/{id}":
+    parameters:
+      - {$ref: "#/components/parameters/namespace"}
+      - {name: id, in: path, required: true, description: The `id` of an open watch., schema: {$ref: "#/components/schemas/UUID"}}
+    post:
+      operationId: subscribe
+      tags: [Discovery]
+      summary: Add engines to an open watch
+      description: >-
+        Send it to the watch's own replica. After a 404 the watch is elsewhere or full, so open a new one with all the names.
+      security: [{token: [router]}, {}]
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Names"}}}}
+      responses:
+        <<: *readErrors
+        "200":
+          description: The added engines that the registry knows. The watch gets an event for each.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Names"}}}
+        "404": {$ref: "#/components/responses/NotFound"}
   "/v1/namespaces/{namespace}/targets":
     parameters: [{$ref: "#/components/parameters/namespace"}]
     get:
@@ -721,7 +737,8 @@ components:
     Kvregistry-Watch:
       name: Kvregistry-Watch
       in: header
-      description: The `id` of an open watch, which is to follow the engines of this request.
+      deprecated: true
+      description: The `id` of an open watch, which is to follow the engines of this request. Use `subscribe` instead.
       schema: {type: string}
     wait:
       name: wait

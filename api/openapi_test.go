@@ -60,7 +60,7 @@ type jsonObject = map[string]any
 func (w *witness) send(operation, target string, body []byte) *http.Response {
 	op := w.operations[operation]
 	name, query, _ := strings.Cut(target, "?")
-	path := strings.NewReplacer("{namespace}", "default", "{name}", name, "{lease}", name, "{host}", name).Replace(op.template)
+	path := strings.NewReplacer("{namespace}", "default", "{name}", name, "{lease}", name, "{host}", name, "{id}", name).Replace(op.template)
 	req, err := http.NewRequestWithContext(w.t.Context(), op.method, w.url+path+"?"+query, bytes.NewReader(body))
 	if err != nil {
 		w.t.Fatal(err)
@@ -185,6 +185,8 @@ func (w *witness) life() {
 	subscribed := w.send("follow", "?lean=true", subscription)
 	defer subscribed.Body.Close()
 	testkit.Check(w.t, cmp.Or(w.checkRequest("follow", subscription), w.checkReply("follow", subscribed.StatusCode, subscribed.Header, nil)))
+	w.want(200, "subscribe", id, jsonObject{"engines": []string{"p", "nobody"}})
+	w.want(404, "subscribe", uuid.NewString(), jsonObject{"engines": []string{"p"}})
 	w.header = http.Header{engine.HeaderWatch: {id}}
 	w.want(200, "lookup", "p?lean=true", nil)
 	w.header = nil

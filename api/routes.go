@@ -65,6 +65,7 @@ func (s *Server) routes() []route {
 		{http.MethodGet, named + "/history", "history", Router, shared, read, s.history},
 		{http.MethodGet, ns + "/watch", "watch", Router, shared, spec + "lean", s.watch},
 		{http.MethodPost, ns + "/watch", "follow", Router, shared, spec + "lean", s.watch},
+		{http.MethodPost, ns + "/subscriptions/:id", "subscribe", Router, shared, "", s.subscribe},
 		{http.MethodGet, ns + "/pools", "pools", Router, shared, spec + "without", s.pools},
 		{http.MethodGet, ns + "/cordons", "cordons", Router, shared, read, s.cordons},
 		{http.MethodGet, ns + "/findings", "findings", Router, shared, read, s.findings},

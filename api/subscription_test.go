@@ -51,6 +51,21 @@ func TestAWatchFollowsChosenEnginesAndThoseOfItsLookups(t *testing.T) {
 		refused(http.StatusBadRequest, engine.CodeInvalid, "an entry of engines")
 }
 
+func TestEnginesAreAddedToAnOpenWatch(t *testing.T) {
+	c := newCaller(t, registrytest.Options{})
+	p, later, id := newBoot(1, 1), newBoot(1, 1), uuid.NewString()
+	c.register("p", p)
+	w, names := c.follow("", engine.Subscription{ID: id}), engine.Names{Engines: []string{"later", "p"}}
+	c.do(http.MethodPost, "subscriptions/"+uuid.NewString(), names).refused(http.StatusNotFound, engine.CodeNotFound, "open a new one")
+	c.do(http.MethodPost, "subscriptions/"+id, engine.Names{Engines: []string{"a/b"}}).
+		refused(http.StatusBadRequest, engine.CodeInvalid, "an entry of engines")
+	same(t, "the known engines", fmt.Sprint(decoded[engine.Names](c.do(http.MethodPost, "subscriptions/"+id, names)).Engines), "[p]")
+	w.expect(p, "ready")
+	c.register("unchosen", newBoot(1, 1))
+	c.register("later", later)
+	w.expect(later, "ready")
+}
+
 func TestAWatchIsFilledUpWithOthersOfEachKind(t *testing.T) {
 	c := newCaller(t, registrytest.Options{})
 	boots := map[string]engine.Registration{}

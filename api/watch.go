@@ -83,6 +83,25 @@ func (s *Server) watch(c *call) error {
 	return nil
 }
 
+func (s *Server) subscribe(c *call) error {
+	id, err := engine.ParseUUID("id", c.Param("id"))
+	if err != nil {
+		return err
+	}
+	var names engine.Names
+	if err := s.decodeBody(c, &names, false); err != nil {
+		return err
+	}
+	if err := names.Check(); err != nil {
+		return err
+	}
+	known, ok := s.registry.Subscribe(c.namespace, id, names.Engines...)
+	if !ok {
+		return engine.Errorf(engine.CodeNotFound, "this replica has no watch %s with room for these engines: open a new one that names all", id)
+	}
+	return s.reply(c, engine.Names{Engines: known})
+}
+
 // deliver writes server-sent events, and flushes once.
 func (s *Server) deliver(c *call, events []*registry.Event, projection registry.Projection) error {
 	if len(events) == 0 {

@@ -45,8 +45,6 @@ type request struct {
 	hedgeAfter time.Duration
 	// wait is how long the server may hold the request. The timeout comes on top.
 	wait time.Duration
-	// watch is the id of a watch that should follow the engines of this lookup.
-	watch string
 	// err is a fault in the arguments, found while building the request.
 	err error
 }
@@ -56,9 +54,7 @@ type reply struct {
 	server     string
 	body       []byte
 	retryAfter time.Duration
-	// watchedBy is the request's watch, if the server says that it now follows them.
-	watchedBy string
-	err       error
+	err        error
 }
 
 // minLongPoll tells a long poll that a proxy or a shutdown has cut from a server that is down.
@@ -178,11 +174,7 @@ func (c *Client) attempt(ctx context.Context, server string, req request) reply 
 		return reply{server: server, err: err}
 	}
 	defer resp.Body.Close()
-	r := c.readReply(ctx, server, resp)
-	if resp.Header.Get(engine.HeaderWatched) == "true" {
-		r.watchedBy = req.watch
-	}
-	return r
+	return c.readReply(ctx, server, resp)
 }
 
 func (c *Client) send(ctx context.Context, server string, req request) (*http.Response, error) {
@@ -199,9 +191,6 @@ func (c *Client) send(ctx context.Context, server string, req request) (*http.Re
 	r.Header["Idempotency-Key"] = nil
 	if req.body != nil {
 		r.Header.Set("Content-Type", "application/json")
-	}
-	if req.watch != "" {
-		r.Header.Set(engine.HeaderWatch, req.watch)
 	}
 	if token := c.token(); token != "" {
 		r.Header.Set("Authorization", "Bearer "+token)

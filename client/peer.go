@@ -23,6 +23,10 @@ type Peer struct {
 	key   peerKey
 	bytes int64
 	done  <-chan struct{}
+	// askerBoot is the boot that a handshake was planned for.
+	askerBoot string
+	// unfollow lets go of the asker in the table.
+	unfollow func()
 }
 
 // Release lets go of the peer. Call it once for each Lookup or Handshake that
@@ -66,26 +70,26 @@ func bootVersionOf(s *engine.Summary) bootVersion { return bootVersion{s.Name, s
 type cachedBoot struct {
 	summary *engine.Summary
 	workers map[engine.Rank]*engine.Worker
-	answers []*Peer
-	bytes   int64
+	answers map[*Peer]bool
 	holders int
 	// retired is closed when the boot leaves the cache.
 	retired chan struct{}
 	// recency is nil once the boot is retired: out of the cache, but perhaps still held.
 	recency *list.Element
-	// confirmed says that the watch has shown this version, so that whatever it
-	// shows next is newer.
-	confirmed bool
-	reason    string
+	// unfollow lets go of the name in the table.
+	unfollow func()
+	reason   string
 	// dropped is made when the callback is due, and closed when it has run.
 	dropped chan struct{}
 }
 
-// matches reports whether s is this boot and version, in a state that can be looked up.
-func (b *cachedBoot) matches(s *engine.Summary) bool { return canLookUp(s, b.summary) }
+func hasWorkers(s *engine.Summary) bool {
+	return s.State != engine.Down && s.State != engine.Incomplete
+}
 
+// canLookUp reports whether s, which may be nil, is the fetched boot and version, with all its workers.
 func canLookUp(s, fetched *engine.Summary) bool {
-	return s != nil && bootVersionOf(s) == bootVersionOf(fetched) && s.State != engine.Down && s.State != engine.Incomplete
+	return s != nil && bootVersionOf(s) == bootVersionOf(fetched) && hasWorkers(s)
 }
 
 // dropReason says why the boot leaves the cache, given s, which does not match it.

@@ -4,9 +4,9 @@ import (
 	"cmp"
 	"container/list"
 	"context"
-	"slices"
-	"strings"
 	"sync"
+
+	"github.com/kvregistry/kvregistry/engine"
 )
 
 // PeerCacheOptions configure a PeerCache.
@@ -20,6 +20,9 @@ type PeerCacheOptions struct {
 	// its last holder has let go. Calls run one at a time on goroutines of the
 	// cache. They must not close it, or look up the peer that they drop.
 	OnDrop func(Drop)
+	// Table configures the cache's table, for a caller that shares it. Its Filter and Engines do not count.
+	// The default is a lean table.
+	Table *TableOptions
 }
 
 // PeerCacheStats are a PeerCache's counters.
@@ -31,9 +34,9 @@ type PeerCacheStats struct {
 	Watch TableStatus
 }
 
-// PeerCache keeps the answers to lookups and handshakes until the watch reports
-// that they are out of date. A hit needs neither the network nor an allocation, so it works
-// while the registry is away. It is safe for concurrent use.
+// PeerCache keeps the answers to lookups and handshakes for the boots and versions that its
+// table shows. A hit needs neither the network nor an allocation, so it works while the
+// registry is away. It is safe for concurrent use.
 type PeerCache struct {
 	client  *Client
 	options PeerCacheOptions
@@ -52,10 +55,9 @@ type PeerCache struct {
 	recency list.List
 	// undropped also has the retired ones, until their callback has run.
 	undropped map[bootVersion]*cachedBoot
-	// askers are the engines on whose behalf a handshake is cached.
-	askers       map[string]bool
-	fetches      map[fetchKey]*fetch
-	subscription subscription
+	// askers counts the handshakes that are cached on behalf of each engine.
+	askers  map[string]int
+	fetches map[fetchKey]*fetch
 }
 
 // peerKey is a query without its conditions. One of the two is zero.
@@ -71,6 +73,14 @@ func (k *peerKey) asker() string {
 	return k.handshake.Consumer
 }
 
+// peer is empty if an engine id stands for the name.
+func (k *peerKey) peer() string {
+	if k.handshake.ForProducer {
+		return k.handshake.Consumer
+	}
+	return cmp.Or(k.lookup.Name, k.handshake.Producer)
+}
+
 // NewPeerCache starts a watch, which follows only the engines that the cache
 // has answers from or for, and returns at once. Close the cache when done.
 func (c *Client) NewPeerCache(o PeerCacheOptions) *PeerCache {
@@ -79,14 +89,24 @@ func (c *Client) NewPeerCache(o PeerCacheOptions) *PeerCache {
 	fresh := *c
 	fresh.cached = false
 	p := &PeerCache{
-		client: &fresh, options: o, table: c.unstartedTable(TableOptions{}),
+		client: &fresh, options: o,
 		answers: map[peerKey]*Peer{}, current: map[string]*cachedBoot{}, undropped: map[bootVersion]*cachedBoot{},
-		askers: map[string]bool{}, fetches: map[fetchKey]*fetch{},
+		askers: map[string]int{}, fetches: map[fetchKey]*fetch{},
 	}
-	p.table.nextWatch, p.table.onConnected, p.table.onEvent = p.nextWatch, p.opened, p.invalidate
-	p.table.running.Go(p.table.follow)
+	given := *cmp.Or(o.Table, &TableOptions{Lean: true})
+	p.mu.Lock() // The first change may come before NewTable returns.
+	defer p.mu.Unlock()
+	p.table = c.NewTable(TableOptions{Engines: []string{}, Lean: given.Lean, OnStatus: given.OnStatus, OnChange: func(s engine.Summary) {
+		p.invalidate(s.Name)
+		if given.OnChange != nil {
+			given.OnChange(s)
+		}
+	}})
 	return p
 }
+
+// Table returns the table that the cache goes by. Closing the cache closes it.
+func (p *PeerCache) Table() *Table { return p.table }
 
 // Lookup holds and returns an engine's workers. Its errors are Client.Lookup's.
 func (p *PeerCache) Lookup(ctx context.Context, q LookupQuery) (*Peer, error) {
@@ -110,9 +130,7 @@ func (p *PeerCache) hold(ctx context.Context, key fetchKey) (*Peer, error) {
 	}
 	// A query for another boot or version than the cached one goes to the registry:
 	// the caller may have learned of a restart before the watch did.
-	if peer := p.answers[key.peerKey]; peer != nil &&
-		(key.BootID == "" || strings.EqualFold(key.BootID, peer.Engine.BootID)) &&
-		(key.Version == "" || key.Version == peer.Engine.Version) {
+	if peer := p.answers[key.peerKey]; peer != nil && key.allows(&peer.Engine) {
 		p.stats.Hits++
 		peer.boot.holders++
 		p.recency.MoveToFront(peer.boot.recency)
@@ -147,7 +165,74 @@ func (p *PeerCache) Close() {
 	p.running.Wait()
 }
 
+// invalidate takes out what the table no longer shows of a name.
+func (p *PeerCache) invalidate(name string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	shown := p.table.known(name)
+	if b := p.current[name]; b != nil && !canLookUp(shown, b.summary) {
+		p.retire(b, b.dropReason(shown))
+	}
+	if p.askers[name] == 0 {
+		return
+	}
+	// The asker's next boot may have another layout. Its peers stay, as the connections to them are still good.
+	boot := p.liveBoot(name)
+	for key, peer := range p.answers {
+		if key.asker() == name && peer.askerBoot != boot {
+			p.forget(peer)
+		}
+	}
+}
+
 // The methods below need p.mu.
+
+// store caches an answer for the boot and version that the table shows.
+func (p *PeerCache) store(key peerKey, answer fetched) *Peer {
+	s := &answer.Engine
+	b := p.current[s.Name]
+	if b != nil && !canLookUp(s, b.summary) { // The table is one call of invalidate ahead.
+		p.retire(b, b.dropReason(s))
+		b = nil
+	}
+	if b == nil {
+		b = p.install(s)
+	}
+	p.recency.MoveToFront(b.recency)
+	if old := p.answers[key]; old != nil {
+		if old.boot == b && old.askerBoot == answer.askerBoot {
+			return old
+		}
+		p.forget(old)
+	}
+	peer := &Peer{
+		Engine: *s, Workers: answer.Workers, cache: p, boot: b, key: key, bytes: answer.bytes, done: b.retired, askerBoot: answer.askerBoot,
+	}
+	for i := range peer.Workers {
+		b.workers[peer.Workers[i].Rank] = &peer.Workers[i].Worker
+	}
+	b.summary, b.answers[peer], p.answers[key] = s, true, peer
+	p.stats.Entries++
+	p.stats.Bytes += peer.bytes
+	if asker := key.asker(); asker != "" {
+		p.askers[asker]++
+		peer.unfollow = p.table.Follow(Neighbours{}, asker)
+	}
+	return peer
+}
+
+// install makes s the name's current boot. A boot that returns while it is
+// still held keeps its holders, and is not dropped.
+func (p *PeerCache) install(s *engine.Summary) *cachedBoot {
+	b := p.undropped[bootVersionOf(s)]
+	if b == nil {
+		b = &cachedBoot{workers: map[engine.Rank]*engine.Worker{}, answers: map[*Peer]bool{}}
+		p.undropped[bootVersionOf(s)] = b
+	}
+	b.summary, b.recency, b.retired, b.unfollow = s, p.recency.PushFront(b), make(chan struct{}), p.table.Follow(Neighbours{}, s.Name)
+	p.current[s.Name] = b
+	return b
+}
 
 func (p *PeerCache) release(b *cachedBoot) {
 	if b.holders == 0 {
@@ -175,33 +260,28 @@ func (p *PeerCache) evictOverflow() {
 	}
 }
 
-// forgetAskedBy removes the handshakes of an engine whose next boot may have another
-// layout. Their peers stay, as the connections to those are still good.
-func (p *PeerCache) forgetAskedBy(asker string) {
-	delete(p.askers, asker)
-	for key, peer := range p.answers {
-		if b := peer.boot; key.asker() == asker {
-			delete(p.answers, key)
-			b.answers, b.bytes = slices.DeleteFunc(b.answers, func(other *Peer) bool { return other == peer }), b.bytes-peer.bytes
-			p.stats.Entries--
-			p.stats.Bytes -= peer.bytes
-		}
+// forget stops handing one answer out.
+func (p *PeerCache) forget(peer *Peer) {
+	delete(p.answers, peer.key)
+	delete(peer.boot.answers, peer)
+	p.stats.Entries--
+	p.stats.Bytes -= peer.bytes
+	if asker := peer.key.asker(); asker != "" {
+		addCount(p.askers, asker, -1)
+		peer.unfollow()
 	}
 }
 
 // retire stops handing b out.
 func (p *PeerCache) retire(b *cachedBoot, reason string) {
-	for _, peer := range b.answers {
-		if p.answers[peer.key] == peer {
-			delete(p.answers, peer.key)
-		}
+	for peer := range b.answers {
+		p.forget(peer)
 	}
 	close(b.retired)
-	p.stats.Entries -= len(b.answers)
-	p.stats.Bytes -= b.bytes
+	b.unfollow()
 	p.recency.Remove(b.recency)
 	delete(p.current, b.summary.Name)
-	b.answers, b.bytes, b.recency, b.reason = nil, 0, nil, reason
+	b.recency, b.reason = nil, reason
 	if b.holders == 0 {
 		p.drop(b)
 	}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -108,9 +107,10 @@ func TestALateDropLeavesTheSuccessorCached(t *testing.T) {
 	b := newBoot(engine.Prefill, 2, 0xb0)
 	publish(t, direct, "p", share(b, 0, 1))
 	publish(t, direct, "p", share(b, 1, 2))
+	answered, deliver := proxy.HoldFirstReply("/p/workers")
+	go func() { <-answered; deliver(); resume() }()
 	peer := must(peers.Lookup(t.Context(), client.LookupQuery{Name: "p", Conditions: client.Conditions{BootID: b.BootID}}))(t)
 	peer.Release()
-	resume()
 	catchUp()
 
 	if lookUp(t, peers, "p") != peer {
@@ -155,21 +155,48 @@ func TestAFetchThatAChangeOvertookIsNotCached(t *testing.T) {
 	}
 }
 
-func TestAPeerThatTheWatchNeverSawIsStillDropped(t *testing.T) {
+func TestEveryFetchIsPinnedToWhatTheTableShows(t *testing.T) {
 	t.Parallel()
 	proxy, direct := testkit.NewHTTPProxy(t, sharedURL()), connect(t)
-	peers, drops := newCache(t, connect(t, proxy.URL), client.PeerCacheOptions{})
-	proxy.Set(func(w http.ResponseWriter, req *http.Request) bool {
-		return strings.HasSuffix(req.URL.Path, "/watch") && testkit.Hang(w, req)
+	var pins callLog[string]
+	proxy.Set(func(_ http.ResponseWriter, req *http.Request) bool {
+		if q := req.URL.Query(); req.Method == http.MethodGet {
+			pins.add(q.Get("boot_id") + " " + q.Get("version"))
+		}
+		return false
 	})
-	proxy.CloseClientConnections()
-	testkit.Eventually(t, "the watch breaks", func() bool { return proxy.Count("/watch") > 1 })
-	publish(t, direct, "p", newBoot(engine.Prefill, 1, 0xa0))
+	p := publish(t, direct, "p", newBoot(engine.Prefill, 1, 0xa0))
+	publish(t, direct, "d", newBoot(engine.Decode, 1, 0))
+	peers, _ := newCache(t, connect(t, proxy.URL), client.PeerCacheOptions{})
 	lookUp(t, peers, "p")
+	must(peers.Handshake(t.Context(), client.HandshakeQuery{Producer: "p", Consumer: "d"}))(t).Release()
+	equal(t, "pins", pins.all(), []string{p.BootID + " " + p.Version, p.BootID + " " + p.Version})
+}
+
+func TestAPeerThatTheWatchDoesNotShowIsNotHandedOut(t *testing.T) {
+	t.Parallel()
+	proxy, direct := testkit.NewHTTPProxy(t, sharedURL()), connect(t)
+	publish(t, direct, "p", newBoot(engine.Prefill, 1, 0xa0))
+	proxy.Set(func(w http.ResponseWriter, req *http.Request) bool {
+		if req.Method == http.MethodPost {
+			http.Error(w, "no streams here", http.StatusBadGateway)
+		}
+		return req.Method == http.MethodPost
+	})
+	peers := connect(t, proxy.URL).NewPeerCache(client.PeerCacheOptions{})
+	defer peers.Close()
+	var results callLog[error]
+	go func() {
+		_, err := peers.Lookup(t.Context(), client.LookupQuery{Name: "p"})
+		results.add(err)
+	}()
+	testkit.Eventually(t, "the registry has been asked", func() bool { return proxy.Count("/workers") > 0 })
+	_, err := peers.Lookup(t.Context(), client.LookupQuery{Name: "nobody"})
+	wantCode(t, err, engine.CodeNotFound)
+	equal(t, "answers without a watch", len(results.all()), 0)
 	testkit.Check(t, direct.Evict(t.Context(), "p", ""))
 	proxy.Heal()
-	proxy.CloseClientConnections()
-	equal(t, "drops", dropped(drops.await(t, 1)), []string{"p evicted 0xa0"})
+	wantCode(t, results.await(t, 1)[0], engine.CodeDown)
 }
 
 func TestAStaleReplicaCannotRefillTheCacheWithADeadBoot(t *testing.T) {
@@ -182,6 +209,9 @@ func TestAStaleReplicaCannotRefillTheCacheWithADeadBoot(t *testing.T) {
 	publish(t, direct, "p", withGeneration(newBoot(engine.Prefill, 1, 0xb0), time.Now().Add(time.Minute).UnixMilli()))
 	peers, _ := newCache(t, connect(t, proxy.URL), client.PeerCacheOptions{})
 	proxy.Set(func(w http.ResponseWriter, req *http.Request) bool {
+		if req.Method == http.MethodPost { // The watch stays where it is.
+			return false
+		}
 		w.Header().Set(engine.HeaderStale, "9")
 		behind.Upstream.ServeHTTP(w, req)
 		return true

@@ -3,31 +3,37 @@ package client
 import (
 	"context"
 	"errors"
+	"slices"
+	"strings"
+	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// fetchAttempts bounds the fetches of a peer that changes during each of them.
-const fetchAttempts = 5
-
-var errOutdated = errors.New("the answer may be out of date")
+var errOutdated = errors.New("the table does not show the answer's boot and version")
 
 type fetchKey struct {
 	peerKey
 	Conditions
 }
 
-// fetch is one request that all callers with the same query share.
+// fetch is one miss, which all callers with the same query share.
 type fetch struct {
 	key     fetchKey
 	cancel  context.CancelFunc
 	waiters int
-	// changed has the names whose entry changed since the request was sent,
-	// and is true for those whose boot ended.
-	changed map[string]bool
 	done    chan struct{}
 	peer    *Peer
 	err     error
+}
+
+// fetched is an answer on its way into the cache.
+type fetched struct {
+	*Handshake
+	bytes   int64
+	settled bool
+	// askerBoot is the asker's boot in the table before the request.
+	askerBoot string
 }
 
 // join adds a waiter to the fetch of key, and starts one if there is none. It needs p.mu.
@@ -35,7 +41,7 @@ func (p *PeerCache) join(key fetchKey) *fetch {
 	f := p.fetches[key]
 	if f == nil {
 		ctx, cancel := context.WithCancel(p.table.ctx)
-		f = &fetch{key: key, cancel: cancel, changed: map[string]bool{}, done: make(chan struct{})}
+		f = &fetch{key: key, cancel: cancel, done: make(chan struct{})}
 		p.fetches[key] = f
 		p.running.Go(func() { p.run(ctx, f) })
 	}
@@ -56,56 +62,120 @@ func (p *PeerCache) await(ctx context.Context, f *fetch) (*Peer, error) {
 		return nil, ctx.Err()
 	}
 	f.waiters--
-	if f.waiters == 0 && p.fetches[f.key] == f {
-		delete(p.fetches, f.key)
+	if f.waiters == 0 {
+		p.finish(f)
 		f.cancel()
 	}
 	return nil, ctx.Err()
 }
 
-func (p *PeerCache) run(ctx context.Context, f *fetch) {
-	defer close(f.done)
-	defer f.cancel()
-	for attempt := 1; ; attempt++ {
-		req := p.request(f.key)
-		p.mu.Lock()
-		req.watch = p.subscription.watchID()
-		p.mu.Unlock()
-		r := p.client.do(ctx, req)
-		answer, _, err := decode[Handshake](r)
-
-		p.mu.Lock()
-		if err == nil {
-			p.awaitDrop(ctx, bootVersionOf(&answer.Engine))
-			err = p.cacheAnswer(ctx, f, answer, r)
-		}
-		if errors.Is(err, errOutdated) && attempt < fetchAttempts {
-			clear(f.changed)
-			p.mu.Unlock()
-			continue
-		}
-		switch {
-		case err != nil && p.table.ctx.Err() != nil:
-			err = ErrClosed
-		case errors.Is(err, errOutdated):
-			err = engine.Errorf(engine.CodeUnavailable, "the registry's answer for %q disagreed with its watch %d times; try again", answer.Engine.Name, attempt)
-		}
-		f.err = err
-		if p.fetches[f.key] == f {
-			delete(p.fetches, f.key)
-		}
-		p.mu.Unlock()
-		return
+// finish lets no more callers join. It needs p.mu.
+func (p *PeerCache) finish(f *fetch) {
+	if p.fetches[f.key] == f {
+		delete(p.fetches, f.key)
 	}
 }
 
-func (p *PeerCache) request(key fetchKey) request {
-	if key.handshake == (HandshakeQuery{}) {
-		key.lookup.Conditions = key.Conditions
-		return p.client.lookup(key.lookup)
+func (p *PeerCache) run(ctx context.Context, f *fetch) {
+	defer close(f.done)
+	defer f.cancel()
+	err := p.fetch(ctx, f)
+	if err != nil && p.table.ctx.Err() != nil {
+		err = ErrClosed
 	}
-	key.handshake.Conditions = key.Conditions
-	return p.client.handshake(key.handshake)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	f.err = err
+	p.finish(f)
+}
+
+// fetch has the table follow the query's engines, and then gets the boot and version that the table shows.
+func (p *PeerCache) fetch(ctx context.Context, f *fetch) error {
+	t, key, name := p.table, f.key, f.key.peer()
+	// The registry words the refusal of a name that is none.
+	names := slices.DeleteFunc([]string{name, key.asker()}, func(name string) bool { return engine.CheckName("", name) != nil })
+	defer t.Follow(Neighbours{}, names...)()
+	// With the watch broken, the request tells best what is wrong.
+	if err := t.awaitShown(ctx, Neighbours{}, names); err != nil {
+		return err
+	}
+	waitUntil := time.Now().Add(key.Wait)
+	for time.Since(waitUntil) < p.client.timeout {
+		shown := t.known(name)
+		answer, err := p.ask(ctx, key, shown)
+		if err != nil {
+			return err
+		}
+		name = answer.Engine.Name
+		defer t.Follow(Neighbours{}, name)() // An engine id has named it only now.
+		if err := p.catchUp(ctx, shown, answer); err != nil {
+			return err
+		}
+		if err := p.admit(ctx, f, answer); !errors.Is(err, errOutdated) {
+			return err
+		}
+		key.Wait = max(0, time.Until(waitUntil).Truncate(time.Millisecond))
+	}
+	return engine.Errorf(engine.CodeUnavailable, "%q has changed during each lookup for %v; try again", name, p.client.timeout)
+}
+
+// ask pins the request to what the table shows. If the table has nothing that the caller would take, or
+// is behind, the caller's own query gets the registry's refusal, or tells what the table will show next.
+func (p *PeerCache) ask(ctx context.Context, key fetchKey, shown *engine.Summary) (fetched, error) {
+	if shown != nil && hasWorkers(shown) && key.allows(shown) {
+		pinned := key
+		pinned.BootID, pinned.Version = shown.BootID, shown.Version
+		answer, err := p.request(ctx, pinned)
+		if code := engine.CodeOf(err); code != engine.CodeSuperseded && code != engine.CodeVersionChanged && code != engine.CodeDown {
+			return answer, err
+		}
+	}
+	return p.request(ctx, key)
+}
+
+func (p *PeerCache) request(ctx context.Context, key fetchKey) (fetched, error) {
+	key.lookup.Conditions = key.Conditions
+	req := p.client.lookup(key.lookup)
+	if key.handshake != (HandshakeQuery{}) {
+		key.handshake.Conditions = key.Conditions
+		req = p.client.handshake(key.handshake)
+	}
+	askerBoot := p.liveBoot(key.asker())
+	r := p.client.do(ctx, req)
+	answer, freshness, err := decode[Handshake](r)
+	return fetched{answer, int64(len(r.body)), freshness.Settled, askerBoot}, err
+}
+
+// catchUp waits until the table shows the answer, or something new that may be later than the answer.
+func (p *PeerCache) catchUp(ctx context.Context, before *engine.Summary, answer fetched) error {
+	t, timeout := p.table, p.client.timeout
+	if !answer.settled { // It may be the answer that is behind.
+		timeout = min(timeout, readHedgeDelay)
+	}
+	return t.await(ctx, timeout, func() bool {
+		now := t.fleet.Known(answer.Engine.Name)
+		mayBeLater := now != nil && now != before && now.Generation >= answer.Engine.Generation
+		return !t.lacks(answer.Engine.Name) && (mayBeLater || canLookUp(now, &answer.Engine))
+	})
+}
+
+// admit caches an answer that the table shows, and holds it for every waiter.
+func (p *PeerCache) admit(ctx context.Context, f *fetch, answer fetched) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	s := &answer.Engine
+	p.awaitDrop(ctx, bootVersionOf(s))
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	if !canLookUp(p.table.known(s.Name), s) || p.liveBoot(f.key.asker()) != answer.askerBoot {
+		return errOutdated
+	}
+	f.peer = p.store(f.key.peerKey, answer)
+	f.peer.boot.holders += f.waiters
+	p.finish(f)
+	p.evictOverflow()
+	return nil
 }
 
 // awaitDrop lets a callback for the same boot and version finish first, or it would tear
@@ -125,88 +195,12 @@ func (p *PeerCache) awaitDrop(ctx context.Context, id bootVersion) {
 	}
 }
 
-// cacheAnswer caches the answer and holds it for every waiter. It needs p.mu.
-func (p *PeerCache) cacheAnswer(ctx context.Context, f *fetch, answer *Handshake, r reply) error {
-	if ctx.Err() != nil {
-		return ctx.Err()
-	}
-	s := &answer.Engine
-	watched, b := p.table.known(s.Name), p.current[s.Name]
-	var cached *engine.Summary
-	if b != nil {
-		cached = b.summary
-	}
-	_, changed := f.changed[s.Name]
-	// A stale replica may be behind the watch's, which has not been asked about this engine.
-	unchecked := r.Stale && !p.subscription.names[s.Name] && p.subscription.names != nil && p.table.Status().Settled
-	if unchecked || f.changed[f.key.asker()] || mayBeOutdated(s, watched, changed, r.Freshness) || mayBeOutdated(s, cached, changed, r.Freshness) {
-		return errOutdated
-	}
-	if b != nil && !b.matches(s) {
-		p.retire(b, b.dropReason(s))
-		b = nil
-	}
-	if b == nil {
-		b = p.install(s, canLookUp(watched, s))
-	}
-	peer := p.answers[f.key.peerKey]
-	if peer == nil || peer.boot != b {
-		peer = p.store(b, f.key.peerKey, answer, int64(len(r.body)))
-	}
-	p.subscribe(r.watchedBy, s.Name, f.key.asker())
-	f.peer = peer
-	b.holders += f.waiters
-	p.recency.MoveToFront(b.recency)
-	p.evictOverflow()
-	return nil
+func (p *PeerCache) liveBoot(name string) string {
+	s, _ := p.table.Get(name)
+	return s.BootID
 }
 
-// mayBeOutdated reports whether what the cache knows may be newer than the answer.
-// A fresh answer is newer than all that was known before it was asked for.
-func mayBeOutdated(answer, known *engine.Summary, changed bool, f Freshness) bool {
-	switch {
-	case known == nil, canLookUp(known, answer):
-		return false
-	case known.BootID != answer.BootID:
-		return known.Generation >= answer.Generation && (changed || !f.Settled)
-	default:
-		return changed || f.Stale || known.EndedForGood() && !f.Settled
-	}
-}
-
-// install makes s the name's current boot. A boot that returns while it is
-// still held keeps its holders, and is not dropped.
-func (p *PeerCache) install(s *engine.Summary, confirmed bool) *cachedBoot {
-	b := p.undropped[bootVersionOf(s)]
-	if b == nil {
-		b = &cachedBoot{workers: map[engine.Rank]*engine.Worker{}}
-		p.undropped[bootVersionOf(s)] = b
-	}
-	b.summary, b.confirmed, b.recency, b.retired = s, confirmed, p.recency.PushFront(b), make(chan struct{})
-	p.current[s.Name] = b
-	p.markChanged(s.Name, false)
-	return b
-}
-
-func (p *PeerCache) store(b *cachedBoot, key peerKey, answer *Handshake, bytes int64) *Peer {
-	peer := &Peer{Engine: answer.Engine, Workers: answer.Workers, cache: p, boot: b, key: key, bytes: bytes, done: b.retired}
-	for i := range peer.Workers {
-		b.workers[peer.Workers[i].Rank] = &peer.Workers[i].Worker
-	}
-	b.summary, b.answers = &answer.Engine, append(b.answers, peer)
-	b.bytes += bytes
-	p.stats.Entries++
-	p.stats.Bytes += bytes
-	p.answers[key] = peer
-	if asker := key.asker(); asker != "" {
-		p.askers[asker] = true
-	}
-	return peer
-}
-
-// markChanged tells the fetches in flight that their answer for name may be out of date.
-func (p *PeerCache) markChanged(name string, ended bool) {
-	for _, f := range p.fetches {
-		f.changed[name] = f.changed[name] || ended
-	}
+// allows reports whether the pins fit an engine.
+func (c Conditions) allows(s *engine.Summary) bool {
+	return (c.BootID == "" || strings.EqualFold(c.BootID, s.BootID)) && (c.Version == "" || c.Version == s.Version)
 }

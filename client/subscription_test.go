@@ -1,15 +1,13 @@
 package client_test
 
 import (
-	"io"
-	"log"
+	"fmt"
 	"net/http"
-	"net/http/httptest"
-	"net/http/httputil"
-	"net/url"
+	"path"
 	"strings"
-	"sync/atomic"
 	"testing"
+
+	"github.com/google/uuid"
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
@@ -21,29 +19,19 @@ func TestTheCachesWatchFollowsOnlyTheEnginesInUse(t *testing.T) {
 	for name, c := range map[string]struct {
 		// spoil changes a request as a load balancer would see it.
 		spoil   func(*http.Request)
-		watches int64
+		watches int
 	}{
-		"one replica":                {func(*http.Request) {}, 1},
-		"lookups on another replica": {func(r *http.Request) { r.Header.Del(engine.HeaderWatch) }, 2},
+		"one replica": {func(*http.Request) {}, 1},
+		"requests on another replica": {func(r *http.Request) {
+			if strings.Contains(r.URL.Path, "/subscriptions/") {
+				r.URL.Path = path.Join(path.Dir(r.URL.Path), uuid.NewString())
+			}
+		}, 2},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			var (
-				watches atomic.Int64
-				sent    callLog[string]
-			)
-			target := must(url.Parse(sharedURL()))(t)
-			proxy := httptest.NewServer(&httputil.ReverseProxy{
-				Rewrite: func(r *httputil.ProxyRequest) { r.SetURL(target); c.spoil(r.Out) }, ErrorLog: log.New(io.Discard, "", 0),
-				ModifyResponse: func(resp *http.Response) error {
-					if strings.HasSuffix(resp.Request.URL.Path, "/watch") {
-						watches.Add(1)
-						resp.Body = recordedBody{resp.Body, &sent}
-					}
-					return nil
-				},
-			})
-			t.Cleanup(proxy.Close)
+			proxy := testkit.NewHTTPProxy(t, sharedURL())
+			proxy.Set(func(_ http.ResponseWriter, r *http.Request) bool { c.spoil(r); return false })
 			direct, drops := connect(t), &callLog[client.Drop]{}
 			publish(t, direct, "p", newBoot(engine.Prefill, 1, 1))
 			publish(t, direct, "unused", newBoot(engine.Prefill, 1, 1))
@@ -54,19 +42,22 @@ func TestTheCachesWatchFollowsOnlyTheEnginesInUse(t *testing.T) {
 			publish(t, direct, "unused", newBoot(engine.Prefill, 1, 2))
 			publish(t, direct, "p", newBoot(engine.Prefill, 1, 2))
 			equal(t, "the drop", drops.await(t, 1)[0].Reason, engine.ReasonSuperseded)
-			equal(t, "whether the watch told of other engines", strings.Contains(strings.Join(sent.all(), ""), "unused"), false)
-			equal(t, "watches", watches.Load(), c.watches)
+			_, heard := peers.Table().Last("unused")
+			equal(t, "whether the watch told of other engines", heard, false)
+			equal(t, "watches", proxy.Count("/watch"), c.watches)
 		})
 	}
 }
 
-type recordedBody struct {
-	io.ReadCloser
-	log *callLog[string]
-}
-
-func (r recordedBody) Read(p []byte) (int, error) {
-	n, err := r.ReadCloser.Read(p)
-	r.log.add(string(p[:n]))
-	return n, err
+func TestAWatchShedsTheNamesThatTheCacheNoLongerUses(t *testing.T) {
+	t.Parallel()
+	proxy, direct := testkit.NewHTTPProxy(t, sharedURL()), connect(t)
+	publish(t, direct, "p", newBoot(engine.Prefill, 1, 1))
+	peers, drops := newCache(t, connect(t, proxy.URL), client.PeerCacheOptions{})
+	before := lookUp(t, peers, "p")
+	for i := range 100 {
+		_, err := peers.Lookup(t.Context(), client.LookupQuery{Name: fmt.Sprint("nobody-", i)})
+		wantCode(t, err, engine.CodeNotFound)
+	}
+	equal(t, "watches, drops and a hit", []any{proxy.Count("/watch"), len(drops.all()), lookUp(t, peers, "p") == before}, []any{2, 0, true})
 }

@@ -50,12 +50,6 @@ type TableStatus struct {
 type Table struct {
 	client  *Client
 	options TableOptions
-	// nextWatch says what the next connection follows. Calling reopen ends that one for another.
-	nextWatch func(reopen func()) watchQuery
-	// onConnected is called before each event is applied.
-	onConnected func()
-	// onEvent gets each event that has been applied, with the changes it made.
-	onEvent func(context.Context, Event, []engine.Summary)
 
 	ctx     context.Context
 	stop    context.CancelFunc
@@ -64,33 +58,32 @@ type Table struct {
 	answered     chan struct{}
 	markAnswered func()
 
-	mu     sync.RWMutex
-	fleet  *fleet.Fleet
-	status TableStatus
+	mu           sync.RWMutex
+	fleet        *fleet.Fleet
+	status       TableStatus
+	subscription subscription
+	// news is closed and replaced when the fleet, the status or the subscription changes.
+	news chan struct{}
 }
 
 // NewTable starts to watch, and returns at once. Close the table when done.
 func (c *Client) NewTable(o TableOptions) *Table {
-	t := c.unstartedTable(o)
-	t.running.Go(t.follow)
-	return t
-}
-
-func (c *Client) unstartedTable(o TableOptions) *Table {
-	t := &Table{client: c, options: o, fleet: fleet.New(), answered: make(chan struct{})}
-	q := watchQuery{filter: o.Filter, lean: o.Lean}
-	if o.Engines != nil {
-		q.subscription = &engine.Subscription{Engines: slices.Clone(o.Engines)}
+	t := &Table{client: c, options: o, fleet: fleet.New(), answered: make(chan struct{}), news: make(chan struct{})}
+	t.subscription = subscription{names: map[string]int{}, neighbours: map[Neighbours]int{}, conn: &connection{names: map[string]bool{}}}
+	for _, name := range o.Engines {
+		t.subscription.names[name]++
 	}
-	t.nextWatch, t.onConnected = func(func()) watchQuery { return q }, func() {}
 	t.ctx, t.stop = context.WithCancel(context.Background())
 	t.markAnswered = sync.OnceFunc(func() { close(t.answered) })
+	t.running.Go(t.follow)
 	return t
 }
 
 // Close stops the watch and waits for the callbacks. The table stays readable.
 func (t *Table) Close() {
+	t.mu.Lock() // Nothing joins t.running from here on.
 	t.stop()
+	t.mu.Unlock()
 	t.running.Wait()
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -131,6 +124,14 @@ func (t *Table) Get(name string) (engine.Summary, bool) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	if s := t.fleet.Live[name]; s != nil {
+		return *s, true
+	}
+	return engine.Summary{}, false
+}
+
+// Last returns the latest boot that the table has heard of under a name, also if it is down.
+func (t *Table) Last(name string) (engine.Summary, bool) {
+	if s := t.known(name); s != nil {
 		return *s, true
 	}
 	return engine.Summary{}, false
@@ -211,6 +212,37 @@ func (t *Table) selected(keep func(*engine.Summary) bool) ([]engine.Summary, Tab
 	return list, status
 }
 
+// await returns once the condition, which runs under the lock, is true.
+func (t *Table) await(ctx context.Context, timeout time.Duration, condition func() bool) error {
+	late := time.After(timeout)
+	for {
+		t.mu.RLock()
+		met, news := condition(), t.news
+		t.mu.RUnlock()
+		if met {
+			return nil
+		}
+		select {
+		case <-news:
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-t.ctx.Done():
+			return ErrClosed
+		case <-late:
+			if err := t.Status().Err; err != nil {
+				return fmt.Errorf("the watch is broken: %w", err)
+			}
+			return engine.Errorf(engine.CodeUnavailable, "the watch or a replica is still behind after %v; try again", timeout)
+		}
+	}
+}
+
+// announce wakes the callers of await. It needs the lock.
+func (t *Table) announce() {
+	close(t.news)
+	t.news = make(chan struct{})
+}
+
 var errReopen = errors.New("the watch has other engines to follow")
 
 func (t *Table) follow() {
@@ -246,12 +278,12 @@ func (t *Table) followOnce(first string) (next string, err error) {
 	defer cancel(nil)
 	settled := make(chan string, 1)
 	var searching bool
-	for event, broken := range t.client.watch(ctx, t.nextWatch(func() { cancel(errReopen) }), first) {
+	for event, broken := range t.client.watch(ctx, t.subscribe(func() { cancel(errReopen) }), first) {
 		next, err = event.server, broken
 		if err != nil {
 			break
 		}
-		t.apply(event.Event)
+		t.apply(event)
 		if !searching && len(t.client.servers()) > 1 {
 			searching = true
 			search.Go(func() {
@@ -266,8 +298,7 @@ func (t *Table) followOnce(first string) (next string, err error) {
 		return <-settled, nil
 	}
 	if errors.Is(context.Cause(ctx), errReopen) {
-		// A watch on the replica that answers the lookups can be added to.
-		return *t.client.preferred.Load(), errReopen
+		return next, errReopen
 	}
 	return t.client.serverAfter(next), err
 }
@@ -286,20 +317,18 @@ func (t *Table) findSettledServer(ctx context.Context, current string) (server s
 	return "", false
 }
 
-func (t *Table) apply(e Event) {
-	t.onConnected()
+func (t *Table) apply(e servedEvent) {
 	t.mu.Lock()
-	changes := t.fleet.Apply(fleet.Event(e))
+	changes := t.fleet.Apply(fleet.Event(e.Event))
 	was := t.status
 	t.status = TableStatus{Synced: was.Synced || e.Type == engine.EventSnapshot, Connected: true, Settled: t.fleet.Settled}
 	now := t.status
+	t.applied(e)
+	t.announce()
 	t.mu.Unlock()
 
 	if was.Err != nil {
 		t.client.log.Info("the watch is connected")
-	}
-	if t.onEvent != nil {
-		t.onEvent(t.ctx, e, changes)
 	}
 	if t.options.OnChange != nil {
 		for _, s := range changes {
@@ -319,6 +348,8 @@ func (t *Table) disconnected(err error) {
 	was := t.status
 	t.status = TableStatus{Synced: was.Synced, Err: err}
 	now := t.status
+	t.subscription.conn.server = ""
+	t.announce()
 	t.mu.Unlock()
 
 	if engine.CodeOf(err) != engine.CodeOf(was.Err) {

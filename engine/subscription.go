@@ -3,7 +3,7 @@ package engine
 // MaxSubscribed is how many engines one subscription can name.
 const MaxSubscribed = 4096
 
-// The headers by which a lookup or a handshake adds its engines to a subscription.
+// The headers by which a lookup or a handshake adds its engines to a subscription. The clients post Names instead.
 const (
 	// HeaderWatch gives the subscription's ID.
 	HeaderWatch = "Kvregistry-Watch"
@@ -24,10 +24,29 @@ type Subscription struct {
 	Self string `json:"near,omitzero" schema:"Name"`
 }
 
+// Names lists engines: those to add to a subscription, or in the reply those of them that are new to it and get an event.
+type Names struct {
+	// Engines are the names.
+	Engines []string `json:"engines" schema:"Name" jsonschema:"maxItems=4096"`
+}
+
+// Check refuses too many names, and any that is not valid.
+func (n Names) Check() error {
+	if len(n.Engines) > MaxSubscribed {
+		return Errorf(CodeInvalid, "engines has %d entries: name at most %d, or watch the whole namespace", len(n.Engines), MaxSubscribed)
+	}
+	for _, name := range n.Engines {
+		if err := CheckName("an entry of engines", name); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // Normalize checks the subscription, and makes its ID canonical.
 func (s *Subscription) Normalize() error {
-	if len(s.Engines) > MaxSubscribed {
-		return Errorf(CodeInvalid, "engines has %d entries: name at most %d, or watch the whole namespace", len(s.Engines), MaxSubscribed)
+	if err := (Names{s.Engines}).Check(); err != nil {
+		return err
 	}
 	if s.ID != "" {
 		id, err := ParseUUID("id", s.ID)
@@ -38,11 +57,6 @@ func (s *Subscription) Normalize() error {
 	}
 	if s.Self != "" {
 		if err := CheckName("near", s.Self); err != nil {
-			return err
-		}
-	}
-	for _, name := range s.Engines {
-		if err := CheckName("an entry of engines", name); err != nil {
 			return err
 		}
 	}

@@ -66,9 +66,10 @@ func (r *Registry) Watch(namespace string, o WatchOptions) (*Watcher, Freshness,
 	return w, freshness, nil
 }
 
-// Subscribe adds engines to the subscription with the given ID. Its watcher gets their present state as
-// events, and then their changes. Subscribe reports whether this replica has the subscription, and it had room.
-func (r *Registry) Subscribe(namespace, id string, names ...string) bool {
+// Subscribe adds engines to the subscription with the given ID. Its watcher gets the present state of
+// those that are known as events, and then their changes. ok is false unless this replica has the
+// subscription, and it had room.
+func (r *Registry) Subscribe(namespace, id string, names ...string) (known []string, ok bool) {
 	return r.watchers.subscribe(namespace, id, names)
 }
 

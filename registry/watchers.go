@@ -83,12 +83,12 @@ func (nw *namespaceWatchers) index(w *Watcher, name string) {
 }
 
 // subscribe adds names to the watcher with the given id, and reports whether it has them all now.
-func (ws *watchers) subscribe(namespace, id string, names []string) bool {
+func (ws *watchers) subscribe(namespace, id string, names []string) (known []string, ok bool) {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
 	nw := ws.byNamespace[namespace]
 	if nw == nil || nw.byID[id] == nil {
-		return false
+		return nil, false
 	}
 	w := nw.byID[id]
 	w.mu.Lock()
@@ -98,14 +98,18 @@ func (ws *watchers) subscribe(namespace, id string, names []string) bool {
 			continue
 		}
 		if len(w.subscription.named) >= engine.MaxSubscribed || w.memory.Add(subscribedBytes) != nil {
-			return false
+			return nil, false
 		}
 		if _, wildcard := nw.wildcard[w]; !wildcard {
 			nw.index(w, name)
 		}
-		w.catchUp(name, ws.snapshot(namespace, []string{name}))
+		present := ws.snapshot(namespace, []string{name})
+		w.catchUp(name, present)
+		if len(present.Boots) > 0 {
+			known = append(known, name)
+		}
 	}
-	return !w.cutOff
+	return known, !w.cutOff
 }
 
 func (ws *watchers) remove(w *Watcher) {

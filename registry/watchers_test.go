@@ -106,7 +106,8 @@ func TestAnEngineThatIsAddedAheadOfTheFanOutNeverGoesBack(t *testing.T) {
 	ws.snapshot = func(string, []string) view.Snapshot {
 		return view.Snapshot{Seq: 7, Boots: []*view.Boot{bootIn("ns", "p", engine.Down)}}
 	}
-	if !ws.subscribe("ns", "id", []string{"p"}) || ws.subscribe("other", "id", []string{"p"}) {
+	_, own := ws.subscribe("ns", "id", []string{"p"})
+	if _, foreign := ws.subscribe("other", "id", []string{"p"}); !own || foreign {
 		t.Error("the watcher was not found in its namespace alone")
 	}
 	for seq := range uint64(3) {

@@ -1,6 +1,7 @@
 package testkit
 
 import (
+	"bytes"
 	"io"
 	"log"
 	"net/http"
@@ -60,6 +61,11 @@ func NewHTTPProxy(t testing.TB, target string) *HTTPProxy {
 
 func (p *HTTPProxy) handle(w http.ResponseWriter, req *http.Request) {
 	p.change(func() { p.requests = append(p.requests, req.Method+" "+req.URL.Path) })
+	if strings.HasSuffix(req.URL.Path, "/watch") {
+		// net/http closes a body at the reply's first byte, which would break a stream whose body the proxy is still reading.
+		body, _ := io.ReadAll(req.Body)
+		req.Body = io.NopCloser(bytes.NewReader(body))
+	}
 	if fault := p.fault.Load(); fault == nil || !(*fault)(w, req) {
 		p.Upstream.ServeHTTP(w, req)
 	}
