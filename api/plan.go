@@ -7,6 +7,7 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/fleet"
 	"github.com/kvregistry/kvregistry/plan"
+	"github.com/kvregistry/kvregistry/registry"
 )
 
 func (s *Server) plan(c *call) error {
@@ -33,17 +34,22 @@ func (s *Server) pools(c *call) error {
 		return err
 	}
 	return s.build(c, bytesToDescribe(engines), func() any {
-		summaries := make([]*engine.Summary, len(engines))
-		for i, e := range engines {
-			summaries[i] = e.Summary()
-		}
 		var gaps []fleet.Gap
 		if leaving != "" {
-			gaps = fleet.Gaps(summaries, []string{leaving})
-			summaries = slices.DeleteFunc(summaries, func(s *engine.Summary) bool { return s.Name == leaving })
+			gaps = fleet.Gaps(summariesOf(engines), []string{leaving})
+			engines = slices.DeleteFunc(engines, func(e registry.Engine) bool { return e.Summary().Name == leaving })
 		}
-		return wire.Pools{Pools: plan.NewPools(summaries), Conflicts: plan.Conflicts(summaries), Gaps: gaps, Settled: freshness.Settled}
+		conflicts := plan.Conflicts(summariesOf(engines))
+		return wire.Pools{Pools: s.registry.Pools(engines), Conflicts: conflicts, Gaps: gaps, Settled: freshness.Settled}
 	})
+}
+
+func summariesOf(engines []registry.Engine) []*engine.Summary {
+	summaries := make([]*engine.Summary, len(engines))
+	for i, e := range engines {
+		summaries[i] = e.Summary()
+	}
+	return summaries
 }
 
 func (s *Server) transfer(c *call) error {

@@ -75,27 +75,32 @@ type Unpaired struct {
 // have starts a pool with its commonest partner, and every other spec joins the
 // first pool in which it clashes with no member. A revision on one side only keeps
 // specs apart as long as each finds a pool otherwise. The result does not depend on
-// the engines' order, and the rules are applied to distinct specs, not to engines.
+// the engines' order. The rules are applied to distinct specs, not to engines, and only
+// to those that agree in the fields that must be equal.
 func NewPools(engines []*engine.Summary) Pools {
 	result := Pools{Pools: []Pool{}, Unpaired: []Unpaired{}}
 	for _, groups := range groupByModel(engines) {
-		pools, free := growPools(slices.Clone(groups), true)
-		more, free := growPools(free, false)
-		pools = append(pools, more...)
-		var left []*specGroup
-		for _, g := range free {
-			strict := g.failsWithItsRevision(groups)
-			if i := slices.IndexFunc(pools, func(members []*specGroup) bool { return g.fits(members, strict) }); i >= 0 {
-				pools[i] = append(pools[i], g)
-			} else {
-				left = append(left, g)
+		x := newPartnerIndex(groups)
+		var pools []*growingPool
+		for _, strict := range []bool{true, false} {
+			for _, seed := range groups {
+				if pool := growPool(seed, x, strict); pool != nil {
+					pool.place, pools = len(pools), append(pools, pool)
+				}
 			}
 		}
-		for _, g := range left {
-			result.Unpaired = append(result.Unpaired, explain(g, groups, pools)...)
+		for _, g := range groups {
+			if g.pool == nil {
+				joinFirstPool(g, x)
+			}
 		}
-		for _, members := range pools {
-			result.Pools = append(result.Pools, poolOf(members))
+		for _, g := range groups {
+			if g.pool == nil {
+				result.Unpaired = append(result.Unpaired, explain(g, groups, pools)...)
+			}
+		}
+		for _, pool := range pools {
+			result.Pools = append(result.Pools, poolOf(pool.members))
 		}
 	}
 	slices.SortFunc(result.Pools, func(a, b Pool) int {
@@ -105,34 +110,60 @@ func NewPools(engines []*engine.Summary) Pools {
 	return result
 }
 
-// growPools starts a pool with each free group in turn, and returns the groups that are left.
-func growPools(free []*specGroup, strict bool) (pools [][]*specGroup, left []*specGroup) {
-	for _, seed := range slices.Clone(free) {
-		if members := growPool(seed, free, strict); members != nil {
-			pools = append(pools, members)
-			free = slices.DeleteFunc(free, func(g *specGroup) bool { return slices.Contains(members, g) })
-		}
-	}
-	return pools, free
+// growingPool is a pool while it takes members.
+type growingPool struct {
+	// place is its index among the pools of its model.
+	place   int
+	members []*specGroup
 }
 
-// growPool returns the pool that seed starts among the free groups, or nil if it has no partner there.
-func growPool(seed *specGroup, free []*specGroup, strict bool) []*specGroup {
-	members := []*specGroup{seed}
-	if !slices.Contains(free, seed) || !seed.fits(nil, strict) {
+func (p *growingPool) take(g *specGroup) {
+	if g.pool == nil {
+		g.pool, p.members = p, append(p.members, g)
+	}
+}
+
+// growPool returns the pool that seed starts among the free groups, or nil if it is taken or has no partner there.
+func growPool(seed *specGroup, x *partnerIndex, strict bool) *growingPool {
+	if seed.pool != nil || !seed.fits(nil, strict) {
 		return nil
 	}
-	partner := slices.IndexFunc(free, func(g *specGroup) bool { return seed.meets(g) && g.fits(members, strict) })
-	if partner < 0 {
+	candidates := x.candidates(seed)
+	i := slices.IndexFunc(candidates, func(g *specGroup) bool { return g.pool == nil && g.fits([]*specGroup{seed}, strict) })
+	if i < 0 {
 		return nil
 	}
-	members = slices.Compact(append(members, free[partner]))
-	for _, g := range free {
-		if !slices.Contains(members, g) && g.fits(members, strict) {
-			members = append(members, g)
+	pool := new(growingPool)
+	pool.take(seed)
+	pool.take(candidates[i])
+	// Every other member is a partner of one of these two.
+	for _, g := range x.candidates(seed, candidates[i]) {
+		if g.pool == nil && g.fits(pool.members, strict) {
+			pool.take(g)
 		}
 	}
-	return members
+	return pool
+}
+
+// joinFirstPool puts g into the first pool that can take it, if one can.
+func joinFirstPool(g *specGroup, x *partnerIndex) {
+	var pools []*growingPool
+	for _, partner := range x.candidates(g) {
+		if partner.pool != nil {
+			pools = append(pools, partner.pool)
+		}
+	}
+	if len(pools) == 0 {
+		return
+	}
+	slices.SortFunc(pools, func(a, b *growingPool) int { return a.place - b.place })
+	strict := g.failsWithItsRevision(x)
+	for _, pool := range slices.Compact(pools) {
+		if g.fits(pool.members, strict) {
+			pool.take(g)
+			return
+		}
+	}
 }
 
 func poolOf(members []*specGroup) Pool {
@@ -171,7 +202,7 @@ func (p *Pool) warn(reasons []engine.Mismatch) {
 
 // explain says why a group is in no pool, by the commonest spec that it fails with, or else by what keeps
 // it out of the first pool. One of its own revision is preferred, as that is the partner it was meant to have.
-func explain(g *specGroup, groups []*specGroup, pools [][]*specGroup) []Unpaired {
+func explain(g *specGroup, groups []*specGroup, pools []*growingPool) []Unpaired {
 	u := Unpaired{Role: g.spec.Role, Model: g.spec.Model.Name, Revision: g.spec.Model.Revision, Weights: g.spec.Model.Weights}
 	for _, other := range groups {
 		sameRevision := other.spec.Model.Revision == u.Revision
@@ -186,7 +217,7 @@ func explain(g *specGroup, groups []*specGroup, pools [][]*specGroup) []Unpaired
 		}
 	}
 	if u.Against == "" && len(pools) > 0 {
-		with, reasons := g.clash(pools[0])
+		with, reasons := g.clash(pools[0].members)
 		u.Against, u.Reasons = with.names[0], reasons
 	}
 	if u.Against == "" {

@@ -78,6 +78,10 @@ var poolCases = []struct{ name, engines, want string }{
 	{"nor two layouts that are copied as they are", "p0 mooncake layout=HND, p1 mooncake layout=NHD, d0 mooncake",
 		"[p0] [d0] p1:kv_mismatch:p0"},
 	{"nor two such block sizes", "p0 mooncake block=16, p1 mooncake block=32, d0 mooncake", "[p0] [d0] p1:kv_mismatch:p0"},
+	{"paths count only for NIXL", "p0 sglang path=a, p1 sglang path=b, d0 sglang path=c", "[p0 p1] [d0]"},
+	{"NIXL divides by path", "p0 nixl path=a, d0 nixl path=a, p1 nixl path=b, d1 nixl path=b", "[p0] [d0] [p1] [d1]"},
+	{"unless the hashes agree", "p0 nixl path=a hash=h, d0 nixl path=b hash=h", "[p0] [d0]"},
+	{"or the decode checks none", "p0 nixl path=a hash=g, d0 nixl path=b hash=h +skip_compat_hash", "[p0] [d0]"},
 	{"two fabrics may meet", "p0 fabric=a, p1 fabric=b, d0", "[p0 p1] [d0]"},
 	{"a context length only warns", "p0 sglang context=4096, d0 sglang context=8192", "[p0] [d0]?"},
 	{"a decode that permutes takes one layout", "p0 nixl layout=HND, p1 nixl layout=NHD, d0 nixl layout=NHD +permute_local_kv",
@@ -114,6 +118,7 @@ func randomFleet(r *rand.Rand, tag, shared string) []*engine.Summary {
 		engines = append(engines, fmt.Sprint(pick("p p p d d d b"), tag, i, " ", shared, " ", pick("revision=b _ _ _ _"), " ",
 			pick("tp=2 tp=3 tp=6 _"), " ", pick("weights=m:1 weights=m:2 weights=n:1 _ _ _ _ _"), " ",
 			pick("layout=HND layout=NHD _ _"), " ", pick("+permute_local_kv _"), " ",
+			pick("path=a path=b _ _ _"), " ", pick("hash=a hash=b _ _ _ _"), " ", pick("+skip_compat_hash _ _ _ _ _"), " ",
 			pick("dtype=x dtype=y _ _ _"), " ", pick("block=16 block=32 _ _"), " ", pick("pcp=2 pp=2 pp=3 _ _ _ _ _ _ _")))
 	}
 	fleet := fleetOf(engines...)
@@ -330,5 +335,24 @@ func BenchmarkPools(b *testing.B) {
 				}
 			}
 		})
+	}
+}
+
+// Each pair of engines has a value of its own in one field. The baseline has as many engines, all alike.
+func BenchmarkPoolsOfDistinctSpecs(b *testing.B) {
+	for _, size := range []int{600, 6000} {
+		for _, words := range []string{"nixl", "nixl fabric=#", "nixl path=#", "sglang path=#", "nixl weights=m:#", "nixl revision=#"} {
+			var engines []string
+			for i := range size {
+				own := strings.ReplaceAll(words, "#", fmt.Sprint(i/2))
+				engines = append(engines, fmt.Sprintf("%c%04d tp=8 layers=61 heads=8 dtype=bfloat16 block=16 %s", "pd"[i%2], i, own))
+			}
+			fleet := fleetOf(engines...)
+			b.Run(fmt.Sprintf("engines=%d/%s", size, words), func(b *testing.B) {
+				for b.Loop() {
+					plan.NewPools(fleet)
+				}
+			})
+		}
 	}
 }

@@ -25,7 +25,8 @@ const (
 
 // diagnoses keeps each namespace's findings, so that they are worked out once for all who ask.
 type diagnoses struct {
-	view *view.View
+	view  *view.View
+	pools poolCache
 
 	mu          sync.Mutex
 	byNamespace map[string]*diagnosis
@@ -87,7 +88,7 @@ func (d *diagnoses) current(ctx context.Context, namespace string) (engine.Findi
 		boots, events = s.AllBoots(namespace), s.Events[namespace].Batches
 	})
 	if next != last {
-		next.Findings = diagnose.Namespace(boots, events, store.Now())
+		next.Findings = diagnose.Namespace(boots, d.pools.of(boots), events, store.Now())
 		next.took = time.Since(next.began)
 		own.last.Store(next)
 	}

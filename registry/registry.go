@@ -107,7 +107,7 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 	r.committer = newCommitter(r.store, r.view, r.barrier, opts.MaxWrites)
 	r.reclaimer = newEndpointReclaimer(r.committer, &r.opts.Log)
 	r.watchers = newWatchers(r.view.Snapshot, opts.MaxWatches, opts.MaxWatchBacklog)
-	r.diagnoses = &diagnoses{view: r.view, byNamespace: map[string]*diagnosis{}}
+	r.diagnoses = &diagnoses{view: r.view, pools: newPoolCache(), byNamespace: map[string]*diagnosis{}}
 	prober := follow.Prober{Follower: follower, Barrier: r.barrier}
 	reaper := &reaper{committer: r.committer, view: r.view, self: self, opts: &r.opts}
 	monitor := &usageMonitor{store: r.store, view: r.view, space: r.space, minFree: opts.MinFreeBytes}

@@ -5,18 +5,18 @@ from ._tables import Subject, differ
 from .engine import Model
 
 
-def _pinned(model: Model) -> bool:
+def pinned(model: Model) -> bool:
     """main is the revision of an engine that names none. It moves, so it vouches for no weights."""
     return model.revision not in ("", "main")
 
 
 def same_pin(a: Model, b: Model) -> bool:
     """Reports whether the operator gave both one revision, and so said that they belong together."""
-    return _pinned(a) and a.revision == b.revision
+    return pinned(a) and a.revision == b.revision
 
 
 def one_sided_revision(a: Model, b: Model) -> bool:
-    return (_pinned(a) and not b.revision) or (_pinned(b) and not a.revision)
+    return (pinned(a) and not b.revision) or (pinned(b) and not a.revision)
 
 
 def same_method(a: str, b: str) -> bool:

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/plan"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
@@ -52,8 +53,8 @@ func Kinds() (kinds []Kind) {
 	return kinds
 }
 
-// Namespace returns the findings and the restarts of one namespace's engines, which may come in any order.
-func Namespace(boots []*view.Boot, events []*store.EventBatch, now time.Time) engine.Findings {
+// Namespace returns the findings and the restarts of one namespace's engines, which may come in any order and have those pools.
+func Namespace(boots []*view.Boot, pools plan.Pools, events []*store.EventBatch, now time.Time) engine.Findings {
 	summaries := make([]*engine.Summary, len(boots))
 	byName := make(map[string]*view.Boot, len(boots))
 	var findings []engine.Finding
@@ -61,7 +62,7 @@ func Namespace(boots []*view.Boot, events []*store.EventBatch, now time.Time) en
 		summaries[i], byName[b.Summary.Name] = &b.Summary, b
 		findings = append(findings, ofEngine(b, now)...)
 	}
-	findings = slices.Concat(findings, ofPairing(summaries, byName), ofClaims(summaries))
+	findings = slices.Concat(findings, ofPairing(summaries, pools, byName), ofClaims(summaries))
 	Sort(findings)
 	return engine.Findings{Findings: findings, Restarts: restarts(events, byName, now)}
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/admission"
+	"github.com/kvregistry/kvregistry/plan"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
@@ -111,7 +112,11 @@ func TestFindings(t *testing.T) {
 		},
 	} {
 		for range 2 {
-			if got := listed(t, Namespace(tc.boots, nil, now).Findings); got != tc.want {
+			var engines []*engine.Summary
+			for _, b := range tc.boots {
+				engines = append(engines, &b.Summary)
+			}
+			if got := listed(t, Namespace(tc.boots, plan.NewPools(engines), nil, now).Findings); got != tc.want {
 				t.Errorf("%s: got %q, want %q", name, got, tc.want)
 			}
 			slices.Reverse(tc.boots)

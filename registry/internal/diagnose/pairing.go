@@ -13,8 +13,7 @@ import (
 )
 
 // ofPairing returns what is wrong with the pools, and with the engines and models that have none.
-func ofPairing(engines []*engine.Summary, boots map[string]*view.Boot) (findings []engine.Finding) {
-	pools := plan.NewPools(engines)
+func ofPairing(engines []*engine.Summary, pools plan.Pools, boots map[string]*view.Boot) (findings []engine.Finding) {
 	serving := map[string]bool{}
 	for i := range pools.Pools {
 		serving[pools.Pools[i].Model] = true
