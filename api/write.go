@@ -57,8 +57,9 @@ func (s *Server) register(c *call) error {
 func truncate(e registry.Engine, sent int) (s engine.Summary, cut bool) {
 	const beyondOwn = 64
 	s, most := *e.Summary(), sent+beyondOwn
-	cut = e.Truncated() || len(s.Replicas) > most || len(s.Hosts) > most
+	cut = e.Truncated() || len(s.Replicas) > most || len(s.Hosts) > most || len(s.Nodes) > most
 	s.Replicas, s.Hosts = s.Replicas[:min(len(s.Replicas), most)], s.Hosts[:min(len(s.Hosts), most)]
+	s.Nodes = s.Nodes[:min(len(s.Nodes), most)]
 	return s, cut
 }
 

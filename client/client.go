@@ -119,6 +119,13 @@ func New(o Options) (*Client, error) {
 // Namespace returns the namespace that the client works in.
 func (c *Client) Namespace() string { return c.namespace }
 
+// In returns a client on the same connections that works in another namespace.
+func (c *Client) In(namespace string) *Client {
+	other := *c
+	other.namespace = namespace
+	return &other
+}
+
 // Cached returns a client on the same connections whose reads are answered from
 // a replica's memory. They may miss the latest writes.
 func (c *Client) Cached() *Client {

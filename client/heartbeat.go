@@ -57,6 +57,7 @@ func (r *Registration) renew(interval time.Duration) bool {
 	case r.dirty && renewed.Seq <= r.wanted.Seq: // keepPublished is already sending the newer data.
 	case renewed.Seq == r.wanted.Seq:
 		r.status.DrainingSince = renewed.DrainingSince
+		r.wanted.Drain, r.wanted.Cordon = renewed.Drain, renewed.Cordon
 		r.report(nil)
 	default:
 		// The registry ignores a lower seq than it has, which happens when a
@@ -98,6 +99,7 @@ func (r *Registration) publish() (retryAfter time.Duration, again bool) {
 	if !dirty {
 		return 0, false
 	}
+	sent.AgeMS = max(time.Since(r.born).Milliseconds(), 1)
 	answer := r.client.do(r.ctx, r.client.publication(r.name, &sent))
 	registered, _, err := decode[engine.Registered](answer)
 
@@ -137,6 +139,7 @@ func (r *Registration) acknowledge(sent engine.Registration, registered *engine.
 	// The reply may describe a successor. Republishing with its generation would take the name back from it.
 	if registered.Engine.BootID == r.bootID {
 		r.wanted.Generation = max(r.wanted.Generation, registered.Engine.Generation)
+		r.wanted.Drain, r.wanted.Cordon = registered.Engine.Drain, registered.Engine.Cordon
 	}
 	r.accepted, r.dirty = &sent, sent.Seq != r.wanted.Seq
 	r.publishes++

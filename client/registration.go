@@ -27,6 +27,7 @@ type Registration struct {
 	log           *slog.Logger
 	name          string
 	bootID, lease string
+	born          time.Time
 
 	ctx     context.Context
 	end     context.CancelCauseFunc
@@ -64,8 +65,8 @@ type RegistrationStatus struct {
 
 // Register publishes r under name and keeps it published. It makes up the boot
 // id and the lease when they are empty; processes of one boot must share the
-// first. It retries until ctx ends while the registry is away or busy, or another
-// lease holds a rank. ctx does not bound the Registration's life.
+// first. It retries until ctx ends while the registry is away or busy, another lease
+// holds a rank, or a younger boot holds the name. ctx does not bound the Registration's life.
 func (c *Client) Register(ctx context.Context, name string, r engine.Registration) (*Registration, error) {
 	reg, err := c.RegisterInBackground(name, r)
 	if err != nil {
@@ -93,7 +94,7 @@ func (c *Client) RegisterInBackground(name string, r engine.Registration) (*Regi
 	}
 	reg := &Registration{
 		client: c, log: c.log.With("engine", name, "boot_id", r.BootID),
-		name: name, bootID: r.BootID, lease: r.Lease,
+		name: name, bootID: r.BootID, lease: r.Lease, born: time.Now().Add(-time.Duration(r.AgeMS) * time.Millisecond),
 		wake: make(chan struct{}, 1), changed: make(chan struct{}),
 		wanted: r, ttl: time.Duration(r.TTLSeconds) * time.Second,
 	}
@@ -181,6 +182,7 @@ func (r *Registration) Update(ctx context.Context, next engine.Registration) err
 	}
 	seq := r.update(func(w *engine.Registration) {
 		next.Generation, next.Seq, next.TTLSeconds = w.Generation, w.Seq, w.TTLSeconds
+		next.Drain, next.Cordon = w.Drain, w.Cordon
 		*w = next
 	})
 	return r.await(ctx, seq, next.Workers)

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"slices"
 	"strings"
 	"time"
 )
@@ -19,6 +18,11 @@ type Cordon struct {
 	By string `json:"by,omitzero"`
 	// At is when the cordon was asked for.
 	At time.Time `json:"at"`
+}
+
+func (c *Cordon) normalize() (err error) {
+	c.Host, err = ParseHost("host", c.Host)
+	return firstError(err, checkRequested(c.Reason, c.By, c.At))
 }
 
 // Cordons lists a namespace's cordons, by host.
@@ -45,21 +49,4 @@ func ParseHost(field, s string) (string, error) {
 	}
 	host, err := parseHost(field, s)
 	return CanonicalHost(host), err
-}
-
-// AllHosts returns the hosts that the engine runs on: those of its workers, its
-// endpoint and its bootstrap server. They are canonical, distinct and sorted.
-func (s *Summary) AllHosts() []string {
-	hosts := slices.Clone(s.Hosts)
-	if at, ok := s.EndpointAddress(); ok {
-		hosts = append(hosts, at.Host)
-	}
-	if s.Bootstrap != nil {
-		hosts = append(hosts, s.Bootstrap.Host)
-	}
-	for i, host := range hosts {
-		hosts[i] = CanonicalHost(host)
-	}
-	slices.Sort(hosts)
-	return slices.Compact(hosts)
 }

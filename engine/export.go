@@ -111,9 +111,8 @@ func within(entry string, err error) error {
 	return err
 }
 
-func (c *ExportedCordon) normalize() (err error) {
-	c.Cordon.Host, err = ParseHost("host", c.Cordon.Host)
-	return firstError(CheckName("namespace", c.Namespace), err, checkRequested(c.Cordon.Reason, c.Cordon.By, c.Cordon.At))
+func (c *ExportedCordon) normalize() error {
+	return firstError(CheckName("namespace", c.Namespace), c.Cordon.normalize())
 }
 
 // checkRequested checks why, by whom and when a drain or a cordon was asked for.

@@ -26,6 +26,8 @@ const (
 	maxPort = 65535
 	// maxExact is the largest integer that every JSON reader keeps exact.
 	maxExact = 1<<53 - 1
+	// maxAgeMS is a century.
+	maxAgeMS = 100 * 365.25 * 24 * 3600 * 1000
 )
 
 // Registration declares everything that one lease holds. Its spec is fixed for the boot,
@@ -56,6 +58,15 @@ type Registration struct {
 	// workers. It stands until a registration without the mark fixes the boot's spec, and
 	// never conflicts with that one. A boot is incomplete while all its leases are provisional.
 	Provisional bool `json:"provisional,omitzero"`
+	// AgeMS is how long ago the boot began, by a monotonic clock. A boot that gives it
+	// does not take the name from a younger one that holds a live lease.
+	AgeMS int64 `json:"age_ms,omitzero" jsonschema:"minimum=0,maximum=3155760000000"`
+	// Node is the machine that holds the lease.
+	Node *Node `json:"node,omitzero"`
+	// Drain is the one in the last reply, sent back when republishing. If etcd has lost the boot, the boot returns drained.
+	Drain *Drain `json:"drain,omitzero"`
+	// Cordon is sent back as Drain is. It then holds for this boot alone, until the host is uncordoned.
+	Cordon *Cordon `json:"cordon,omitzero"`
 	Spec
 	// Workers are the ranks that the lease holds.
 	Workers []Worker `json:"workers,omitempty"`
@@ -106,7 +117,9 @@ func (r *Registration) Normalize(limits Limits) (err error) {
 		checkRange("ttl_seconds", r.TTLSeconds, MinTTL, MaxTTL),
 		checkRange("generation", r.Generation, 0, maxExact),
 		checkRange("seq", r.Seq, 0, maxExact),
+		checkRange("age_ms", r.AgeMS, 0, maxAgeMS),
 		r.normalizeStatus(),
+		r.normalizePlace(),
 		r.normalize(limits, r.Provisional),
 	); err != nil {
 		return err
@@ -128,6 +141,21 @@ func (r *Registration) normalizeStatus() error {
 		}
 	}
 	return checkLength("unready_reason", r.UnreadyReason, MaxReason)
+}
+
+// normalizePlace checks where the lease runs, and what has kept it out of routing there.
+func (r *Registration) normalizePlace() error {
+	var node, drain, cordon error
+	if r.Node != nil {
+		node = r.Node.normalize()
+	}
+	if r.Drain != nil {
+		drain = within("drain", checkRequested(r.Drain.Reason, r.Drain.By, r.Drain.At))
+	}
+	if r.Cordon != nil {
+		cordon = within("cordon", r.Cordon.normalize())
+	}
+	return firstError(node, drain, cordon)
 }
 
 func (r *Registration) normalizeWorkers(limits Limits) error {

@@ -23,7 +23,7 @@ type Registered struct {
 	Engine Summary `json:"engine"`
 	// TTLSeconds is the lease's TTL.
 	TTLSeconds int `json:"ttl_seconds"`
-	// Truncated says that the engine's missing ranks, replicas or hosts were cut short, as they
+	// Truncated says that the engine's missing ranks, replicas, hosts or nodes were cut short, as they
 	// are for one of the many processes of a wide engine. Reading the engine gives them whole.
 	Truncated bool `json:"truncated,omitzero"`
 }
@@ -36,6 +36,10 @@ type Renewed struct {
 	Seq int64 `json:"seq"`
 	// DrainingSince is when the engine was last drained or cordoned, if it is either.
 	DrainingSince time.Time `json:"draining_since,omitzero"`
+	// Drain is the summary's, to be sent back when republishing.
+	Drain *Drain `json:"drain,omitzero"`
+	// Cordon is the summary's, to be sent back when republishing.
+	Cordon *Cordon `json:"cordon,omitzero"`
 }
 
 // List is a namespace's engines.

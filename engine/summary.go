@@ -3,7 +3,7 @@ package engine
 import "time"
 
 // State says whether an engine can be routed to and looked up. It is the first that applies.
-// Only "ready" is routed to; "draining" and "unready" can still be looked up.
+// Only "ready" is routed to; "draining" can still be looked up, and so can "unready" unless it has lost a node.
 type State string
 
 // The states, in order of precedence.
@@ -58,7 +58,7 @@ type Summary struct {
 	Version string `json:"version"`
 	State   State  `json:"state"`
 	// Reason is how a boot that is down ended, or a drain's text. Otherwise it may be
-	// ReasonStarting, ReasonEndpointTaken or a lease's own text.
+	// ReasonStarting, ReasonEndpointTaken, a lease's own text or one that names a lost node.
 	Reason string `json:"reason,omitzero"`
 	// SupersededBy is the successor's boot id, in a down event.
 	SupersededBy string `json:"superseded_by,omitzero" schema:"UUID"`
@@ -81,6 +81,13 @@ type Summary struct {
 	Replicas []Replica `json:"replicas"`
 	// Hosts are the distinct hosts of the workers, sorted.
 	Hosts []string `json:"hosts" schema:"Host"`
+	// Nodes are the machines that have joined the boot, by rank.
+	Nodes []Node `json:"nodes,omitempty"`
+}
+
+// Complete reports whether the boot lives with all its ranks and nodes, and so can be looked up.
+func (s *Summary) Complete() bool {
+	return s.State != Down && s.State != Incomplete && len(s.Missing) == 0 && len(s.LostNodes()) == 0
 }
 
 // EndedForGood reports whether the boot is down and can never return. Only a

@@ -25,6 +25,9 @@ func (p *pendingRegistration) check(s *view.EtcdState, e *view.Entry) (old *stor
 	if err := p.checkGeneration(s, e.Boot); err != nil {
 		return nil, err
 	}
+	if err := p.checkAge(e); err != nil {
+		return nil, err
+	}
 	old, _ = s.Lease(p.lease.ID)
 	if old != nil && (old.Ref() != e.Ref || old.BootID != p.reg.BootID) {
 		return nil, engine.Errorf(engine.CodeInvalid,
@@ -57,6 +60,21 @@ func (p *pendingRegistration) checkBoot(b *view.Boot) error {
 				"boot %s of %s has another spec: %s. Every process of a boot sends the same spec; a changed engine needs a new boot_id",
 				reg.BootID, b.Summary.Name, strings.Join(differences("", stored, sent), "; "))
 		}
+	}
+	return nil
+}
+
+// checkAge keeps a process that reaches the registry late from displacing its own successor.
+// The refusal passes with the successor's last lease, so it has the code that clients retry.
+func (p *pendingRegistration) checkAge(e *view.Entry) error {
+	const clockSkew = 500 * time.Millisecond
+	b := e.Boot
+	if b == nil || b.Summary.BootID == p.reg.BootID || p.reg.Generation != 0 || p.bornAt.IsZero() {
+		return nil
+	}
+	if older := b.Record.BornAt.Sub(p.bornAt); older > clockSkew && len(e.OtherLeases(p.lease.ID)) > 0 {
+		return engine.Errorf(engine.CodeRankConflict, "%s is held by the live boot %s, which began %v after boot %s: stop the one that is left over",
+			e.Name, b.Summary.BootID, older.Round(100*time.Millisecond), p.reg.BootID)
 	}
 	return nil
 }

@@ -49,13 +49,42 @@ func (r *Registry) checkRoomForCordon(s *view.EtcdState, namespace string) error
 
 // Uncordon lifts a host's cordon. Having none is no error.
 func (r *Registry) Uncordon(ctx context.Context, namespace, host string, by Caller) error {
-	return r.setCordon(ctx, namespace, host, by, func(s *view.EtcdState, at store.Ref) (*store.Change, error) {
+	err := r.setCordon(ctx, namespace, host, by, func(s *view.EtcdState, at store.Ref) (*store.Change, error) {
 		if s.Cordons[namespace][at.Name] == nil {
 			return nil, nil
 		}
-		event := engine.FleetEvent{At: store.Now(), Kind: engine.KindUncordoned, Hosts: []string{at.Name}, By: by.Name}
-		return &store.Change{CordonAt: at, Events: []engine.FleetEvent{event}}, nil
+		return &store.Change{CordonAt: at, Events: uncordoned(at.Name, by)}, nil
 	})
+	if err != nil {
+		return err
+	}
+	return r.liftRestored(ctx, namespace, engine.CanonicalHost(strings.TrimSpace(host)), by)
+}
+
+// liftRestored lifts a host's cordon from the boots that brought it back after etcd had lost it.
+func (r *Registry) liftRestored(ctx context.Context, namespace, host string, by Caller) error {
+	has := func(b *view.Boot) bool { return b != nil && b.Record.Cordon != nil && b.Record.Cordon.Host == host }
+	for _, b := range r.view.Snapshot(namespace, nil).Boots {
+		if !has(b) {
+			continue
+		}
+		_, err := r.committer.write(ctx, b.Ref(), func(_ *view.EtcdState, e *view.Entry) (*store.Change, error) {
+			if !has(e.Boot) {
+				return nil, nil
+			}
+			rec := *e.Boot.Record
+			rec.Cordon = nil
+			return &store.Change{Record: &rec, Events: uncordoned(host, by)}, nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func uncordoned(host string, by Caller) []engine.FleetEvent {
+	return []engine.FleetEvent{{At: store.Now(), Kind: engine.KindUncordoned, Hosts: []string{host}, By: by.Name}}
 }
 
 // cordonDecision is a decision on the cordon of a namespace and a host.
@@ -78,15 +107,20 @@ func (r *Registry) setCordon(ctx context.Context, namespace, host string, by Cal
 	return store.Refusal(err)
 }
 
-// Cordons returns a namespace's cordons, by host.
+// Cordons returns a namespace's cordons by host, with those that boots have brought back.
 func (r *Registry) Cordons(namespace string, c Consistency) ([]engine.Cordon, Freshness, error) {
 	var cordons []engine.Cordon
 	freshness, err := r.reader.read(c, func(s *view.EtcdState) error {
 		for _, cordon := range s.Cordons[namespace] {
 			cordons = append(cordons, *cordon)
 		}
+		for b := range s.Boots(namespace) {
+			if b.Record.Cordon != nil {
+				cordons = append(cordons, *b.Record.Cordon)
+			}
+		}
 		return nil
 	})
-	slices.SortFunc(cordons, func(a, b engine.Cordon) int { return strings.Compare(a.Host, b.Host) })
-	return cordons, freshness, err
+	slices.SortStableFunc(cordons, func(a, b engine.Cordon) int { return strings.Compare(a.Host, b.Host) })
+	return slices.CompactFunc(cordons, func(a, b engine.Cordon) bool { return a.Host == b.Host }), freshness, err
 }

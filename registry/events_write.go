@@ -1,6 +1,8 @@
 package registry
 
 import (
+	"slices"
+
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
@@ -11,10 +13,23 @@ const eventHosts = 64
 
 // eventOf returns an event about b, of now.
 func eventOf(b *view.Boot, kind engine.FleetEventKind) engine.FleetEvent {
-	return engine.FleetEvent{At: store.Now(), Kind: kind, Engine: b.Summary.Name, BootID: b.Summary.BootID, Hosts: firstHosts(b.AllHosts)}
+	return engine.FleetEvent{At: store.Now(), Kind: kind, Engine: b.Summary.Name, BootID: b.Summary.BootID, Hosts: hostsOfEvent(&b.Summary)}
 }
 
-func firstHosts(hosts []string) []string { return hosts[:min(len(hosts), eventHosts)] }
+// hostsOfEvent puts first the hosts that say most: those that are dialled, then the nodes' names, then their other addresses.
+func hostsOfEvent(s *engine.Summary) []string {
+	candidates := s.ListenHosts()
+	for i := range s.Nodes {
+		candidates = append(candidates, s.Nodes[i].Name)
+	}
+	var hosts []string
+	for _, host := range append(candidates, s.AllHosts()...) {
+		if len(hosts) < eventHosts && !slices.Contains(hosts, host) {
+			hosts = append(hosts, host)
+		}
+	}
+	return hosts
+}
 
 func endOf(b *view.Boot, reason string) engine.FleetEvent {
 	event := eventOf(b, engine.KindEnded)
@@ -47,7 +62,7 @@ func (p *pendingRegistration) events(e *view.Entry, rec *store.Record) []engine.
 		}
 	case b.Summary.State == engine.Down:
 		event.Kind = engine.KindReturned
-	case b.Summary.State == engine.Incomplete && !p.reg.Provisional && p.completes(e):
+	case !b.Summary.Complete() && !p.reg.Provisional && p.completes(e):
 		event.Kind = engine.KindCompleted
 	default:
 		return nil
@@ -55,13 +70,14 @@ func (p *pendingRegistration) events(e *view.Entry, rec *store.Record) []engine.
 	if rec == nil {
 		rec = b.Record
 	}
-	after := engine.Summary{Spec: rec.Spec, Hosts: rec.Boot.Hosts}
-	event.At, event.Hosts = store.Now(), firstHosts(after.AllHosts())
+	after := engine.Summary{Spec: rec.Spec, Hosts: rec.Boot.Hosts, Nodes: rec.Nodes}
+	event.At, event.Hosts = store.Now(), hostsOfEvent(&after)
 	return append(events, event)
 }
 
-// completes reports whether the boot has all its ranks after the registration.
+// completes reports whether the boot has all its ranks and nodes after the registration.
 func (p *pendingRegistration) completes(e *view.Entry) bool {
 	_, complete := p.ranksAfter(e, &p.reg.Spec)
-	return complete
+	staysLost := func(n engine.Node) bool { return n.Lost && (p.reg.Node == nil || p.reg.Node.Rank != n.Rank) }
+	return complete && !slices.ContainsFunc(e.Boot.Summary.Nodes, staysLost)
 }

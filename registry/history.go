@@ -26,7 +26,7 @@ func successorRecord(b *view.Boot, next engine.Boot, spec engine.Spec, retention
 	}
 	last.SupersededBy = next.BootID
 	if len(last.Hosts) == 0 { // It had no workers, and its endpoint is about to be forgotten.
-		last.Hosts = b.AllHosts
+		last.Hosts = b.Summary.ListenHosts()
 	}
 	rec := &store.Record{
 		Boot: next, Spec: spec,
@@ -99,5 +99,6 @@ func endedRecord(b *view.Boot, reason string) *store.Record {
 	if rec.Drain != nil && !rec.Drain.Sticky {
 		rec.Drain = nil
 	}
+	rec.Cordon = nil
 	return &rec
 }

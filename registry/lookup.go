@@ -67,7 +67,7 @@ func (o *LookupOptions) find(state *view.EtcdState, at store.Ref) (*view.Boot, t
 		return nil, topic{}, down(b)
 	case s.State == engine.Down:
 		return nil, waitOn, down(b)
-	case s.State == engine.Incomplete:
+	case !s.Complete():
 		return nil, waitOn, uncertain{incomplete(b)}
 	case s.Workerless:
 		return nil, topic{}, engine.Errorf(engine.CodeNotFound, "%s is workerless: it can be routed to, but publishes no workers", s.Name)

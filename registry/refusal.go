@@ -49,9 +49,12 @@ func down(b *view.Boot) error {
 
 func incomplete(b *view.Boot) error {
 	s := &b.Summary
-	switch {
+	switch lost := s.LostNodes(); {
 	case s.Provisional:
 		return engine.Errorf(engine.CodeIncomplete, "%s is starting, and its spec is not known yet: wait for it", s.Name)
+	case len(s.Missing) == 0 && len(lost) > 0:
+		return engine.Errorf(engine.CodeIncomplete, "%s has lost the lease of node %s: check that machine, or wait for it with wait=",
+			s.Name, listed(lost, len(lost)))
 	case len(s.Missing) == 0:
 		return engine.Errorf(engine.CodeIncomplete,
 			"%s has lost the lease of the process that registered its spec: check that process, or wait for it with wait=", s.Name)

@@ -73,6 +73,9 @@ type pendingRegistration struct {
 	reg       *engine.Registration
 	lease     *store.LeaseRecord
 	specBytes int64
+	by        Caller
+	// bornAt is zero unless the registration gave its age.
+	bornAt time.Time
 	// encoded has each worker as lookups return it.
 	encoded [][]byte
 	// data is nil until encoded has been staged.
@@ -81,12 +84,15 @@ type pendingRegistration struct {
 }
 
 func newPendingRegistration(r *Registry, at store.Ref, reg *engine.Registration, by Caller) *pendingRegistration {
-	p := &pendingRegistration{committer: r.committer, opts: &r.opts, space: r.space, reg: reg, lease: &store.LeaseRecord{
+	p := &pendingRegistration{committer: r.committer, opts: &r.opts, space: r.space, reg: reg, by: by, lease: &store.LeaseRecord{
 		Namespace: at.Namespace, Name: at.Name, BootID: reg.BootID,
 		Seq: reg.Seq, Ready: reg.Ready == nil || *reg.Ready, By: by.Name,
 		UnreadyReason: reg.UnreadyReason, Warnings: reg.Warnings, Provisional: reg.Provisional,
-		WatchesWork: reg.WatchesWork, IdleForDrain: reg.IdleForDrain,
+		WatchesWork: reg.WatchesWork, IdleForDrain: reg.IdleForDrain, Node: reg.Node,
 	}}
+	if reg.AgeMS > 0 {
+		p.bornAt = store.Now().Add(-time.Duration(reg.AgeMS) * time.Millisecond)
+	}
 	p.specBytes = int64(len(store.Marshal(&reg.Spec)))
 	slices.SortFunc(reg.Workers, func(x, y engine.Worker) int { return reg.Parallel.Index(x.Rank) - reg.Parallel.Index(y.Rank) })
 	for i := range reg.Workers {
@@ -271,67 +277,4 @@ func (p *pendingRegistration) decide(s *view.EtcdState, e *view.Entry) (*store.C
 		next.Batch = old.Batch
 	}
 	return change, nil
-}
-
-// nextRecord returns the name's record after this registration, or nil if it stays.
-func (p *pendingRegistration) nextRecord(e *view.Entry) *store.Record {
-	if e.Boot == nil || e.Boot.Summary.BootID != p.reg.BootID {
-		first := p.newBoot(e)
-		rec := &store.Record{Boot: first, Spec: p.reg.Spec}
-		if e.Boot != nil {
-			rec = successorRecord(e.Boot, first, p.reg.Spec, p.opts.Retention)
-		}
-		rec.Provisional = p.reg.Provisional
-		remember(rec, view.BuildRankSet(&p.reg.Spec, slices.Values([]*store.LeaseRecord{p.lease})))
-		return rec
-	}
-	was := e.Boot.Record
-	rec := *was
-	rec.Boot.Generation, rec.Boot.EndedAt = max(rec.Boot.Generation, p.reg.Generation), time.Time{}
-	rec.EndpointYielded = false
-	if was.Provisional {
-		rec.Spec, rec.Provisional = p.reg.Spec, p.reg.Provisional
-	}
-	// Only a complete set is remembered, so that n processes write the record twice, not n times.
-	if after, complete := p.ranksAfter(e, &rec.Spec); complete {
-		remember(&rec, after)
-	}
-	sameBoot := rec.Boot.Generation == was.Boot.Generation && was.Boot.EndedAt.IsZero()
-	if sameBoot && rec.Version == was.Version && !was.Provisional && !was.EndpointYielded {
-		return nil
-	}
-	return &rec
-}
-
-// ranksAfter returns the boot's ranks with this registration, if that leaves none missing.
-func (p *pendingRegistration) ranksAfter(e *view.Entry, spec *engine.Spec) (after view.RankSet, complete bool) {
-	if !e.Boot.Record.Provisional && e.Boot.MissingCount > len(p.lease.Workers) {
-		return after, false
-	}
-	after = view.BuildRankSet(spec, slices.Values(append(e.OtherLeases(p.lease.ID), p.lease)))
-	return after, after.MissingCount == 0
-}
-
-// newBoot gives a boot that is new to the store its generation and start time.
-func (p *pendingRegistration) newBoot(e *view.Entry) engine.Boot {
-	now := store.Now()
-	b := engine.Boot{BootID: p.reg.BootID, Generation: p.reg.Generation, StartedAt: now}
-	if b.Generation != 0 {
-		// It returns after etcd lost its data, and its generation is when it started.
-		if then := time.UnixMilli(b.Generation).UTC(); then.Before(now) && then.After(now.AddDate(-10, 0, 0)) {
-			b.StartedAt = then
-		}
-		return b
-	}
-	b.Generation = now.UnixMilli()
-	if e.Boot != nil {
-		b.Generation = max(b.Generation, e.Boot.Summary.Generation+1)
-	}
-	// It outranks the endpoint's last owner, within the same millisecond too.
-	if e.Space != nil {
-		if owner := e.Space.EndpointOwner(&p.reg.Spec); owner != nil {
-			b.Generation = max(b.Generation, owner.Boot.Summary.Generation+1)
-		}
-	}
-	return b
 }

@@ -44,7 +44,8 @@ func (r *Registry) renewed(held *store.LeaseRecord, ttl int) engine.Renewed {
 	r.view.Read(func(s *view.EtcdState) {
 		if _, current := s.Lease(held.ID); current {
 			e := s.Entry(held.Ref())
-			reply.DrainingSince = e.Boot.Summary.DrainingSince()
+			now := &e.Boot.Summary
+			reply.DrainingSince, reply.Drain, reply.Cordon = now.DrainingSince(), now.Drain, now.Cordon
 			r.reclaimer.request(deadOwners(s, e))
 		}
 	})

@@ -34,7 +34,7 @@ function notices(view, engine) {
   return [
     unconfirmed && notice("warn", sentence(unconfirmed), " This is its last known state."),
     state === "down" && notice(view.findings.troubles.has(engine.name) ? "bad" : "info", endedForGood(engine) ? `This boot is over: ${engine.reason}.` : "Its leases expired. The same boot may return."),
-    (state === "incomplete" || state === "unready") && notice("warn", sentence(engine.missing.length > 4 && engine.reason !== "starting" ? `${engine.missing.length} ranks are missing` : stateReason(engine, 4))),
+    (state === "incomplete" || state === "unready") && notice("warn", sentence(engine.missing.length > 4 && !engine.reason ? `${engine.missing.length} ranks are missing` : stateReason(engine, 4))),
     drain && notice("info", "Drained at ", moment(drain.at), drain.by && ` by ${drain.by}`, drain.sticky && ", across restarts", drain.reason ? [": ", quoted(drain.reason)] : "."),
     cordon && notice("info", `Its host ${cordon.host} was cordoned at `, moment(cordon.at), cordon.by && ` by ${cordon.by}`, cordon.reason && [" (", quoted(cordon.reason), ")"],
       ". Nothing there is routed to until ", h("code", `kvregistry uncordon ${cordon.host}`), "."),
@@ -73,6 +73,7 @@ function facts(view, engine) {
     Features: engine.features?.join(", "),
     Endpoint: engine.endpoint,
     Bootstrap: engine.bootstrap && `${engine.bootstrap.host}, port ${engine.bootstrap.port}`,
+    Nodes: engine.nodes && inlineList(view, `nodes ${engine.name}`, engine.nodes.map((node) => node.name + (node.lost ? " (lost)" : "")), 8),
     "Engine ids": ids.length > 0 && inlineList(view, `ids ${engine.name}`, ids, 8),
     Labels: given(engine.labels),
     Boot: [h("code", engine.boot_id)],

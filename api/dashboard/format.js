@@ -54,6 +54,7 @@ const cordonNote = ({ host, reason }) => `host ${host} is cordoned${reason ? `: 
 /** Explains an engine's state in a few words, naming at most so many ranks. */
 export function stateReason(engine, ranks = 2) {
   if (engine.reason === "starting" && (engine.hosts.length === 0 || engine.missing.length === 0)) return "starting";
+  if (engine.state !== "down" && engine.nodes?.some((node) => node.lost)) return engine.reason;
   if (engine.state === "incomplete") return `missing ${shortList(engine.missing, ranks, (rank) => rankName(engine.parallel, rank))}`;
   if (engine.state === "draining") return [engine.drain?.reason, engine.cordon && cordonNote(engine.cordon), engine.work].filter(Boolean).join("; ");
   if (engine.state !== "unready") return engine.reason ?? "";

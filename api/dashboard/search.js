@@ -9,6 +9,7 @@ function textOf(engine) {
   if (!texts.has(engine)) {
     const parts = [
       engine.name, engine.boot_id, engine.endpoint, engine.bootstrap?.host, modelName(engine.model), engine.model.weights, ...engine.hosts,
+      ...(engine.nodes ?? []).flatMap((node) => [node.name, ...(node.addresses ?? [])]),
       ...engine.replicas.map((replica) => replica.engine_id),
       ...Object.entries(engine.labels ?? {}).map(([key, value]) => `${key}=${value}`),
     ];

@@ -17,8 +17,11 @@ func cordonCommand() *cobra.Command {
 		Use:   "cordon HOST...",
 		Short: "Take every engine on a host out of routing, now and later",
 		Long: `Take every engine on a host out of routing until uncordon, under whatever name it starts.
-An engine that moves to another host is routed to again. Give the host as the engines register
-it, since names are not resolved.
+An engine that moves to another host is routed to again. Give the name of an agent's node or any of
+its addresses. Names are not resolved.
+
+With --wait, cordon fails if it knows no engine on a host, or if one of another namespace still
+runs there.
 
 Before the last ready prefill or decode engine of a model and revision goes, or the last that
 pairs, cordon warns, and asks if it has a terminal. Without one, it stops there unless
@@ -40,7 +43,7 @@ pairs, cordon warns, and asks if it has a terminal. Without one, it stops there 
 		}
 		for _, host := range hosts {
 			if !slices.ContainsFunc(affected, func(s engine.Summary) bool { return slices.Contains(s.AllHosts(), host) }) {
-				op.Remark("warning: no engine runs on %s now; `kvregistry ls -o wide` shows how the engines spell their hosts", host)
+				op.Remark("warning: no engine runs on %s now; `kvregistry describe` shows how an engine spells its hosts", host)
 			}
 		}
 		if *dryRun {
@@ -51,14 +54,14 @@ pairs, cordon warns, and asks if it has a terminal. Without one, it stops there 
 		if err := op.confirmGaps(operate.Gaps(fleet, affected), *yes, false, "Cordon anyway?", "nothing was cordoned"); err != nil {
 			return err
 		}
-		err = changeHosts(ctx, op, hosts, "is cordoned", func(host string) error {
+		affected, err = changeHosts(ctx, op, hosts, "is cordoned", func(host string) error {
 			_, err := op.Cordon(ctx, host, req)
 			return err
 		})
 		if err != nil {
 			return err
 		}
-		return awaitIdle(ctx, op, affected)
+		return awaitIdle(ctx, op, affected, hosts...)
 	})
 }
 
@@ -82,7 +85,8 @@ func uncordonCommand() *cobra.Command {
 				op.Remark("warning: %s had no cordon; `kvregistry cordons` lists those that have", host)
 			}
 		}
-		return changeHosts(ctx, op, hosts, "has no cordon", func(host string) error { return op.Uncordon(ctx, host) })
+		_, err = changeHosts(ctx, op, hosts, "has no cordon", func(host string) error { return op.Uncordon(ctx, host) })
+		return err
 	})
 }
 
@@ -119,11 +123,11 @@ func onHosts(ctx context.Context, op *operator) (hosts []string, fleet, affected
 	return hosts, list.Engines, affected, nil
 }
 
-// changeHosts changes each host, and then shows what became of their engines.
-func changeHosts(ctx context.Context, op *operator, hosts []string, outcome string, change func(host string) error) error {
+// changeHosts changes each host, and then shows and returns their engines.
+func changeHosts(ctx context.Context, op *operator, hosts []string, outcome string, change func(string) error) ([]engine.Summary, error) {
 	for _, host := range hosts {
 		if err := change(host); err != nil {
-			return err
+			return nil, err
 		}
 		if op.format != "json" {
 			op.Line("%s %s", host, outcome)
@@ -133,5 +137,5 @@ func changeHosts(ctx context.Context, op *operator, hosts []string, outcome stri
 	if err == nil {
 		op.changed(affected)
 	}
-	return err
+	return affected, err
 }

@@ -51,19 +51,23 @@ there unless --yes is given.`,
 		if err != nil || targets.dryRun {
 			return err
 		}
-		return awaitIdle(ctx, op, chosen)
+		return awaitIdle(ctx, op, chosen, targets.hosts()...)
 	})
 }
 
 // addWaitFlags adds --wait, and returns the function that does the waiting if it was given.
-func addWaitFlags(cmd *cobra.Command) func(context.Context, *operator, []engine.Summary) error {
+// That fails unless the hosts that it gets are then known to be free of work.
+func addWaitFlags(cmd *cobra.Command) func(context.Context, *operator, []engine.Summary, ...string) error {
 	wait := cmd.Flags().Bool("wait", false, "return when the engines' agents see no work left in them")
 	timeout := cmd.Flags().Duration("timeout", 10*time.Minute, "how long --wait waits")
-	return func(ctx context.Context, op *operator, drained []engine.Summary) error {
+	return func(ctx context.Context, op *operator, drained []engine.Summary, hosts ...string) error {
 		if !*wait {
 			return nil
 		}
 		err := operate.AwaitIdle(ctx, op.Client, drained, *timeout)
+		if err == nil && len(hosts) > 0 {
+			err = operate.CheckVacated(ctx, op.Client, hosts)
+		}
 		if err == nil {
 			op.Remark("no work is left")
 		}

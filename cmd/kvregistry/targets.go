@@ -25,12 +25,20 @@ type drainTargets struct {
 
 func addTargetFlags(cmd *cobra.Command) *drainTargets {
 	t := &drainTargets{readLabels: addLabelSelector(cmd)}
-	cmd.Flags().StringVar(&t.Host, "host", "", "only engines with a worker or an endpoint on this `host`")
+	cmd.Flags().StringVar(&t.Host, "host", "", "only engines on this `host`, by a node's name or any address")
 	cmd.Flags().StringVar(&t.Model, "model", "", "only the model of this `name`")
 	cmd.Flags().StringVar(&t.Revision, "revision", "", "only this `revision` of a model")
 	cmd.Flags().StringVar(&t.bootID, "boot-id", "", "with one name, fail unless this `uuid` is the current boot")
 	cmd.Flags().BoolVar(&t.dryRun, "dry-run", false, "list the engines, and change nothing")
 	return t
+}
+
+// hosts returns the host that the flags empty as a whole, if they do.
+func (t *drainTargets) hosts() []string {
+	if t.Host == "" || t.Model+t.Revision != "" || len(t.Labels) > 0 {
+		return nil
+	}
+	return []string{engine.CanonicalHost(t.Host)}
 }
 
 // find returns every engine, and the chosen ones. Of those that are not chosen

@@ -42,6 +42,9 @@ func record(t *testing.T, binary string) {
 	paths := []string{"/v1/namespaces", team + "/engines?state=all", team + "/handshake?producer=p&consumer=d"}
 	if format >= 2 {
 		r.storeFormat2()
+		if format >= 3 {
+			r.storeFormat3()
+		}
 		paths = append(paths, team+"/cordons", team+"/events?limit=1000", team+"-2/events")
 		run(t, binary, "export", filepath.Join(dir, "export.json"), "--server", r.url, "--token", r.token)
 	}
@@ -177,5 +180,21 @@ func (r *recorder) storeFormat2() {
 	testkit.Eventually(r.t, "the endpoint is given back", func() bool {
 		r.call(http.StatusOK, http.MethodPost, owner.lease()+"/renew", nil)
 		return r.call(http.StatusOK, http.MethodGet, owner.Path, nil)["state"] == "ready"
+	})
+}
+
+func (r *recorder) storeFormat3() {
+	r.live("every-field-3", "decode", object{
+		"model":  object{"name": "org/model", "weights": "v1:0123", "context_length": 4096},
+		"kv":     object{"draft_model": "org/draft", "hybrid_manager": false, "sliding_window_dtype": "auto", "transfer_mode": "request"},
+		"age_ms": 60_000, "node": object{
+			"name": "gpu-1", "rank": 1, "addresses": []string{"192.0.2.1", "2001:db8::2"},
+			"port": 7601, "side_channels": []object{{"host": "192.0.2.1", "port": 5600}},
+		},
+	})
+	// It returns as after a wipe.
+	then := "2026-01-01T00:00:00Z"
+	r.live("restored", "decode", object{
+		"generation": 1, "drain": object{"reason": "slow GPU", "at": then}, "cordon": object{"host": "restored.example", "at": then},
 	})
 }

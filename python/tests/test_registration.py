@@ -284,3 +284,29 @@ def test_closing_with_the_registry_away_does_not_raise(proxy, proxied, caplog):
     assert "could not release" in caplog.text
     with pytest.raises(RuntimeError, match="closed"):
         own.update(ready=False)
+
+
+def test_an_older_process_that_comes_late_waits_for_its_successor(client):
+    older = registration(client)
+    time.sleep(0.7)  # the registry allows half a second between two clocks
+    with registration(client) as successor:
+        older.start()
+        eventually(lambda: isinstance(older.error, k.RankConflict))
+        assert client.engine("p").boot_id == successor.boot_id
+    eventually(lambda: client.engine("p").boot_id == older.boot_id)
+    older.close()
+
+
+def test_a_drain_and_a_cordon_outlive_a_wipe(own_registry):
+    client = k.Client(own_registry.url)
+    with registration(client, ttl=2) as own:
+        client.drain("p", reason="slow GPU")
+        client.cordon(worker().host, reason="new driver")
+        own.update(ready=True)
+        own.wait(60)
+        own_registry.kill()
+        shutil.rmtree(own_registry.data_dir)
+        own_registry.start()
+        eventually(lambda: state(client))
+        back = client.engine("p")
+        assert (back.state, back.drain.reason, back.cordon.reason) == ("draining", "slow GPU", "new driver")

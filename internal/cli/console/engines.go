@@ -92,6 +92,9 @@ func (p *Printer) Engine(s *engine.Summary) {
 		p.field("Bootstrap", net.JoinHostPort(b.Host, fmt.Sprint(b.Port)))
 	}
 	p.field("Hosts", joinFirst(s.Hosts, 32))
+	for _, n := range s.Nodes[:min(len(s.Nodes), 32)] {
+		p.field("Node", joinNonEmpty(n.Name+either(n.Lost, " (lost)", ""), joinFirst(n.Addresses, 8)))
+	}
 	p.field("Labels", keyValues(s.Labels))
 	p.field("Boot", fmt.Sprintf("%s, generation %d", s.BootID, s.Generation))
 	p.field("Version", s.Version)

@@ -72,7 +72,7 @@ func obstacle(m *operate.Match) string {
 		b := m.EarlierBoot
 		return fmt.Sprintf("%s is the %s of an earlier boot of %s: %s, %s %s. Whoever still uses it holds dead addresses, and must look %s up again.",
 			m.Given, either(slices.ContainsFunc(b.EngineIDs, func(id string) bool { return strings.Contains(m.Given, id) }), "engine id", "id"), s.Name, shortID(b.BootID), cmp.Or(b.Reason, "ended"), ago(b.EndedAt), s.Name)
-	case s.State == engine.Down, s.State == engine.Incomplete:
+	case !s.Complete():
 		return s.Name + " is " + state(s, 32)
 	default:
 		return ""

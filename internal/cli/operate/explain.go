@@ -52,5 +52,5 @@ func Explain(ctx context.Context, c *client.Client, producer, consumer string) (
 }
 
 func (m *Match) usable() bool {
-	return m.EarlierBoot == nil && m.Engine.State != engine.Down && m.Engine.State != engine.Incomplete
+	return m.EarlierBoot == nil && m.Engine.Complete()
 }

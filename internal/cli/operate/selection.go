@@ -12,7 +12,7 @@ import (
 // Selection picks engines by name, or by all of the other fields that are given.
 type Selection struct {
 	Names []string
-	// Host is that of a worker, the endpoint or the bootstrap server.
+	// Host is any of a summary's AllHosts.
 	Host            string
 	Labels          map[string]string
 	Model, Revision string

@@ -4,7 +4,7 @@ from ._fleet import Change
 from ._stream import Watch
 from .aio import AsyncTable
 from .client import Client
-from .engine import KV, Cordon, Drain, HostPort, Mismatch, Model, Parallel, Rank, Replica, Spec, Summary, Worker
+from .engine import KV, Cordon, Drain, HostPort, Mismatch, Model, Node, Parallel, Rank, Replica, Spec, Summary, Worker
 from .errors import (
     Down,
     Forbidden,
@@ -80,6 +80,7 @@ __all__ = [
     "Matcher",
     "Mismatch",
     "Model",
+    "Node",
     "NotFound",
     "NotModified",
     "NotRoutable",

@@ -16,7 +16,7 @@ from ._checks import check_name, check_seconds
 from ._stream import Watch
 from ._transport import Reply, Transport
 from ._wire import decode, encode, fields
-from .engine import Cordon, Spec, Summary, Worker
+from .engine import Cordon, Drain, Spec, Summary, Worker
 from .errors import Invalid, Unavailable
 from .replies import Boot, Handshake, Listing, Lookup, Plan, Pools, RankStatus, Registered, Renewed, Transfer
 
@@ -81,6 +81,9 @@ class Client:
         ready: bool = True,
         generation: int = 0,
         seq: int = 0,
+        age_ms: int = 0,
+        drain: Drain | None = None,
+        cordon: Cordon | None = None,
         timeout: float | None = None,
     ) -> Registered:
         """Declares everything that one lease holds, once. Registration also keeps it alive."""
@@ -92,6 +95,9 @@ class Client:
             "ready": ready,
             "generation": generation,
             "seq": seq,
+            "age_ms": age_ms,
+            **({"drain": drain} if drain else {}),
+            **({"cordon": cordon} if cordon else {}),
             "workers": [fields(worker, Worker) for worker in workers],
         }
         return self._call("PUT", self._engine(name), _as(Registered), body=body, timeout=timeout)

@@ -156,6 +156,19 @@ class Cordon:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Node:
+    """One machine that a boot runs on."""
+
+    name: str
+    rank: int = 0
+    addresses: tuple[str, ...] = ()
+    port: int = 0
+    side_channels: tuple[HostPort, ...] = ()
+    lost: bool = False
+    """The boot lives, and this node has no lease."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Summary(Spec):
     """What routers see of a boot: its spec and state, without addresses or payloads."""
 
@@ -181,6 +194,7 @@ class Summary(Spec):
     """The spec is only what is known so far. Its role and its model's name may be empty."""
     replicas: tuple[Replica, ...] = ()
     hosts: tuple[str, ...] = ()
+    nodes: tuple[Node, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from . import _fork
 from ._backoff import Backoff
 from ._checks import check_name, resolve_boot_id
 from .client import Client
-from .engine import Spec, Summary, Worker
+from .engine import Cordon, Drain, Spec, Summary, Worker
 from .errors import (
     Down,
     Invalid,
@@ -72,6 +72,7 @@ class Registration:
         self._ttl = int(ttl)
         self._start_wait = start_wait
         self._on_end = on_end
+        self._born = time.monotonic()
 
         self._changed = threading.Condition()
         self._stop = threading.Event()
@@ -80,6 +81,9 @@ class Registration:
         self._accepted: _Declaration | None = None
         self._lost = False
         self._engine: Summary | None = None
+        # As last heard. They are sent back, so that the boot stays out of routing if etcd loses its data.
+        self._drain: Drain | None = None
+        self._cordon: Cordon | None = None
         self._error: RegistryError | None = None
         self._refused_update: RegistryError | None = None
         self._ended = False
@@ -235,12 +239,16 @@ class Registration:
             ready=wanted.ready,
             generation=self._engine.generation if self._engine else 0,
             seq=wanted.seq,
+            age_ms=max(int((time.monotonic() - self._born) * 1000), 1),
+            drain=self._drain,
+            cordon=self._cordon,
             timeout=self._client.timeout * timeout_factor,
         )
         with self._changed:
             if self._error or self._lost:
                 _log.info("%s is registered, as boot %s", self.name, self.boot_id)
             self._accepted, self._engine, self._ttl = wanted, reply.engine, reply.ttl_seconds
+            self._drain, self._cordon = reply.engine.drain, reply.engine.cordon
             self._lost, self._error = False, None
             self._changed.notify_all()
 
@@ -279,14 +287,14 @@ class Registration:
     def _renew(self) -> None:
         accepted = self._accepted
         try:
-            seq = self._client.renew(self._lease, timeout=min(self._ttl / 5, 2.0)).seq
+            renewed = self._client.renew(self._lease, timeout=min(self._ttl / 5, 2.0))
         except LeaseNotFound:
-            seq = None
+            renewed = None
         with self._changed:
             if self._stop.is_set() or self._needs_publishing() or accepted is None or accepted is not self._accepted:
                 return
-            if seq == accepted.seq:
-                self._error = None
+            if renewed and renewed.seq == accepted.seq:
+                self._error, self._drain, self._cordon = None, renewed.drain, renewed.cordon
             else:
                 _log.warning("the registry has lost the lease or the last update of %s; publishing again", self.name)
                 self._lost = True

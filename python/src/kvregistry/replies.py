@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .engine import Mismatch, Rank, Summary, Worker
+from .engine import Cordon, Drain, Mismatch, Rank, Summary, Worker
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +17,8 @@ class Registered:
 class Renewed:
     ttl_seconds: int
     seq: int = 0
+    drain: Drain | None = None
+    cordon: Cordon | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

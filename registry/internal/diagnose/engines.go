@@ -33,7 +33,7 @@ func ofEngine(b *view.Boot, now time.Time) (findings []engine.Finding) {
 	}
 	// One that is drained or cordoned is out of routing because somebody wants it so.
 	inService := s.DrainingSince().IsZero()
-	switch {
+	switch lost := s.LostNodes(); {
 	case !inService:
 	case s.State == engine.Down:
 		severity := engine.SeverityWarning
@@ -47,6 +47,9 @@ func ofEngine(b *view.Boot, now time.Time) (findings []engine.Finding) {
 			add(stuckStarting, engine.SeverityWarning, s.StartedAt, "is still starting",
 				"Read the engine's log. It may be waiting for weights, a device or another rank.")
 		}
+	case s.State == engine.Incomplete && len(lost) > 0:
+		add(missingRanks, engine.SeverityWarning, time.Time{}, "has lost the lease of node "+FirstFew(lost, len(lost)),
+			"Check that machine, its agent, and its way to the registry.")
 	case s.State == engine.Incomplete:
 		add(missingRanks, engine.SeverityWarning, time.Time{}, lack(b),
 			"Check those processes, and that all of them have the same boot id.")
@@ -93,8 +96,8 @@ func death(b *view.Boot) string {
 	case boot.ExitCode != nil:
 		text += fmt.Sprintf(" with exit code %d", *boot.ExitCode)
 	}
-	if len(b.AllHosts) > 0 {
-		text += " on " + FirstFew(b.AllHosts, len(b.AllHosts))
+	if hosts := b.Summary.ListenHosts(); len(hosts) > 0 {
+		text += " on " + FirstFew(hosts, len(hosts))
 	}
 	return text
 }

@@ -33,7 +33,13 @@ type Record struct {
 	// the last complete set of workers. They outlive the leases.
 	Version  string           `json:"version"`
 	Replicas []engine.Replica `json:"replicas,omitempty"`
-	Drain    *Drain           `json:"drain,omitzero"`
+	// Nodes have joined the boot. There is one of each rank, in their order.
+	Nodes []engine.Node `json:"nodes,omitempty"`
+	// BornAt is when the boot began, if it gave its age.
+	BornAt time.Time `json:"born_at,omitzero"`
+	Drain  *Drain    `json:"drain,omitzero"`
+	// Cordon is one that the boot brought back after etcd had lost it. A worker may not cordon a host, so it holds for this boot alone.
+	Cordon *engine.Cordon `json:"cordon,omitzero"`
 	// Past is the history, newest first.
 	Past []engine.Boot `json:"past,omitempty"`
 	// Retired has short digests of earlier boot ids, newest first. It lets the
@@ -64,12 +70,13 @@ type LeaseRecord struct {
 	Seq       int64  `json:"seq,omitzero"`
 	Ready     bool   `json:"ready"`
 	TTL       int    `json:"ttl"`
-	// These five are the registration's.
-	UnreadyReason string    `json:"unready_reason,omitzero"`
-	Warnings      []string  `json:"warnings,omitempty"`
-	WatchesWork   bool      `json:"watches_work,omitzero"`
-	IdleForDrain  time.Time `json:"idle_for_drain,omitzero"`
-	Provisional   bool      `json:"provisional,omitzero"`
+	// These six are the registration's.
+	UnreadyReason string       `json:"unready_reason,omitzero"`
+	Warnings      []string     `json:"warnings,omitempty"`
+	WatchesWork   bool         `json:"watches_work,omitzero"`
+	IdleForDrain  time.Time    `json:"idle_for_drain,omitzero"`
+	Provisional   bool         `json:"provisional,omitzero"`
+	Node          *engine.Node `json:"node,omitzero"`
 	// By is the name of the token that registered.
 	By string `json:"by,omitzero"`
 	// Batch names the keys that hold the workers' data.

@@ -48,8 +48,9 @@ func newBoot(at store.Ref, record *store.Record, ranks RankSet, cordons map[stri
 	}
 	if ranks.Leases == 0 {
 		s.Version, s.Replicas, s.Hosts, b.EngineIDs = record.Version, record.Replicas, record.Boot.Hosts, record.Boot.EngineIDs
+		s.Nodes = record.Nodes
 	} else {
-		s.EndpointHolder = endpointHolder
+		s.EndpointHolder, s.Nodes = endpointHolder, nodesOf(record.Nodes, ranks.nodes)
 	}
 	b.AllHosts = s.AllHosts()
 	b.knownHosts = b.AllHosts
@@ -63,11 +64,17 @@ func newBoot(at store.Ref, record *store.Record, ranks RankSet, cordons map[stri
 	for _, host := range b.AllHosts {
 		s.Cordon = cmp.Or(s.Cordon, cordons[host])
 	}
-	switch {
+	s.Cordon = cmp.Or(s.Cordon, record.Cordon)
+	switch lost := s.LostNodes(); {
 	case ranks.Leases == 0:
 		s.State, s.Reason = engine.Down, cmp.Or(record.Boot.Reason, engine.ReasonExpired)
 	case record.Provisional:
 		s.State, s.Reason = engine.Incomplete, engine.ReasonStarting
+	// A lapse alone proves nothing. But a node that is left can say that the engine no longer serves.
+	case len(lost) > 0 && ranks.unreadyReason != "" && ranks.unreadyReason != engine.ReasonStarting:
+		s.State, s.Reason, s.Missing = engine.Unready, ranks.unreadyReason, ranks.Missing
+	case len(lost) > 0:
+		s.State, s.Reason, s.Missing = engine.Incomplete, lostReason(lost), ranks.Missing
 	case len(ranks.Missing) > 0 || !ranks.described:
 		s.State, s.Reason, s.Missing = engine.Incomplete, ranks.unreadyReason, ranks.Missing
 	case record.Drain != nil:
@@ -98,7 +105,7 @@ func newBoot(at store.Ref, record *store.Record, ranks RankSet, cordons map[stri
 func (b *Boot) inherit(old *Boot) {
 	same := old != nil && old.Summary.BootID == b.Summary.BootID
 	switch down := b.Summary.State == engine.Down; {
-	case b.Summary.State == engine.Incomplete:
+	case !down && !b.Summary.Complete():
 	case !down && same && old.CacheGroup != nil && old.Version == b.Version:
 		b.CacheGroup = old.CacheGroup
 	case !down:
@@ -115,7 +122,7 @@ func (b *Boot) inherit(old *Boot) {
 // supersededBy returns the boot as its down event describes it.
 func (b *Boot) supersededBy(successor string) *Boot {
 	s := b.Summary
-	if s.State == engine.Incomplete && len(b.Record.Replicas) >= len(s.Replicas) {
+	if !s.Complete() && len(b.Record.Replicas) >= len(s.Replicas) {
 		s.Version, s.Replicas, s.Hosts = b.Record.Version, b.Record.Replicas, b.Record.Boot.Hosts
 	}
 	s.State, s.Reason, s.SupersededBy, s.Missing = engine.Down, engine.ReasonSuperseded, successor, nil

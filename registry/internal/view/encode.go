@@ -16,7 +16,7 @@ const (
 	Full Projection = iota
 	// Capped lists the first maxListedMissing missing ranks, as Boot.Summary does.
 	Capped
-	// Lean empties the lists that grow with the engine: missing, replicas and hosts.
+	// Lean empties the lists that grow with the engine: missing, replicas, hosts and nodes.
 	Lean
 )
 
@@ -50,7 +50,7 @@ func (b *Boot) Encode(p Projection) []byte {
 	case p == Lean:
 		b.leanOnce.Do(func() {
 			s := b.Summary
-			s.Missing, s.Replicas, s.Hosts = nil, nil, nil
+			s.Missing, s.Replicas, s.Hosts, s.Nodes = nil, nil, nil, nil
 			b.lean = store.Marshal(&s)
 		})
 		return b.lean

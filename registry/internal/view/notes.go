@@ -16,6 +16,7 @@ type notes struct {
 	unready       bool
 	unreadyReason string
 	warnings      []string
+	nodes         []engine.Node
 	// idleForDrain has an entry for each lease that watches the engine's work.
 	idleForDrain []time.Time
 }
@@ -26,6 +27,9 @@ func (n *notes) add(l *store.LeaseRecord) {
 		n.unready, n.unreadyReason = true, max(n.unreadyReason, l.UnreadyReason)
 	}
 	n.warnings = append(n.warnings, l.Warnings...)
+	if l.Node != nil {
+		n.nodes = append(n.nodes, *l.Node)
+	}
 	if l.WatchesWork {
 		n.idleForDrain = append(n.idleForDrain, l.IdleForDrain)
 	}

@@ -10,6 +10,7 @@ const (
 	leaseBytes  = 512
 	workerBytes = 512
 	portBytes   = 64
+	hostBytes   = 192
 )
 
 // RecordBytes estimates the memory of a name whose record has the given size as JSON.
@@ -19,6 +20,14 @@ func RecordBytes(size int64) int64 { return entryBytes + textCopies*size }
 // which are bounded, so that a change of health is never refused for its size.
 func LeaseBytes(l *store.LeaseRecord) int64 {
 	n := leaseBytes
+	if l.Node != nil {
+		for _, host := range l.Node.Hosts() {
+			n += hostBytes + textCopies*len(host)
+		}
+		for _, at := range l.Node.SideChannels {
+			n += hostBytes + textCopies*len(at.Host)
+		}
+	}
 	for i := range l.Workers {
 		w := &l.Workers[i]
 		n += workerBytes + textCopies*(len(w.Host)+len(w.EngineID))
