@@ -2,6 +2,7 @@ import queue
 import random
 import shutil
 import threading
+import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -29,10 +30,11 @@ def address(reply):
 
 
 def catch_up(client, peers):
-    """Returns once the cache has handled all that happened before: it takes events one at a time."""
-    for _ in range(2):
-        marker = Boot(client, "marker")
-        peers.table.wait(lambda: peers.table.get("marker") == marker.engine, 60)  # noqa: B023
+    """Returns once the cache has handled all that happened before: it takes events and callbacks one at a time."""
+    marker, called = Boot(client, "marker"), threading.Event()
+    peers.table.wait(lambda: peers.table.get("marker") == marker.engine, 60)
+    peers._callbacks.submit(called.set)
+    assert called.wait(60)
 
 
 def dropped(drops):
@@ -203,41 +205,54 @@ def test_a_reply_that_a_death_overtook_is_not_used(client, proxy, peers):
         assert isinstance(slow.exception(), k.Down)
 
 
-def test_a_slow_reply_does_not_replace_a_newer_one(client, proxy, peers):
-    Boot(client, "p")
-    catch_up(client, peers)
-    with ThreadPoolExecutor() as pool, proxy.hold_replies("watch"), proxy.hold_replies("workers", once=True) as gate:
-        slow = pool.submit(peers.lookup, "p")
-        gate.await_catch()
-        Boot(client, "p", 0x2000)
-        assert address(peers.lookup("p")) == 0x2000
-        gate.open()
-        assert address(slow.result()) == address(peers.lookup("p")) == 0x2000
+def test_every_fetch_is_pinned_to_what_the_table_shows(client, proxy, proxied):
+    p, _ = Boot(client, "p"), Boot(client, "d", role="decode")
+    with k.PeerCache(proxied) as peers:
+        peers.lookup("p")
+        peers.handshake(producer="p", consumer="d")
+    assert proxy.count("^GET") == proxy.count(f"^GET .*boot_id={p.id}&version={p.engine.version}") == 2
 
 
-def test_old_news_from_a_lagging_watch_leaves_a_newer_reply_cached(client, proxy, peers, drops):
+def test_a_reply_that_is_ahead_of_the_watch_waits_for_it(client, proxy, peers, drops):
     old = Boot(client, "p")
-    catch_up(client, peers)
     peers.lookup("p")
-    with proxy.hold_replies("watch") as gate:
+    with ThreadPoolExecutor() as pool, proxy.hold_replies("watch") as gate:
         new = Boot(client, "p", 0x2000, tp=2, ranks=[0])
         gate.await_catch()
         new.publish(0x2000)
         new.publish(0x3000)
-        reply = peers.lookup("p", boot_id=new.id)
-        assert (address(reply), dropped(drops)) == (0x3000, (old.id, "superseded"))
+        early = pool.submit(peers.lookup, "p", boot_id=new.id)
+        eventually(lambda: proxy.count(new.id))
+        assert (early.done(), drops.empty()) == (False, True)
+        gate.open()
+        assert (address(early.result()), dropped(drops)) == (0x3000, (old.id, "superseded"))
     catch_up(client, peers)
-    assert (peers.lookup("p", boot_id=new.id) is reply, drops.empty()) == (True, True)
+    assert (peers.lookup("p", boot_id=new.id) is early.result(), drops.empty()) == (True, True)
 
 
-def test_a_peer_that_the_watch_never_saw_alive_is_dropped(client, proxy, peers, drops):
-    with proxy.hold_requests("watch"):
+def test_a_peer_that_the_watch_does_not_show_is_not_handed_out(client, proxy, peers, drops):
+    with ThreadPoolExecutor() as pool, proxy.hold_requests("watch") as gate:
         proxy.go_away()
         proxy.come_back()
+        gate.await_catch()
         p = Boot(client, "p")
-        peers.lookup("p")
+        with proxy.hold_replies("workers", once=True) as answered:
+            lookup = pool.submit(peers.lookup, "p")
+            answered.await_catch()
+        with pytest.raises(k.NotFound):
+            peers.lookup("nobody")
         p.stop()
-    assert dropped(drops) == (p.id, "stopped")
+        gate.open()
+        assert (type(lookup.exception()), drops.empty()) == (k.Down, True)
+
+
+def test_a_callback_may_look_up_the_successor(client):
+    found = queue.SimpleQueue()
+    Boot(client, "p")
+    with k.PeerCache(client, on_drop=lambda drop: found.put(peers.lookup("p", wait=30))) as peers:
+        peers.lookup("p")
+        Boot(client, "p", 0x2000)
+        assert address(found.get(timeout=60)) == 0x2000
 
 
 def test_a_handshake_is_asked_again_when_the_asker_restarts(client, peers, drops):
@@ -328,10 +343,11 @@ await_address(3)
                 Boot(client, "p", count + 1)
 
 
-@pytest.mark.parametrize("added_by", ["the lookup", "a new watch"])
+@pytest.mark.parametrize("added_by", ["a request", "a new watch"])
 def test_the_watch_follows_only_the_engines_in_use(monkeypatch, client, proxy, proxied, drops, added_by):
-    if added_by == "a new watch":  # as when a load balancer takes the lookups to another replica
-        monkeypatch.setattr("kvregistry._subscription.Subscription.watch_id", lambda _: "")
+    if added_by == "a new watch":  # as when a load balancer takes the request to another replica
+        subscribe = proxied._subscribe
+        monkeypatch.setattr(proxied, "_subscribe", lambda watch, _, names: subscribe(watch, uuid.uuid4(), names))
     p, asker = Boot(client, "p"), Boot(client, "d", role="decode")
     Boot(client, "unused")
     with k.PeerCache(proxied, on_drop=drops.put) as peers:
@@ -340,7 +356,7 @@ def test_the_watch_follows_only_the_engines_in_use(monkeypatch, client, proxy, p
         peers.handshake(producer="p", consumer="d")
         table.wait(lambda: table.get("p") and table.get("d"), 60)
         assert [(engine.name, engine.replicas) for engine in table.engines()] == [("d", ()), ("p", ())]
-        assert (proxy.count("/watch"), proxy.count("/handshake")) == (1 if added_by == "the lookup" else 2, 1)
+        assert (proxy.count("/watch"), proxy.count("/handshake")) == (1 if added_by == "a request" else 2, 1)
         asker.stop()
         eventually(lambda: peers.stats().entries == 0)
         Boot(client, "p")
@@ -349,11 +365,11 @@ def test_the_watch_follows_only_the_engines_in_use(monkeypatch, client, proxy, p
         assert peers.table.get("unused").replicas
 
 
-def test_a_restart_between_a_lookup_and_its_watch_is_not_missed(client, proxy, proxied, drops):
-    p = Boot(client, "p")
-    with proxy.hold_requests("/watch") as gate, k.PeerCache(proxied, on_drop=drops.put, silence=120) as peers:
-        gate.await_catch()
-        peers.lookup("p")
-        Boot(client, "p")
-        gate.open()
-        assert dropped(drops) == (p.id, "superseded")
+def test_the_watch_sheds_the_names_that_the_cache_no_longer_uses(client, proxy, proxied, drops):
+    Boot(client, "p")
+    with k.PeerCache(proxied, on_drop=drops.put) as peers:
+        before = peers.lookup("p")
+        for number in range(100):
+            with pytest.raises(k.NotFound):
+                peers.lookup(f"nobody-{number}")
+        assert (proxy.count("/watch"), drops.empty(), peers.lookup("p") is before) == (2, True, True)

@@ -329,8 +329,9 @@ def test_with_the_registry_away_the_cache_answers_and_only_unique_keys_stay_refu
 
 def test_only_the_last_ended_keys_are_remembered(client):
     gone = []
-    watch = PeerWatch(client, "engine_id", Neighbours("own", "prefill", 64), gone.append, lambda _: None, remember=2)
+    watch = PeerWatch(client, "engine_id", gone.append, lambda _: None, remember=2)
     try:
+        watch.table.start(Neighbours("own", "prefill", 64))
         watch.table.wait(timeout=60)
         keys = [Boot(client, "p").engine_id() for _ in range(5)]
         eventually(lambda: len(gone) == 4)
@@ -340,23 +341,18 @@ def test_only_the_last_ended_keys_are_remembered(client):
 
 
 @pytest.mark.parametrize("end", ["superseded", "crashed"])
-def test_a_peer_that_ends_before_the_watch_follows_it_is_reported_as_gone(client, end):
-    Boot(client, "own", role="decode")
-    gone, resume = [], threading.Event()
-    watch = PeerWatch(client, "engine_id", Neighbours("own", "prefill", 64), gone.append, lambda _: resume.wait(60))
+def test_a_rank_whose_boot_ends_before_its_key_is_learned_is_reported_as_gone(client, end):
+    peer, gone = Boot(client, "p"), []
+    watch = PeerWatch(client, "side_channel", gone.append, lambda _: None)
     try:
-        watch.table.wait(timeout=60)
-        # The watch's thread is held up, and the lookup makes it skip to a new snapshot.
-        peer = Boot(client, "p")
-        watch.table.follow("p")
-        watch.cache.lookup("p")
+        watch.table.start(Neighbours("own", "prefill", 64))
+        engine = watch.cache.lookup("p").engine
         Boot(client, "p") if end == "superseded" else peer.stop(end)
-        eventually(lambda: watch.table._reopening)
-        resume.set()
-        assert [(each.key, each.for_good) for each in eventually(lambda: gone)] == [(peer.engine_id(), True)]
-        assert watch.ended(peer.engine_id()).startswith(end)
+        eventually(lambda: gone)
+        watch.learn(engine, [worker(dp=1)])
+        assert [(each.key, each.for_good) for each in eventually(lambda: gone[1:])] == [("192.0.2.10:5601", True)]
+        assert watch.ended("192.0.2.10:5601").startswith(end)
     finally:
-        resume.set()
         watch.close()
 
 
@@ -372,7 +368,6 @@ def test_in_a_large_fleet_a_worker_follows_a_few_peers_and_those_that_it_meets(c
 
     stranger = next(boot for name, boot in fleet.items() if watch.table.get(name) is None)
     assert d.peers.fetch(stranger.engine_id()).engine.boot_id == stranger.id
-    eventually(lambda: watch.table.subscription.covers(stranger.name) and watch.table.subscription.watch_id())
     d.sees(stranger.engine_id())
     stranger.stop("crashed")
     assert eventually(lambda: d.dropped)[0].key == stranger.engine_id()

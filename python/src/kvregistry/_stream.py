@@ -2,15 +2,30 @@
 
 import json
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from http.client import HTTPResponse
+from typing import TypeVar
 
 from ._socket import DeadlineSocket
-from ._transport import MAX_REPLY_BYTES, NETWORK_ERRORS, SHAPE_ERRORS, Failures, Server, Transport, interpret, read_body
+from ._transport import (
+    MAX_REPLY_BYTES,
+    NETWORK_ERRORS,
+    SHAPE_ERRORS,
+    Failures,
+    Reply,
+    Server,
+    Transport,
+    interpret,
+    read_body,
+)
 from ._wire import decode
 from .engine import Summary
 from .errors import RateLimited, RegistryError, Unavailable
 from .replies import Event, Listing
+
+T = TypeVar("T")
+
+_POST_SECONDS = 4.0
 
 
 class Watch:
@@ -67,6 +82,11 @@ class Watch:
         self._closed = True
         if self._socket is not None:
             self._socket.interrupt()
+
+    def _post(self, target: str, body: bytes, parse: Callable[[Reply], T]) -> T:
+        """Sends a request to this watch's own replica."""
+        assert self._server is not None
+        return self._transport.call("POST", target, parse, min(self._timeout, _POST_SECONDS), body, only=self._server)
 
     def _prefer_settled(self) -> bool:
         """Looks for a settled replica other than this watch's, and has the next watch start there."""

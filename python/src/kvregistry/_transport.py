@@ -29,8 +29,6 @@ class Reply:
     etag: str
     settled: bool
     stale: bool
-    watched: bool
-    """Whether the watch that the request named now follows its engines."""
 
 
 class Server:
@@ -121,11 +119,12 @@ class Transport:
         timeout: float,
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
+        only: Server | None = None,
     ) -> T:
         """Tries each replica once, for timeout seconds, until one is neither stale, unavailable nor rate limited."""
         failures = Failures()
         stale: list[tuple[float, T | RegistryError]] = []
-        for server in self.in_order():
+        for server in [only] if only else self.in_order():
             try:
                 response, content = self._exchange(server, method, target, body, headers or {}, timeout)
                 age = _staleness(response)
@@ -272,9 +271,7 @@ def interpret(response: http.client.HTTPResponse, content: bytes) -> Reply:
     settled = not stale and response.getheader("Kvregistry-Settled") != "false"
     if response.status in (200, 204):
         data = json.loads(content) if response.status == 200 else None
-        return Reply(
-            data, response.getheader("ETag", ""), settled, stale, response.getheader("Kvregistry-Watched") == "true"
-        )
+        return Reply(data, response.getheader("ETag", ""), settled, stale)
     if response.status == 304:
         error: RegistryError = NotModified("the reply has not changed")
     else:

@@ -151,7 +151,6 @@ class Client:
         etag: str | None = None,
         consistency: str | None = None,
         lean: bool = False,
-        _watch: str = "",
     ) -> Lookup:
         """Returns an engine's workers, filtered by any axes given.
 
@@ -160,7 +159,7 @@ class Client:
         """
         query = {"dp": dp, "pp": pp, "tp": tp, "pcp": pcp}
         pins = {"boot_id": boot_id, "version": version, "consistency": consistency, "lean": _flag(lean)}
-        return self._look_up(Lookup, f"{self._engine(name)}/workers", query | pins, wait, etag, _watch)
+        return self._look_up(Lookup, f"{self._engine(name)}/workers", query | pins, wait, etag)
 
     def handshake(
         self,
@@ -179,7 +178,6 @@ class Client:
         etag: str | None = None,
         consistency: str | None = None,
         lean: bool = False,
-        _watch: str = "",
     ) -> Handshake:
         """Returns the peer workers that the asker's rank (pp, tp, pcp) is linked to.
 
@@ -197,7 +195,7 @@ class Client:
             "peer_engine_id": peer_engine_id,
         }
         pins = {"boot_id": boot_id, "version": version, "consistency": consistency, "lean": _flag(lean)}
-        return self._look_up(Handshake, f"{self._root}/handshake", query | pins, wait, etag, _watch)
+        return self._look_up(Handshake, f"{self._root}/handshake", query | pins, wait, etag)
 
     def ranks(self, name: str) -> tuple[RankStatus, ...]:
         """Returns the ranks that are present, in any state of the engine."""
@@ -288,6 +286,11 @@ class Client:
         probe = _target(f"{self._root}/engines", {"engine_id": "-", "consistency": "cached"})
         return Watch(self._transport, target, probe, self.timeout, check_seconds("silence", silence), body)
 
+    def _subscribe(self, watch: Watch, subscription_id: str, names: Sequence[str]) -> set[str]:
+        """Adds engines to an open watch, and returns those that it now gets an event for."""
+        target = f"{self._root}/subscriptions/{subscription_id}"
+        return watch._post(target, encode({"engines": names}), lambda reply: set(reply.data["engines"]))
+
     def targets(
         self,
         *,
@@ -307,14 +310,6 @@ class Client:
         """Returns one replica's health and counters."""
         return self._call("GET", "/v1/status", _as(dict))
 
-    def _engine_with_freshness(self, name: str) -> Lookup:
-        """Returns what engine() does, with the reply's settled and stale."""
-        return self._call(
-            "GET",
-            self._engine(name),
-            lambda r: Lookup(engine=decode(Summary, r.data), settled=r.settled, stale=r.stale),
-        )
-
     def _engine(self, name: str) -> str:
         return f"{self._root}/engines/{check_name('name', name)}"
 
@@ -327,9 +322,7 @@ class Client:
     def _lease(self, lease: str) -> str:
         return f"{self._root}/leases/{quote(lease, safe='')}"
 
-    def _look_up(
-        self, cls: type[L], path: str, query: Mapping[str, Any], wait: float, etag: str | None, watch: str
-    ) -> L:
+    def _look_up(self, cls: type[L], path: str, query: Mapping[str, Any], wait: float, etag: str | None) -> L:
         if not 0 <= wait <= 60:
             raise Invalid(f"wait is {wait}: want 0 to 60 seconds")
         while True:
@@ -338,11 +331,9 @@ class Client:
                 return self._transport.call(
                     "GET",
                     _target(path, {**query, "wait": f"{math.ceil(wait * 1000)}ms" if wait else None}),
-                    lambda r: dataclasses.replace(
-                        decode(cls, r.data), etag=r.etag, settled=r.settled, stale=r.stale, _watched=r.watched
-                    ),
+                    lambda r: dataclasses.replace(decode(cls, r.data), etag=r.etag, settled=r.settled, stale=r.stale),
                     self.timeout + wait,
-                    headers=_given({"If-None-Match": etag, "Kvregistry-Watch": watch or None}),
+                    headers=_given({"If-None-Match": etag}),
                 )
             except Unavailable:
                 lasted = time.monotonic() - began

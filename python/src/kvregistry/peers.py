@@ -1,29 +1,29 @@
-"""Peers' addresses, cached until the watch reports that they changed."""
+"""Peers' addresses, cached for as long as a table shows their boot and version."""
 
 import contextlib
-import logging
-import threading
-import time
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from . import _fork
-from ._cache_table import CacheHooks, CacheTable
-from ._fleet import Change, end_of, ended_for_good, may_be_data_loss
-from ._subscription import Neighbours
+from ._callbacks import Callbacks
+from ._fetch import Query, can_look_up, fetch
+from ._fleet import Change
+from ._holds import Holds
+from ._subscription import SubscribedTable
 from .client import Client
 from .engine import Rank, Summary, Worker
-from .errors import Down, Invalid, NotFound, RegistryError, Superseded, Unavailable, VersionChanged
-from .replies import Event, Handshake, Lookup
+from .errors import Down, Invalid, NotFound, RegistryError, Superseded, VersionChanged
+from .replies import Handshake, Lookup
 from .table import Table
 
 L = TypeVar("L", bound=Lookup)
-
-_log = logging.getLogger("kvregistry")
-
-_FETCH_ATTEMPTS = 5
+_Key = tuple[Any, ...]
+"""A query's arguments. The first is the asker's name, or None for a lookup."""
+_Drops = list[Callable[[], None]]
+"""To be called once the table's lock is released."""
 
 
 @dataclass(frozen=True)
@@ -52,38 +52,29 @@ class _Peer:
     """One boot at one version, and the replies that came from it."""
 
     engine: Summary
-    replies: dict[tuple[Any, ...], int] = field(default_factory=dict)  # their sizes, oldest first
+    unfollow: Callable[[], None]
+    replies: dict[_Key, None] = field(default_factory=dict)  # oldest first
     workers: dict[Rank, Worker] = field(default_factory=dict)
-    holders: int = 0
-    reason: str = ""
-    drop_thread: int = 0  # the thread that calls on_drop
-    drop_done: threading.Event = field(default_factory=threading.Event)
 
 
-@dataclass(eq=False)
-class _Fetch:
-    """The names that changed while a request was in flight."""
-
-    names: set[str] = field(default_factory=set)
-    ended: set[str] = field(default_factory=set)
-    everything: bool = False
-
-    def changed(self, name: str) -> bool:
-        return self.everything or name in self.names
+@dataclass(frozen=True)
+class _Entry:
+    reply: Any
+    peer: _Peer
+    size: int
+    unfollow_asker: Callable[[], None]
 
 
 class PeerCache:
-    """An LRU of lookups and handshakes that a watch invalidates. A hit touches no network.
+    """An LRU of lookups and handshakes, for the boots and versions that its table shows. A hit touches no network.
 
-    on_drop is called once for each peer that leaves the cache, after its last holder has let go. It runs on the
-    watch's thread or on the caller's, with no lock held, and the lookup that fetches a successor waits for it.
+    on_drop is called once for each peer that leaves the cache, after its last holder has let go. It runs on a thread
+    of the cache or on the caller's, with no lock held, and the lookup that fetches a successor waits for it.
     close() does not call it. A forked child starts empty.
 
     The watch follows only the engines that the cache has replies from or for. Reading table, or giving on_change,
-    which is the table's, makes it follow the whole namespace.
+    which gets the table's changes, makes it follow the whole namespace.
     """
-
-    _neighbours: Neighbours | None = None
 
     def __init__(
         self,
@@ -100,15 +91,15 @@ class PeerCache:
         self._client = client
         self._max_entries = max_entries
         self._max_bytes = max_bytes
-        self._on_drop = on_drop
+        self._on_drop, self._on_change = on_drop, on_change
         self._closed = False
         self._after_fork()
-        hooks = CacheHooks(
-            lambda: self._lock, self._names, lambda: len(self._peers), self._invalidate, self._confirm_all
-        )
-        with self._lock:  # keeps the watch's thread out until the table is set
-            self._table = CacheTable(client, silence, hooks, on_change, self._neighbours)
+        self._table = SubscribedTable(client, silence, self._invalidate)
         _fork.track(self)
+        self._start()
+
+    def _start(self) -> None:
+        self._table.start(whole=self._on_change is not None)
 
     @property
     def table(self) -> Table:
@@ -117,13 +108,10 @@ class PeerCache:
         return self._table
 
     def _after_fork(self) -> None:
-        self._lock = threading.Lock()
-        self._replies: dict[tuple[Any, ...], tuple[Any, _Peer]] = {}
+        self._entries: dict[_Key, _Entry] = {}
         self._peers: OrderedDict[str, _Peer] = OrderedDict()  # least recently used first
-        self._unconfirmed: set[_Peer] = set()  # fetched before the watch reported them
-        self._removed_but_held: set[_Peer] = set()  # dropped, but still held
-        self._dropping: set[_Peer] = set()  # dropped, and on_drop has not returned
-        self._fetches: set[_Fetch] = set()
+        self._holds: Holds[tuple[str, str, str], Drop] = Holds(self._call_on_drop)
+        self._callbacks = Callbacks()
         self._bytes = self._hits = self._misses = 0
 
     def __enter__(self) -> "PeerCache":
@@ -133,16 +121,16 @@ class PeerCache:
         self.close()
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            for peer in list(self._peers.values()):
-                self._remove(peer, "closed")
-            self._dropping.clear()
+        self._closed = True
         self._table.close()
+        with self._table.lock:
+            for peer in list(self._peers.values()):
+                self._remove(peer, "closed")()
+        self._callbacks.close(self._client.timeout)
 
     def stats(self) -> CacheStats:
-        with self._lock:
-            return CacheStats(len(self._peers), len(self._replies), self._bytes, self._hits, self._misses)
+        with self._table.lock:
+            return CacheStats(len(self._peers), len(self._entries), self._bytes, self._hits, self._misses)
 
     def lookup(
         self,
@@ -159,13 +147,11 @@ class PeerCache:
     ) -> Lookup:
         """Caches Client.lookup. The reply's engine is as it was when fetched; table has its present state."""
         key = (None, name, dp, pp, tp, pcp, boot_id, version, lean)
-        return self._hit(key) or self._fetch(
-            key,
-            wait,
-            lambda left, watch: self._client.lookup(
-                name, dp=dp, pp=pp, tp=tp, pcp=pcp, boot_id=boot_id, version=version, wait=left, lean=lean, _watch=watch
-            ),
-        )
+        hit: Lookup | None = self._hit(key)
+        if hit is not None:
+            return hit
+        ask = functools.partial(self._client.lookup, name, dp=dp, pp=pp, tp=tp, pcp=pcp, lean=lean)
+        return self._fetch(key, Query(ask=ask, peer=name, boot_id=boot_id, version=version, wait=wait))
 
     def handshake(
         self,
@@ -188,27 +174,23 @@ class PeerCache:
         own, other = (producer, consumer) if asker == "producer" else (consumer, producer)
         key = (own, other, asker, pp, tp, pcp, peer_dp, peer_engine_id, boot_id, version, lean)
         hit: Handshake | None = self._hit(key)
-        if hit is None and not fetch:
+        if hit is not None:
+            return hit
+        if not fetch:
             raise NotFound("the handshake is not in this cache")
-        return hit or self._fetch(
-            key,
-            wait,
-            lambda left, watch: self._client.handshake(
-                producer=producer,
-                consumer=consumer,
-                asker=asker,
-                pp=pp,
-                tp=tp,
-                pcp=pcp,
-                peer_dp=peer_dp,
-                peer_engine_id=peer_engine_id,
-                boot_id=boot_id,
-                version=version,
-                wait=left,
-                lean=lean,
-                _watch=watch,
-            ),
+        ask = functools.partial(
+            self._client.handshake,
+            producer=producer,
+            consumer=consumer,
+            asker=asker,
+            pp=pp,
+            tp=tp,
+            pcp=pcp,
+            peer_dp=peer_dp,
+            peer_engine_id=peer_engine_id,
+            lean=lean,
         )
+        return self._fetch(key, Query(ask=ask, peer=other, asker=own, boot_id=boot_id, version=version, wait=wait))
 
     def acquire(self, reply: Lookup) -> Callable[[], None]:
         """Holds the peer of a reply from this cache, and returns the function that lets it go.
@@ -216,25 +198,20 @@ class PeerCache:
         A held peer is not evicted, and if it ends its drop waits. Raises Superseded, Down, VersionChanged or NotFound
         if the peer has left the cache since the reply: look it up again.
         """
-        with self._lock:
+        with self._table.lock:
             peer = self._peers.get(reply.engine.name)
-            if peer is None or not _same(peer.engine, reply.engine):
+            if peer is None or _id(peer.engine) != _id(reply.engine):
                 raise self._gone_error(reply.engine)
-            peer.holders += 1
-            lock, holding = self._lock, [peer]
+            holds, let_go = self._holds, self._holds.hold(_id(peer.engine))
 
         def release() -> None:
-            if lock is not self._lock:  # the hold is the parent process's
+            if holds is not self._holds:  # the hold is the parent process's
                 return
-            with lock:
-                if not holding:
-                    return
-                holding.pop().holders -= 1
+            let_go()
+            with self._table.lock:
                 drops = self._trim()
-                if not peer.holders and peer in self._removed_but_held:
-                    self._removed_but_held.remove(peer)
-                    drops += self._begin_drop(peer)
-            self._call_on_drop(drops)
+            for drop in drops:
+                drop()
 
         return release
 
@@ -248,12 +225,11 @@ class PeerCache:
             release()
 
     def _gone_error(self, engine: Summary) -> RegistryError:
-        cached = self._peers.get(engine.name)
-        now = cached.engine if cached else self._watched(engine.name)
+        now = self._table.get(engine.name)
         what = f"boot {engine.boot_id} of {engine.name}"
         if now is None:
             down = Down(f"{what} has ended")
-            down.reason = self._table.fleet.reasons.get((engine.name, engine.boot_id), "expired")
+            down.reason = self._table.end_reason(engine)
             return down
         if now.boot_id != engine.boot_id:
             superseded = Superseded(f"{what} was replaced by {now.boot_id}")
@@ -263,231 +239,107 @@ class PeerCache:
             return VersionChanged(f"{what} has changed its workers; look it up again")
         return NotFound(f"{what} is not in this cache; look it up again, and raise the cache's size if this recurs")
 
-    def _hit(self, key: tuple[Any, ...]) -> Any:
-        with self._lock:
-            found = self._replies.get(key)
-            if found is None:
+    def _hit(self, key: _Key) -> Any:
+        with self._table.lock:
+            entry = self._entries.get(key)
+            if entry is None:
                 self._misses += 1
                 return None
             self._hits += 1
-            self._peers.move_to_end(found[1].engine.name)
-            return found[0]
+            self._peers.move_to_end(entry.peer.engine.name)
+            return entry.reply
 
-    def _fetch(self, key: tuple[Any, ...], wait: float, ask: Callable[[float, str], L]) -> L:
+    def _fetch(self, key: _Key, query: Query[L]) -> L:
         if self._closed:
             raise RuntimeError("the peer cache is closed")
-        self._table.start()
-        deadline = time.monotonic() + wait
-        for _ in range(_FETCH_ATTEMPTS):
-            fetch = _Fetch()
-            with self._lock:
-                self._fetches.add(fetch)
-                watch = self._table.subscription.watch_id()
-            try:
-                reply = ask(wait, watch)
-                with self._lock:
-                    drops = self._store(key, reply, fetch)
-                    if drops is not None:
-                        names = [reply.engine.name, key[0] or reply.engine.name]
-                        self._table.subscription.add(names, watch if reply._watched else "", self._table.needed())
-            finally:
-                with self._lock:
-                    self._fetches.discard(fetch)
-            if drops is not None:
-                self._call_on_drop(drops)
-                self._await_drops(reply.engine.name)
-                return reply
-            wait = max(0.0, deadline - time.monotonic())
-        raise VersionChanged(f"{reply.engine.name} changed during each of {_FETCH_ATTEMPTS} lookups")
+        reply, drops = fetch(self._table, query, self._client.timeout, lambda reply: (reply, self._store(key, reply)))
+        for drop in drops:
+            drop()
+        # A transfer engine may refuse the successor until its predecessor is dropped.
+        if not self._callbacks.is_current_thread():
+            self._holds.await_drops(lambda peer: peer[0] == reply.engine.name, self._client.timeout)
+        return reply
 
-    def _store(self, key: tuple[Any, ...], reply: Lookup, fetch: _Fetch) -> list[_Peer] | None:
-        """Caches a reply and returns the peers that need on_drop; or returns None if it must be asked for again."""
-        if self._closed:
-            return []
+    def _call_on_drop(self, drop: Drop) -> None:
+        if self._on_drop is not None and not self._closed:
+            self._on_drop(drop)
+
+    # The methods below need the table's lock.
+
+    def _store(self, key: _Key, reply: Lookup) -> _Drops:
         engine = reply.engine
-        peer, watched = self._peers.get(engine.name), self._watched(engine.name)
-        known = peer.engine if peer else watched
-        if key[0] in fetch.ended and key[0] != engine.name:
-            return None
-        if known is None or not _same(known, engine):
-            # Versions have no order, so only a request sent after the last change is sure to be newer.
-            if fetch.changed(engine.name):
-                return None
-            latest = known or self._table.fleet.known(engine.name)
-            # A stale replica may be behind the watch's, which either lacks this engine or has not been asked about it.
-            doubtful = self._table.knows_absent(engine.name)
-            newer = engine.generation > latest.generation if latest else not doubtful
-            if (reply.stale and not newer) or (not reply.settled and latest and may_be_data_loss(latest, engine)):
-                raise Unavailable(f"the replica that answered is behind on {engine.name}")
-
-        drops = []
-        if peer is not None and not _same(peer.engine, engine):
-            drops = self._remove(peer, _drop_reason(peer.engine, engine))
-            peer = None
+        peer = self._peers.get(engine.name)
         if peer is None:
+            peer = self._peers[engine.name] = _Peer(engine, self._table.follow(engine.name))
             # A peer that returns unchanged while still held must not be dropped under its new users.
-            peer = next((p for p in self._removed_but_held if _same(p.engine, engine)), None) or _Peer(engine)
-            self._removed_but_held.discard(peer)
-            self._peers[engine.name] = peer
-            if watched is None or not _same(watched, engine):
-                self._unconfirmed.add(peer)
-            for other in self._fetches:
-                other.names.add(engine.name)
+            earlier = self._holds.restore(_id(engine))
+            peer.workers = {worker.rank: worker for worker in earlier.workers} if earlier else {}
         self._forget(key)
+        entry = self._entries[key] = _Entry(reply, peer, _size(reply), self._table.follow(*filter(None, key[:1])))
         peer.workers.update((worker.rank, worker) for worker in reply.workers)
-        peer.replies[key] = _size(reply)
-        self._bytes += peer.replies[key]
-        self._replies[key] = (reply, peer)
+        peer.replies[key] = None
+        self._bytes += entry.size
         self._peers.move_to_end(engine.name)
-        return drops + self._trim()
+        return self._trim()
 
-    def _forget(self, key: tuple[Any, ...]) -> None:
-        found = self._replies.pop(key, None)
-        if found:
-            self._bytes -= found[1].replies.pop(key)
+    def _forget(self, key: _Key) -> None:
+        entry = self._entries.pop(key, None)
+        if entry is not None:
+            del entry.peer.replies[key]
+            self._bytes -= entry.size
+            entry.unfollow_asker()
 
-    def _remove(self, peer: _Peer, reason: str) -> list[_Peer]:
-        """Takes a peer out, and returns it if on_drop can be called now."""
+    def _remove(self, peer: _Peer, reason: str) -> Callable[[], None]:
         for key in list(peer.replies):
             self._forget(key)
         del self._peers[peer.engine.name]
-        self._unconfirmed.discard(peer)
-        peer.reason = reason
-        if peer.holders:
-            self._removed_but_held.add(peer)
-            return []
-        return self._begin_drop(peer)
+        peer.unfollow()
+        workers = tuple(worker for _, worker in sorted(peer.workers.items()))
+        return self._holds.retire(_id(peer.engine), Drop(peer.engine, workers, reason))
 
-    def _begin_drop(self, peer: _Peer) -> list[_Peer]:
-        peer.drop_thread = threading.get_ident()
-        self._dropping.add(peer)
-        return [peer]
-
-    def _trim(self) -> list[_Peer]:
+    def _trim(self) -> _Drops:
         drops = []
-        while len(self._replies) > self._max_entries or (self._bytes > self._max_bytes and len(self._replies) > 1):
+        while len(self._entries) > self._max_entries or (self._bytes > self._max_bytes and len(self._entries) > 1):
             newest = next(reversed(self._peers.values()))
-            idle = next((p for p in self._peers.values() if not p.holders and p is not newest), None)
-            if idle is not None:
-                drops += self._remove(idle, "cache_full")
+            idle = next((p for p in self._peers.values() if not self._holds.is_held(_id(p.engine))), newest)
+            if idle is not newest:
+                drops.append(self._remove(idle, "cache_full"))
             elif len(newest.replies) > 1:
                 self._forget(next(iter(newest.replies)))
             else:
                 break
         return drops
 
-    def _call_on_drop(self, drops: list[_Peer]) -> None:
-        for peer in drops:
-            if self._on_drop is not None and not self._closed:
-                try:
-                    self._on_drop(Drop(peer.engine, tuple(w for _, w in sorted(peer.workers.items())), peer.reason))
-                except Exception:
-                    _log.exception("on_drop failed for %s", peer.engine.name)
-            with self._lock:
-                self._dropping.discard(peer)
-            peer.drop_done.set()
-
-    def _await_drops(self, name: str) -> None:
-        """Lets a predecessor's on_drop finish first: a transfer engine may refuse the successor until then."""
-        with self._lock:
-            pending = [p for p in self._dropping if p.engine.name == name and p.drop_thread != threading.get_ident()]
-        for peer in pending:
-            peer.drop_done.wait(self._client.timeout)
-
-    def _names(self) -> set[str]:
-        """Returns the peers, and the engines for which a handshake is cached."""
-        return {*self._peers, *(key[0] for key in self._replies if key[0])}
-
-    def _watched(self, name: str) -> Summary | None:
-        return self._table.fleet.engines.get(name)
-
-    def _invalidate(self, event: Event, changes: list[Change]) -> Callable[[], None]:
-        names = {engine.name for engine in event.engines} | {change.engine.name for change in changes}
-        subscribed = self._table.subscription.names
-        for fetch in self._fetches:
-            fetch.names |= names
-            fetch.ended |= {change.engine.name for change in changes if change.engine.state == "down"}
-            if event.kind == "snapshot":
-                fetch.names |= subscribed or set()
-                fetch.everything |= subscribed is None
-        drops = [peer for change in changes for peer in self._apply(change.engine)]
-        for peer in list(self._unconfirmed):
-            watched = self._watched(peer.engine.name)
-            if watched and _same(watched, peer.engine):
-                self._unconfirmed.remove(peer)
-        return lambda: self._call_on_drop(drops)
-
-    def _apply(self, engine: Summary) -> list[_Peer]:
-        if engine.state == "down":
-            # A handshake also depends on the asker's spec, which the next boot of that name may change.
-            for key in [key for key in self._replies if key[0] == engine.name]:
+    def _invalidate(self, change: Change) -> None:
+        engine = change.engine
+        if (engine.state == "down" or change.previous is None) and self._table.is_followed(engine.name):
+            # A handshake also depends on the asker's spec, which another boot of that name may change.
+            for key in [key for key in self._entries if key[0] == engine.name]:
                 self._forget(key)
         peer = self._peers.get(engine.name)
-        if peer is None:
-            return []
-        if peer in self._unconfirmed:
-            # The event may be older than the fetch. Only a later boot, or a final end, is sure to be newer.
-            ended = engine.boot_id == peer.engine.boot_id and ended_for_good(engine)
-            if not ended and engine.generation <= peer.engine.generation:
-                return []
-        reason = _drop_reason(peer.engine, engine)
-        return self._remove(peer, reason) if reason else []
-
-    def _confirm_all(self, event: Event | None) -> None:
-        only = event.engines[0].name if event and event.kind in ("engine", "down") else None
-        with self._lock:
-            unsure = [peer for peer in self._unconfirmed if only in (None, peer.engine.name)]
-        for peer in unsure:
-            if not self._confirm(peer):
-                break
-
-    def _confirm(self, peer: _Peer) -> bool:
-        """Asks about a peer that the watch disagrees on, and returns whether the registry answered."""
-        reported: Summary | None
-        try:
-            reply = self._client._engine_with_freshness(peer.engine.name)
-            reported, settled = reply.engine, reply.settled
-            if reply.stale:
-                return False
-        except NotFound as error:
-            reported, settled = None, error.settled
-        except RegistryError:
-            return False
-        reason = _drop_reason(peer.engine, reported) if settled or not may_be_data_loss(peer.engine, reported) else ""
-        with self._lock:
-            drops = self._remove(peer, reason) if reason and peer in self._unconfirmed else []
-        self._call_on_drop(drops)
-        return True
+        if peer is not None and not can_look_up(engine, peer.engine):
+            self._callbacks.submit(self._remove(peer, self._table.end_reason(peer.engine)))
+        if self._on_change is not None:
+            self._callbacks.submit(functools.partial(self._on_change, change))
 
 
 class NeighbourCache(PeerCache):
-    """A plug-in's cache. Its watch also follows some neighbours, and never the whole namespace."""
+    """A plug-in's cache. Its user starts the table, which follows some neighbours and never the whole namespace."""
 
-    def __init__(
-        self,
-        client: Client,
-        neighbours: Neighbours,
-        on_drop: Callable[[Drop], object],
-        on_change: Callable[[Change], object],
-    ) -> None:
-        self._neighbours = neighbours
-        super().__init__(client, on_drop=on_drop, on_change=on_change)
+    def _start(self) -> None:
+        pass
 
     @property
-    def table(self) -> CacheTable:
+    def table(self) -> SubscribedTable:
         return self._table
 
+    def after_changes(self, function: Callable[[], object]) -> None:
+        """Calls a function on the thread of on_change, after the changes so far."""
+        self._callbacks.submit(function)
 
-def _same(a: Summary, b: Summary) -> bool:
-    return a.boot_id == b.boot_id and a.version == b.version
 
-
-def _drop_reason(held: Summary, reported: Summary | None) -> str:
-    """Returns why to drop a peer, given what the registry reports for its name, or "" to keep it."""
-    down = end_of(held, reported)
-    if down:
-        return down.reason or "expired"
-    return "" if reported is not None and reported.version == held.version else "version_changed"
+def _id(engine: Summary) -> tuple[str, str, str]:
+    return engine.name, engine.boot_id, engine.version
 
 
 def _size(reply: Lookup) -> int:

@@ -37,7 +37,6 @@ class Lookup:
     settled: bool = True
     stale: bool = False
     """The replica had lost etcd, and answered from memory."""
-    _watched: bool = field(default=False, repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import logging
-import threading
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from ..._fleet import ended_for_good
+from ..._holds import Holds
 from ..._subscription import Neighbours
 from ...client import Client
 from ...engine import Rank, Spec, Summary
@@ -52,14 +52,6 @@ class Peer:
     """Those that the asking rank is linked to, each with its host, ports, KV base addresses and payload."""
 
 
-@dataclass(eq=False)
-class _Holds:
-    """The transfers under way with the boot that a key named when they began."""
-
-    count: int = 0
-    gone: list[Gone] = field(default_factory=list)
-
-
 class Peers:
     """One worker's view of its peers. Only fetch() and close() may wait for the registry.
 
@@ -70,8 +62,8 @@ class Peers:
         a port's name  address(host, port) of that port, such as "rpc", on any of the peer's ranks
 
     drop(gone) must forget a key, and do nothing for one that the connector does not hold. It is called once the key's
-    holds are released, on the watch's thread or the last holder's. Of the keys of a port's name it gets those of each
-    DP rank's first worker, and those of every Peer that was handed out.
+    holds are released, on a thread of the cache or on the last holder's. Of the keys of a port's name it gets those of
+    each DP rank's first worker, and those of every Peer that was handed out.
 
     connect(peer) must do the connector's handshake without touching device memory, and raise if that fails, to be
     tried again later. It is called on a background thread, within the settings' bounds, for each DP rank of each peer
@@ -100,22 +92,21 @@ class Peers:
         client: Client | None = None,
     ) -> None:
         self._settings, self._side, self._by, self._rank = settings, side, by, rank
-        self._drop, self._connect = drop, connect
+        self._connect = connect
         self._is_isolated, self._unique_keys = is_isolated, unique_keys
         self._own: Summary | None = None
         self._client = client or Client(timeout=_TIMEOUT)
-        self._lock = threading.Lock()
-        self._holds: dict[str, _Holds] = {}
-        self._undropped: dict[str, int] = {}
         self._verdicts: dict[str, tuple[Summary, Verdict]] = {}
         self._asked: dict[Hashable, float] = {}
         self._warned: dict[str, str] = {}
         self._ahead = Ahead(self._wanted, settings.connect_ahead, settings.connect_concurrency)
+        self._holds: Holds[str, Gone] = Holds(drop, self._ahead.refresh)
         self._role = "prefill" if side == "consumer" else "decode"
         neighbours = Neighbours(settings.name, self._role, max(settings.connect_ahead, _LEAST_NEIGHBOURS))
-        self.watch = PeerWatch(self._client, by, neighbours, self._gone, self._changed)
+        self.watch = PeerWatch(self._client, by, self._gone, self._changed)
         try:
             self._ahead.start()
+            self.watch.table.start(neighbours)
         except BaseException:
             self.close()
             raise
@@ -188,24 +179,7 @@ class Peers:
 
     def hold(self, key: str) -> Callable[[], None]:
         """Marks a transfer as under way, and returns the function that ends it. The key's drop waits for that."""
-        with self._lock:
-            holds = self._holds.setdefault(key, _Holds())
-            holds.count += 1
-        holding = [holds]
-
-        def release() -> None:
-            with self._lock:
-                if not holding:
-                    return
-                holding.pop().count -= 1
-                if holds.count:
-                    return
-                if self._holds.get(key) is holds:
-                    del self._holds[key]
-            for gone in holds.gone:
-                self._call_drop(gone)
-
-        return release
+        return self._holds.hold(key)
 
     def _changed(self, engine: Summary) -> None:
         if (engine.name, engine.boot_id) == (self._settings.name, self._settings.boot_id):
@@ -215,27 +189,8 @@ class Peers:
         self._ahead.refresh()
 
     def _gone(self, gone: Gone) -> None:
-        if self._own is None:
-            return
-        with self._lock:
-            self._undropped[gone.key] = self._undropped.get(gone.key, 0) + 1
-            # Later holds are a successor's, and must not put the drop off for ever.
-            holds = self._holds.pop(gone.key, None)
-            if holds is not None:
-                holds.gone.append(gone)
-                return
-        self._call_drop(gone)
-
-    def _call_drop(self, gone: Gone) -> None:
-        try:
-            self._drop(gone)
-        except Exception:
-            _log.exception("kvregistry could not drop peer %s", gone.key)
-        with self._lock:
-            self._undropped[gone.key] -= 1
-            if not self._undropped[gone.key]:
-                del self._undropped[gone.key]
-        self._ahead.refresh()
+        if self._own is not None:
+            self._holds.retire(gone.key, gone)()
 
     def _refuse(self, key: str, why: str | None) -> None:
         if not why:
@@ -271,8 +226,10 @@ class Peers:
                 self._client.handshake(producer=producer, consumer=consumer, asker=self._side, peer_engine_id=key)
             return None
         live = [engine for engine in engines if engine.state != "down"]
-        for engine in live or engines[-1:]:
-            self.watch.table.follow(engine.name)
+        names = [engine.name for engine in live or engines[-1:]]
+        with contextlib.ExitStack() as following:  # The table keeps those that it shows as live.
+            following.callback(self.watch.table.follow(*names))
+            self.watch.table.await_shown(names)
         if len(live) > 1:
             return None
         engine = engines[-1]
@@ -282,7 +239,7 @@ class Peers:
             return None
         keys = self.watch.keys(engine)
         if key not in keys and not engine.workerless:
-            workers = self.watch.cache.lookup(engine.name, boot_id=engine.boot_id).workers
+            workers = self.watch.cache.lookup(engine.name, boot_id=engine.boot_id, lean=True).workers
             self.watch.learn(engine, workers)
             keys = self.watch.keys(engine, workers)
         return Target(engine, keys[key]) if key in keys else None
@@ -319,14 +276,16 @@ class Peers:
         if own is None or self.watch.table.get(own.name) is None:
             return {}
         jobs: dict[Hashable, Job] = {}
-        for key, target in self.watch.targets().items():
+        targets = self.watch.targets()
+        undropped = self._holds.undropped()
+        for key, target in targets.items():
             engine = target.engine
             if engine.role not in (self._role, "both") or engine.name == self._settings.name or engine.workerless:
                 continue
             # Routers hear of readiness when we do, so the handshake is ahead only if it begins while the peer starts.
             if engine.state != "ready" and (engine.state != "unready" or engine.reason not in ("", "starting")):
                 continue
-            if key in self._undropped or key not in self.watch.keys(engine) or engine.provisional:
+            if key in undropped or key not in self.watch.keys(engine) or engine.provisional:
                 continue
             if self._verdict(own, engine).outcome != "pairs" or not self._is_isolated(own, engine):
                 continue

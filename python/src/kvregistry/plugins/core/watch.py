@@ -3,6 +3,7 @@
 This is the only place where a plug-in opens a watch.
 """
 
+import functools
 import math
 import threading
 import time
@@ -12,10 +13,9 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from ..._fleet import Change, ended_for_good
-from ..._subscription import Neighbours
 from ...client import Client
 from ...engine import Replica, Summary, Worker
-from ...peers import Drop, NeighbourCache
+from ...peers import NeighbourCache
 
 V = TypeVar("V")
 
@@ -58,7 +58,7 @@ def address(host: str, port: int) -> str:
 class PeerWatch:
     """Maps keys to live boots, and remembers the last keys whose boots have ended. No method uses the network.
 
-    It follows the neighbours, the engines that its cache has looked up, and those given to table.follow().
+    From table.start() on, it follows the neighbours, and the engines that its cache has looked up.
     A key that two live engines declare names neither, since the registry cannot tell which of them has it.
 
     on_gone is called when a key stops naming the boot and memory that it named, before the key names another.
@@ -70,7 +70,6 @@ class PeerWatch:
         self,
         client: Client,
         by: str,
-        neighbours: Neighbours,
         on_gone: Callable[[Gone], object],
         on_change: Callable[[Summary], object],
         remember: int = 4096,
@@ -84,9 +83,9 @@ class PeerWatch:
         self._keys: dict[str, set[str]] = {}  # by the engine's name
         self._ended: OrderedDict[str, _End] = OrderedDict()
         self._expired: OrderedDict[str, tuple[Summary, set[str]]] = OrderedDict()
-        with self._writing:  # keeps the watch's thread out until cache is set
-            self.cache = NeighbourCache(client, neighbours, self._dropped, self._changed)
-            self.table = self.cache.table
+        self._shown: dict[str, Summary] = {}  # the table, as of the last change that was handled
+        self.cache = NeighbourCache(client, on_change=self._changed)
+        self.table = self.cache.table
 
     def close(self) -> None:
         self.cache.close()
@@ -114,14 +113,20 @@ class PeerWatch:
         return {address(rank.host, rank.ports[self._by]): dp for rank, dp in ranks if self._by in rank.ports}
 
     def learn(self, engine: Summary, workers: Iterable[Worker]) -> None:
-        """Adds the keys of workers that a summary does not show, if theirs is still the watched boot."""
+        """Adds the keys of workers that the cache has given, which a summary does not show."""
         keys = self.keys(engine, workers)
-        if keys.keys() <= self._keys.get(engine.name, set()):
-            return
+        if not keys.keys() <= self._keys.get(engine.name, set()):
+            self.cache.after_changes(functools.partial(self._learn, engine, keys))
+
+    def _learn(self, engine: Summary, keys: dict[str, int | None]) -> None:
         with self._writing:
-            watched = self.table.get(engine.name)
-            if watched and (watched.boot_id, watched.version) == (engine.boot_id, engine.version):
-                self._claim(watched, keys)
+            shown = self._shown.get(engine.name)
+            if shown and (shown.boot_id, shown.version) == (engine.boot_id, engine.version):
+                self._claim(shown, keys)
+                return
+            reason = self.table.end_reason(engine)
+            ended = engine if reason == "version_changed" else replace(engine, state="down", reason=reason)
+            self._report(ended, reason, keys.keys() - self._claims.keys() - self._ended.keys())
 
     def note_ended(self, key: str, name: str, why: str) -> None:
         with self._writing:
@@ -131,22 +136,14 @@ class PeerWatch:
         engine = change.engine
         with self._writing:
             if engine.state == "down":
+                self._shown.pop(engine.name, None)
                 keys = self._release(engine, engine.reason)
                 if not ended_for_good(engine):
                     self._put_bounded(self._expired, engine.name, (engine, keys))
             else:
+                self._shown[engine.name] = engine
                 self._update(engine)
         self._on_change(engine)
-
-    def _dropped(self, drop: Drop) -> None:
-        """Reports the keys that a lookup handed out before the watch showed their boot. No change tells of those."""
-        engine, reason = drop.engine, drop.reason
-        if reason == "cache_full":
-            return
-        if reason != "version_changed":
-            engine = replace(engine, state="down", reason=reason)
-        with self._writing:
-            self._report(engine, reason, self.keys(engine, drop.workers).keys() - self._claims.keys())
 
     def _update(self, engine: Summary) -> None:
         # The table forgets an expired boot, and so does not report that it was replaced.
