@@ -4,6 +4,7 @@ import dataclasses
 import time
 from unittest import mock
 
+import ascend_scheduler
 import npu
 import torch
 from ranks import Rank
@@ -80,6 +81,12 @@ class Ascend(OnAscend):
         metadata.reqs_in_batch = {request}
         metadata.add_new_req(request, (MOVED,), len(MOVED) * self.shape.block_size, params)
         self._step(metadata)
+
+    def take_leg(self, request, body):
+        """Runs a router's leg through the scheduler's side too, and returns the reply's kv_transfer_params."""
+        metadata, params = ascend_scheduler.schedule(self.config, self.worker.kv_cache_config, request, body)
+        self._step(metadata)
+        return params
 
     def recover(self):
         """Rebuilds the transfer engine as vllm-ascend does after a device fault, and returns its new port."""
