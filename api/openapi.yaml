@@ -882,7 +882,7 @@ components:
       type: string
       enum:
         [role_mismatch, connector_mismatch, model_mismatch, kv_mismatch, tp_not_divisible, replicated_heads, pp_mismatch,
-         dcp_mismatch, consumer_pcp, engine_id_conflict, no_partner, unsupported]
+         dcp_mismatch, consumer_pcp, engine_id_conflict, loopback_address, no_partner, unsupported]
       description: The kind of a failure or a doubt.
     Event:
       description: One server-sent event of a watch.

@@ -8,10 +8,13 @@ import (
 // MaxNodeAddresses is how many addresses a node may give.
 const MaxNodeAddresses = 64
 
-const (
-	maxNodeRank     = 1023
-	maxSideChannels = 256
-)
+// MaxSideChannels is how many side channels a node may give.
+const MaxSideChannels = 256
+
+// LabelSuperseded marks an entry that only stands for a superseded engine that runs on. Its value is that engine's name.
+const LabelSuperseded = "kvregistry/superseded"
+
+const maxNodeRank = 1023
 
 // Node is one machine that a boot runs on.
 type Node struct {
@@ -45,8 +48,8 @@ func (n *Node) normalize() (err error) {
 		return Errorf(CodeInvalid, "node.name is absent: want the machine's name")
 	case len(n.Addresses) > MaxNodeAddresses:
 		return Errorf(CodeInvalid, "node.addresses has %d entries: want at most %d", len(n.Addresses), MaxNodeAddresses)
-	case len(n.SideChannels) > maxSideChannels:
-		return Errorf(CodeInvalid, "node.side_channels has %d entries: want at most %d", len(n.SideChannels), maxSideChannels)
+	case len(n.SideChannels) > MaxSideChannels:
+		return Errorf(CodeInvalid, "node.side_channels has %d entries: want at most %d", len(n.SideChannels), MaxSideChannels)
 	}
 	for i := 0; i < len(n.Addresses) && err == nil; i++ {
 		n.Addresses[i], err = parseHost("an entry of node.addresses", n.Addresses[i])

@@ -21,6 +21,8 @@ const (
 	ConsumerPCP     = "consumer_pcp"
 	// EngineIDConflict is given only by functions that take summaries, as a spec has no ids.
 	EngineIDConflict = "engine_id_conflict"
+	// LoopbackAddress is a doubt that only Between gives, as a spec has no nodes.
+	LoopbackAddress = "loopback_address"
 	// Unsupported is a layout for which the connector has no known rule. It is always a doubt.
 	Unsupported = "unsupported"
 )

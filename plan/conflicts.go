@@ -2,6 +2,7 @@ package plan
 
 import (
 	"cmp"
+	"fmt"
 	"net"
 	"slices"
 	"strconv"
@@ -79,6 +80,11 @@ func claimsOf(e *engine.Summary) (claims []claim) {
 			claims = append(claims, claim{kind: "worker_address", value: address(replica.Host, port)})
 		}
 	}
+	for i := range e.Nodes {
+		for _, at := range e.Nodes[i].SideChannels {
+			claims = append(claims, claim{kind: "worker_address", value: address(at.Host, at.Port)})
+		}
+	}
 	return claims
 }
 
@@ -96,6 +102,45 @@ func (p *pair) checkEngineIDs(producer, consumer *engine.Summary) {
 		if id := replica.EngineID; id != "" && own[id] {
 			p.fail(EngineIDConflict, subject{"engine_id", id, id}, "%s refuses a peer with its own id", p.name)
 			return
+		}
+	}
+}
+
+// LoopbackHost returns a loopback host that the engine gives routers or peers to dial, or "".
+func LoopbackHost(e *engine.Summary) string {
+	hosts := e.ListenHosts()
+	for i := range e.Nodes {
+		for _, at := range e.Nodes[i].SideChannels {
+			hosts = append(hosts, at.Host)
+		}
+	}
+	if i := slices.IndexFunc(hosts, engine.IsLoopback); i >= 0 {
+		return hosts[i]
+	}
+	return ""
+}
+
+// IsElsewhere reports whether peer is known to run on another machine than e, at least in part.
+func IsElsewhere(peer, e *engine.Summary) bool {
+	if len(e.Nodes) == 0 {
+		return false
+	}
+	here := &e.Nodes[0]
+	if len(peer.Nodes) == 0 { // A name may be one more of this machine's.
+		return slices.ContainsFunc(peer.ListenHosts(), func(host string) bool {
+			return net.ParseIP(host) != nil && !engine.IsLoopback(host) && !slices.Contains(here.Addresses, host)
+		})
+	}
+	// Containers that share a machine's network may have names of their own.
+	return slices.ContainsFunc(peer.Nodes, func(n engine.Node) bool { return n.Name != here.Name && !slices.Equal(n.Addresses, here.Addresses) })
+}
+
+// checkLoopback is only a doubt, since a connector may not dial that side, and the router may be on its machine.
+func (p *pair) checkLoopback(producer, consumer *engine.Summary) {
+	for _, sides := range [][2]*engine.Summary{{producer, consumer}, {consumer, producer}} {
+		if e, peer := sides[0], sides[1]; IsElsewhere(peer, e) && LoopbackHost(e) != "" {
+			detail := fmt.Sprintf("%s is at %s, which %s on another machine cannot dial", e.Name, LoopbackHost(e), peer.Name)
+			p.findings = append(p.findings, finding{engine.Mismatch{Code: LoopbackAddress, Detail: detail}, doubted})
 		}
 	}
 }

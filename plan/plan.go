@@ -72,11 +72,12 @@ func MostLinks(producer, consumer *engine.Spec) int {
 	return min(p.Size()/p.DP*(c.Size()/c.DP), maxLinks)
 }
 
-// Between is New for two running engines, whose engine ids it compares too.
+// Between is New for two running engines, whose engine ids and addresses it compares too.
 func Between(producer, consumer *engine.Summary) Plan {
 	p := judge(&producer.Spec, &consumer.Spec)
 	unchecked := p.unchecked()
 	p.checkEngineIDs(producer, consumer)
+	p.checkLoopback(producer, consumer)
 	return p.plan(unchecked)
 }
 

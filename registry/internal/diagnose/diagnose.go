@@ -21,6 +21,8 @@ const (
 	doubtfulPairs  = "doubtful_pairs"
 	uncheckedPairs = "unchecked_pairs"
 	conflict       = "conflict"
+	onLoopback     = "loopback_address"
+	stillRunning   = "superseded_running"
 	engineDown     = "engine_down"
 	crashLoop      = "crash_loop"
 	missingRanks   = "missing_ranks"
@@ -43,6 +45,7 @@ func Kinds() (kinds []Kind) {
 		engine.SeverityCritical: {cannotServe, storeFilling},
 		engine.SeverityWarning: {
 			unpaired, doubtfulPairs, conflict, engineDown, crashLoop, missingRanks, stuckStarting, unready, storeFilling, withoutEtcd,
+			onLoopback, stillRunning,
 		},
 		engine.SeverityInfo: {doubtfulPairs, uncheckedPairs, engineDown, engineWarning},
 	} {
@@ -62,7 +65,8 @@ func Namespace(boots []*view.Boot, pools plan.Pools, events []*store.EventBatch,
 		summaries[i], byName[b.Summary.Name] = &b.Summary, b
 		findings = append(findings, ofEngine(b, now)...)
 	}
-	findings = slices.Concat(findings, ofPairing(summaries, pools, byName), ofClaims(summaries))
+	conflicts := ofClaims(boots, byName, now)
+	findings = slices.Concat(findings, ofPairing(summaries, pools, byName, conflicts), conflicts)
 	Sort(findings)
 	return engine.Findings{Findings: findings, Restarts: restarts(events, byName, now)}
 }

@@ -13,7 +13,8 @@ import (
 )
 
 // ofPairing returns what is wrong with the pools, and with the engines and models that have none.
-func ofPairing(engines []*engine.Summary, pools plan.Pools, boots map[string]*view.Boot) (findings []engine.Finding) {
+func ofPairing(engines []*engine.Summary, pools plan.Pools, boots map[string]*view.Boot, conflicts []engine.Finding) []engine.Finding {
+	var findings []engine.Finding
 	serving := map[string]bool{}
 	for i := range pools.Pools {
 		serving[pools.Pools[i].Model] = true
@@ -31,6 +32,11 @@ func ofPairing(engines []*engine.Summary, pools plan.Pools, boots map[string]*vi
 			continue
 		}
 		f := ofStalledModel(model, members)
+		for _, c := range conflicts { // One more engine would meet the same conflict.
+			if slices.ContainsFunc(c.Engines, func(name string) bool { return boots[name].Summary.Model.Name == model }) {
+				f.Advice = "Settle the conflict first: " + c.Detail + "."
+			}
+		}
 		if m, ok := misnamed[model]; ok {
 			f.Detail, f.Advice = f.Detail+". "+m.String(), fleet.ServedNameAdvice
 			f.Producer, f.Consumer = m.Engine.Name, m.Other.Name
@@ -136,6 +142,29 @@ func ofPool(pool *plan.Pool, boots map[string]*view.Boot) (findings []engine.Fin
 		add(uncheckedPairs, engine.SeverityInfo, "pairs without a check of "+strings.Join(fields, ", "),
 			"Give these in the engines' specs. A dry run of `kvregistry agent` shows what it learns.")
 	}
+	return append(findings, ofLoopback(members)...)
+}
+
+// ofLoopback names the members of a pool that others of it cannot dial.
+func ofLoopback(members []*engine.Summary) (findings []engine.Finding) {
+	elsewhere := map[string]int{} // By node, so that a pool on one machine is gone through once.
+	for _, e := range members {
+		host := plan.LoopbackHost(e)
+		if host == "" || len(e.Nodes) == 0 {
+			continue
+		}
+		node := e.Nodes[0].Name
+		if _, known := elsewhere[node]; !known {
+			elsewhere[node] = slices.IndexFunc(members, func(peer *engine.Summary) bool { return plan.IsElsewhere(peer, e) })
+		}
+		if i := elsewhere[node]; i >= 0 {
+			findings = append(findings, engine.Finding{
+				Code: onLoopback, Severity: engine.SeverityWarning, Engines: []string{e.Name}, Model: e.Model.Name,
+				Detail: fmt.Sprintf("%s is at %s, which %s on another machine cannot dial", e.Name, host, members[i].Name),
+				Advice: "Give the engine --host 0.0.0.0, and no variable that names loopback.",
+			})
+		}
+	}
 	return findings
 }
 
@@ -147,12 +176,41 @@ func details(reasons []engine.Mismatch) string {
 	return strings.Join(texts, "; ")
 }
 
-func ofClaims(engines []*engine.Summary) (findings []engine.Finding) {
-	for _, c := range plan.Conflicts(engines) {
+// ofClaims also counts the side channels of an engine that has lately crashed while it started, as vLLM does if it cannot bind one.
+func ofClaims(boots []*view.Boot, byName map[string]*view.Boot, now time.Time) (findings []engine.Finding) {
+	claimants := make([]*engine.Summary, len(boots))
+	for i, b := range boots {
+		s := &b.Summary
+		claimants[i] = s
+		if s.State == engine.Down && s.Reason == engine.ReasonCrashed && s.Provisional && now.Sub(b.DownAt) <= recently {
+			claimants[i] = &engine.Summary{Name: s.Name, Nodes: s.Nodes}
+		}
+	}
+	for _, c := range plan.Conflicts(claimants) {
+		if !overlap(c.Engines, byName) {
+			continue
+		}
+		advice := "Peers may reach the wrong engine. Stop or evict the one that is left over, or give each its own."
+		if c.Kind == "worker_address" {
+			advice += " NIXL's side channel is VLLM_NIXL_SIDE_CHANNEL_PORT plus the DP rank."
+		}
 		findings = append(findings, engine.Finding{
-			Code: conflict, Severity: engine.SeverityWarning, Engines: c.Engines, Detail: c.String(),
-			Advice: "Peers may reach the wrong engine. Stop or evict the one that is left over, or give each its own.",
+			Code: conflict, Severity: engine.SeverityWarning, Engines: c.Engines, Detail: c.String(), Advice: advice,
 		})
 	}
 	return findings
+}
+
+// overlap reports whether a live one of the engines has run at the same time as another.
+func overlap(names []string, boots map[string]*view.Boot) bool {
+	var live []time.Time
+	var lastEnd time.Time
+	for _, name := range names {
+		if b := boots[name]; b.Summary.State != engine.Down {
+			live = append(live, b.Summary.StartedAt)
+		} else if b.DownAt.After(lastEnd) {
+			lastEnd = b.DownAt
+		}
+	}
+	return len(live) > 1 || len(live) == 1 && live[0].Before(lastEnd)
 }
