@@ -130,11 +130,16 @@ func TestGracePeriodsCoverTheDrainAndTheEnginesOwnStop(t *testing.T) {
 	help.Wait()
 	timeout, err := time.ParseDuration(regexp.MustCompile(`--drain-timeout .*\(default (\w+)\)`).FindStringSubmatch(help.Output())[1])
 	testkit.Check(t, err)
-	job, err := strconv.Atoi(regexp.MustCompile(`--signal=TERM@(\d+)`).FindStringSubmatch(testkit.ReadFile(t, "slurm/engine.sbatch"))[1])
+	script := testkit.ReadFile(t, "slurm/engine.sbatch")
+	job, err := strconv.Atoi(regexp.MustCompile(`--signal=TERM@(\d+)`).FindStringSubmatch(script)[1])
+	testkit.Check(t, err)
+	jobsTimeout, err := time.ParseDuration(regexp.MustCompile(`KVREGISTRY_DRAIN_TIMEOUT:-(\w+)`).FindStringSubmatch(script)[1])
 	testkit.Check(t, err)
 	pod := readManifests(t, "kubernetes/engine.yaml")["StatefulSet"].Spec.Template.Spec.GraceSeconds
-	for name, seconds := range map[string]int{"job": job, "pod": pod} {
-		if left := time.Duration(seconds)*time.Second - timeout; left < time.Minute {
+	for name, left := range map[string]time.Duration{
+		"job": time.Duration(job)*time.Second - jobsTimeout, "pod": time.Duration(pod)*time.Second - timeout,
+	} {
+		if left < time.Minute {
 			t.Errorf("after the drain, the %s leaves its engine %s to stop", name, left)
 		}
 	}
@@ -155,13 +160,15 @@ func TestPodsCommandLinesMakeAWorkingFleet(t *testing.T) {
 	for _, role := range []engine.Role{engine.Prefill, engine.Decode} {
 		o, name := enginetest.NewOptions(t, role, engine.SGLang), string(role)+"-0"
 		o.Recorded = map[string]any{"host": "0.0.0.0"}
+		health := testkit.FreeAddress(t)
 		engines := readManifests(t, "kubernetes/engine.yaml", "prefill", string(role), "kvregistry:7600", listen,
-			"/etc/kvregistry", mounted,
+			"/etc/kvregistry", mounted, "=:7602", "="+health,
 			"30000", strconv.Itoa(o.Port), "8998", strconv.Itoa(cmp.Or(o.BootstrapPort, testkit.FreePort(t))))
-		pod := runPod(t, engines["StatefulSet"], o.URL(), standInEnv(t, o), map[string]string{
+		pod := runPod(t, engines["StatefulSet"], "http://"+health, standInEnv(t, o), map[string]string{
 			"metadata.name": name, "status.podIP": "127.0.0.1", "spec.nodeName": "node-7",
 		})
-		if s := fleet.Await(name, engine.Ready); s.Role != role || s.Endpoint != o.URL() || s.KV.BlockSize != 32 || s.Labels["node"] != "node-7" {
+		s := fleet.Await(name, engine.Ready)
+		if s.Role != role || s.Endpoint != o.URL() || s.KV.BlockSize != 32 || s.Labels["node"] != "node-7" || s.Nodes[0].Name != "node-7" {
 			t.Errorf("registered as %+v", s)
 		}
 		pod.Await("sglang.launch_server .* --enable-metrics")

@@ -7,23 +7,19 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/kvregistry/kvregistry/client"
-	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/agent"
-	"github.com/kvregistry/kvregistry/internal/agent/mirror"
 	"github.com/kvregistry/kvregistry/internal/reload/clientfile"
 )
 
 func agentCommand() *cobra.Command {
 	var (
 		config agent.Config
-		kind   string
 		dryRun bool
 	)
 	cmd := &cobra.Command{
@@ -36,8 +32,8 @@ drains the engine first. An unreachable registry never stops or delays the engin
 Without a command it is a sidecar, and tells a restart from the engine's ports and ids.
 
 It learns the spec from the command line of vLLM or SGLang, the engine's own routes and the
-model's config.json. Flags and a file win over that. An engine that tells no role is taken
-to register itself under KVREGISTRY_BOOT_ID.`,
+model's config.json. The engine's plug-in wins over that, and flags and a file win over both.
+An engine that tells no role is taken to register itself under KVREGISTRY_BOOT_ID.`,
 		Example: `  kvregistry agent -- python -m sglang.launch_server --model-path Qwen/Qwen3-8B \
     --host 0.0.0.0 --disaggregation-mode prefill
 
@@ -49,14 +45,29 @@ to register itself under KVREGISTRY_BOOT_ID.`,
 	}
 	spec, flags := addAgentSpecFlags(cmd), cmd.Flags()
 	flags.BoolVar(&dryRun, "dry-run", false, "print what would be registered and where each value comes from, and start nothing")
-	flags.StringVar(&config.APIKey, "engine-api-key", "", "the `key` for the engine's own routes, if its command line does not show it; prefer the variable, which ps does not show")
-	flags.StringVar(&kind, "mirror", "", "read the ranks from the engine's bootstrap server, of this `kind`: sglang or vllm-mooncake")
-	flags.StringVar(&config.HealthURL, "health-url", "", "the `URL` that answers 2xx while the engine is ready, or none (default: the endpoint's /health)")
+	flags.StringVar(&config.APIKey, "engine-api-key", "",
+		"the `key` for the engine's own routes, if its command line does not show it; prefer the variable, which ps does not show")
+	flags.StringVar(&config.Mirror, "mirror", "",
+		"read the ranks from the engine's bootstrap server, of this `kind`: sglang or vllm-mooncake")
+	flags.StringVar(&config.HealthURL, "health-url", "",
+		"the `URL` that answers 2xx while the engine is ready, or none (default: the endpoint's /health)")
 	flags.DurationVar(&config.Interval, "health-interval", time.Second, "the time between probes of the health URL and the bootstrap server")
 	flags.DurationVar(&config.DrainDelay, "drain-delay", 5*time.Second, "the least time between draining on SIGTERM and passing the signal on")
-	flags.DurationVar(&config.DrainTimeout, "drain-timeout", time.Minute, "how long after SIGTERM the agent waits at most for the engine to finish its work")
-	flags.StringVar(&config.BootID, "boot-id", "", "a `UUID` that all nodes of the engine share, new at each start (default: a random one)")
-	flags.StringVar(&config.BootIDFile, "boot-id-file", "", "for a sidecar, a `file` to which the engine's container writes a new UUID at each start")
+	flags.DurationVar(&config.DrainTimeout, "drain-timeout", 30*time.Minute,
+		"how long after SIGTERM the agent waits at most for the engine to finish its work")
+	flags.DurationVar(&config.DrainStall, "drain-stall", time.Minute,
+		"how long that wait goes on while the engine makes no token; a --drain-timeout that is given replaces the default")
+	flags.StringVar(&config.HealthListen, "health-listen", "", "the `host:port` at which the agent serves /healthz and /readyz")
+	flags.DurationVar(&config.HungAfter, "hung-after", 5*time.Minute, "how long an engine that has served may hang before /healthz fails")
+	flags.StringVar(&config.OnSuperseded, "on-superseded", agent.Stay,
+		"the `action` when a successor has the engine's name: stay, or exit to drain and stop it")
+	flags.StringVar(&config.Node, "node", "", "this machine's `name`, for cordons (default: the host name)")
+	flags.StringVar(&config.Interface, "interface", "",
+		"the interface's `name` or the subnet of the endpoint (default: the one on the route to the registry)")
+	flags.StringVar(&config.BootID, "boot-id", "",
+		"a `UUID` that all nodes of the engine share, new at each start (default: a random one)")
+	flags.StringVar(&config.BootIDFile, "boot-id-file", "",
+		"for a sidecar, a `file` to which the engine's container writes a new UUID at each start")
 	flags.StringVar(&config.Rendezvous, "rendezvous", "", "the `host:port` at which node 0 tells the other nodes the boot id")
 	flags.IntVar(&config.NodeRank, "node-rank", 0, "this node's place in a multi-node engine")
 	flags.SetInterspersed(false)
@@ -69,10 +80,10 @@ to register itself under KVREGISTRY_BOOT_ID.`,
 			return usageError(cmd, errors.New("put -- before the engine's command"))
 		}
 		config.Command = args
-		config.Log, err = openLog()
-		if err == nil && kind != "" {
-			config.Mirror, err = mirror.ParseKind(kind)
+		if flags.Changed("drain-timeout") && !flags.Changed("drain-stall") {
+			config.DrainStall = config.DrainTimeout
 		}
+		config.Log, err = openLog()
 		if err == nil {
 			err = spec.applyTo(&config, cmd)
 		}
@@ -86,9 +97,9 @@ to register itself under KVREGISTRY_BOOT_ID.`,
 		defer c.Close()
 		settings, err := conn.withFileContents()
 		if err != nil {
-			return fmt.Errorf("reading a file again, for the engine, which a pipe does not allow: %w", err)
+			return fmt.Errorf("reading a file again, which a pipe does not allow: %w", err)
 		}
-		config.RemoteRegistry = anyRemote(settings.Servers)
+		config.RegistryHosts = hostsOf(settings.Servers)
 		if err := config.Prepare(); err != nil {
 			return usageError(cmd, err)
 		}
@@ -97,7 +108,7 @@ to register itself under KVREGISTRY_BOOT_ID.`,
 		}
 		key, _ := os.ReadFile(settings.ClientKey) // There may be none.
 		config.Secret = cmp.Or(settings.Token, string(key))
-		config.Env = append(config.Env, engineVariables(settings, config.Spec.Endpoint)...)
+		config.ClientEnv = clientVariables(settings)
 		if code, err := agent.Run(c, &config); code != 0 || err != nil {
 			return exitWith(code, err)
 		}
@@ -106,29 +117,27 @@ to register itself under KVREGISTRY_BOOT_ID.`,
 	return cmd
 }
 
-// anyRemote reports whether a server is on another machine.
-func anyRemote(servers []string) bool {
+func hostsOf(servers []string) (hosts []string) {
 	urls, _ := clientfile.ParseServers(strings.Join(servers, ",")) // The client has checked them, and its default is local.
-	return slices.ContainsFunc(urls, func(server string) bool {
-		u, err := url.Parse(server)
-		return err == nil && !engine.IsLoopback(u.Hostname())
-	})
-}
-
-// engineVariables lets an engine that is a client too reach the same registry. It gets both the
-// files and their contents, for clients that read no files.
-func engineVariables(o client.Options, endpoint string) (env []string) {
-	for name, value := range map[string]string{
-		"SERVER": strings.Join(o.Servers, ","), "SERVER_FILE": absolute(o.ServerFile), "NAMESPACE": o.Namespace,
-		"TOKEN": o.Token, "TOKEN_FILE": absolute(o.TokenFile), "ENDPOINT": endpoint,
-		"CA_CERT": absolute(o.CACert), "CLIENT_CERT": absolute(o.ClientCert), "CLIENT_KEY": absolute(o.ClientKey),
-	} {
-		// An empty value hides an inherited variable that the agent's command line has overruled.
-		if value != "" || strings.HasSuffix(name, "_FILE") && os.Getenv("KVREGISTRY_"+name) != "" {
-			env = append(env, "KVREGISTRY_"+name+"="+value)
+	for _, server := range urls {
+		if u, err := url.Parse(server); err == nil {
+			hosts = append(hosts, u.Hostname())
 		}
 	}
-	return env
+	return hosts
+}
+
+// clientVariables lets an engine that is a client too reach the same registry. A token stays in its file.
+// An empty value hides an inherited variable that the agent's command line has overruled.
+func clientVariables(o client.Options) map[string]string {
+	if o.TokenFile != "" {
+		o.Token = ""
+	}
+	return map[string]string{
+		"KVREGISTRY_SERVER": strings.Join(o.Servers, ","), "KVREGISTRY_SERVER_FILE": absolute(o.ServerFile), "KVREGISTRY_NAMESPACE": o.Namespace,
+		"KVREGISTRY_TOKEN": o.Token, "KVREGISTRY_TOKEN_FILE": absolute(o.TokenFile), "KVREGISTRY_CA_CERT": absolute(o.CACert),
+		"KVREGISTRY_CLIENT_CERT": absolute(o.ClientCert), "KVREGISTRY_CLIENT_KEY": absolute(o.ClientKey),
+	}
 }
 
 // absolute keeps a path valid for an engine that changes its directory.

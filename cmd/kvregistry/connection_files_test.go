@@ -29,6 +29,6 @@ func TestCommandsAndEnginesTakeSettingsFromFiles(t *testing.T) {
 
 	engine := []string{"--", "sh", "-c", `echo "$KVREGISTRY_SERVER $KVREGISTRY_SERVER_FILE $KVREGISTRY_TOKEN $KVREGISTRY_TOKEN_FILE"`}
 	sh.run(0, append([]string{"agent", "--name", "a", "--server-file", serverFile, "--token-file", tokenFile}, engine...)...).
-		printsOnly(url, serverFile, secret, tokenFile)
+		printsOnly(url, serverFile, tokenFile)
 	withFiles.run(0, append([]string{"agent", "--name", "a", "--server", url, "--token", secret}, engine...)...).printsOnly(url, secret)
 }

@@ -16,8 +16,8 @@ spec:
     spec:
       # Or the registry's Service would fill the KVREGISTRY_ variables, from which flags are read.
       enableServiceLinks: false
-      # From SIGTERM, the agent's --drain-timeout of 60 s, and then as long again for the engine's own shutdown.
-      terminationGracePeriodSeconds: 120
+      # From SIGTERM, the agent's --drain-timeout of 30 minutes, and one more for the engine's own shutdown. An idle pod stops in seconds.
+      terminationGracePeriodSeconds: 1860
       containers:
         - name: engine
           # Your SGLang image, with the kvregistry binary on its PATH.
@@ -27,6 +27,8 @@ spec:
             - kvregistry
             - agent
             - --name=$(POD_NAME)
+            - --node=$(NODE_NAME)
+            - --health-listen=:7602
             - --label=node=$(NODE_NAME)
             - --
             - python3
@@ -45,16 +47,19 @@ spec:
             - {name: KVREGISTRY_TOKEN_FILE, value: /etc/kvregistry/token}
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
-            # SGLang and the agent give this address to peers and routers.
+            # SGLang gives this address to peers. Routers get the one on the route to the registry.
             - name: SGLANG_HOST_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           ports:
             - {name: http, containerPort: 30000}
-          # It paces a rollout. It asks the engine, so that an outage of the registry stops nothing.
+            - {name: agent, containerPort: 7602}
+          # The first paces a rollout, and the second restarts an engine that has hung. Neither depends on the registry.
           readinessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /readyz, port: agent}
+          livenessProbe:
+            httpGet: {path: /healthz, port: agent}
             timeoutSeconds: 10
           resources:
             limits: {nvidia.com/gpu: "1"}

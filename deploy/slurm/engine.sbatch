@@ -8,7 +8,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
-# Time for the agent's --drain-timeout of 60 s, and as long again for the engine's own shutdown.
+# Time for the drain timeout below, and as long again for the engine's own shutdown.
 #SBATCH --signal=TERM@120
 set -euo pipefail
 
@@ -18,10 +18,14 @@ if (($# < 2)); then
   exit 2
 fi
 
+# Under the agent's default of 30 minutes, the job would have to give up that much of its time limit.
+export KVREGISTRY_DRAIN_TIMEOUT=${KVREGISTRY_DRAIN_TIMEOUT:-60s}
+
 node() {
   local role=$1 model=$2 port=${PORT:-30000} bootstrap=${BOOTSTRAP_PORT:-8998}
   shift 2
-  exec kvregistry agent --name "$SLURM_JOB_NAME" --endpoint "http://$HEAD_NODE:$port" --label "job=$SLURM_JOB_ID" -- \
+  exec kvregistry agent --name "$SLURM_JOB_NAME" --endpoint "http://$HEAD_NODE:$port" --label "job=$SLURM_JOB_ID" \
+    --node "${SLURMD_NODENAME:-}" -- \
     python3 -m sglang.launch_server --model-path "$model" --host 0.0.0.0 --port "$port" --enable-metrics \
     --disaggregation-mode "$role" --disaggregation-bootstrap-port "$bootstrap" \
     --nnodes "$SLURM_JOB_NUM_NODES" --node-rank "$SLURM_NODEID" --dist-init-addr "$HEAD_NODE:20000" "$@"

@@ -5,97 +5,153 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"strings"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/agent/learn"
-	"github.com/kvregistry/kvregistry/internal/agent/mirror"
+	"github.com/kvregistry/kvregistry/internal/agent/facts"
+	"github.com/kvregistry/kvregistry/internal/agent/socket"
+	"github.com/kvregistry/kvregistry/internal/agent/stock"
 )
 
-// draft is the spec as it stands: what the operator gave, laid over what the engine has told.
+// accounts are what there is on the engine besides the operator's values.
+type accounts struct {
+	// plugin is nil for an engine that runs as stock.
+	plugin  *socket.Engine
+	engine  *stock.Engine
+	reading stock.Reading
+	// weights is nil until the checkpoint has been read.
+	weights *digest
+}
+
+// draft is the spec as it stands: the operator's values, over the plug-in's, over what the agent has learned.
 type draft struct {
-	facts   learn.Facts
+	facts   facts.Facts
 	spec    engine.Spec
 	workers []engine.Worker
 	// mirror is set if the ranks come from the spec's bootstrap server.
-	mirror   mirror.Kind
-	warnings []string
+	mirror       *stock.Bootstrap
+	sideChannels []engine.HostPort
+	// stockWarnings hold only while the agent's own findings give the spec.
+	warnings, stockWarnings []string
 	// noRole says why the engine itself gives no role.
-	noRole string
+	noRole  string
+	weights *digest
 }
 
 func (d *draft) isWhole() bool { return d.spec.Role != "" && d.spec.Model.Name != "" }
 
-// draft joins the given spec with what e, its bootstrap server and its checkpoint have told.
-func (c *Config) draft(e *learn.Engine, reading mirror.Reading, weights learn.Fact) (draft, error) {
-	report, given := e.Describe(&c.Spec), c.givenFacts()
-	learned := report.Facts
-	learned.Set("model.weights", weights.Value, weights.Source)
-	maps.Copy(learned, learn.FactsOf(engine.Spec{Parallel: reading.Parallel, KV: reading.KV}, func(string) string { return "the bootstrap server" }))
-	d := draft{facts: learn.Facts{}, workers: c.Workers, noRole: report.NoRole}
-	if report.Switched { // The flags describe the start.
-		given["role"] = learned["role"]
+func from(source string) func(field string) string { return func(string) string { return source } }
+
+func (c *Config) draft(a accounts) (d draft, err error) {
+	report := a.engine.Describe(&c.Spec)
+	d = draft{facts: facts.Facts{}, workers: c.Workers, sideChannels: report.SideChannels, noRole: report.NoRole, weights: a.weights}
+	told := report.Facts
+	if a.weights != nil {
+		told.Set("model.weights", a.weights.fact.Value, a.weights.fact.Source)
 	}
-	if c.isLiteral() {
-		defaults := engine.Spec{Connector: engine.Generic, Parallel: engine.Parallel{}.WithDefaults()}
-		d.facts = learn.FactsOf(defaults, func(string) string { return "the default" })
+	switched := report.Switched
+	if a.plugin != nil {
+		addPlugin(told, a.plugin.Spec)
+		switched = a.plugin.Switches > 0
+	} else {
+		maps.Copy(told, facts.Of(engine.Spec{Parallel: a.reading.Parallel, KV: a.reading.KV}, from("the bootstrap server")))
+		d.stockWarnings = report.StockWarnings
+	}
+	given := facts.Of(c.Spec, func(field string) string { return cmp.Or(c.Sources[field], c.Sources[""], "the agent's settings") })
+	told.Redact()
+	given.Redact()
+	if switched { // The flags describe the start.
+		given["role"] = told["role"]
+	}
+	literal := c.isLiteral() && a.plugin == nil
+	if literal {
+		d.facts = facts.Of(engine.Spec{Connector: engine.Generic, Parallel: engine.Parallel{}.WithDefaults()}, from("the default"))
 	}
 	maps.Copy(d.facts, given)
-	d.warnings = append(learn.Contradictions(d.facts, learned), report.Warnings...)
-	if !c.isLiteral() {
-		if learned.Text("parallel.pp") != cmp.Or(given.Text("parallel.pp"), learned.Text("parallel.pp")) {
-			delete(learned, "parallel.pp_layers")
+	d.warnings = append(facts.Contradictions(d.facts, told), report.Warnings...)
+	if !literal {
+		if told.Text("parallel.pp") != cmp.Or(given.Text("parallel.pp"), told.Text("parallel.pp")) {
+			delete(told, "parallel.pp_layers")
 		}
-		maps.Copy(learned, given)
-		d.facts = learned
-		if err := c.chooseRanks(&d, e, &report); err != nil {
+		maps.Copy(told, given)
+		d.facts = told
+		if err := c.chooseRanks(&d, &a, report.Workers, switched); err != nil {
 			return d, err
 		}
 	}
-	var err error
 	d.spec, err = d.facts.Spec()
 	return d, err
 }
 
-func (c *Config) givenFacts() learn.Facts {
-	return learn.FactsOf(c.Spec, func(field string) string { return cmp.Or(c.Sources[field], c.Sources[""], "the agent's settings") })
+// addPlugin lays a plug-in's spec over what the agent has learned. Its sizes and its bootstrap server are whole.
+func addPlugin(told facts.Facts, spec engine.Spec) {
+	spec.Parallel = spec.Parallel.WithDefaults()
+	if spec.Role == engine.Both && told.Text("role") != "" { // The plug-in's settings may name a side for kv_both.
+		spec.Role = ""
+	}
+	told.Drop("parallel.")
+	told.Drop("bootstrap.")
+	for field, fact := range facts.Of(spec, from("the plug-in")) {
+		if told.Text(field) != fact.String() { // An equal one knows its other spellings.
+			told[field] = fact
+		}
+	}
+	if told.Text("role") == string(engine.Both) {
+		told.Allow("role", string(engine.Prefill), string(engine.Decode))
+	}
 }
 
-// chooseRanks decides whether the engine's ranks are mirrored, listed or left out.
-func (c *Config) chooseRanks(d *draft, e *learn.Engine, report *learn.Report) error {
+// chooseRanks decides whether the engine's ranks are the plug-in's, mirrored, listed or left out.
+func (c *Config) chooseRanks(d *draft, a *accounts, listed []engine.Worker, switched bool) error {
 	f := d.facts
-	role := engine.Role(f.Text("role"))
-	kind := c.Mirror
-	if e.Known() {
-		kind = cmp.Or(kind, mirror.KindOf(engine.Connector(f.Text("connector"))))
+	role, server := engine.Role(f.Text("role")), c.mirror
+	if server == nil && (a.engine.Known() || a.plugin != nil) {
+		server = kinds.BootstrapOf(engine.Connector(f.Text("connector")))
 	}
 	switch {
-	case kind != "" && role.Produces(): // Only producers have a bootstrap server.
-		at, _ := c.Spec.EndpointAddress()
+	case server != nil && role.Produces(): // Only producers have a bootstrap server.
 		if f.Text("bootstrap.host") == "" {
-			f.Set("bootstrap.host", at.Host, "the endpoint")
+			f.Set("bootstrap.host", c.endpointHost(), "the endpoint")
 		}
 		if f.Text("bootstrap.port") == "" {
-			f.Set("bootstrap.port", mirror.DefaultPort, "the engine's default")
+			f.Set("bootstrap.port", stock.DefaultBootstrapPort, "the engine's default")
 		}
-		if !c.Spec.Workerless && (c.NodeRank == 0 || c.Mirror != "") {
-			d.mirror = kind
+		if a.plugin == nil && !c.Spec.Workerless && (c.NodeRank == 0 || c.mirror != nil) {
+			d.mirror = server
 		}
-		if d.mirror != "" && f.Text("bootstrap.host") == "" {
+		if d.mirror != nil && f.Text("bootstrap.host") == "" {
 			return errors.New("the ranks are read from the bootstrap server: give --bootstrap, or an --endpoint such as http://192.0.2.10:8100")
 		}
-	case c.Spec.Bootstrap == nil || report.Switched:
+	case c.Spec.Bootstrap == nil || switched:
 		delete(f, "bootstrap.host")
 	}
 	if f.Text("bootstrap.host") == "" {
-		maps.DeleteFunc(f, func(field string, _ learn.Fact) bool { return strings.HasPrefix(field, "bootstrap.") })
+		f.Drop("bootstrap.")
 	}
 	switch {
-	case c.Spec.Workerless, d.mirror != "", role == "":
-	case len(report.Workers) > 0:
-		d.workers = report.Workers
+	case a.plugin != nil:
+		d.workers = a.plugin.Workers
+	case d.mirror != nil:
+		d.workers = a.reading.Workers
+	case c.Spec.Workerless, role == "":
+	case len(listed) > 0:
+		d.workers = listed
 	default:
 		f.Set("workerless", true, fmt.Sprintf("this %s engine shows no ranks", role))
+	}
+	return nil
+}
+
+// disagreement returns why a bootstrap server's ranks cannot be published under a spec.
+func disagreement(spec engine.Spec, r stock.Reading) error {
+	sizes := func(p engine.Parallel) string {
+		return fmt.Sprintf("dp %d, pp %d, tp %d, pcp %d", p.DP, p.PP, p.TP, p.PCP)
+	}
+	if given := sizes(spec.Parallel.WithDefaults()); r.Parallel.TP != 0 && given != sizes(r.Parallel) {
+		return fmt.Errorf("the spec has %s, but the engine has %s (tp is the attention TP size): correct the sizes, or leave them all out",
+			given, sizes(r.Parallel))
+	}
+	if given, actual := spec.KV.BlockSize, r.KV.BlockSize; given != 0 && actual != 0 && given != actual {
+		return fmt.Errorf("kv.block_size is %d, but the engine's page size is %d", given, actual)
 	}
 	return nil
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -17,21 +18,20 @@ import (
 // DryRun prints what a prepared Config would register, and where each value comes from.
 // It starts nothing and does not call the registry. Only a sidecar asks the engine, which is then running.
 func DryRun(ctx context.Context, c *Config, out io.Writer) error {
-	o := newObserver(c)
-	defer o.monitor.Close()
+	s := newServer(newAgent(nil, c), c)
+	defer s.monitor.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	var seen observation
 	if c.isSidecar() {
-		seen = o.observe(ctx)
-	} else {
-		o.describer.readWeights()
-		seen = o.starting()
+		s.boot.learned = s.observe(ctx, s.nextRound()).learned
+	} else if c.takesWeights(nil) {
+		s.agent.weights.read(c.engine)
 	}
-	d, err := o.describer.draft()
-	if err := cmp.Or(ctx.Err(), err); err != nil {
+	d, err := c.draft(s.accounts())
+	if err := errors.Join(ctx.Err(), err); err != nil {
 		return err
 	}
+	body := s.wanted()
 
 	// The report goes out in one write, or a line of the log could land inside a row.
 	var report bytes.Buffer
@@ -41,14 +41,15 @@ func DryRun(ctx context.Context, c *Config, out io.Writer) error {
 	}
 	row("FIELD", "VALUE", "FROM")
 	row("name", c.Name, cmp.Or(c.Sources["name"], c.Sources[""]))
+	row("node", strings.Join(c.node.Hosts(), " "), "this machine")
 	for _, field := range slices.Sorted(maps.Keys(d.facts)) {
 		row(field, d.facts[field].String(), d.facts[field].Source)
 	}
 	switch {
-	case d.mirror != "" && len(seen.body.Workers) == 0:
+	case d.mirror != nil && len(body.Workers) == 0:
 		row("workers", "not read yet", "the bootstrap server")
-	case d.mirror != "":
-		row("workers", strconv.Itoa(len(seen.body.Workers)), "the bootstrap server")
+	case d.mirror != nil:
+		row("workers", strconv.Itoa(len(body.Workers)), "the bootstrap server")
 	case len(c.Workers) > 0:
 		row("workers", strconv.Itoa(len(c.Workers)), c.Sources[""])
 	case len(d.workers) > 0:
@@ -57,7 +58,7 @@ func DryRun(ctx context.Context, c *Config, out io.Writer) error {
 	if err := table.Flush(); err != nil {
 		return err
 	}
-	for _, note := range c.dryRunNotes(&d, seen.body.Provisional && !o.describer.asked) {
+	for _, note := range c.dryRunNotes(&d, body.Provisional && !s.boot.learned.asked) {
 		fmt.Fprintf(&report, "\n%s\n", printable(note))
 	}
 	_, err = report.WriteTo(out)
@@ -65,15 +66,11 @@ func DryRun(ctx context.Context, c *Config, out io.Writer) error {
 }
 
 func (c *Config) dryRunNotes(d *draft, willAsk bool) (notes []string) {
-	for _, variable := range c.Env {
-		if !c.isSidecar() {
-			notes = append(notes, "The engine gets "+variable)
-		}
+	for _, name := range slices.Sorted(maps.Keys(c.env)) {
+		notes = append(notes, "The engine gets "+name+"="+c.env[name])
 	}
-	if servers := c.servers(); servers[0] != c {
-		for _, server := range servers {
-			notes = append(notes, fmt.Sprintf("A DP rank is registered as %s, at %s.", server.Name, server.Spec.Endpoint))
-		}
+	for _, rank := range c.portRanks() {
+		notes = append(notes, fmt.Sprintf("A DP rank is registered as %s, at %s.", rank.Name, rank.Spec.Endpoint))
 	}
 	unknown := slices.DeleteFunc(
 		[]string{"role", "connector", "model.name", "model.layers", "model.kv_heads", "kv.dtype", "kv.block_size", "model.weights"},

@@ -13,8 +13,10 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/agent/stock/stocktest"
 	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
+	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/plan"
 )
 
@@ -26,7 +28,7 @@ func stockCommand(t *testing.T, line string, more ...string) []string {
 	words := strings.Fields(line)
 	i := slices.IndexFunc(words, func(word string) bool { return !strings.Contains(word, "=") })
 	const program = "#!/bin/sh\n" +
-		"env | grep -E '^(KVREGISTRY_(LABELS|ENDPOINT|PLUGINS|AGENT)|VLLM_NIXL)'\necho engine-started\nexec sleep 600\n"
+		"env | grep -E '^(KVREGISTRY_|VLLM_NIXL|SGLANG_HOST_IP)'\necho engine-started\nexec sleep 600\n"
 	words[i] = testkit.WriteFile(t, t.TempDir(), words[i], program)
 	testkit.Check(t, os.Chmod(words[i], 0o755))
 	// Through sh, as a file that was just written may be busy in a process that another test has forked.
@@ -314,4 +316,77 @@ func TestTheEngineGetsItsSideChannelsHost(t *testing.T) {
 	command := vllmCommand(t, "VLLM_HOST_IP=192.0.2.10", 8100, `{"kv_connector": "NixlConnector", "kv_role": "kv_producer"}`)
 	fleet.Agent("p0", []string{"--health-url", "none"}, command).Await("VLLM_NIXL_SIDE_CHANNEL_HOST=192.0.2.10\n")
 	fleet.Await("p0", engine.Ready)
+}
+
+func TestAnEngineInAShellsScriptIsReadOrTheAgentSaysWhereToGo(t *testing.T) {
+	fleet, _ := newFleet(t)
+	e := startVLLM(t, engine.Decode, recorded{})
+	program := vllmCommand(t, "", e.Port, "")[4]
+	script := fmt.Sprintf("exec env sh %s serve m --host 127.0.0.1 --port %d --kv-transfer-config '%s'", program, e.Port, nixlConfig(e.Role))
+	_, name := flagless(fleet, e.Port, nil, []string{"sh", "-c", script})
+	if s := fleet.Await(name, engine.Ready); s.Connector != engine.NIXL {
+		t.Errorf("got %+v", s)
+	}
+	agent, _ := flagless(fleet, 0, nil, []string{"sh", "-c", ". ./settings && " + script})
+	if agent.Wait() != 2 || !strings.Contains(agent.Output(), "put it inside the script") {
+		t.Errorf("exit %d and %s", agent.Wait(), agent.Output())
+	}
+}
+
+func TestACountThatMakesNoSenseStaysUnknown(t *testing.T) {
+	fleet, _ := newFleet(t)
+	for i, config := range []string{
+		`{"num_hidden_layers": -1}`, `{"num_hidden_layers": 8, "num_key_value_heads": -4}`, `{"num_hidden_layers": 1e99}`,
+	} {
+		folder, name := stocktest.WithConfig(t, config), fmt.Sprint("d", i)
+		fleet.Agent(name, nil, sglangCommand(t, startSGLang(t, engine.Decode, recorded{"model_path": folder}), "--model-path", folder))
+		if s := fleet.Await(name, engine.Ready); s.Model.KVHeads != 0 || s.Model.Layers != []int{0, 8, 0}[i] {
+			t.Errorf("%s: got %+v", config, s.Model)
+		}
+	}
+}
+
+func TestNoCredentialIsHandedDownOrPublished(t *testing.T) {
+	fleet, registry := newFleet(t)
+	const secret = "hunter2"
+	const url = "redis://user:" + secret + "@store.example/m"
+	file := testkit.WriteFile(t, t.TempDir(), "token", secret)
+	for name, c := range map[string]struct {
+		flags            []string
+		script, getsFile bool
+	}{"file": {flags: []string{"--token-file", file}}, "variable": {}, "script": {[]string{"--token-file", file}, true, true}} {
+		e := startSGLang(t, engine.Decode, recorded{"model_path": url, "served_model_name": url})
+		command := sglangCommand(t, e, "--model-path", url)
+		if c.script {
+			command = stockCommand(t, "start-script")
+		}
+		line := slices.Concat([]string{registrytest.Binary(t), "agent", "--name", name, "--endpoint", e.URL()}, c.flags, []string{"--"}, command)
+		agent := enginetest.Run(t, []string{"KVREGISTRY_SERVER=" + registry.URL, "KVREGISTRY_TOKEN=" + secret}, line...)
+		agent.Await("engine-started")
+		s := fleet.Await(name, engine.Ready)
+		if all := fmt.Sprint(s) + agent.Output(); strings.Contains(all, secret) || strings.Contains(all, "TOKEN_FILE="+file) != c.getsFile {
+			t.Errorf("%s: got %s", name, all)
+		}
+		if s.KV.ModelPath != "redis://store.example/m" {
+			t.Errorf("%s: the path is %s", name, s.KV.ModelPath)
+		}
+	}
+}
+
+func TestASideChannelThatTwoEnginesShareIsNamed(t *testing.T) {
+	fleet, _ := newFleet(t)
+	p := startVLLM(t, engine.Prefill, recorded{})
+	fleet.Agent("p", nil, vllmCommand(t, "", p.Port, nixlConfig(p.Role), "-dp", "2"))
+	fleet.Await("p", engine.Ready)
+	d := fleet.Agent("d", nil, vllmCommand(t, "VLLM_NIXL_SIDE_CHANNEL_PORT=5601", testkit.FreePort(t), nixlConfig(engine.Decode)))
+	const conflict = "d, p each claim the worker address localhost:5601"
+	// Older releases of vLLM hang when they cannot bind the port, and newer ones exit.
+	for _, state := range []engine.State{engine.Incomplete, engine.Down} {
+		fleet.Await("d", state)
+		awaitFinding(t, fleet, "conflict", conflict)
+		if advice := findings(t, fleet, "model_cannot_serve"); !strings.Contains(advice, conflict) || strings.Contains(advice, "Start one") {
+			t.Errorf("while d is %s: %s", state, advice)
+		}
+		d.Signal(syscall.SIGUSR1)
+	}
 }

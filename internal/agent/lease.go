@@ -29,24 +29,23 @@ type leaseID struct {
 	generation           int64
 }
 
-// lease is the agent's registration under one name. Only release, end and drain wait for the registry.
+// lease is the agent's registration under one name. Only end and drain wait for the registry.
 type lease struct {
 	leaseID
-	client    *client.Client
-	log       *slog.Logger
+	client *client.Client
+	log    *slog.Logger
+	// ended is called when the registry has refused the lease for good.
+	ended     func()
 	reporting sync.WaitGroup
 
-	mu   sync.Mutex
 	reg  *client.Registration
 	sent engine.Registration
 	// conflict is the registry's refusal of our spec, where another process had fixed its own first.
 	conflict error
-	// drainFailed keeps the lease unready, so that routers skip the engine all the same.
-	drainFailed bool
 }
 
-func newLease(c *client.Client, log *slog.Logger, id leaseID, body engine.Registration) (*lease, error) {
-	l := &lease{leaseID: id, client: c, log: log.With("engine", id.name, "boot_id", id.bootID)}
+func (a *agent) newLease(id leaseID, body engine.Registration) (*lease, error) {
+	l := &lease{leaseID: id, client: a.client, log: a.Log.With("engine", id.name, "boot_id", id.bootID), ended: a.wake}
 	return l, l.register(l.declare(body))
 }
 
@@ -69,28 +68,20 @@ func (l *lease) report(reg *client.Registration) {
 		l.log.Info("registered")
 	}
 	<-reg.Done()
+	defer l.ended()
 	switch err := reg.Err(); {
 	case engine.CodeOf(err) == engine.CodeSpecConflict:
 		l.log.Warn("another process of this boot has registered another spec, which stands", "error", err)
 	case !errors.Is(err, client.ErrClosed):
-		l.log.Error("the registry refuses this boot; the engine runs on, unregistered, until it is restarted", "error", err)
+		l.log.Error("the registry refuses this boot; while the engine runs on, unregistered, it gets no traffic", "error", err)
 	}
 }
 
 // declare turns what was observed into what this lease may say.
 func (l *lease) declare(body engine.Registration) engine.Registration {
 	body.BootID, body.Lease = l.bootID, l.secret
-	switch fixed := l.reg != nil && !l.sent.Provisional; {
-	case l.conflict != nil:
-		body.Provisional, body.Warnings = true, slices.Concat([]string{l.conflict.Error()}, body.Warnings)
-	case fixed && (body.Provisional || !reflect.DeepEqual(body.Spec, l.sent.Spec)):
-		body.Spec, body.Provisional, body.Workers = l.sent.Spec, false, nil
-	}
-	if body.Provisional {
-		body.Workers = nil
-	}
-	if l.drainFailed {
-		body.Ready, body.UnreadyReason = new(false), shuttingDown
+	if l.conflict != nil {
+		body.Provisional, body.Workers = true, nil
 	}
 	body.Warnings = slices.Clone(body.Warnings[:min(len(body.Warnings), engine.MaxWarnings)])
 	for i, text := range body.Warnings {
@@ -101,13 +92,6 @@ func (l *lease) declare(body engine.Registration) engine.Registration {
 
 // update publishes what has changed, in the background.
 func (l *lease) update(body engine.Registration) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.publish(body)
-}
-
-// publish needs the lock.
-func (l *lease) publish(body engine.Registration) {
 	if err := l.reg.Err(); engine.CodeOf(err) == engine.CodeSpecConflict {
 		// The lease is still needed, for the health, the drain and the exit.
 		l.conflict = err
@@ -126,31 +110,28 @@ func (l *lease) publish(body engine.Registration) {
 	l.sent = body
 }
 
-func (l *lease) registration() *client.Registration {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.reg
-}
-
 // drainingSince is zero unless the engine was drained or cordoned at the last renewal.
-func (l *lease) drainingSince() time.Time { return l.registration().Status().DrainingSince }
+func (l *lease) drainingSince() time.Time { return l.reg.Status().DrainingSince }
 
-// drain tries until the boot is drained or ctx ends.
-func (l *lease) drain(ctx context.Context) {
-	for first := true; l.registration().Err() == nil; first = false {
-		_, err := l.client.Drain(ctx, l.name, engine.DrainRequest{BootID: l.bootID, Reason: shuttingDown})
-		if err == nil || ctx.Err() != nil {
-			return
-		}
-		if first {
-			l.log.Warn("cannot drain yet; going unready instead", "error", err)
-			l.mu.Lock()
-			l.drainFailed = true
-			l.publish(l.sent)
-			l.mu.Unlock()
-		}
-		if !retry.Sleep(ctx, drainRetry) {
-			return
+// drain returns a task that tries until the boot is drained or ctx ends. It first gives the
+// last update time to arrive, so that no undrain can fall between the drain and that update.
+func (l *lease) drain(ctx context.Context) func() {
+	reg := l.reg
+	return func() {
+		briefly, cancel := context.WithTimeout(ctx, releaseTimeout)
+		defer cancel()
+		_ = reg.Wait(briefly)
+		for first := true; reg.Err() == nil; first = false {
+			_, err := l.client.Drain(ctx, l.name, engine.DrainRequest{BootID: l.bootID, Reason: shuttingDown})
+			if err == nil || ctx.Err() != nil {
+				return
+			}
+			if first {
+				l.log.Warn("cannot drain yet; the engine is only unready", "error", err)
+			}
+			if !retry.Sleep(ctx, drainRetry) {
+				return
+			}
 		}
 	}
 }
@@ -163,7 +144,7 @@ func (l *lease) end(exit engine.Exit, ifDrained bool) engine.Exit {
 	if ifDrained && l.isDrained(ctx) {
 		exit.Reason = engine.ReasonStopped
 	}
-	if err := l.registration().CloseBoot(ctx, exit); err != nil {
+	if err := l.reg.CloseBoot(ctx, exit); err != nil {
 		l.log.Warn("the registry was not told that the boot is over; the lease will lapse", "error", err)
 	}
 	l.reporting.Wait()
@@ -180,6 +161,6 @@ func (l *lease) isDrained(ctx context.Context) bool {
 
 // abandon stops renewing, and lets the lease lapse.
 func (l *lease) abandon() {
-	l.registration().Abandon()
+	l.reg.Abandon()
 	l.reporting.Wait()
 }

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/google/uuid"
 
@@ -23,8 +24,10 @@ import (
 // vllmFront stands in for the routes by which vLLM shows its health and its load.
 type vllmFront struct {
 	*httptest.Server
-	running, scrapes atomic.Int64
-	coreDead         atomic.Bool
+	running, scrapes            atomic.Int64
+	coreDead, frozen, streaming atomic.Bool
+	// guarded makes /metrics need an API key.
+	guarded atomic.Bool
 }
 
 func newVLLMFront(t *testing.T) *vllmFront {
@@ -35,9 +38,20 @@ func newVLLMFront(t *testing.T) *vllmFront {
 			w.WriteHeader(http.StatusServiceUnavailable)
 		}
 	})
-	mux.HandleFunc("/metrics", func(w http.ResponseWriter, _ *http.Request) {
-		v.scrapes.Add(1)
-		_, _ = fmt.Fprintf(w, "# TYPE vllm:num_requests_running gauge\nvllm:num_requests_running %d\n", v.running.Load())
+	mux.HandleFunc("/metrics", func(w http.ResponseWriter, r *http.Request) {
+		if v.guarded.Load() && r.Header.Get("Authorization") == "" {
+			w.WriteHeader(http.StatusUnauthorized)
+			return
+		}
+		if n := v.scrapes.Add(1); v.streaming.Load() {
+			_, _ = fmt.Fprintf(w, "vllm:generation_tokens_total %d\n", n)
+		}
+		_, _ = fmt.Fprintf(w, "vllm:num_requests_running %d\n", v.running.Load())
+	})
+	mux.HandleFunc("/health_generate", func(w http.ResponseWriter, _ *http.Request) {
+		if v.frozen.Load() {
+			w.WriteHeader(http.StatusServiceUnavailable)
+		}
 	})
 	v.Server = httptest.NewServer(mux)
 	t.Cleanup(v.Close)
@@ -143,6 +157,77 @@ func TestSIGTERMWaitsForTheEnginesWork(t *testing.T) {
 		}
 		agent.Await("engine got SIGTERM")
 	}
+}
+
+func TestSIGTERMWaitsForAStreamOnlyWhileAHealthyEngineMakesTokens(t *testing.T) {
+	for name, end := range map[string]func(*vllmFront){
+		"stalls": func(v *vllmFront) { v.streaming.Store(false) }, "dies": func(v *vllmFront) { v.coreDead.Store(true) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			fleet, _ := newFleet(t)
+			v := newVLLMFront(t)
+			v.running.Store(1)
+			v.streaming.Store(true)
+			const stall = 2 * time.Second
+			agent := fleet.Agent("d0", decoder("--endpoint", v.URL, "--drain-delay", "0s", "--drain-stall", stall.String()), untilSIGTERM)
+			fleet.Await("d0", engine.Ready)
+			agent.Signal(syscall.SIGTERM)
+			for start := time.Now(); time.Since(start) < stall+stall/2; {
+				v.awaitScrapes(t)
+			}
+			if strings.Contains(agent.Output(), "engine got SIGTERM") {
+				t.Fatal("the stream was cut")
+			}
+			end(v)
+			agent.Await("has made no token(?s).*engine got SIGTERM")
+		})
+	}
+}
+
+func TestAnUndrainAfterSIGTERMNeverMakesTheEngineReady(t *testing.T) {
+	fleet, _ := newFleet(t)
+	v := newVLLMFront(t)
+	v.running.Store(1)
+	agent := fleet.Agent("d0", decoder("--endpoint", v.URL, "--drain-delay", "0s"), untilSIGTERM)
+	fleet.Await("d0", engine.Ready)
+	agent.Signal(syscall.SIGTERM)
+	fleet.Await("d0", engine.Draining)
+	undrained, err := fleet.Undrain(t.Context(), "d0", "")
+	testkit.Check(t, err)
+	v.awaitScrapes(t)
+	later, _, err := fleet.Get(t.Context(), "d0")
+	testkit.Check(t, err)
+	for _, s := range []*engine.Summary{undrained, later} {
+		if s.State != engine.Unready || s.Reason != "shutting down" {
+			t.Errorf("it is %s: %s", s.State, s.Reason)
+		}
+	}
+}
+
+func TestTheHealthRoutesFollowTheEngineAndNeverTheRegistry(t *testing.T) {
+	t.Parallel()
+	fleet, listen := enginetest.NewFleet(t, "http://"+testkit.FreeAddress(t)), testkit.FreeAddress(t)
+	status := func(path string) int {
+		code, _ := testkit.Send(t.Context(), http.MethodGet, "http://"+listen+path, nil)
+		return code
+	}
+	expect := func(what string, healthz, readyz int) {
+		t.Helper()
+		testkit.Eventually(t, what, func() bool { return status("/healthz") == healthz && status("/readyz") == readyz })
+	}
+	v := newVLLMFront(t)
+	v.coreDead.Store(true)
+	agent := fleet.Agent("d0", decoder("--endpoint", v.URL, "--health-listen", listen, "--hung-after", "1ns", "--drain-delay", "1h"), untilSIGTERM)
+	agent.Await("the engine is not ready")
+	expect("a start of any length is no hang", 200, 503)
+	v.coreDead.Store(false)
+	expect("it serves", 200, 200)
+	v.frozen.Store(true)
+	expect("its core hangs", 503, 503)
+	v.frozen.Store(false)
+	expect("it serves again", 200, 200)
+	agent.Signal(syscall.SIGTERM)
+	expect("it drains", 200, 503)
 }
 
 func TestDrainWaitReturnsWhenTheAgentSeesNoWork(t *testing.T) {

@@ -1,87 +1,77 @@
 package agent
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
-	"net/http"
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/agent/monitor"
+	"github.com/kvregistry/kvregistry/internal/agent/probe"
+	"github.com/kvregistry/kvregistry/internal/agent/socket"
+	"github.com/kvregistry/kvregistry/internal/agent/stock"
 )
 
-const (
-	// probeTimeout is long, as SGLang's /health generates a token.
-	probeTimeout = 10 * time.Second
-	// deepEvery is how many probes go by between two that reach past the API server.
-	deepEvery = 5
-)
+// deepEvery is how many probes go by between two that reach past the API server.
+const deepEvery = 5
 
-// newProbeClient uses no proxy, and a new connection each time, so that a closed
-// port is seen as one.
-func newProbeClient() *http.Client {
-	return &http.Client{Timeout: probeTimeout, Transport: &http.Transport{DisableKeepAlives: true}}
+// round says what one round of probes is to ask. It runs beside the sync loop, and so has its own copy of what it needs.
+type round struct {
+	boot    *boot
+	bootID  string
+	learned learned
+	fixed   *draft
+	weights *loadedWeights
+	plugin  *socket.Engine
+	// portOwner is set until the endpoint is known to be our engine's.
+	portOwner *portOwner
+	// load, if set, is asked for the work at its endpoint and at otherEndpoints.
+	load           *stock.Monitor
+	otherEndpoints []string
+	// searches says that it is time to look for registrations that the engine has made itself.
+	searches bool
 }
 
-// observation is what the agent knows of the engine after one round of probes. Its body
-// has all that a lease declares, and its port is the health URL's where there is no mirror.
+// observation is what one round has found.
 type observation struct {
-	description
-	ready bool
+	round   *round
+	at      time.Time
+	health  stock.Health
+	learned learned
+	// port is the named bootstrap server's, or else the health URL's.
+	port probe.Port
+	// restarted means that a rank that was there has moved or gone, and switched that the engine has taken another role.
+	restarted, switched bool
+
+	load       stock.Load
+	loadErr    error
+	portErr    error
+	givenID    string
+	givenIDErr error
+	found      []engine.Summary
+	searchErr  error
 }
 
-// observer probes the engine's health, and then its spec and ranks.
-type observer struct {
-	config    *Config
-	log       *changeLog
-	monitor   *monitor.Monitor
-	describer *describer
-	everReady bool
-}
-
-// newObserver returns an observer, whose monitor must be closed.
-func newObserver(c *Config) *observer {
-	o := &observer{config: c, log: &changeLog{log: c.Log, last: map[string]string{}}, monitor: monitor.New(monitor.Options{
-		Client: newProbeClient(), Endpoint: c.Spec.Endpoint, HealthURL: c.HealthURL, APIKey: c.APIKey, DeepInterval: deepEvery * c.Interval,
-	})}
-	o.newBoot()
-	return o
-}
-
-// newBoot forgets what held only for the last boot.
-func (o *observer) newBoot() { o.describer, o.everReady = newDescriber(o.config, o.log), false }
-
-// starting is what can be said before the first probe, which may take seconds.
-func (o *observer) starting() observation {
-	return o.combine(description{body: o.describer.known()}, monitor.Health{})
-}
-
-func (o *observer) observe(ctx context.Context) observation {
-	health := o.monitor.Check(ctx)
-	found := o.describer.describe(ctx, health.Err == nil)
-	if ctx.Err() != nil {
-		return observation{}
+// observe uses only the round, the monitor and the server's Config.
+func (s *server) observe(ctx context.Context, r *round) *observation {
+	seen := &observation{round: r, at: time.Now(), learned: r.learned}
+	// The id is read first, so that an old boot's ranks never get a new boot's id.
+	seen.givenID, seen.givenIDErr = s.givenID()
+	if r.portOwner != nil {
+		seen.portErr = r.portOwner.check(ctx)
 	}
-	if health.Ready {
-		health.Err, o.everReady = nil, true
+	seen.health = s.monitor.Check(ctx)
+	seen.port = seen.health.Port
+	if r.plugin == nil && seen.portErr == nil {
+		s.learn(ctx, r, seen)
 	}
-	o.log.change("the engine is not ready", "the engine is ready", health.Err)
-	return o.combine(found, health)
-}
-
-func (o *observer) combine(found description, health monitor.Health) observation {
-	if !found.mirrored {
-		found.port = health.Port
+	if r.load != nil {
+		seen.load, seen.loadErr = r.load.Load(ctx, r.otherEndpoints...)
 	}
-	body := &found.body
-	body.TTLSeconds, body.Ready, body.WatchesWork = o.config.TTLSeconds, &health.Ready, o.monitor.KnowsWork()
-	body.UnreadyReason = health.Reason
-	if !o.everReady {
-		body.UnreadyReason = cmp.Or(health.Reason, engine.ReasonStarting)
+	if r.searches {
+		seen.found, seen.searchErr = s.search(ctx, r.bootID)
 	}
-	return observation{description: found, ready: health.Ready}
+	return seen
 }
 
 // changeLog keeps a loop from logging the same error each time round.
@@ -90,6 +80,8 @@ type changeLog struct {
 	// last holds the error that was last logged with each message.
 	last map[string]string
 }
+
+func newChangeLog(log *slog.Logger) *changeLog { return &changeLog{log, map[string]string{}} }
 
 // change logs bad when err is a new error, and good when the error has gone.
 func (c *changeLog) change(bad, good string, err error) {

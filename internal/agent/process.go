@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"slices"
 	"syscall"
 	"time"
 
@@ -33,21 +34,21 @@ type ending struct {
 // Ctrl-C then reaches it once, through the agent.
 type process struct {
 	pid    int
+	family *family
 	exited chan ending
 }
 
 // startProcess gives the child the agent's own output, so nothing is copied or buffered.
 func startProcess(command, env []string) (*process, error) {
 	cmd := exec.Command(command[0], command[1:]...)
-	cmd.Env = append(os.Environ(), env...)
+	cmd.Env = env
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 	if !term.IsTerminal(int(os.Stdin.Fd())) { // A background group that reads its terminal is stopped.
 		cmd.Stdin = os.Stdin
 	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-	tieGroup := endWithAgent(cmd.SysProcAttr)
 
-	p, started := &process{exited: make(chan ending, 1)}, make(chan error)
+	p, started := &process{family: newFamily(cmd.SysProcAttr), exited: make(chan ending, 1)}, make(chan error)
 	go func() {
 		// Linux sends the parent-death signal when this thread ends, so it must live as long as the child.
 		runtime.LockOSThread()
@@ -57,7 +58,7 @@ func startProcess(command, env []string) (*process, error) {
 			return
 		}
 		p.pid = cmd.Process.Pid
-		tieGroup(p.pid)
+		p.family.tie(p.pid)
 		close(started)
 		p.exited <- p.wait()
 		_ = cmd.Process.Release()
@@ -92,11 +93,13 @@ func (p *process) wait() ending {
 // signal goes to the engine alone, which stops its own workers in its own order.
 func (p *process) signal(s syscall.Signal) { _ = syscall.Kill(p.pid, s) }
 
-// stopGroup is for a process that died of the signal to stop. If it was a start script without
+// stopRest is for a process that died of the signal to stop. If it was a start script without
 // exec, the engine is still there and has heard nothing. Another signal to stop ends the wait.
-func (p *process) stopGroup(s syscall.Signal, signals <-chan os.Signal) {
-	_ = syscall.Kill(-p.pid, s)
-	for timeout := time.After(stopTimeout); p.groupLives(); {
+func (p *process) stopRest(s syscall.Signal, signals <-chan os.Signal) {
+	for _, group := range p.groups() {
+		_ = syscall.Kill(-group, s)
+	}
+	for timeout := time.After(stopTimeout); p.lives(); {
 		select {
 		case <-timeout:
 			return
@@ -109,14 +112,31 @@ func (p *process) stopGroup(s syscall.Signal, signals <-chan os.Signal) {
 	}
 }
 
-// groupLives first reaps the orphans that have ended, which would still take a signal.
-func (p *process) groupLives() bool {
+// groups lists the process groups that the engine's processes are in.
+func (p *process) groups() []int {
+	groups := append(p.family.groups(), p.pid)
+	slices.Sort(groups)
+	return slices.Compact(groups)
+}
+
+// lives first reaps the orphans that have ended, which would still take a signal.
+func (p *process) lives() bool {
 	for {
 		if pid, _ := syscall.Wait4(-1, nil, syscall.WNOHANG, nil); pid <= 0 {
-			return syscall.Kill(-p.pid, 0) == nil
+			return syscall.Kill(-p.pid, 0) == nil || len(p.family.groups()) > 0
 		}
 	}
 }
 
-// killGroup ends the workers of a dead engine, which would keep its GPUs and ports.
-func (p *process) killGroup() { _ = syscall.Kill(-p.pid, syscall.SIGKILL) }
+// killRest ends the workers of a dead engine, which would keep its GPUs and ports.
+// One of them may start a new group meanwhile, so it goes on until it finds none.
+func (p *process) killRest() {
+	killed := map[int]bool{}
+	for before := -1; before < len(killed); {
+		before = len(killed)
+		for _, group := range p.groups() {
+			killed[group] = true
+			_ = syscall.Kill(-group, syscall.SIGKILL)
+		}
+	}
+}

@@ -66,3 +66,27 @@ func TestAnEngineBehindAScriptDoesNotOutliveAKilledAgent(t *testing.T) {
 	agent.Signal(syscall.SIGKILL)
 	agent.Await("engine stopped in order")
 }
+
+func TestChildrenThatLeaveTheProcessGroupEndWithTheAgent(t *testing.T) {
+	for how, sig := range map[string]syscall.Signal{"a crash": syscall.SIGUSR1, "a stop": syscall.SIGTERM, "a killed agent": syscall.SIGKILL} {
+		t.Run(how, func(t *testing.T) {
+			fleet, _ := newFleet(t)
+			v, o := newVLLMFront(t), enginetest.NewOptions(t, engine.Decode, engine.NIXL)
+			script := shell(`trap 'exit 1' USR1; setsid timeout 100 "$@" 100<&- & true`+idle, enginetest.Command(o)...)
+			script[0] = "bash"
+			agent := fleet.Agent("d0", decoder("--endpoint", v.URL, "--drain-delay", "0s"), script)
+			agent.Await("engine pid")
+			v.awaitScrapes(t)
+			agent.Signal(sig)
+			agent.Wait()
+			testkit.Eventually(t, "the child's port is closed", func() bool { return enginetest.Served(o.URL()) < 0 })
+		})
+	}
+}
+
+func TestAProcessThatAShellLeftTheAgentIsNotTheEngines(t *testing.T) {
+	_, registry := newFleet(t)
+	agent := append([]string{registrytest.Binary(t), "agent"}, decoder("--name", "d0", "--server", registry.URL, "--", "true")...)
+	p := enginetest.Run(t, nil, shell(`setsid sh -c 'while kill -0 $PPID; do sleep 0.05; done; echo outlived' & exec "$@"`, agent...)...)
+	p.Await("the engine has exited(?s).*outlived")
+}

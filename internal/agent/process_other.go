@@ -4,5 +4,9 @@ package agent
 
 import "syscall"
 
-// endWithAgent does nothing here: only Linux can signal a process when its parent dies.
-func endWithAgent(*syscall.SysProcAttr) (tieGroup func(group int)) { return func(int) {} }
+// family does nothing here: only Linux shows a process's descendants, and signals them when the agent dies.
+type family struct{}
+
+func newFamily(*syscall.SysProcAttr) *family { return &family{} }
+func (*family) groups() []int                { return nil }
+func (*family) tie(...int)                   {}

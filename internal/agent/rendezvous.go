@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -18,7 +17,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/agent/fetch"
+	"github.com/kvregistry/kvregistry/internal/agent/probe"
 )
 
 const (
@@ -88,9 +87,12 @@ func awaitBootID(c *Config, namespace string, signals <-chan os.Signal) (bootID 
 func askBootID(url string) (string, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), readTimeout)
 	defer cancel()
-	status, body, err := fetch.Get(ctx, newProbeClient(), url, "")
-	if err != nil || status != http.StatusOK {
-		return "", cmp.Or(err, fmt.Errorf("node 0 answered %d %.100q", status, body))
+	status, body, err := probe.Server{Base: url}.Request(ctx, "")
+	if err != nil {
+		return "", err
+	}
+	if status != http.StatusOK {
+		return "", fmt.Errorf("node 0 answered %d %.100q", status, body)
 	}
 	return engine.ParseUUID("node 0's answer", string(body))
 }

@@ -10,24 +10,19 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"time"
 
 	"github.com/google/uuid"
 
-	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/agent/monitor"
-	"github.com/kvregistry/kvregistry/internal/retry"
+	"github.com/kvregistry/kvregistry/internal/agent/probe"
 	"github.com/kvregistry/kvregistry/internal/textfile"
 )
 
-// sidecar is the agent beside an engine that it did not start. It has to infer
+// sidecar is what the agent keeps beside an engine that it did not start. It has to infer
 // where one boot ends and the next begins.
 type sidecar struct {
-	*Config
-	client   *client.Client
-	observer *observer
-	work     workWatch
-	lease    *lease
+	*server
 	// listening means that the engine's port has been open in the lease's boot.
 	listening bool
 	// sawStart means that the engine started after the sidecar did, so the boot
@@ -40,71 +35,39 @@ type sidecar struct {
 	respecified bool
 }
 
-func newSidecar(c *client.Client, config *Config) *sidecar {
-	o := newObserver(config)
-	return &sidecar{Config: config, client: c, observer: o, work: workWatch{config: config, monitor: o.monitor}}
-}
-
-// run returns when ctx ends. It lets the lease lapse, as the engine may live on.
-func (s *sidecar) run(ctx context.Context) {
-	defer s.observer.monitor.Close()
-	s.step(ctx)
-	for retry.Sleep(ctx, s.Interval) {
-		s.step(ctx)
-	}
-	if s.lease == nil {
+// runSidecar returns when ctx ends. It lets the lease lapse, as the engine may live on.
+func (a *agent) runSidecar(ctx context.Context) {
+	s := &sidecar{server: newServer(a, a.Config)}
+	s.sidecar, a.servers = s, []*server{s.server}
+	a.run(ctx)
+	s.dropMarker()
+	if s.boot.lease == nil {
 		return
 	}
 	// Kubernetes stops a sidecar right after the engine, often between two probes.
 	last, cancel := context.WithTimeout(context.Background(), releaseTimeout)
+	defer s.monitor.Wait()
 	defer cancel()
-	if s.observer.observe(last).port == monitor.PortClosed {
+	if s.observe(last, s.nextRound()).port == probe.PortClosed {
 		s.end("its port is closed", !s.listening)
 		return
 	}
-	s.lease.abandon()
-	s.lease.log.Info("leaving the lease to lapse, or to the next sidecar")
+	s.boot.lease.abandon()
+	s.boot.lease.log.Info("leaving the lease to lapse, or to the next sidecar")
 }
 
-func (s *sidecar) step(ctx context.Context) {
-	// The id is read first, so that an old boot's ranks never get a new boot's id.
-	givenID, err := s.givenID()
-	seen := s.observer.observe(ctx)
-	if ctx.Err() != nil {
-		return
-	}
-	if s.endIfOver(seen, givenID) {
-		return // What was seen may mix two boots.
-	}
-	closed := seen.port == monitor.PortClosed
-	s.sawStart = s.sawStart || closed
-	// After an end the name stays down until the engine is back, and a given id may still be the last boot's.
-	loading := closed && s.ended == "" && s.BootID == "" && s.BootIDFile == ""
-	if s.lease == nil && (seen.port == monitor.PortOpen || loading) {
-		if err == nil {
-			err = s.begin(ctx, givenID, seen.body)
-		}
-		if ctx.Err() == nil {
-			s.observer.log.change("cannot register yet", "", err)
-		}
-	}
-	if s.lease != nil {
-		s.listening = s.listening || seen.port == monitor.PortOpen
-		s.work.publish(ctx, []*lease{s.lease}, seen.body, nil)
-	}
-}
-
-func (s *sidecar) endIfOver(seen observation, givenID string) bool {
+// endIfOver ends the boot if an observation shows that the engine has.
+func (s *sidecar) endIfOver(seen *observation) bool {
 	switch {
 	case seen.switched:
-		loaded := s.weights
+		loaded := s.agent.weights
 		s.end("its spec has changed", true)
-		s.respecified, s.weights = true, loaded
-	case seen.port == monitor.PortClosed && s.listening:
+		s.respecified, s.agent.weights = true, loaded
+	case seen.port == probe.PortClosed && s.listening:
 		s.end("its port is closed", false)
 	case seen.restarted:
 		s.end("its ranks have changed", false)
-	case s.lease != nil && givenID != "" && givenID != s.givenAs:
+	case s.boot.lease != nil && seen.givenID != "" && seen.givenID != s.givenAs:
 		s.end("the boot id has changed", false)
 	default:
 		return false
@@ -112,33 +75,53 @@ func (s *sidecar) endIfOver(seen observation, givenID string) bool {
 	return true
 }
 
-func (s *sidecar) givenID() (string, error) {
-	if s.BootIDFile == "" {
-		return s.BootID, nil
+// beginIfUp registers a boot once an observation shows an engine.
+func (s *sidecar) beginIfUp(ctx context.Context, seen *observation) {
+	closed := seen.port == probe.PortClosed
+	s.sawStart = s.sawStart || closed
+	// After an end the name stays down until the engine is back, and a given id may still be the last boot's.
+	loading := closed && s.ended == "" && s.BootID == "" && s.BootIDFile == ""
+	if s.boot.lease == nil && (seen.port == probe.PortOpen || loading) {
+		err := seen.givenIDErr
+		if err == nil {
+			err = s.begin(ctx, seen.givenID, s.wanted())
+		}
+		if ctx.Err() == nil {
+			s.agent.log.change("cannot register yet", "", err)
+		}
 	}
-	text, err := os.ReadFile(s.BootIDFile)
+	s.listening = s.listening || s.boot.lease != nil && seen.port == probe.PortOpen
+}
+
+// givenID is the boot id that the operator or the engine's container has given, if any.
+func (c *Config) givenID() (string, error) {
+	if c.BootIDFile == "" {
+		return c.BootID, nil
+	}
+	text, err := os.ReadFile(c.BootIDFile)
 	if err != nil {
 		return "", err
 	}
-	return engine.ParseUUID("the content of "+s.BootIDFile, string(textfile.ToUTF8(text)))
+	return engine.ParseUUID("the content of "+c.BootIDFile, string(textfile.ToUTF8(text)))
 }
 
 // end reports that the boot is over. A sidecar sees no exit code, so it is a
 // crash unless the engine had been drained, or the end is known to be orderly.
 func (s *sidecar) end(evidence string, orderly bool) {
+	l := s.boot.lease
 	s.sawStart, s.listening, s.respecified = true, false, false
-	s.weights = &loadedWeights{}
-	s.observer.newBoot()
-	if s.lease == nil {
+	s.boot, s.agent.weights, s.served, s.hungSince = s.newBoot(""), &loadedWeights{}, false, time.Time{}
+	s.dropMarker()
+	if l == nil {
 		return
 	}
 	exit := engine.Exit{Reason: engine.ReasonCrashed}
 	if orderly {
 		exit.Reason = engine.ReasonStopped
 	}
-	exit = s.lease.end(exit, !orderly)
-	s.lease.log.Info("the boot is over", "evidence", evidence, "reason", exit.Reason)
-	s.lease, s.ended = nil, cmp.Or(s.givenAs, s.lease.bootID)
+	exit = l.end(exit, !orderly)
+	l.log.Info("the boot is over", "evidence", evidence, "reason", exit.Reason)
+	s.ended = cmp.Or(s.givenAs, l.bootID)
 }
 
 func (s *sidecar) begin(ctx context.Context, givenID string, body engine.Registration) error {
@@ -155,9 +138,9 @@ func (s *sidecar) begin(ctx context.Context, givenID string, body engine.Registr
 		}
 	}
 	id.secret = s.secretOf(id.bootID)
-	l, err := newLease(s.client, s.Log, id, body)
+	l, err := s.agent.newLease(id, body)
 	if err == nil {
-		s.lease, s.givenAs = l, givenID
+		s.boot.id, s.boot.lease, s.givenAs = id.bootID, l, givenID
 	}
 	return err
 }
@@ -166,7 +149,7 @@ func (s *sidecar) begin(ctx context.Context, givenID string, body engine.Registr
 func (s *sidecar) resume(ctx context.Context, id *leaseID, body *engine.Registration) error {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
-	e, _, err := s.client.Get(ctx, s.Name)
+	e, _, err := s.agent.client.Get(ctx, s.Name)
 	switch {
 	case engine.CodeOf(err) == engine.CodeNotFound:
 	case err != nil:
@@ -187,7 +170,8 @@ func isSameBoot(e *engine.Summary, body *engine.Registration) bool {
 		return false
 	}
 	for _, r := range e.Replicas {
-		if !slices.ContainsFunc(body.Workers, func(w engine.Worker) bool { return w.Rank.DP == r.DP && isAt(w, r.Host, r.Ports, r.EngineID) }) {
+		same := func(w engine.Worker) bool { return w.Rank.DP == r.DP && isAt(w, r.Host, r.Ports, r.EngineID) }
+		if !slices.ContainsFunc(body.Workers, same) {
 			return false
 		}
 	}

@@ -44,6 +44,24 @@ func because(reason string) func(*engine.Summary) bool {
 	return func(s *engine.Summary) bool { return s.Reason == reason }
 }
 
+// findings joins the texts of the findings that have the code.
+func findings(t *testing.T, fleet *enginetest.Fleet, code string) (text string) {
+	t.Helper()
+	all, _, err := fleet.Findings(t.Context())
+	testkit.Check(t, err)
+	for _, f := range all.Findings {
+		if f.Code == code {
+			text += f.Detail + ". " + f.Advice + "\n"
+		}
+	}
+	return text
+}
+
+func awaitFinding(t *testing.T, fleet *enginetest.Fleet, code, text string) {
+	t.Helper()
+	testkit.Eventually(t, "a finding "+code+" has "+text, func() bool { return strings.Contains(findings(t, fleet, code), text) })
+}
+
 func TestTheEnginesExitEndsTheBootAndGivesTheCode(t *testing.T) {
 	fleet, _ := newFleet(t)
 	for i, c := range []struct {
@@ -186,8 +204,31 @@ func TestASupersededEngineRunsOnAndLeavesItsSuccessorAlone(t *testing.T) {
 	fleet.Agent("d0", decoder(), []string{"sleep", "600"})
 	fleet.Await("d0", engine.Ready, enginetest.After(first))
 	old.Await("superseded.*runs on, unregistered")
+	awaitFinding(t, fleet, "superseded_running", "an earlier boot of d0")
 	if old.Terminate() != 143 {
 		t.Errorf("exit %d, want that of an engine that lived until SIGTERM", old.Wait())
+	}
+	fleet.Await("d0", engine.Ready, enginetest.After(first))
+	if found := findings(t, fleet, "superseded_running"); found != "" {
+		t.Errorf("after its end: %s", found)
+	}
+}
+
+func TestOnSupersededExitDrainsAndStopsTheEngine(t *testing.T) {
+	fleet, _ := newFleet(t)
+	v := newVLLMFront(t)
+	v.running.Store(1)
+	old := fleet.Agent("d0", decoder("--endpoint", v.URL, "--ttl", "2s", "--drain-delay", "0s", "--on-superseded", "exit"), untilSIGTERM)
+	first := fleet.Await("d0", engine.Ready)
+	fleet.Agent("d0", decoder(), []string{"sleep", "600"})
+	old.Await("a successor has the engine's name")
+	v.awaitScrapes(t)
+	if strings.Contains(old.Output(), "engine got SIGTERM") {
+		t.Fatal("the engine got the signal while it was busy")
+	}
+	v.running.Store(0)
+	if old.Wait() != 0 || !strings.Contains(old.Output(), "engine got SIGTERM") {
+		t.Errorf("exit %d", old.Wait())
 	}
 	fleet.Await("d0", engine.Ready, enginetest.After(first))
 }
@@ -302,6 +343,12 @@ func TestMistakesAreNamedBeforeTheEngineStarts(t *testing.T) {
 		"--role decode --model m" + run:                                                  "has no name",
 		"--name p0 --model m" + run:                                                      "has no role",
 		"--name p0 --role prefill" + run:                                                 "model.name",
+		"--name p0 --endpoint http://127.0.0.1:1 --on-superseded exit":                   "a sidecar cannot stop",
+		prefill + "--on-superseded stop" + run:                                           "want stay or exit",
+		prefill + "--health-listen 8081" + run:                                           "want host:port",
+		prefill + "--drain-stall -1s" + run:                                              "want 0 or more",
+		"--interface nosuch0 -- vllm serve m":                                            "no address that the engine listens on",
+		"--interface nosuch0 -- sglang serve m":                                          "listens only on 127.0.0.1",
 		"--name p0":                                                                      "a sidecar needs a spec",
 		prefill:                                                                          "could not tell that the engine has died",
 		prefill + "echo engine-started":                                                  "put -- before",

@@ -82,7 +82,7 @@ func TestAConnectorThatRegistersItselfKeepsItsSpecAndGetsTheLabels(t *testing.T)
 		agent.Await(regexp.QuoteMeta(`KVREGISTRY_LABELS={"zone":"a \"b\""}`))
 		registerItself(t, fleet, name, fleet.Await(name, engine.Incomplete).BootID, e.URL())
 		e.Unhealthy.Store(false)
-		agent.Await("a plug-in has registered")
+		agent.Await("the engine has registered itself")
 		fleet.Await(name, engine.Ready, func(s *engine.Summary) bool { return s.Model.Name == "m" && len(s.Warnings) == 0 })
 	}
 }

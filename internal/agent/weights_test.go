@@ -1,13 +1,9 @@
 package agent_test
 
 import (
-	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
-	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -15,29 +11,14 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/google/uuid"
+
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/agent/socket"
 	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 )
-
-const socketLine = `KVREGISTRY_AGENT=(\S+)\n`
-
-// askWeights does as a plug-in.
-func askWeights(t *testing.T, socket string) string {
-	t.Helper()
-	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", socket)
-	}
-	reply, err := (&http.Client{Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}}).Get("http://localhost/weights")
-	testkit.Check(t, err)
-	defer reply.Body.Close()
-	var body struct{ Weights *string }
-	if err := json.NewDecoder(reply.Body).Decode(&body); err != nil || body.Weights == nil || reply.StatusCode != http.StatusOK {
-		t.Fatalf("got %s, %+v and %v", reply.Status, body, err)
-	}
-	return *body.Weights
-}
 
 func startVLLM(t *testing.T, role engine.Role, replies recorded) *enginetest.Engine {
 	return enginetest.Start(t, enginetest.Options{Role: role, Connector: engine.NIXL, Port: testkit.FreePort(t), Recorded: replies})
@@ -68,22 +49,19 @@ func TestTheDigestIsOfWhatTheEngineDownloadsAsItStarts(t *testing.T) {
 		t.Errorf("registered %q, with %q before the download and %q after it", loaded, old, want)
 	}
 	enginetest.CacheModel(t, cache, "c3", "a later download")
-	if got := askWeights(t, agent.Await(socketLine)); got != loaded {
-		t.Errorf("a plug-in is told %q, want %q", got, loaded)
+	reportTo(t, agent, socket.Report{Engine: pluginOf(engine.Decode, engine.NIXL, 1, 0)})
+	if got := fleet.Await("d0", engine.Ready, hasPluginSpec).Model.Weights; got != loaded {
+		t.Errorf("with a plug-in it is %q, want %q", got, loaded)
 	}
 }
 
-func TestUnknownWeightsStayUnknownForTheEnginesLife(t *testing.T) {
+func TestAPluginNamesTheCheckpointBehindAStartScript(t *testing.T) {
 	fleet, _ := newFleet(t)
-	cache := t.TempDir()
-	e := startVLLM(t, engine.Decode, recorded{})
-	e.Unhealthy.Store(true)
-	socket := fleet.Agent("d0", nil, vllmCommand(t, "HF_HUB_CACHE="+cache, e.Port, nixlConfig(e.Role))).Await(socketLine)
-	first := askWeights(t, socket)
-	enginetest.CacheModel(t, cache, "c1", "")
-	e.Unhealthy.Store(false)
-	if s := fleet.Await("d0", engine.Ready); first != "" || askWeights(t, socket) != "" || s.Model.Weights != "" || len(s.Warnings) > 0 {
-		t.Errorf("a plug-in was told %q, and the agent registered %+v", first, s)
+	report := socket.Report{Engine: pluginOf(engine.Decode, engine.NIXL, 1, 0)}
+	report.Checkpoint.Model = enginetest.WriteModel(t, t.TempDir(), "")
+	reportTo(t, fleet.Agent("d0", []string{"--health-url", "none"}, stockCommand(t, "start-script")), report)
+	if got := fleet.Await("d0", engine.Ready).Model.Weights; !strings.HasPrefix(got, "s1-") {
+		t.Errorf("got %q", got)
 	}
 }
 
@@ -95,18 +73,18 @@ func TestEveryNodeHasAPrivateSocketUntilItsExit(t *testing.T) {
 	for _, tmp := range []string{os.TempDir(), long, filepath.Join(long, "absent")} {
 		env := []string{"TMPDIR=" + tmp, "KVREGISTRY_SERVER=http://" + testkit.FreeAddress(t)}
 		command := stockCommand(t, "KVREGISTRY_PLUGINS=force sglang serve "+model+" --node-rank 1")
-		agentCommand := []string{registrytest.Binary(t), "agent", "--name", "p0", "--boot-id", pluginBoots[0], "--"}
+		agentCommand := []string{registrytest.Binary(t), "agent", "--name", "p0", "--boot-id", uuid.NewString(), "--"}
 		agent := enginetest.Run(t, env, append(agentCommand, command...)...)
-		socket := agent.Await(socketLine)
-		info, err := os.Stat(filepath.Dir(socket))
+		path := agent.Await(socketLine)
+		info, err := os.Stat(filepath.Dir(path))
 		testkit.Check(t, err)
-		if got := askWeights(t, socket); info.Mode().Perm() != 0o700 || !strings.HasPrefix(got, "s1-") {
-			t.Errorf("in %s the folder has the mode %v, and the answer is %q", tmp, info.Mode(), got)
+		if info.Mode().Perm() != 0o700 {
+			t.Errorf("in %s the folder has the mode %v", tmp, info.Mode())
 		}
 		agent.Signal(syscall.SIGINT)
 		agent.Wait()
-		if _, err := os.Stat(filepath.Dir(socket)); !errors.Is(err, fs.ErrNotExist) {
-			t.Errorf("%s is left: %v", socket, err)
+		if _, err := os.Stat(filepath.Dir(path)); !errors.Is(err, fs.ErrNotExist) {
+			t.Errorf("%s is left: %v", path, err)
 		}
 	}
 }

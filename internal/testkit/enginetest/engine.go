@@ -31,11 +31,13 @@ const Model = "stand-in"
 // requestTime is long enough for requests to be in flight when an engine stops.
 const requestTime = 20 * time.Millisecond
 
-// Options describe a stand-in. It listens on 127.0.0.1.
+// Options describe a stand-in.
 type Options struct {
 	Role      engine.Role
 	Connector engine.Connector
-	Port      int
+	// Host is where it listens, and RankHost what its bootstrap server gives for its ranks. Both default to 127.0.0.1.
+	Host, RankHost string
+	Port           int
 	// BootstrapPort, if set, has a bootstrap server of the connector's protocol.
 	BootstrapPort int
 	// DP is the number of DP ranks, each of one worker. The default is 1.
@@ -58,7 +60,11 @@ type Options struct {
 func (o Options) weights() string { return o.Model + "@" + o.Revision }
 
 // URL is the stand-in's endpoint.
-func (o Options) URL() string { return "http://" + testkit.Address(o.Port) }
+func (o Options) URL() string { return "http://" + o.address(o.Port) }
+
+func (o Options) address(port int) string {
+	return net.JoinHostPort(cmp.Or(o.Host, "127.0.0.1"), strconv.Itoa(port))
+}
 
 // Engine is one run of a stand-in. Its ranks' ports and ids are new in each.
 type Engine struct {
@@ -66,8 +72,8 @@ type Engine struct {
 	// Unhealthy makes /health answer 503.
 	Unhealthy atomic.Bool
 
-	// Running is the count of requests in vLLM's recorded metrics.
-	Running atomic.Int64
+	// Running and Tokens are the counts of requests and of generated tokens in vLLM's recorded metrics.
+	Running, Tokens atomic.Int64
 
 	switched atomic.Value
 	id       string
@@ -91,7 +97,7 @@ func Start(t testing.TB, o Options) *Engine {
 
 // Listen is Start without a test. The stand-in runs until Stop.
 func Listen(o Options) (*Engine, error) {
-	o.DP, o.Model = cmp.Or(o.DP, 1), cmp.Or(o.Model, Model)
+	o.DP, o.Model, o.RankHost = cmp.Or(o.DP, 1), cmp.Or(o.Model, Model), cmp.Or(o.RankHost, "127.0.0.1")
 	e := &Engine{Options: o, id: uuid.NewString(), rankPort: 1024 + (os.Getpid()+int(starts.Add(1))*o.DP)%60000}
 	err := e.serve(o.Port, e.guard(e.withRecorded(e.api())))
 	if err == nil && o.BootstrapPort != 0 && o.BootstrapPort != o.Port {
@@ -104,7 +110,11 @@ func Listen(o Options) (*Engine, error) {
 }
 
 func (e *Engine) serve(port int, h http.Handler) error {
-	l, err := net.Listen("tcp", testkit.Address(port))
+	network := "tcp4" // As in SGLang, a wildcard takes only its own IP version.
+	if strings.Contains(e.Host, ":") {
+		network = "tcp6"
+	}
+	l, err := net.Listen(network, e.address(port))
 	if err == nil {
 		s := &http.Server{Handler: h}
 		e.servers = append(e.servers, s)
@@ -272,7 +282,7 @@ func (e *Engine) bootstrap() http.Handler {
 	reply(mux, "GET /health", func(*http.Request) any { return "OK" })
 	reply(mux, "GET /route", func(r *http.Request) any {
 		if dp, _ := strconv.Atoi(r.FormValue("prefill_dp_rank")); dp >= 0 {
-			return object{"rank_ip": "127.0.0.1", "rank_port": e.RankPort(dp)}
+			return object{"rank_ip": e.RankHost, "rank_port": e.RankPort(dp)}
 		}
 		if e.Recorded != nil {
 			return e.recorded("sglang-route.json")
@@ -282,7 +292,8 @@ func (e *Engine) bootstrap() http.Handler {
 	reply(mux, "GET /query", func(*http.Request) any {
 		byDP := map[int]object{}
 		for dp := range e.DP {
-			byDP[dp] = object{"engine_id": e.id, "worker_addr": object{"0": object{"0": "tcp://" + testkit.Address(e.RankPort(dp))}}}
+			address := "tcp://" + net.JoinHostPort(e.RankHost, strconv.Itoa(e.RankPort(dp)))
+			byDP[dp] = object{"engine_id": e.id, "worker_addr": object{"0": object{"0": address}}}
 		}
 		return byDP
 	})

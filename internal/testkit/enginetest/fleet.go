@@ -2,6 +2,7 @@ package enginetest
 
 import (
 	"cmp"
+	"os"
 	"slices"
 	"testing"
 
@@ -21,7 +22,11 @@ type Fleet struct {
 // NewFleet uses the default namespace of the registry at url.
 func NewFleet(t testing.TB, url string) *Fleet {
 	t.Helper()
-	return &Fleet{Client: Connect(t, client.Options{Servers: []string{url}}), t: t, env: []string{"KVREGISTRY_SERVER=" + url}}
+	// An agent that is killed leaves its socket behind, and the test's own folder has too long a path for one.
+	sockets, err := os.MkdirTemp("", "fleet")
+	testkit.Check(t, err)
+	t.Cleanup(func() { _ = os.RemoveAll(sockets) })
+	return &Fleet{Client: Connect(t, client.Options{Servers: []string{url}}), t: t, env: []string{"KVREGISTRY_SERVER=" + url, "TMPDIR=" + sockets}}
 }
 
 // Connect returns a client of the default namespace, which is closed when the test ends.
@@ -81,9 +86,9 @@ func (o Options) Flags() []string {
 	case o.BootstrapPort == 0:
 		return append(flags, "--workerless")
 	case o.Connector == engine.Mooncake:
-		return append(flags, "--mirror", "vllm-mooncake", "--tp", "1", "--bootstrap", testkit.Address(o.BootstrapPort))
+		return append(flags, "--mirror", "vllm-mooncake", "--tp", "1", "--bootstrap", o.address(o.BootstrapPort))
 	default:
-		return append(flags, "--mirror", "sglang", "--bootstrap", testkit.Address(o.BootstrapPort))
+		return append(flags, "--mirror", "sglang", "--bootstrap", o.address(o.BootstrapPort))
 	}
 }
 

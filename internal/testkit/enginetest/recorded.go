@@ -98,7 +98,7 @@ func (e *Engine) withRecorded(rest http.Handler) http.Handler {
 		for label, value := range e.Recorded {
 			metrics = regexp.MustCompile(`\b`+label+`="[^"]*"`).ReplaceAll(metrics, fmt.Appendf(nil, `%s="%v"`, label, value))
 		}
-		_, _ = w.Write(metrics)
+		_, _ = w.Write(fmt.Appendf(metrics, "vllm:generation_tokens_total %d\n", e.Tokens.Load()))
 	})
 	return mux
 }
