@@ -14,7 +14,7 @@ export KVREGISTRY_TEST_BINARY := $(CURDIR)/bin/kvregistry
 
 .PHONY: build run dist lint clean test test-go test-python test-transfer test-connectors test-vllm test-sglang test-upstream \
 	test-dist test-dashboard test-openapi test-deploy test-interop test-interop-ci test-cluster test-stress test-recovery \
-	test-properties test-mutants chaos bench bench-smoke
+	test-properties test-feed-simulation test-mutants chaos bench bench-smoke
 
 build:
 	go build -o bin/kvregistry ./cmd/kvregistry
@@ -44,11 +44,11 @@ clean:
 test: test-go test-python
 
 # The tests mostly wait for leases and timeouts, so more run at once than there are cores.
-# plan and the feed's churn test start no goroutine, and the race detector would only slow them tenfold.
+# plan and the feed's simulation start no goroutine, and the race detector would only slow them tenfold.
 test-go: build
 	$(GO_TEST) ./plan
-	$(GO_TEST) -run '^TestNoChurn' ./internal/routers
-	$(GO_TEST) $(RACE) -p 4 -parallel 8 -skip '^TestNoChurn' $$(go list ./... | grep -v '/plan$$\|/test/chaos$$')
+	$(GO_TEST) -run Invariants ./test/feed
+	$(GO_TEST) $(RACE) -p 4 -parallel 8 $$(go list ./... | grep -v '/plan$$\|/test/chaos$$\|/test/feed$$')
 
 # These run alone, as a starved etcd is one long fault.
 test-cluster: build
@@ -57,6 +57,10 @@ test-cluster: build
 # plan's properties, on five times as many random cases as in `make test`.
 test-properties:
 	$(GO_TEST) ./plan -rapid.checks 5000
+
+# The feed's simulation on many more seeds, and then with faults planted in the feed.
+test-feed-simulation:
+	$(GO_TEST) -count=1 -timeout 30m -v ./test/feed -runs 5000
 
 test-python: build
 	$(MAKE) -C python test

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"log/slog"
 	"os/signal"
 	"syscall"
 	"time"
@@ -13,14 +12,17 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/cli/operate"
-	"github.com/kvregistry/kvregistry/internal/routers"
+	"github.com/kvregistry/kvregistry/internal/feed"
+	"github.com/kvregistry/kvregistry/internal/feed/gateway"
+	"github.com/kvregistry/kvregistry/internal/feed/llmd"
+	"github.com/kvregistry/kvregistry/internal/feed/vllmrouter"
+	"github.com/kvregistry/kvregistry/internal/feed/workerapi"
 )
 
 func feedCommand() *cobra.Command {
 	var (
-		options                                 routers.Options
-		gateway                                 routers.GatewayOptions
-		probe                                   = routers.ProbeOptions{Interval: time.Second}
+		options                                 = feed.Options{Probe: feed.ProbeOptions{Interval: time.Second}, Metrics: feed.NewMetrics()}
+		api                                     = workerapi.Options{OnFailedCall: options.Metrics.CountFailedCall}
 		role, pairing, onExpiry, metricsAddress string
 		labels                                  []string
 	)
@@ -34,7 +36,8 @@ and when the feed exits, the router keeps what it has. A worker whose leases hav
 stays for as long as it answers the feed's probes.
 
 It never lets the router pair engines that are known to fail together, such as two
-revisions of a model. See --pairing, and "kvregistry pools".
+revisions of a model. See --pairing, --switch-after, and "kvregistry pools". A router that
+ignores the model of a request keeps the model that it serves, unless --model names another.
 
 Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enable-igw.`,
 		Example: `  kvregistry feed sglang-router http://127.0.0.1:30000
@@ -52,13 +55,20 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 	flags.StringVar(&options.Filter.Model, "model", "", "only engines of the model with this `name`")
 	flags.StringVar(&options.Filter.Revision, "revision", "", "only engines of this model `revision`")
 	flags.StringArrayVar(&labels, "label", nil, "only engines with the label `key=value`; may be repeated")
-	flags.StringVar(&gateway.Owner, "owner", "", "the `name` that marks this feed's workers; it then manages all that have it (default: the namespace, shared by feeds with different filters)")
+	flags.StringVar(&options.Owner.Name, "owner", "",
+		"the `name` that marks this feed's workers; it then manages all that have it "+
+			"(default: the namespace, shared by feeds with different filters)")
 	flags.DurationVar(&options.Interval, "interval", time.Second, "how often the router is checked when nothing changes")
-	flags.StringVar(&gateway.APIKey, "api-key", "", "the `key` to the router's /workers routes")
-	flags.StringVar(&gateway.WorkerAPIKey, "worker-api-key", "", "the `key` that the router, and the feed's probes, must show the engines")
-	flags.StringVar(&pairing, "pairing", "hold", "the `way` to treat engines that fail together: hold feeds one pool, label feeds all with a label for SMG or llm-d, and warn feeds everything")
-	flags.StringVar(&onExpiry, "on-expiry", "probe", "the `action` on a worker whose leases have lapsed: probe keeps it while it answers, and remove never dials an engine")
-	flags.StringVar(&probe.Path, "health-path", "", "the `path` that probes ask for (default: /health, or SGLang's /ready where it exists)")
+	flags.StringVar(&api.APIKey, "api-key", "", "the `key` to the router's /workers routes")
+	flags.StringVar(&api.WorkerAPIKey, "worker-api-key", "", "the `key` that the router, and the feed's probes, must show the engines")
+	flags.StringVar(&pairing, "pairing", "hold", "the `way` to treat engines that fail together: "+
+		"hold feeds one pool, label feeds all with a label for SMG or llm-d, and warn feeds everything")
+	flags.DurationVar(&options.SwitchAfter, "switch-after", 30*time.Second,
+		"how long another pool must be larger before it replaces one that still has both sides")
+	flags.StringVar(&onExpiry, "on-expiry", "probe",
+		"the `action` on a worker whose leases have lapsed: probe keeps it while it answers, and remove never dials an engine")
+	flags.StringVar(&options.Probe.Path, "health-path", "",
+		"the `path` that probes ask for (default: /health, or SGLang's /ready where it exists)")
 	flags.StringVar(&metricsAddress, "metrics-listen", "", "the `host:port` at which to serve /metrics and /healthz (default: none)")
 	scopeVariables(cmd)
 	conn, openLog := addConnectionFlags(cmd), addLogFlags(cmd)
@@ -70,19 +80,19 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 		if options.Interval <= 0 {
 			return usageError(cmd, fmt.Errorf("--interval is %v: want more than 0", options.Interval))
 		}
+		if options.SwitchAfter < 0 {
+			return usageError(cmd, fmt.Errorf("--switch-after is %v: want 0 or more", options.SwitchAfter))
+		}
 		if onExpiry != "probe" && onExpiry != "remove" {
 			return usageError(cmd, fmt.Errorf("--on-expiry is %q: want probe or remove", onExpiry))
 		}
-		if err := routers.CheckHealthPath(probe.Path); err != nil {
+		if err := feed.CheckHealthPath(options.Probe.Path); err != nil {
 			return usageError(cmd, err)
 		}
-		if onExpiry == "probe" {
-			probe.APIKey, options.Probe, gateway.Probe = gateway.WorkerAPIKey, &probe, &probe
-		}
-		options.SharedOwner = gateway.Owner == ""
+		options.Dials, options.Probe.APIKey = onExpiry == "probe", api.WorkerAPIKey
 		options.Filter.Labels, err = operate.ParseLabels(labels)
 		if err == nil {
-			options.Pairing, err = routers.ParsePairing(pairing)
+			options.Pairing, err = feed.ParsePairing(pairing)
 		}
 		if err == nil && role != "" {
 			options.Filter.Role, err = engine.ParseRole("--role", role)
@@ -98,11 +108,10 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 			return err
 		}
 		defer c.Close()
-		router, err := openRouter(args[0], args[1], c.Namespace(), gateway, options.Log)
+		router, err := openRouter(args[0], args[1], c.Namespace(), &options, api)
 		if err != nil {
 			return usageError(cmd, err)
 		}
-		options.Metrics = routers.NewMetrics()
 		stopMetrics, err := serveFeedMetrics(metricsAddress, options.Metrics, options.Log)
 		if err != nil {
 			return usageError(cmd, err)
@@ -110,20 +119,25 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 		defer stopMetrics()
 		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, syscall.SIGINT)
 		defer stop()
-		return routers.Run(ctx, c, router, options)
+		return feed.Run(ctx, c, router, options)
 	}
 	return cmd
 }
 
-func openRouter(kind, where, namespace string, o routers.GatewayOptions, log *slog.Logger) (routers.Router, error) {
-	o.URL, o.Owner, o.Log = where, cmp.Or(o.Owner, namespace), log
+// openRouter also completes the owner. Only feeds that take the default name, and share a router's API, need their filter's mark.
+func openRouter(kind, where, namespace string, o *feed.Options, api workerapi.Options) (feed.Router, error) {
+	if o.Owner.Name == "" && kind != "llm-d" {
+		o.Owner.Filter = feed.FilterMark(o.Filter)
+	}
+	o.Owner.Name = cmp.Or(o.Owner.Name, namespace)
+	api.URL, api.Owner = where, o.Owner
 	switch kind {
 	case "sglang-router", "smg":
-		return routers.NewSGLangRouter(o)
+		return gateway.New(api)
 	case "vllm-router":
-		return routers.NewVLLMRouter(o)
+		return vllmrouter.New(api, o.Dials)
 	case "llm-d":
-		return routers.NewLLMD(routers.LLMDOptions{Path: where, Namespace: namespace, Owner: o.Owner, Log: log})
+		return llmd.New(llmd.Options{Path: where, Namespace: namespace, Owner: o.Owner.Name, Log: o.Log})
 	default:
 		return nil, fmt.Errorf("the kind of router is %q: want sglang-router, smg, vllm-router or llm-d", kind)
 	}

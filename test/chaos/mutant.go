@@ -1,12 +1,8 @@
 package chaos
 
 import (
-	"encoding/json"
-	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/test/chaos/validate"
@@ -43,37 +39,20 @@ func Mutants() []Mutant {
 	}}
 }
 
-// edit returns the path of the source file, and its text without the safeguard.
-func (m Mutant) edit() (path, text string, err error) {
-	root, err := testkit.Root()
-	if err != nil {
-		return "", "", err
-	}
-	path = filepath.Join(root, m.file)
-	source, err := os.ReadFile(path)
-	if err != nil {
-		return "", "", err
-	}
-	if n := strings.Count(string(source), m.from); n != 1 {
-		return "", "", fmt.Errorf("%s has %q %d times, not once: update the mutant %s in test/chaos/mutant.go", m.file, m.from, n, m.Name)
-	}
-	return path, strings.Replace(string(source), m.from, m.to, 1), nil
+// overlay writes the overlay that takes the safeguard out to dir, and returns its path.
+func (m Mutant) overlay(dir string) (string, error) {
+	return testkit.Overlay(dir, m.file, m.from, m.to)
 }
 
 // Build returns the path of the mutant's binary.
 func (m Mutant) Build() (string, error) {
-	path, text, err := m.edit()
-	if err != nil {
-		return "", err
-	}
 	dir, err := os.MkdirTemp("", "mutant-")
 	if err != nil {
 		return "", err
 	}
 	defer os.RemoveAll(dir)
-	edited, overlay := filepath.Join(dir, "edited.go"), filepath.Join(dir, "overlay.json")
-	mapping, err := json.Marshal(map[string]map[string]string{"Replace": {path: edited}})
-	if err := errors.Join(err, os.WriteFile(edited, []byte(text), 0o644), os.WriteFile(overlay, mapping, 0o644)); err != nil {
+	overlay, err := m.overlay(dir)
+	if err != nil {
 		return "", err
 	}
 	return testkit.Build(filepath.Join("mutants", m.Name), "./cmd/kvregistry", "-overlay", overlay)

@@ -27,7 +27,7 @@ func TestPromisesHoldUnderEveryKindOfFault(t *testing.T) {
 
 func TestMutantsStillApply(t *testing.T) {
 	for _, mutant := range append(Mutants(), fastClock) {
-		if _, _, err := mutant.edit(); err != nil {
+		if _, err := mutant.overlay(t.TempDir()); err != nil {
 			t.Error(err)
 		}
 	}

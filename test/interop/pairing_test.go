@@ -28,7 +28,7 @@ func allRouters() []routerCase { return []routerCase{sglangRouter(), smg(), vllm
 func expectNoRemoval(t *testing.T, feeds ...*enginetest.Process) {
 	t.Helper()
 	for _, feed := range feeds {
-		if strings.Contains(feed.Output(), "removing a worker") {
+		if strings.Contains(feed.Output(), "removing a worker") || strings.Contains(feed.Output(), "switching pools") {
 			t.Errorf("a feed removed a worker:\n%s", feed.Output())
 		}
 	}
@@ -76,7 +76,7 @@ func TestNoRequestReachesAnotherModel(t *testing.T) {
 func TestAdditionsOfDeadEnginesHoldUpNoRemoval(t *testing.T) {
 	eachRouter(t, []routerCase{sglangRouter()}, func(t *testing.T, r *realRouter) {
 		r.start("pA1 pA2 dA1")
-		feed := r.feed()
+		feed := r.feed("--switch-after", "0s")
 		r.await("pA1 pA2 dA1")
 		for i := range 10 {
 			o := enginetest.NewOptions(t, engine.Prefill, r.connector)
@@ -170,7 +170,7 @@ func TestFeedsOfTwoRolesShareARouter(t *testing.T) {
 		r.addUnpooled("pA1")
 		r.addUnpooled("dA1")
 		r.await("pA1 dA1")
-		prefill, decode := r.feed("--role", "prefill"), r.feed("--role", "decode")
+		prefill, decode := r.feed("--role", "prefill", "--switch-after", "0s"), r.feed("--role", "decode", "--switch-after", "1h")
 		r.start("pA2 dA2")
 		r.await("pA1 dA1 pA2 dA2")
 		r.start("pB1 dB1 pB2 dB2")

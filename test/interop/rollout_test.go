@@ -89,9 +89,9 @@ func fleetOf(revision string) (names string) {
 }
 
 // rollOutAndBack replaces revision A by B, one engine at a time, and then B by A.
-func (r *realRouter) rollOutAndBack(pairing string) *traffic {
+func (r *realRouter) rollOutAndBack(flags ...string) *traffic {
 	r.start(fleetOf("A"))
-	r.feed("--pairing", pairing)
+	r.feed(flags...)
 	r.await(fleetOf("A"))
 	return underTraffic(func() string { return r.url }, func() {
 		for _, revisions := range [][2]string{{"A", "B"}, {"B", "A"}} {
@@ -104,33 +104,35 @@ func (r *realRouter) rollOutAndBack(pairing string) *traffic {
 	})
 }
 
-// The rollouts run alone, as other tests would stretch the gaps that they measure.
-func TestARolloutMakesNoWrongPair(t *testing.T) {
-	// SGLang's /health generates a token, which takes a second, and sglang-router waits for it.
+// The rollouts run alone, as other tests would stretch the gaps that they measure. With the default --switch-after,
+// each switch comes when the old pool's last prefill is drained. With 0s, it comes when the new pool is larger.
+func TestARolloutAndItsWayBack(t *testing.T) {
+	// SGLang's /health generates a token, which takes a second, and both of its routers wait for that.
 	const sglangsHealth = time.Second
+	whenLarger, label := []string{"--switch-after", "0s"}, []string{"--pairing", "label"}
 	for _, test := range []struct {
-		name, pairing string
-		router        routerCase
-		flags         []string
-		healthTime    time.Duration
-		mayFail       bool
+		name                   string
+		router                 routerCase
+		routerFlags, feedFlags []string
+		healthTime             time.Duration
+		mayFail                bool
 	}{
-		{name: "smg, label, no retries", router: smg(), pairing: "label", flags: noRetries()},
-		{name: "sglang-router, no retries", router: sglangRouter(), pairing: "hold", flags: noRetries(), mayFail: true},
-		{name: "sglang-router", router: sglangRouter(), pairing: "hold"},
-		{name: "sglang-router, slow health", router: sglangRouter(), pairing: "hold", healthTime: sglangsHealth, mayFail: true},
-		{
-			name: "sglang-router, slow health, 10 tries", router: sglangRouter(), pairing: "hold", healthTime: sglangsHealth,
-			flags: []string{"--retry-max-retries", "10"},
-		},
-		// These two do not retry a request for which they find no pair.
-		{name: "smg, hold", router: smg(), pairing: "hold", mayFail: true},
-		{name: "vllm-router", router: vllmRouter(), pairing: "hold", mayFail: true},
+		{name: "sglang-router", router: sglangRouter()},
+		{name: "sglang-router, slow health", router: sglangRouter(), healthTime: sglangsHealth},
+		{name: "sglang-router, slow health, when larger", router: sglangRouter(), healthTime: sglangsHealth, feedFlags: whenLarger},
+		// This measures the gap that the retries hide.
+		{name: "sglang-router, slow health, no retries", router: sglangRouter(), healthTime: sglangsHealth, routerFlags: noRetries(), mayFail: true},
+		{name: "smg", router: smg()},
+		{name: "smg, slow health", router: smg(), healthTime: sglangsHealth},
+		{name: "smg, slow health, when larger", router: smg(), healthTime: sglangsHealth, feedFlags: whenLarger},
+		{name: "smg, label, no retries", router: smg(), routerFlags: noRetries(), feedFlags: label},
+		// It cannot keep two pools apart, and does not retry.
+		{name: "vllm-router", router: vllmRouter(), mayFail: true},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			s := newSite(t, test.router)
 			s.options.HealthTime = test.healthTime
-			s.router(test.router, test.flags...).rollOutAndBack(test.pairing).report(t, s, test.mayFail)
+			s.router(test.router, test.routerFlags...).rollOutAndBack(test.feedFlags...).report(t, s, test.mayFail)
 		})
 	}
 }
@@ -138,7 +140,7 @@ func TestARolloutMakesNoWrongPair(t *testing.T) {
 // This is the control: it shows that the stand-ins see a wrong pair.
 func TestARolloutWithoutPairingMakesWrongPairs(t *testing.T) {
 	eachRouter(t, allRouters(), func(t *testing.T, r *realRouter) {
-		tr := r.rollOutAndBack("warn")
+		tr := r.rollOutAndBack("--pairing", "warn")
 		t.Logf("%d wrong pairs; %d of %d requests failed", r.wrong(), len(tr.failures()), len(tr.requests))
 		if r.wrong() == 0 {
 			t.Error("no wrong pair was counted")

@@ -129,6 +129,7 @@ func (d *deployment) workers() (names []string) {
 		Workers []struct {
 			URL     string `json:"url"`
 			Healthy bool   `json:"is_healthy"`
+			Type    string `json:"worker_type"`
 		} `json:"workers"`
 	}
 	_, reply := testkit.Send(d.t.Context(), http.MethodGet, d.url+"/workers", nil)
@@ -140,7 +141,8 @@ func (d *deployment) workers() (names []string) {
 				name = n
 			}
 		}
-		if w.Healthy {
+		// A placeholder is a prefill or a decode that is listed as a regular worker.
+		if placeholder := w.Type == "regular" && d.engines[name].Role != engine.Both; w.Healthy && !placeholder {
 			names = append(names, name)
 		}
 	}

@@ -21,10 +21,11 @@ import (
 
 // site is a real registry, and stand-ins that run in the test's process and register themselves.
 type site struct {
-	t       *testing.T
-	fleet   *enginetest.Fleet
-	running map[string]*enginetest.Engine
-	leases  map[string]string
+	t        *testing.T
+	registry *registrytest.Server
+	fleet    *enginetest.Fleet
+	running  map[string]*enginetest.Engine
+	leases   map[string]string
 	// all has the stopped stand-ins too.
 	all []*enginetest.Engine
 	// options are what all stand-ins have in common.
@@ -34,9 +35,10 @@ type site struct {
 }
 
 func newSite(t *testing.T, c routerCase) *site {
+	registry := registrytest.Start(t, registrytest.Options{})
 	return &site{
-		t: t, fleet: enginetest.NewFleet(t, registrytest.Start(t, registrytest.Options{}).URL),
-		ttl: engine.MaxTTL, running: map[string]*enginetest.Engine{}, leases: map[string]string{}, options: enginetest.Options{Connector: c.connector},
+		t: t, registry: registry, fleet: enginetest.NewFleet(t, registry.URL), ttl: engine.MaxTTL,
+		running: map[string]*enginetest.Engine{}, leases: map[string]string{}, options: enginetest.Options{Connector: c.connector},
 	}
 }
 

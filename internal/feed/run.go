@@ -1,0 +1,95 @@
+package feed
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"slices"
+	"time"
+
+	"github.com/kvregistry/kvregistry/client"
+	"github.com/kvregistry/kvregistry/engine"
+)
+
+// Options configure Run.
+type Options struct {
+	Config
+	// Interval is how often the router is checked when nothing changes, and so how soon a restarted one is refilled.
+	Interval time.Duration
+	Probe    ProbeOptions
+	Metrics  *Metrics
+	Log      *slog.Logger
+}
+
+type loop struct {
+	Options
+	router  Router
+	source  *source
+	prober  *prober
+	journal journal
+	memory  Memory
+}
+
+// Run feeds the router until ctx ends, and then leaves it as it is. It fails only
+// if the registry refuses the token before the first snapshot.
+func Run(ctx context.Context, c *client.Client, router Router, o Options) error {
+	changed := make(chan struct{}, 1)
+	wake := func() {
+		select {
+		case changed <- struct{}{}:
+		default:
+		}
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	l := &loop{Options: o, router: router, prober: newProber(o.Probe, wake), journal: journal{log: o.Log}}
+	l.source = startSource(ctx, c, o.Interval, wake, o.Metrics.setRegistry)
+	defer router.Close()
+	defer l.source.close()
+	defer l.prober.running.Wait()
+	defer cancel()
+	for {
+		if err := l.source.refusal(); err != nil {
+			return err
+		}
+		o.Metrics.startStep()
+		recheck, problems := l.step(ctx)
+		if ctx.Err() != nil {
+			return nil
+		}
+		o.Metrics.endStep(l.journal.problems(problems))
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-changed:
+		case <-time.After(min(cmp.Or(recheck, o.Interval), o.Interval)):
+		}
+	}
+}
+
+func (l *loop) step(ctx context.Context) (recheck time.Duration, problems []string) {
+	listing, err := l.router.List(ctx)
+	if err != nil {
+		return 0, []string{err.Error()}
+	}
+	table, tableErr := l.source.read(ctx)
+	selected := slices.DeleteFunc(slices.Clone(table.Engines), func(e *engine.Summary) bool {
+		return e.Endpoint == "" || !l.selectsButForRole(&e.Spec)
+	})
+	d, memory := Decide(Input{
+		Config: l.Config, Table: table, Router: listing, Refused: l.router.Check(ctx, selected), Probes: l.prober.results(), Now: time.Now(),
+	}, l.memory)
+	l.memory = memory
+	l.source.listDown.Store(d.ListDown)
+	l.prober.follow(ctx, d.Probe)
+	l.Metrics.setWorkers(d.Report)
+	problems = l.journal.decision(d)
+	for _, err := range append(l.router.Apply(ctx, d.Changes), tableErr) {
+		if err != nil {
+			problems = append(problems, err.Error())
+		}
+	}
+	if len(d.Add)+len(d.Relabel)+len(d.Remove) > 0 && !listing.Atomic {
+		return min(cmp.Or(d.Recheck, busyInterval), busyInterval), problems
+	}
+	return d.Recheck, problems
+}
