@@ -83,13 +83,9 @@ type cachedBoot struct {
 	dropped chan struct{}
 }
 
-func hasWorkers(s *engine.Summary) bool {
-	return s.State != engine.Down && s.State != engine.Incomplete
-}
-
 // canLookUp reports whether s, which may be nil, is the fetched boot and version, with all its workers.
 func canLookUp(s, fetched *engine.Summary) bool {
-	return s != nil && bootVersionOf(s) == bootVersionOf(fetched) && hasWorkers(s)
+	return s != nil && bootVersionOf(s) == bootVersionOf(fetched) && s.Complete()
 }
 
 // dropReason says why the boot leaves the cache, given s, which does not match it.

@@ -122,7 +122,7 @@ func (p *PeerCache) fetch(ctx context.Context, f *fetch) error {
 // ask pins the request to what the table shows. If the table has nothing that the caller would take, or
 // is behind, the caller's own query gets the registry's refusal, or tells what the table will show next.
 func (p *PeerCache) ask(ctx context.Context, key fetchKey, shown *engine.Summary) (fetched, error) {
-	if shown != nil && hasWorkers(shown) && key.allows(shown) {
+	if shown != nil && shown.Complete() && key.allows(shown) {
 		pinned := key
 		pinned.BootID, pinned.Version = shown.BootID, shown.Version
 		answer, err := p.request(ctx, pinned)

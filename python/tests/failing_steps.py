@@ -12,9 +12,9 @@ import kvregistry
 
 _PACKAGE = str(Path(kvregistry.__file__).parent)
 # These change nothing, so a failure as one of them is entered stands for any inside it.
-_READERS = {"agent", "config", "hooks", "records", "settings", "spec", "versions", "watch"}
+_READERS = {"config", "hooks", "records", "settings", "spec", "versions", "watch"}
 # These only lead to hooks.or_stock or to the engine's own code, or note what is to be undone.
-_NOT_STEPS = {"activate", "switch", "describe", "_extended", "_or_stock", "_stock", "serve", "own"}
+_NOT_STEPS = {"activate", "agent_path", "switch", "describe", "_extended", "_or_stock", "_stock", "serve", "own"}
 
 
 class Injected(ValueError):

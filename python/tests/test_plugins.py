@@ -1,5 +1,6 @@
-"""The base that all plug-ins share, against a real registry."""
+"""The base that all plug-ins share, against a real registry: directly, and through a real agent."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -11,11 +12,12 @@ import uuid
 import pytest
 
 import kvregistry
+from agent_process import Agent
 from kvregistry import HostPort, Invalid, Rank, plugins
 from kvregistry._subscription import Neighbours
-from kvregistry.plugins.core import agent, hooks, settings
+from kvregistry.plugins.core import hooks, settings
 from kvregistry.plugins.core.peers import PeerRefused, Peers
-from kvregistry.plugins.core.publisher import Publisher
+from kvregistry.plugins.core.publisher import Publisher, publisher_of
 from kvregistry.plugins.core.watch import PeerWatch
 from registry_process import SOURCE, Child, eventually
 from samples import Boot, spec, worker
@@ -26,13 +28,23 @@ BOOTSTRAP = {"bootstrap": HostPort("192.0.2.10", 8998)}
 class Connector:
     """Stands in for a connector of the engine named "own", and records what it is told."""
 
-    def __init__(self, client, side="consumer", by="engine_id", connect=None, tp=1, unique_keys=False, **given):
+    def __init__(
+        self, stack, url, client, side="consumer", by="engine_id", connect=None, tp=1, unique_keys=False, **given
+    ):
+        """With the registry's URL, it runs under an agent, unless the test gives its boot."""
         role = "decode" if side == "consumer" else "prefill"
         is_whole = "boot" not in given
-        self.boot = given.pop("boot", None) or Boot(client, "own", role=role, tp=tp)
+        if url and is_whole:
+            agent = stack.enter_context(Agent(url, client.namespace, "own"))
+            own, client = settings.Settings(role=role, agent=agent.socket, **given), None
+            report = publisher_of(own, spec(role, tp), [worker(tp=rank, host="192.0.2.20") for rank in range(tp)])
+            stack.enter_context(contextlib.closing(report)).start()
+        else:
+            self.boot = given.pop("boot", None) or Boot(client, "own", role=role, tp=tp)
+            own = settings.Settings(name="own", role=role, boot_id=given.pop("boot_id", self.boot.id), **given)
         self.dropped, self.connected = [], []
         self.peers = Peers(
-            settings.Settings(name="own", role=role, boot_id=given.pop("boot_id", self.boot.id), **given),
+            own,
             side=side,
             by=by,
             rank=Rank(tp=tp - 1),
@@ -41,18 +53,21 @@ class Connector:
             unique_keys=unique_keys,
             client=client,
         )
+        stack.callback(self.peers.close)
         eventually(lambda: self.peers.watch.table.settled and (self.peers._own or not is_whole))
 
     def sees(self, key):
         return eventually(lambda: self.peers.watch.find(key))
 
 
-@pytest.fixture
-def connector():
-    made = []
-    yield lambda *args, **options: made.append(Connector(*args, **options)) or made[-1]
-    for each in made:
-        each.peers.close()
+@pytest.fixture(params=["directly", "through an agent"])
+def connector(request):
+    def connector(client, **options):
+        url = client._transport.servers[0].url if request.param == "through an agent" else None
+        return Connector(stack, url, client, **options)
+
+    with contextlib.ExitStack() as stack:
+        yield connector
 
 
 @pytest.mark.parametrize("switch", ["", "off", "yes"])
@@ -78,13 +93,6 @@ def test_on_an_untested_release_the_entry_points_import_nothing_of_the_engine(cl
     assert engine.provisional
     for warning in engine.warnings:
         assert re.search(r"9\.0\.0 runs as stock: it was tested with .*, not 9\.0\.0", warning)
-
-
-def test_an_agent_that_does_not_answer_is_an_error_and_no_agent_is_none(monkeypatch, tmp_path):
-    assert agent.weights("org/m", None, "auto", None) == ""
-    monkeypatch.setenv("KVREGISTRY_AGENT", str(tmp_path / "gone.sock"))
-    with pytest.raises(ConnectionError, match="the agent does not answer"):
-        agent.weights("org/m", None, "auto", None)
 
 
 def test_the_first_process_makes_the_boot_id_that_no_agent_gave(monkeypatch):

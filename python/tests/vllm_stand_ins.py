@@ -43,7 +43,7 @@ def config(
     )
 
 
-def declare(config, engine_id="e", keys=((0, 0),), hybrid=False):
+def declare(config, engine_id="e", keys=((0, 0),), hybrid=False, environ=None):
     """Returns the settings, spec and workers of an engine whose records have the given (stage, rank) keys."""
     records = [
         nixl_records.Record(
@@ -62,7 +62,7 @@ def declare(config, engine_id="e", keys=((0, 0),), hybrid=False):
         )
         for stage, rank in keys
     ]
-    settings = nixl_records.settings(config, {})
+    settings = nixl_records.settings(config, environ or {})
     spec = nixl_records.spec(config, settings, records[0], version="0.36.0", hybrid=hybrid)
     workers = nixl_records.workers(records, config.parallel_config.tensor_parallel_size, "127.0.0.1", 5600)
     return settings, spec, workers

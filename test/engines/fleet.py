@@ -1,4 +1,4 @@
-"""A real registry, router and feed, with real engines under agents that are given no flags."""
+"""A real registry, router and feed, with real engines under agents that need no flags."""
 
 import contextlib
 import json
@@ -7,11 +7,13 @@ import signal
 import subprocess
 import time
 import urllib.request
+from collections import Counter
 from pathlib import Path
 
 from serving import REQUEST_PATIENCE, START_PATIENCE, get, question
 
 import kvregistry
+from fault_proxy import FaultProxy
 from installation import SWITCH
 from ports import free_port
 from registry_process import ROOT, RegistryProcess, binary, clean_environment, eventually
@@ -121,12 +123,12 @@ class Server(Program):
 class Engine(Server):
     """An engine's agent. The agent chooses the name, so the engine is known by its port."""
 
-    def __init__(self, fleet, label, command, port, env):
-        self._earlier_boots = {summary.boot_id for summary in fleet.seen}
+    def __init__(self, fleet, label, command, port, env, agent_flags=()):
+        self._earlier_boots, self._agent_flags = {summary.boot_id for summary in fleet.seen}, agent_flags
         super().__init__(fleet, label, command, port, env)
 
     def _wrap(self, command, env):
-        return [binary(), "agent", "--", *command], self.fleet.env | _DRAIN | _FORCED | env
+        return [binary(), "agent", *self._agent_flags, "--", *command], self.fleet.env | _DRAIN | _FORCED | env
 
     def seen(self):
         """Returns each summary of this endpoint that a watcher has got, without those of earlier agents' boots."""
@@ -155,6 +157,23 @@ class Engine(Server):
     def child_named(self, title):
         (pid,) = (p for p in descendants(self.process.pid) if title in Path(f"/proc/{p}/cmdline").read_text())
         return pid
+
+
+class CountedEngine(Engine):
+    """All its processes reach the registry through a proxy that counts their requests."""
+
+    def __init__(self, fleet, label, command, env, agent_flags):
+        self._proxy = fleet.enter_context(FaultProxy(fleet.registry.url))
+        super().__init__(fleet, label, command, free_port(), env | {"KVREGISTRY_SERVER": self._proxy.url}, agent_flags)
+
+    def leases_and_watches(self):
+        """Returns how many it has ever had, once some lease has been renewed three times."""
+
+        def renewals():
+            return Counter(request for request in list(self._proxy.requests) if request.endswith("/renew"))
+
+        self.eventually(lambda: max(renewals().values(), default=0) >= 3)
+        return len(renewals()), self._proxy.count("/watch")
 
 
 class Fleet(contextlib.ExitStack):

@@ -4,17 +4,19 @@ import contextlib
 import dataclasses
 import http.client
 import json
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from fleet import Fleet, Program, send
+from fleet import CountedEngine, Fleet, Program, send
 from model import MODEL
 from serving import START_PATIENCE, complete, post, question
 from sglang_recipe import PAGE_SIZE, PYTHON, ROUTER, SGLang, ranks
 
 from installation import SWITCH
 from kvregistry import Rank, Spec
+from registry_process import eventually
 
 ADMIN_KEY = "open-sesame"
 SWITCHABLE = ["--enable-pd-role-switch", "--admin-api-key", ADMIN_KEY]
@@ -26,6 +28,12 @@ RARE_HEARTBEATS = {"SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": "3600"}
 def start(fleet, label, role, env=None, **options):
     command, variables = fleet.sglang.launch(role, **options)
     return fleet.engine(label, command, variables | RARE_HEARTBEATS | (env or {}))
+
+
+def start_wide(fleet, role):
+    command, variables = fleet.sglang.launch(role, flags=["--tp-size", "2"])
+    flags = ["--revision", "v1", "--ttl", "45s"]
+    return fleet.own(CountedEngine(fleet, f"wide-{role}", command, variables | RARE_HEARTBEATS, flags))
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +150,22 @@ def test_a_prefill_with_another_page_size_is_held_back(fleet):
     assert "window" in complete(fleet.router, question("window"))
 
 
+def test_engines_serve_while_their_agents_hang(fleet):
+    agents = fleet.prefill.process, fleet.decode.process
+    boots = [engine.summary().boot_id for engine in (fleet.prefill, fleet.decode)]
+    for agent in agents:
+        agent.send_signal(signal.SIGSTOP)
+    try:
+        assert "tiger" in fleet.sglang.ask(fleet.prefill, fleet.decode, question("tiger"))
+        eventually(lambda: all("the watch is broken" in engine.log() for engine in (fleet.prefill, fleet.decode)))
+        assert "garden" in fleet.sglang.ask(fleet.prefill, fleet.decode, question("garden"))
+    finally:
+        for agent in agents:
+            agent.send_signal(signal.SIGCONT)
+    assert [engine.await_state("ready").boot_id for engine in (fleet.prefill, fleet.decode)] == boots
+    fleet.await_routed(fleet.prefill, fleet.decode, fleet.stock_prefill, fleet.stock_decode)
+
+
 def test_requests_for_a_dead_prefill_fail_with_the_reason(fleet):
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(refusal, fleet, fleet.prefill, fleet.decode)
@@ -189,8 +213,7 @@ def test_a_stream_outlasts_sigterm_and_only_the_stock_prefill_keeps_the_dead_dec
 def test_with_the_registry_away_kv_moves_at_tp_2_by_the_side_channel_and_a_mismatch_is_survived(fleet):
     fleet.registry.stop()
     try:
-        fleet.wide_prefill = start(fleet, "wide-prefill", "prefill", flags=["--tp-size", "2"])
-        fleet.wide_decode = start(fleet, "wide-decode", "decode", flags=["--tp-size", "2"])
+        fleet.wide_prefill, fleet.wide_decode = start_wide(fleet, "prefill"), start_wide(fleet, "decode")
         prefill, decode = fleet.wide_prefill.await_healthy(), fleet.wide_decode.await_healthy()
         assert "Page size mismatch" in refusal(fleet, fleet.misfit, decode)
         assert "garden" in fleet.sglang.ask(prefill, decode, question("garden"))
@@ -200,6 +223,15 @@ def test_with_the_registry_away_kv_moves_at_tp_2_by_the_side_channel_and_a_misma
     for engine in (prefill, decode):
         assert engine.await_state("ready").parallel.tp == 2
         check_published(fleet, engine)
+
+
+def test_the_operators_values_join_the_plugins_and_two_ranks_cost_one_lease_and_one_watch(fleet):
+    for engine in (fleet.wide_prefill, fleet.wide_decode):
+        summary = engine.summary()
+        assert (summary.model.revision, summary.model.layers, summary.warnings) == ("v1", 30, ())
+        assert [rank.ttl_seconds for rank in fleet.client.ranks(summary.name)] == [45, 45]
+        engine.eventually(lambda engine=engine: engine.log().count("connected ahead") >= 2)
+        assert engine.leases_and_watches() == (1, 1)
 
 
 def test_each_rank_at_tp_2_keeps_an_evicted_decoder_until_its_process_is_gone(fleet):

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 import shared_cores
-from fleet import IDLE, Fleet, send, timed
+from fleet import IDLE, CountedEngine, Fleet, send, timed
 from model import MODEL
-from serving import START_PATIENCE, complete, first_leg, get, question
+from serving import START_PATIENCE, complete, first_leg, get, post, question
 from whole_stack import Recipe, Scenarios, Stack
 
 from installation import installed
@@ -168,6 +168,25 @@ def test_a_second_start_on_the_same_port_disturbs_nobody(fleet):
     assert second.wait() != 0
     assert "Address already in use" in second.log()
     assert (first.summary(), first.seen()[earlier:]) == (before, [])
+
+
+def test_dp_ranks_are_one_engine_with_the_operators_values_one_lease_and_one_watch(fleet):
+    command, env = launch(fleet, "kv_both", ["--data-parallel-size", "2"])
+    env["PYTHONPATH"] += f":{installed(fleet.directory / 'package')}"
+    wide = fleet.own(CountedEngine(fleet, "wide", command, env, ["--role", "decode", "--revision", "v1"]))
+    summary = wide.await_state("ready", timeout=START_PATIENCE)
+    assert (summary.role, summary.model.revision, summary.parallel.dp, summary.warnings) == ("decode", "v1", 2, ())
+    assert summary.kv.hash
+    assert {seen.name for seen in wide.seen()} == {summary.name}
+    for replica, word in zip(summary.replicas, ("tiger", "garden"), strict=True):
+        rank = {"X-data-parallel-rank": str(replica.dp)}
+        assert first_leg(wide.url, question("window"), rank)["remote_engine_id"] == replica.engine_id
+        params = first_leg(fleet.prefill.url, question(word))
+        _, reply = post(wide.url, question("apple") | {"kv_transfer_params": params}, rank)
+        assert word in reply["choices"][0]["text"]
+    assert wide.leases_and_watches() == (1, 1)
+    wide.process.terminate()
+    assert wide.await_end()["reason"] == "stopped"
 
 
 def test_a_stream_outlasts_sigterm(fleet):

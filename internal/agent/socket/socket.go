@@ -35,6 +35,7 @@ type Server struct {
 	http    *http.Server
 	// requests is locked for reading by each request, so that Close can wait for them.
 	requests sync.RWMutex
+	closing  sync.Once
 }
 
 // New returns a Server without a socket, for an agent whose engine has no plug-ins.
@@ -86,13 +87,14 @@ func (s *Server) Changed() <-chan struct{} { return s.changed }
 
 // Close ends all requests and the watch, and removes the socket.
 func (s *Server) Close() {
-	if s.path != "" {
-		_ = s.http.Close()
-		_ = os.RemoveAll(filepath.Dir(s.path))
-	}
-	s.requests.Lock()
-	defer s.requests.Unlock()
-	s.peers.close()
+	s.closing.Do(func() {
+		if s.path != "" {
+			_ = s.http.Close()
+			_ = os.RemoveAll(filepath.Dir(s.path))
+		}
+		s.requests.Lock() // For good, so that no late request opens a watch.
+		s.peers.close()
+	})
 }
 
 // signal wakes one receiver, however often it was fired.

@@ -14,6 +14,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Address = tuple[str, int] | str
+"""A host and a port, or the path of a Unix socket."""
 
 
 class DeadlineSocket:
@@ -23,8 +25,12 @@ class DeadlineSocket:
     reply that came in time, and releases the GIL as seldom as it can.
     """
 
-    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None, deadline: float) -> None:
+    def __init__(self, address: Address, tls: ssl.SSLContext | None, deadline: float) -> None:
         self.deadline = deadline
+        if isinstance(address, str):
+            self._socket = _connect_unix(address)
+            return
+        host, port = address
         self._socket = _connect(host, port, deadline)
         try:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -86,6 +92,16 @@ def _await(sock: socket.socket, event: int, deadline: float) -> None:
     poller.register(sock, event)
     if not poller.poll(max(0.0, deadline - time.monotonic()) * 1000):
         raise TimeoutError("timed out")
+
+
+def _connect_unix(path: str) -> socket.socket:
+    """Such a connection is made at once, or fails at once if the listener's queue is full."""
+    with contextlib.ExitStack() as on_failure:
+        sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+        sock.setblocking(False)
+        sock.connect(path)
+        on_failure.pop_all()
+        return sock
 
 
 def _connect(host: str, port: int, deadline: float) -> socket.socket:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from . import _fork
-from ._socket import DeadlineSocket
+from ._socket import Address, DeadlineSocket
 from .errors import Invalid, NotModified, RateLimited, RegistryError, Unavailable, _from_problem
 
 T = TypeVar("T")
@@ -35,12 +35,14 @@ class Server:
     """One replica's address, and the idle connections to it."""
 
     def __init__(self, url: str) -> None:
-        """Takes a canonical URL, as _files gives it."""
-        parts = urlsplit(url)
+        """Takes a canonical URL, as _files gives it, or unix:PATH."""
+        is_unix = url.startswith("unix:")
+        parts = urlsplit("http://agent" if is_unix else url)
         self.url = url
         self.secure = parts.scheme == "https"
         self.host = parts.hostname or ""
         self.port = parts.port or (443 if self.secure else 80)
+        self.address: Address = url.removeprefix("unix:") if is_unix else (self.host, self.port)
         self.prefix = parts.path
         self.idle: list[DeadlineSocket] = []
 
@@ -159,7 +161,7 @@ class Transport:
 
     def connect(self, server: Server, deadline: float) -> DeadlineSocket:
         """Opens a connection for a watch."""
-        sock = _WatchSocket(server.host, server.port, self._tls_for(server), deadline)
+        sock = _WatchSocket(server.address, self._tls_for(server), deadline)
         sock.is_listed = lambda: any(listed.url == server.url for listed in self.servers)
         return sock
 
@@ -195,7 +197,7 @@ class Transport:
         deadline = time.monotonic() + timeout
         while True:
             reused = server.take_idle()
-            sock = reused or DeadlineSocket(server.host, server.port, self._tls_for(server), deadline)
+            sock = reused or DeadlineSocket(server.address, self._tls_for(server), deadline)
             sock.deadline = deadline
             try:
                 with self.send(server, sock, method, target, body, headers) as response:

@@ -59,6 +59,13 @@ class Client:
         self._root = f"/v1/namespaces/{self.namespace}"
         self._transport = Transport(urls, current_token, tls)
 
+    @classmethod
+    def _on_socket(cls, path: str, timeout: float) -> "Client":
+        """Returns a client of an agent's socket, which has the namespace and the credentials. It reads no variable."""
+        client = cls("http://agent", namespace="default", token="", timeout=timeout)
+        client._transport = Transport(lambda: [f"unix:{path}"], lambda: "", ssl.create_default_context)
+        return client
+
     def __enter__(self) -> "Client":
         return self
 

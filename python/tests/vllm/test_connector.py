@@ -14,22 +14,28 @@ import vllm
 import zmq
 from model import MODEL
 from modelless import BLOCK, Engine
+from vllm import envs
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlPullConnector
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import GET_META_MSG
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
+from vllm.engine.arg_utils import EngineArgs
+from vllm.ray.ray_env import get_env_vars_to_copy
 
 import kvregistry
+from agent_process import Agent
 from failing_steps import FailingStep
 from installation import SWITCH
 from kvregistry.plugins import vllm as entry_point
 from kvregistry.plugins.core import versions
+from kvregistry.plugins.vllm import launch
 from kvregistry.plugins.vllm.config import _port_offset
 from registry_process import eventually
 from samples import spec
 
 STOCK_LOOKUP = vars(KVConnectorFactory)["get_connector_class"]
+STOCK_CONFIG = EngineArgs.create_engine_config
 
 
 @pytest.fixture
@@ -41,7 +47,7 @@ def start(env, client, monkeypatch):
 
     def start(name, kv_role, *, wait=True, switch=SWITCH, **options):
         # Each engine loads the plug-in as a new process would, and so gets a boot id of its own.
-        KVConnectorFactory.get_connector_class = STOCK_LOOKUP
+        KVConnectorFactory.get_connector_class, EngineArgs.create_engine_config = STOCK_LOOKUP, STOCK_CONFIG
         entry_point._extended.cache_clear()
         with mock.patch.dict(os.environ, KVREGISTRY_PLUGINS=switch):
             os.environ.setdefault("KVREGISTRY_NAME", name)
@@ -110,12 +116,39 @@ def test_the_registry_holds_what_the_side_channel_serves(start, client):
     [
         ("-dp 8 -dpl 4 --data-parallel-start-rank 3 --data-parallel-multi-port-external-lb", 3),
         ("-dp 8 --data_parallel_size_local=4 --node-rank 1 -dpm", 2),
-        ("-dp 8 --data-parallel-rank 6", 0),
+        ("-dp 8 --data-parallel-rank 6", None),
     ],
 )
 def test_the_port_of_dp_rank_6_follows_from_the_command_line(monkeypatch, flags, offset):
     monkeypatch.setattr(sys, "argv", ["vllm", "serve", MODEL, *flags.split()])
     assert _port_offset(SimpleNamespace(data_parallel_external_lb=True, data_parallel_index=6)) == offset
+
+
+def test_vllm_copies_the_agents_socket_and_the_dp_size_to_rays_actors(start):
+    parallel = start("p", "kv_producer").core.vllm_config.parallel_config
+    envs.disable_envs_cache()
+    parallel.data_parallel_backend = "ray"  # Ray itself is not installed.
+    with mock.patch.dict(os.environ, KVREGISTRY_AGENT="/a.sock", KVREGISTRY_PLUGINS=SWITCH, KVREGISTRY_TOKEN="secret"):
+        launch.hand_down(parallel)
+        copied = {name: os.environ[name] for name in get_env_vars_to_copy() & os.environ.keys() if "KVREGISTRY" in name}
+    assert copied == {"KVREGISTRY_DRIVER_AGENT": "/a.sock", "KVREGISTRY_PLUGINS": SWITCH, "KVREGISTRY_DP_RANKS": "1"}
+
+
+def test_kv_moves_under_agents_and_as_stock_while_they_hang(start, registry, client, monkeypatch):
+    def start_under(agent, name, kv_role, **options):
+        monkeypatch.setenv("KVREGISTRY_AGENT", agent.socket)
+        return start(name, kv_role, wait=False, **options)
+
+    with Agent(registry.url, client.namespace, "d") as of_d, Agent(registry.url, client.namespace, "p") as of_p:
+        decode, prefill = start_under(of_d, "d", "kv_consumer"), start_under(of_p, "p", "kv_producer", fill=1)
+        eventually(lambda: decode.peers() == {prefill.engine_id})
+        assert decode.decode(prefill.prefill()) == {1}
+        prefill.close()
+        for agent in (of_d, of_p):
+            agent.process.send_signal(signal.SIGSTOP)
+        prefill = start_under(of_p, "p", "kv_producer", fill=2)
+        for each in (decode, start_under(of_d, "late", "kv_consumer")):
+            assert each.decode(prefill.prefill()) == {2}
 
 
 def test_a_boot_id_and_a_name_that_are_handed_down_are_used(start, client, monkeypatch):

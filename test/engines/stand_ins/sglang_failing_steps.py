@@ -13,7 +13,7 @@ from unittest import mock
 
 from failing_steps import FailingStep, Injected
 from kvregistry.plugins import sglang as entry_point
-from kvregistry.plugins.core.publisher import Publisher
+from kvregistry.plugins.core.agent import Report
 
 
 def register():
@@ -31,7 +31,7 @@ def _failing_each_step(stock, classes):
         manager, changed = stock(queue), {}
         with (
             mock.patch.object(type(queue), "_init_kv_manager", lambda queue: manager),
-            mock.patch.object(Publisher, "start", _fail_the_last_step),
+            mock.patch.object(Report, "start", _fail_the_last_step),
         ):
             before = _methods(manager, *classes)
             for number in itertools.count():

@@ -7,8 +7,18 @@ of its engine unless activate() is true.
 import logging
 import os
 import uuid
+from collections.abc import Mapping
 
 _log = logging.getLogger("kvregistry")
+
+AGENT = "KVREGISTRY_AGENT"
+DRIVER_AGENT = "KVREGISTRY_DRIVER_AGENT"
+"""The socket of the process that has started a Ray actor. It counts if the actor's node has named no agent."""
+
+
+def agent_path(environ: Mapping[str, str] = os.environ) -> str:
+    """Returns the path of the agent's socket, or "" without an agent."""
+    return environ.get(AGENT) or environ.get(DRIVER_AGENT, "")
 
 
 def switch() -> str:
@@ -25,7 +35,7 @@ def activate() -> bool:
         if switch() != "off":
             _log.warning("KVREGISTRY_PLUGINS is %r: want on, off or force. The plug-ins stay off", switch())
         return False
-    if not os.environ.get("KVREGISTRY_BOOT_ID", "").strip():
+    if not agent_path() and not os.environ.get("KVREGISTRY_BOOT_ID", "").strip():
         os.environ["KVREGISTRY_BOOT_ID"] = str(uuid.uuid4())
     return True
 

@@ -3,10 +3,10 @@
 A connector's module holds only what is special to it, and takes the rest from these:
 
     versions     the releases on which each plug-in may run
-    settings     the engine's name, endpoint and limits, from the environment that the agent gives
-    agent        what only the agent knows: the digest of the weights
+    settings     the plug-in's limits and, without an agent, the engine's name and endpoint
+    agent        the agent's socket, which takes ranks and warnings and tells the boot
     hooks        checks the engine's private methods, changes them, and undoes that if start-up fails
-    publisher    registers ranks under the agent's boot
+    publisher    gives ranks to the agent, or without one registers them
     peers        gives, refuses and drops peers, and connects to them ahead
 
 After a rank has registered its KV memory, a module does this:
@@ -15,7 +15,7 @@ After a rank has registered its KV memory, a module does this:
         hooks.require(worker, WORKER_HOOKS)
         peers = changes.own(Peers(settings, side="consumer", rank=rank, by="engine_id", drop=forget, connect=remember))
         changes.wrap(worker, "load", checked_load)
-        changes.own(Publisher(Client(), settings, spec, [Worker(rank=rank, host=..., ports=...)])).start()
+        changes.own(publisher_of(settings, spec, [Worker(rank=rank, host=..., ports=...)])).start()
 
 It then calls peers.get or peers.fetch where the connector first meets a peer, and peers.check for each request. At
 shutdown it closes changes.

@@ -4,12 +4,11 @@ import contextlib
 import functools
 import inspect
 import logging
-import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from . import publisher, settings
+from . import publisher
 from .versions import Untested
 
 _log = logging.getLogger("kvregistry")
@@ -88,9 +87,7 @@ def or_stock(what: str) -> Iterator[Changes]:
         changes.close()
         text = f"kvregistry's plug-in is off, and {what} runs as stock: {error}"
         _log.warning("%s", text, exc_info=not isinstance(error, Untested | HooksDiffer | ValueError))
-        # The setting that was wrong must not also stop its report.
-        names = {key: os.environ.get(key, "") for key in ("KVREGISTRY_NAME", "KVREGISTRY_ENDPOINT")}
         try:
-            publisher.warn(settings.read(names, role=""), text)
+            publisher.warn(text)
         except Exception as failure:
             _log.warning("the registry is not told of that: %s", failure)

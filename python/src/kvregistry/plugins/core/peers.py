@@ -16,6 +16,7 @@ from ...engine import Rank, Spec, Summary
 from ...errors import Down, Incompatible, NotFound, RegistryError, Superseded
 from ...pairing import Verdict, verdict
 from ...replies import LinkedWorker
+from .agent import BootListener
 from .ahead import Ahead, Job
 from .settings import Settings
 from .watch import Gone, PeerWatch, Target, address, describe_end
@@ -53,7 +54,7 @@ class Peer:
 
 
 class Peers:
-    """One worker's view of its peers. Only fetch() and close() may wait for the registry.
+    """One worker's view of its peers. Only fetch() and close() may wait for the agent or the registry.
 
     side is this worker's part in a transfer, and rank its place in its engine. by says what the connector's keys are:
 
@@ -75,7 +76,8 @@ class Peers:
     show. So they are refused as dead only for a short time, and while the watch is current and follows every peer.
 
     Until the registry has shown every rank of this boot, as published by plug-ins, nothing is given, refused or
-    dropped. So an engine stays as stock if the plug-in has not started in one of its processes.
+    dropped. So an engine stays as stock if the plug-in has not started in one of its processes, or its agent hangs.
+    Peers are judged by that registration, which has the operator's values too.
     """
 
     def __init__(
@@ -95,23 +97,30 @@ class Peers:
         self._connect = connect
         self._is_isolated, self._unique_keys = is_isolated, unique_keys
         self._own: Summary | None = None
-        self._client = client or Client(timeout=_TIMEOUT)
+        self._name = self._boot_id = ""
+        self._client = client or (
+            Client._on_socket(settings.agent, _TIMEOUT) if settings.agent else Client(timeout=_TIMEOUT)
+        )
         self._verdicts: dict[str, tuple[Summary, Verdict]] = {}
         self._asked: dict[Hashable, float] = {}
         self._warned: dict[str, str] = {}
         self._ahead = Ahead(self._wanted, settings.connect_ahead, settings.connect_concurrency)
         self._holds: Holds[str, Gone] = Holds(drop, self._ahead.refresh)
         self._role = "prefill" if side == "consumer" else "decode"
-        neighbours = Neighbours(settings.name, self._role, max(settings.connect_ahead, _LEAST_NEIGHBOURS))
+        self._listener = BootListener(settings, self._follow)
         self.watch = PeerWatch(self._client, by, self._gone, self._changed)
         try:
             self._ahead.start()
-            self.watch.table.start(neighbours)
+            if settings.agent:
+                self._listener.start()
+            else:
+                self._follow(settings.name, settings.boot_id)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
+        self._listener.close()
         self._ahead.close()
         self.watch.close()
         self._client.close()
@@ -181,10 +190,15 @@ class Peers:
         """Marks a transfer as under way, and returns the function that ends it. The key's drop waits for that."""
         return self._holds.hold(key)
 
+    def _follow(self, name: str, boot_id: str) -> None:
+        self._name, self._boot_id = name, boot_id
+        self.watch.table.start(Neighbours(name, self._role, max(self._settings.connect_ahead, _LEAST_NEIGHBOURS)))
+
     def _changed(self, engine: Summary) -> None:
-        if (engine.name, engine.boot_id) == (self._settings.name, self._settings.boot_id):
+        if self._own is None and (engine.name, engine.boot_id) == (self._name, self._boot_id):
             has_all_ranks = not (engine.provisional or engine.workerless or engine.missing or engine.state == "down")
-            if self._own is None and has_all_ranks:
+            # The operator may have given one role to a connector that can take both. Its other side stays as stock.
+            if has_all_ranks and engine.role != self._role:
                 self._own = engine
         self._ahead.refresh()
 
@@ -221,7 +235,7 @@ class Peers:
         engines = sorted(listing.engines, key=lambda engine: (engine.state != "down", engine.generation))
         if not engines:
             if by_id:  # Only this route looks into the history, and raises Superseded.
-                own = self._settings.name
+                own = self._name
                 producer, consumer = (None, own) if self._side == "consumer" else (own, None)
                 self._client.handshake(producer=producer, consumer=consumer, asker=self._side, peer_engine_id=key)
             return None
@@ -249,7 +263,7 @@ class Peers:
         dp = target.dp if target.dp is not None else 0 if engine.parallel.dp == 1 else dp
         if dp is None or engine.workerless:
             return None
-        own, consumes = self._settings.name, self._side == "consumer"
+        own, consumes = self._name, self._side == "consumer"
         reply = self.watch.cache.handshake(
             producer=engine.name if consumes else own,
             consumer=own if consumes else engine.name,
@@ -280,7 +294,7 @@ class Peers:
         undropped = self._holds.undropped()
         for key, target in targets.items():
             engine = target.engine
-            if engine.role not in (self._role, "both") or engine.name == self._settings.name or engine.workerless:
+            if engine.role not in (self._role, "both") or engine.name == self._name or engine.workerless:
                 continue
             # Routers hear of readiness when we do, so the handshake is ahead only if it begins while the peer starts.
             if engine.state != "ready" and (engine.state != "unready" or engine.reason not in ("", "starting")):

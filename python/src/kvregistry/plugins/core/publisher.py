@@ -1,4 +1,4 @@
-"""Keeps a process's ranks, or its warning, registered under the agent's boot."""
+"""Publishes a process's ranks, or its warning: through the agent, or without one under a lease of its own."""
 
 import atexit
 import functools
@@ -12,7 +12,9 @@ from typing import Any
 from ...client import Client
 from ...engine import Model, Rank, Spec, Worker
 from ...registration import Registration
-from .settings import Settings
+from .. import agent_path
+from . import agent
+from .settings import Settings, read
 
 _log = logging.getLogger("kvregistry")
 
@@ -24,11 +26,10 @@ _MAX_WARNING_BYTES = 512
 
 
 class Publisher:
-    """Publishes some ranks of an engine from threads of its own: only close() waits for the registry.
+    """Registers some ranks of an engine that has no agent, from threads of its own. Only close() waits.
 
-    One process may publish all ranks, or each its own under the same spec. The first registration fixes the spec, and
-    the agent joins it. The holder of the first rank also keeps the engine unready while its endpoint does not listen.
-    The Publisher closes the client.
+    The holder of the first rank also keeps the engine unready while its endpoint does not listen. The Publisher closes
+    the client.
     """
 
     def __init__(self, client: Client, settings: Settings, spec: Spec, workers: Sequence[Worker]) -> None:
@@ -86,8 +87,13 @@ class Publisher:
                 return
 
 
+def publisher_of(settings: Settings, spec: Spec, workers: Sequence[Worker]) -> Publisher | agent.Report:
+    """One process may publish all ranks, or each its own under the same spec."""
+    return agent.Report(settings, spec, workers) if settings.agent else Publisher(Client(), settings, spec, workers)
+
+
 class _WarningClient(Client):
-    """Registers a warning under a provisional spec, which leaves the engine's real spec to its agent."""
+    """Registers a warning under a provisional spec, which leaves the engine's real spec to whoever registers it."""
 
     def __init__(self, warning: str) -> None:
         super().__init__()
@@ -97,9 +103,14 @@ class _WarningClient(Client):
         return super()._call(*args, body=body and {**body, **self._fields}, **options)
 
 
-def warn(settings: Settings, text: str) -> None:
-    """Adds to the engine's warnings in the registry for as long as this process lives. It returns at once."""
-    short = text.encode()[:_MAX_WARNING_BYTES].decode(errors="ignore")
+def warn(text: str) -> None:
+    """Adds to the engine's warnings in the registry. It returns at once."""
+    short = text.encode(errors="replace")[:_MAX_WARNING_BYTES].decode(errors="ignore")
+    if agent_path():
+        agent.warn(agent_path(), short)
+        return
+    # The setting that was wrong must not also stop its report.
+    settings = read({key: os.environ.get(key, "") for key in ("KVREGISTRY_NAME", "KVREGISTRY_ENDPOINT")}, role="")
     _warn_once(os.getpid(), settings.name, settings.endpoint, short)
 
 

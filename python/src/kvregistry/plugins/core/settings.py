@@ -1,28 +1,60 @@
-"""A plug-in's settings, from the environment that the agent gives."""
+"""A plug-in's settings, from its environment."""
 
 import json
+import os
 import re
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
 from ..._checks import check_name, resolve_boot_id
 from ...errors import Invalid
+from .. import agent_path
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Says which weights are loaded, for an agent that cannot read the command line, as behind a start script."""
+
+    model: str = ""
+    revision: str = ""
+    load_format: str = ""
+    download_dir: str = ""
+
+
+def checkpoint(model: str, revision: str | None, load_format: str, download_dir: str | None) -> Checkpoint:
+    # The engine's variables, which say where the hub's cache is, may differ from the agent's.
+    cache = download_dir or getattr(sys.modules.get("huggingface_hub.constants"), "HF_HUB_CACHE", "")
+    model = os.path.abspath(model) if os.path.isdir(model) else model
+    return Checkpoint(model, str(getattr(revision, "resolved", revision) or ""), load_format, str(cache))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    name: str
-    """The name in the registry, with the DP rank if each registers for itself."""
     role: str
-    boot_id: str
+    agent: str = ""
+    """The path of the agent's socket. The agent then decides the name, boot id, endpoint, TTL and readiness."""
+    name: str = ""
+    """The name in the registry, with the DP rank if each registers for itself."""
+    boot_id: str = ""
     endpoint: str = ""
-    labels: Mapping[str, str] = field(default_factory=dict)
-    fabric: str = ""
     ttl: int = 10
     probe: tuple[str, int] | None = None
     """The address that must accept connections for the engine to be ready."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    fabric: str = ""
+    checkpoint: Checkpoint = Checkpoint()
+    switches: int = 0
+    """How often the engine has switched its role."""
+    dp_ranks: int = 0
+    """How many DP ranks are behind the endpoint, if the spec describes only one."""
     dp_offset: int = 0
+    """That one's rank, as the endpoint counts them."""
+    dp_index: int = 0
+    """That one's rank among all endpoints."""
+    port_offset: int | None = None
+    """What is added to the endpoint's port, if each DP rank has a port of its own."""
     refuse: bool = True
     """If false, a dead or incompatible peer is only logged."""
     enforce_compatibility: bool = True
@@ -44,6 +76,22 @@ def read(environ: Mapping[str, str], role: str, *, name: str = "", endpoint: str
             raise Invalid(f"KVREGISTRY_{suffix} is {text!r}: want a whole number from {least} to {most}")
         return int(text)
 
+    refusals = variable("REFUSALS").lower() or "fail"
+    if refusals not in ("fail", "warn"):
+        raise Invalid(f"KVREGISTRY_REFUSALS is {refusals!r}: want fail or warn")
+    found = Settings(
+        role=role,
+        agent=agent_path(environ),
+        fabric=variable("FABRIC") or fabric.strip(),
+        refuse=refusals == "fail",
+        connect_ahead=number("CONNECT_AHEAD", Settings.connect_ahead, 0, 4096),
+        connect_concurrency=number("CONNECT_CONCURRENCY", Settings.connect_concurrency, 1, 64),
+    )
+    if found.agent:
+        if not os.access(found.agent, os.W_OK):
+            raise Invalid(f"this process cannot open {found.agent}: each node needs an agent, under the engine's user")
+        return found
+
     endpoint = variable("ENDPOINT") or endpoint.strip()
     address = endpoint_address(endpoint) if endpoint else None
     name = variable("NAME") or name.strip()
@@ -53,20 +101,13 @@ def read(environ: Mapping[str, str], role: str, *, name: str = "", endpoint: str
                 "the engine has no name: set KVREGISTRY_NAME or KVREGISTRY_ENDPOINT, or run it under the agent"
             )
         name = re.sub(r"[^A-Za-z0-9.]+", "-", f"{address[0]}-{address[1]}").lstrip("-")
-    refusals = variable("REFUSALS").lower() or "fail"
-    if refusals not in ("fail", "warn"):
-        raise Invalid(f"KVREGISTRY_REFUSALS is {refusals!r}: want fail or warn")
-    return Settings(
+    return replace(
+        found,
         name=check_name("the engine's name", name),
-        role=role,
         boot_id=resolve_boot_id(None),
         endpoint=endpoint,
         labels=_labels_from(variable("LABELS")),
-        fabric=variable("FABRIC") or fabric.strip(),
         probe=address,
-        refuse=refusals == "fail",
-        connect_ahead=number("CONNECT_AHEAD", Settings.connect_ahead, 0, 4096),
-        connect_concurrency=number("CONNECT_CONCURRENCY", Settings.connect_concurrency, 1, 64),
     )
 
 

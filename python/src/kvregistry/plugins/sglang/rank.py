@@ -2,19 +2,18 @@
 
 import dataclasses
 import functools
-import os
+import itertools
 import threading
 import uuid
-from collections.abc import Iterator
 from typing import Any
 
 from sglang.srt.disaggregation.decode import DecodePreallocQueue
 from sglang.srt.disaggregation.mooncake.conn import MooncakeKVManager, MooncakeKVReceiver
 from sglang.srt.disaggregation.prefill import PrefillBootstrapQueue
 
-from ...client import Client
 from ..core import hooks
-from ..core.publisher import Publisher
+from ..core.publisher import publisher_of
+from ..core.settings import Settings
 from . import decode, prefill, spec
 
 _QUEUE_HOOKS = hooks.Hooks(methods={"_init_kv_manager": ()})
@@ -28,7 +27,7 @@ def install(what: str, installed: hooks.Changes) -> None:
         hooks.require(queue, _QUEUE_HOOKS)
     hooks.require(MooncakeKVManager, _MANAGER_HOOKS)
     hooks.require(MooncakeKVReceiver, decode.RECEIVER_HOOKS)
-    boot_ids = _boot_ids(uuid.UUID(os.environ["KVREGISTRY_BOOT_ID"].strip()))
+    switches = itertools.count()
 
     def attaching(stock: Any) -> Any:
         @functools.wraps(stock)
@@ -37,7 +36,7 @@ def install(what: str, installed: hooks.Changes) -> None:
             if type(manager) is MooncakeKVManager:  # Ascend's backend is a subclass, with another transport.
                 with hooks.or_stock(what) as changes:
                     changes.callback(installed.close)  # The agent registers this engine from here on, in any role.
-                    _attach(manager, next(boot_ids), queue.scheduler.model_config, changes)
+                    _attach(manager, next(switches), queue.scheduler.model_config, changes)
             return manager
 
         return init_kv_manager
@@ -47,22 +46,23 @@ def install(what: str, installed: hooks.Changes) -> None:
         installed.set(queue, "_init_kv_manager", attaching(queue._init_kv_manager))
 
 
-def _boot_ids(boot_id: uuid.UUID) -> Iterator[str]:
-    """A boot's role is fixed, so each switch begins another. All ranks and the agent derive the same ids."""
-    while True:
-        yield str(boot_id)
-        boot_id = uuid.uuid5(boot_id, "role switch")
+def _after_switches(settings: Settings, switches: int) -> Settings:
+    """A boot's role is fixed, so each switch begins another. Without an agent, all ranks derive the same id for it."""
+    boot_id = settings.boot_id
+    for _ in range(0 if settings.agent else switches):
+        boot_id = str(uuid.uuid5(uuid.UUID(boot_id), "role switch"))
+    return dataclasses.replace(settings, switches=switches, boot_id=boot_id)
 
 
-def _attach(manager: Any, boot_id: str, model_config: Any, changes: hooks.Changes) -> None:
+def _attach(manager: Any, switches: int, model_config: Any, changes: hooks.Changes) -> None:
     settings, declared, worker = spec.declare(manager, model_config)
-    settings = dataclasses.replace(settings, boot_id=boot_id)
+    settings = _after_switches(settings, switches)
     side: decode.Prefills | prefill.Decoders
     if declared.role == "decode":
         side = decode.Prefills(manager, MooncakeKVReceiver, settings, worker.rank, changes)
     else:
         side = prefill.Decoders(manager, settings, worker.rank, changes)
-    publisher = changes.own(Publisher(Client(), settings, declared, [worker]))
+    publisher = changes.own(publisher_of(settings, declared, [worker]))
 
     def close() -> None:
         publisher.close()

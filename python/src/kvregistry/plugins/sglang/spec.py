@@ -1,6 +1,7 @@
 """Turns a KV manager and SGLang's configuration into the spec that the agent would learn, and a worker."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import sglang
@@ -11,9 +12,8 @@ from sglang.srt.environ import envs
 from sglang.srt.utils.network import NetworkAddress
 
 from ...engine import KV, HostPort, Model, Parallel, Rank, Spec, Worker
-from ..core import agent
 from ..core.peers import address
-from ..core.settings import Settings, endpoint_address, read
+from ..core.settings import Settings, checkpoint, endpoint_address, read
 
 # A decoder reads the draft KV that these methods write.
 _SHARED_DRAFTS = ("DFLASH", "DSPARK")
@@ -22,11 +22,13 @@ _SHARED_DRAFTS = ("DFLASH", "DSPARK")
 def declare(manager: Any, model_config: Any) -> tuple[Settings, Spec, Worker]:
     """Every rank of an engine gets the same spec, so it holds nothing that depends on the stage."""
     role = manager.disaggregation_mode.value
-    settings = read(os.environ, role, endpoint=_endpoint(manager))
+    given = config.get_model()
+    loaded = checkpoint(given.model_path, given.revision, given.load_format, given.download_dir)
+    settings = replace(read(os.environ, role, endpoint=_endpoint(manager)), checkpoint=loaded)
     (tp_size, tp), (cp_size, cp) = manager._registered_attn_tp_cp()
     model = _model(model_config)
-    # Routers take the bootstrap server's host from the endpoint.
-    bootstrap = HostPort(endpoint_address(settings.endpoint)[0], manager.bootstrap_port)
+    # Routers take the bootstrap server's host from the endpoint, which an agent fills in.
+    bootstrap = HostPort("" if settings.agent else endpoint_address(settings.endpoint)[0], manager.bootstrap_port)
     spec = Spec(
         role=role,
         connector="sglang",
@@ -57,7 +59,7 @@ def declare(manager: Any, model_config: Any) -> tuple[Settings, Spec, Worker]:
 
 
 def _endpoint(manager: Any) -> str:
-    """The endpoint of an engine whose agent has given none, or that has no agent."""
+    """The endpoint of an engine that has no agent."""
     serving = config.get_serving()
     host = serving.host
     if host in ("0.0.0.0", "::"):
@@ -76,7 +78,6 @@ def _model(model_config: Any) -> Model:
         kv_heads=getattr(text, "original_total_num_kv_heads", None) or model_config.get_total_num_kv_heads(),
         mla=bool(getattr(text, "kv_lora_rank", None) or getattr(text, "compress_ratios", None)),
         hybrid=mambaish_config(model_config) is not None,
-        weights=agent.weights(given.model_path, given.revision, given.load_format, given.download_dir),
         context_length=model_config.context_len,
     )
 

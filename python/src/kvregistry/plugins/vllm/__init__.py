@@ -33,11 +33,15 @@ def register() -> None:
 
     from ..core import hooks, versions
 
-    with hooks.or_stock(f"vLLM {vllm.__version__}") as changes:
+    what = f"vLLM {vllm.__version__}"
+    with hooks.or_stock(what) as changes:
         log_through("vllm")
         versions.require_any("vllm")
         from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+        from . import launch
+
+        launch.install(what, changes)
         hooks.require(KVConnectorFactory, hooks.Hooks(methods={"get_connector_class": ("kv_transfer_config",)}))
         stock_lookup = KVConnectorFactory.get_connector_class
 

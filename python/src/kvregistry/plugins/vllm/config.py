@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 from ..._checks import check_name
 from ...engine import KV, HostPort, Model, Parallel, Spec
 from ...errors import Invalid
-from ..core import agent
-from ..core.settings import Settings, check_labels, endpoint_address, read
+from ..core.settings import Settings, check_labels, checkpoint, endpoint_address, read
+from .launch import DP_RANKS
 
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
 _KEYS = ("name", "endpoint", "role", "labels", "fabric", "ttl_seconds", "probe_endpoint")
@@ -22,7 +22,8 @@ _WHERE = "kv_connector_extra_config.kvregistry"
 def settings(config: Any, environ: Mapping[str, str] = os.environ) -> Settings:
     """Reads the environment and kv_connector_extra_config.kvregistry. Raises Invalid for the first wrong setting.
 
-    Each DP engine registers for itself, as NAME-dpRANK, so its workers all have the DP rank 0.
+    They are those of one DP engine, whose workers all have the DP rank 0. An agent joins the DP engines behind its
+    endpoint. Without one, each registers for itself, as NAME-dpRANK.
     """
     transfer, parallel = config.kv_transfer_config, config.parallel_config
     given = _given(transfer.kv_connector_extra_config)
@@ -39,25 +40,34 @@ def settings(config: Any, environ: Mapping[str, str] = os.environ) -> Settings:
         endpoint=_typed(given, "endpoint", "", "a URL"),
         fabric=_typed(given, "fabric", "", "a string"),
     )
+    model, load = config.model_config, config.load_config
+    found = replace(
+        found,
+        labels={**check_labels(f"{_WHERE}.labels", given.get("labels")), **found.labels},
+        checkpoint=checkpoint(model.model, model.revision, load.load_format, load.download_dir),
+        dp_offset=_dp_offset(parallel),
+        dp_index=parallel.data_parallel_index,
+        port_offset=_port_offset(parallel),
+    )
+    probes = _typed(given, "probe_endpoint", True, "true or false")
+    # For a dense model, vLLM gives each DP engine a DP size of 1. Only the suffix on the engine id marks it.
+    suffix = f"dp{found.dp_index}"
+    is_dp_engine = transfer.engine_id.endswith(f"_{suffix}")
+    if found.agent:
+        ranks = int(environ.get(DP_RANKS) or (0 if is_dp_engine else 1))
+        if found.dp_offset >= ranks:
+            raise Invalid(
+                f"DP rank {found.dp_offset} is not among the {ranks} that vLLM's first process has handed down"
+            )
+        return replace(found, dp_ranks=ranks)
 
     name, endpoint, address = found.name, found.endpoint, found.probe
-    # For a dense model, vLLM gives each DP engine a DP size of 1. Only the suffix on the engine id shows its rank.
-    suffix = f"dp{parallel.data_parallel_index}"
-    if transfer.engine_id.endswith(f"_{suffix}"):
+    if is_dp_engine:
         name = check_name("the engine's name", f"{name}-{suffix}")
-    offset = _port_offset(parallel)
-    if address is not None and offset:
-        endpoint = _with_port(endpoint, address[1] + offset)
+    if address is not None and found.port_offset:
+        endpoint = _with_port(endpoint, address[1] + found.port_offset)
         address = endpoint_address(endpoint)
-    return replace(
-        found,
-        name=name,
-        endpoint=endpoint,
-        labels={**check_labels(f"{_WHERE}.labels", given.get("labels")), **found.labels},
-        ttl=ttl,
-        probe=address if _typed(given, "probe_endpoint", True, "true or false") else None,
-        dp_offset=_dp_offset(parallel),
-    )
+    return replace(found, name=name, endpoint=endpoint, ttl=ttl, probe=address if probes else None)
 
 
 def spec(
@@ -80,7 +90,7 @@ def spec(
     connector is the registry's name for it, version is vllm.__version__, and hybrid is the KVCacheConfig's
     has_mamba_layers. The workers choose the block size, the layout and the backend, so the caller gives those.
     """
-    model, parallel, load = config.model_config, config.parallel_config, config.load_config
+    model, parallel = config.model_config, config.parallel_config
     stages, pp_partition = parallel.pipeline_parallel_size, os.environ.get("VLLM_PP_LAYER_PARTITION")
     dtype, model_dtype = config.cache_config.cache_dtype, str(model.dtype).removeprefix("torch.")
     if dtype == "fp8_ds_mla":
@@ -101,7 +111,6 @@ def spec(
             kv_heads=model.get_total_num_kv_heads(),
             mla=model.use_mla,
             hybrid=hybrid,
-            weights=agent.weights(model.model, model.revision, load.load_format, load.download_dir),
             context_length=model.max_model_len,
         ),
         kv=KV(
@@ -188,13 +197,13 @@ def _typed(given: Mapping[str, Any], key: str, default: Any, want: str) -> Any:
     return value
 
 
-def _port_offset(parallel: Any) -> int:
-    """Returns the local DP rank under --data-parallel-multi-port-external-lb, which vLLM adds to --port, else 0.
+def _port_offset(parallel: Any) -> int | None:
+    """Returns the local DP rank under --data-parallel-multi-port-external-lb, which vLLM adds to --port, else None.
 
     vLLM clears that flag from each engine's configuration. Only the command line, which its processes inherit, has it.
     """
     if not parallel.data_parallel_external_lb or sys.argv[1:2] != ["serve"]:
-        return 0
+        return None
     # These load the whole API server, which other engines are spared.
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.entrypoints.launchers.dp_supervisor import infer_multi_port_external_lb_start_rank
@@ -204,7 +213,7 @@ def _port_offset(parallel: Any) -> int:
     ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
     args = parser.parse_args(sys.argv[1:])
     if not args.data_parallel_multi_port_external_lb:
-        return 0
+        return None
     return int(parallel.data_parallel_index - infer_multi_port_external_lb_start_rank(args))
 
 

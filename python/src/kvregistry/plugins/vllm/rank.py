@@ -5,11 +5,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
-from ...client import Client
 from ...engine import HostPort, Worker
 from ..core import hooks
 from ..core.peers import Gone, Peer, Peers, address
-from ..core.publisher import Publisher
+from ..core.publisher import publisher_of
 from . import config as vllm_config
 from . import describe
 
@@ -78,7 +77,7 @@ class RankPlugin(abc.ABC):
         )
         self.published = self.record()
         self.follow_peers()
-        self._publisher = changes.own(Publisher(Client(), self.settings, spec, [self.published]))
+        self._publisher = changes.own(publisher_of(self.settings, spec, [self.published]))
         self._publisher.start()
 
     @abc.abstractmethod

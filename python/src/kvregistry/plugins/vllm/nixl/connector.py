@@ -19,9 +19,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import (
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
 from vllm.platforms import current_platform
 
-from ....client import Client
+from ...core.agent import Report
 from ...core.hooks import Changes, Hooks, HooksDiffer, or_stock, require
-from ...core.publisher import Publisher
+from ...core.publisher import Publisher, publisher_of
 from ...core.settings import Settings
 from .. import describe
 from . import records
@@ -33,7 +33,8 @@ _log = logging.getLogger("kvregistry")
 Payloads = dict[tuple[int, int], Any]
 """Each worker's NixlHandshakePayload, by stage and rank."""
 
-# A worker whose plug-in has started tells the scheduler so, with its boot id under this key. vLLM ignores unknown keys.
+# A worker whose plug-in has started tells the scheduler so, with its boot id under this key. Under an agent the id is
+# empty. vLLM ignores unknown keys.
 _STARTED = "kvregistry_boot_id"
 
 CONNECTOR = Hooks(
@@ -98,7 +99,7 @@ class Plugin:
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         self._config = vllm_config
         self._settings: Settings | None = None  # None while the plug-in is off
-        self._publisher: Publisher | None = None
+        self._publisher: Publisher | Report | None = None
         self._guard: Guard | None = None
         self._id_suffix = uuid.uuid4().hex[:12]
         self._stock().__init__(vllm_config, role, kv_cache_config)
@@ -201,10 +202,10 @@ class Plugin:
         if self._publisher is not None:
             self._publisher.update(workers)
             return
-        if not settings.endpoint:
+        if not settings.endpoint and not settings.agent:
             _log.warning("%s has no endpoint, so routers cannot use it: set KVREGISTRY_ENDPOINT", settings.name)
         spec = records.spec(self._config, settings, found[0], version=vllm.__version__, hybrid=self._hybrid)
-        publisher = changes.own(Publisher(Client(), settings, spec, workers))
+        publisher = changes.own(publisher_of(settings, spec, workers))
         publisher.start()
         self._publisher = publisher
 
