@@ -2,6 +2,8 @@ PYTHON ?= python3
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT := bin/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+LLM_D_VERSION := v1.0.0
+LLM_D := bin/llm-d-$(LLM_D_VERSION)
 KUBERNETES_VERSION := 1.33
 PIP := pip -q --disable-pip-version-check
 # `make lint` runs vet, which would analyse every dependency again here.
@@ -12,7 +14,7 @@ RACE ?=
 # The tests that start real processes all use this one build.
 export KVREGISTRY_TEST_BINARY := $(CURDIR)/bin/kvregistry
 
-.PHONY: build run dist lint clean test test-go test-python test-transfer test-connectors test-vllm test-sglang test-upstream \
+.PHONY: build run dist lint clean test test-go test-python test-transfer test-connectors test-vllm test-sglang test-upstream test-llm-d test-hosts standin \
 	test-dist test-dashboard test-openapi test-deploy test-interop test-interop-ci test-cluster test-stress test-recovery \
 	test-properties test-feed-simulation test-mutants chaos bench bench-smoke
 
@@ -65,12 +67,27 @@ test-feed-simulation:
 test-python: build
 	$(MAKE) -C python test
 
-test-transfer test-connectors: build
+test-transfer: build
 	$(MAKE) -C python $@
 
 # These also need the routers.
-test-sglang test-vllm test-upstream: build test/interop/.venv/ready
+test-connectors test-sglang test-vllm test-upstream: build test/interop/.venv/ready
 	$(MAKE) -C python $@
+
+standin:
+	go build -o bin/standin ./internal/testkit/enginetest/standin
+
+test-hosts: build standin test/interop/.venv/ready
+	go build -o bin/etcd ./internal/testkit/testcluster/etcd
+	$(MAKE) -C python $@
+
+test-llm-d: build standin $(LLM_D)/epp test/engines/.venv/ready
+	KVREGISTRY_TEST_LLM_D=$(CURDIR)/$(LLM_D) $(MAKE) -C python $@
+
+# llm-d needs a newer Go than kvregistry does, which go fetches for this command alone.
+$(LLM_D)/epp:
+	GOBIN=$(CURDIR)/$(@D) GOTOOLCHAIN=go1.27.3 CGO_ENABLED=0 \
+	  go install $(foreach program,epp pd-sidecar,github.com/llm-d/llm-d-router/cmd/$(program)@$(LLM_D_VERSION))
 
 test-dist: dist
 	$(MAKE) -C python $@
@@ -86,7 +103,7 @@ test-deploy: build deploy/.venv/ready
 	shellcheck deploy/slurm/engine.sbatch deploy/testdata/*
 	$(GO_TEST) -count=1 -parallel 8 -tags deploy ./deploy
 
-deploy/.venv/ready test/interop/.venv/ready: %/.venv/ready: %/requirements.txt
+deploy/.venv/ready test/interop/.venv/ready test/engines/.venv/ready: %/.venv/ready: %/requirements.txt
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/$(PIP) install --no-compile -r $<
 	touch $@

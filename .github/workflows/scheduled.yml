@@ -30,7 +30,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-connectors, test-sglang, test-vllm, test-upstream]
+        target: [test-connectors, test-sglang, test-vllm, test-llm-d, test-hosts, test-upstream]
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     steps:

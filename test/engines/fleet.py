@@ -182,14 +182,16 @@ class Fleet(contextlib.ExitStack):
         self.directory = directory
         self.seen = []
 
-    def start(self, kind, router):
-        """Starts the registry, a router of the feed's kind, and the feed."""
+    def start_registry(self):
         self.registry = self.enter_context(RegistryProcess(self.directory / "registry", port=free_port()))
         self.env = {"KVREGISTRY_SERVER": self.registry.url}
         self.client = self.enter_context(kvregistry.Client(self.registry.url, timeout=30))
         table = kvregistry.Table(self.client, on_change=lambda change: self.seen.append(change.engine))
         self.enter_context(table).wait(timeout=60)
 
+    def start(self, kind, router):
+        """Starts the registry, a router of the feed's kind, and the feed."""
+        self.start_registry()
         port = free_port()
         self.router = f"http://127.0.0.1:{port}"
         flags = ["--host", "127.0.0.1", "--port", str(port), "--prometheus-port", str(free_port())]
