@@ -3,11 +3,14 @@
 The asker is the side that keeps the other's addresses: the decode, except in the layerwise connector.
 """
 
+import contextlib
 import itertools
+import signal
 
 import pytest
 from engines import Fleet, begin, finish, transfer
 
+from agent_process import Agent
 from kvregistry import Rank
 from registry_process import eventually
 
@@ -51,6 +54,34 @@ def test_bytes_move_by_the_registrys_addresses_across_kill_9(client, env, tmp_pa
         assert (set(asker.ask("peers")), set(stock.ask("peers"))) == ({1}, {2})
         # A layerwise prefill whose ranks exchange heads asks each new peer, since it opens the link then.
         assert asker.ask("queries") == [3 if connector == "ascend-layerwise" else 0] * asker.shape.tp
+
+
+def test_bytes_move_under_agents_and_with_a_new_peer_while_they_hang(registry, client, tmp_path, connector):
+    with contextlib.ExitStack() as stack:
+        # The ranks are not told where the registry is.
+        fleet, agents = stack.enter_context(Fleet(connector, tmp_path, {}, prefill_tp=2, decode_tp=1)), []
+
+        def start(role):
+            agents.append(
+                stack.enter_context(Agent(registry.url, client.namespace, f"{role}-{len(agents)}", "--revision", "v1"))
+            )
+            engine = fleet.start(role, environment=agents[-1].env)
+            engine.boot_id = eventually(lambda: [e for e in client.engines().engines if e.name == engine.name])[
+                0
+            ].boot_id
+            return engine
+
+        asker, peer = start(fleet.asker), start(fleet.asked)
+        for engine in (asker, peer):
+            assert_published(client, engine)
+            assert client.engine(engine.name).model.revision == "v1"
+        asker.await_link(peer)
+        assert transfer(asker, peer).outcome == "right"
+
+        for agent in agents:
+            agent.process.send_signal(signal.SIGSTOP)
+        stranger = fleet.start(fleet.asked, plugin=False)
+        assert (transfer(asker, peer).outcome, transfer(asker, stranger).outcome) == ("right", "right")
 
 
 @pytest.mark.parametrize("connector", ["mooncake"])
