@@ -132,7 +132,9 @@ func IsElsewhere(peer, e *engine.Summary) bool {
 		})
 	}
 	// Containers that share a machine's network may have names of their own.
-	return slices.ContainsFunc(peer.Nodes, func(n engine.Node) bool { return n.Name != here.Name && !slices.Equal(n.Addresses, here.Addresses) })
+	return slices.ContainsFunc(peer.Nodes, func(n engine.Node) bool {
+		return n.Name != here.Name && !slices.Equal(n.Addresses, here.Addresses)
+	})
 }
 
 // checkLoopback is only a doubt, since a connector may not dial that side, and the router may be on its machine.

@@ -51,8 +51,10 @@ An engine that tells no role is taken to register itself under KVREGISTRY_BOOT_I
 		"read the ranks from the engine's bootstrap server, of this `kind`: sglang or vllm-mooncake")
 	flags.StringVar(&config.HealthURL, "health-url", "",
 		"the `URL` that answers 2xx while the engine is ready, or none (default: the endpoint's /health)")
-	flags.DurationVar(&config.Interval, "health-interval", time.Second, "the time between probes of the health URL and the bootstrap server")
-	flags.DurationVar(&config.DrainDelay, "drain-delay", 5*time.Second, "the least time between draining on SIGTERM and passing the signal on")
+	flags.DurationVar(&config.Interval, "health-interval", time.Second,
+		"the time between probes of the health URL and the bootstrap server")
+	flags.DurationVar(&config.DrainDelay, "drain-delay", 5*time.Second,
+		"the least time between draining on SIGTERM and passing the signal on")
 	flags.DurationVar(&config.DrainTimeout, "drain-timeout", 30*time.Minute,
 		"how long after SIGTERM the agent waits at most for the engine to finish its work")
 	flags.DurationVar(&config.DrainStall, "drain-stall", time.Minute,
@@ -134,9 +136,10 @@ func clientVariables(o client.Options) map[string]string {
 		o.Token = ""
 	}
 	return map[string]string{
-		"KVREGISTRY_SERVER": strings.Join(o.Servers, ","), "KVREGISTRY_SERVER_FILE": absolute(o.ServerFile), "KVREGISTRY_NAMESPACE": o.Namespace,
-		"KVREGISTRY_TOKEN": o.Token, "KVREGISTRY_TOKEN_FILE": absolute(o.TokenFile), "KVREGISTRY_CA_CERT": absolute(o.CACert),
-		"KVREGISTRY_CLIENT_CERT": absolute(o.ClientCert), "KVREGISTRY_CLIENT_KEY": absolute(o.ClientKey),
+		"KVREGISTRY_SERVER": strings.Join(o.Servers, ","), "KVREGISTRY_SERVER_FILE": absolute(o.ServerFile),
+		"KVREGISTRY_NAMESPACE": o.Namespace, "KVREGISTRY_TOKEN": o.Token, "KVREGISTRY_TOKEN_FILE": absolute(o.TokenFile),
+		"KVREGISTRY_CA_CERT": absolute(o.CACert), "KVREGISTRY_CLIENT_CERT": absolute(o.ClientCert),
+		"KVREGISTRY_CLIENT_KEY": absolute(o.ClientKey),
 	}
 }
 

@@ -59,7 +59,8 @@ func (c *Config) prepareEndpoint() error {
 	}
 	c.Spec.Endpoint, c.Sources["endpoint"] = endpoint, source
 	if engine.IsLoopback(c.endpointHost()) && c.hasRemoteRegistry() {
-		c.warnings = append(c.warnings, fmt.Sprintf("no other machine can reach %s: give the engine --host, or the agent --endpoint", endpoint))
+		c.warnings = append(c.warnings,
+			fmt.Sprintf("no other machine can reach %s: give the engine --host, or the agent --endpoint", endpoint))
 		if optional {
 			c.Spec.Endpoint = ""
 		}
@@ -105,7 +106,8 @@ func (c *Config) frontAddress(family network.Family) (host, source string, err e
 	if c.Interface != "" {
 		a, ok := c.machine.On(c.Interface, family)
 		if !ok {
-			return "", "", fmt.Errorf("--interface is %q, which has no address that the engine listens on: this machine has %s", c.Interface, c.machine)
+			return "", "", fmt.Errorf("--interface is %q, which has no address that the engine listens on: this machine has %s",
+				c.Interface, c.machine)
 		}
 		return a.IP.String(), "--interface", nil
 	}
@@ -200,7 +202,8 @@ func (c *Config) checkGuess(front network.Address, variable string) {
 
 // fabric knows the interfaces that carry the addresses of this node's ranks.
 type fabric struct {
-	// interfaces is by address, and empty for one that is not this machine's. It is kept, as a link loses its IPv6 addresses when it goes down.
+	// interfaces is by address, and empty for one that is not this machine's.
+	// It is kept, as a link loses its IPv6 addresses when it goes down.
 	interfaces map[string]string
 }
 

@@ -148,7 +148,9 @@ func (c *Config) Prepare() error {
 }
 
 func (c *Config) checkFlags() (err error) {
-	for flag, value := range map[string]time.Duration{"drain-delay": c.DrainDelay, "drain-timeout": c.DrainTimeout, "drain-stall": c.DrainStall} {
+	for flag, value := range map[string]time.Duration{
+		"drain-delay": c.DrainDelay, "drain-timeout": c.DrainTimeout, "drain-stall": c.DrainStall,
+	} {
 		if value < 0 {
 			return fmt.Errorf("--%s is %v: want 0 or more", flag, value)
 		}
@@ -226,7 +228,8 @@ func (c *Config) prepareBoot() error {
 	case c.Rendezvous != "" && (port == "" || port == "0" || strings.HasPrefix(c.Rendezvous, ":")):
 		return fmt.Errorf("--rendezvous is %q: want node 0's host:port", c.Rendezvous)
 	case c.NodeRank > 0 && !c.sharesBoot():
-		return fmt.Errorf("node %d would supersede node 0 with a boot of its own: give all nodes one --boot-id, or --rendezvous", c.NodeRank)
+		return fmt.Errorf("node %d would supersede node 0 with a boot of its own: give all nodes one --boot-id, or --rendezvous",
+			c.NodeRank)
 	}
 	return nil
 }
@@ -252,7 +255,8 @@ func (c *Config) prepareGiven() (err error) {
 		return err
 	}
 	if !c.hasSpec() && (len(c.Workers) > 0 || c.AwaitsRanks) {
-		return errors.New("an engine whose ranks are listed, or register themselves, is registered just as given: give --role and --model too")
+		return errors.New("an engine whose ranks are listed, or register themselves, is registered just as given: " +
+			"give --role and --model too")
 	}
 	if c.mirror == nil {
 		return nil
@@ -315,7 +319,9 @@ func (c *Config) checkSpec() error {
 // registration checks and normalizes a body. Its ids are placeholders, and limits
 // on size are left to the server, whose flags set them.
 func (c *Config) registration(spec engine.Spec, workers []engine.Worker, provisional bool) (engine.Registration, error) {
-	r := engine.Registration{BootID: uuid.NewString(), Lease: uuid.NewString(), TTLSeconds: c.TTLSeconds, Spec: spec, Provisional: provisional}
+	r := engine.Registration{
+		BootID: uuid.NewString(), Lease: uuid.NewString(), TTLSeconds: c.TTLSeconds, Spec: spec, Provisional: provisional,
+	}
 	if !provisional {
 		r.Workers = slices.Clone(workers)
 	}

@@ -119,7 +119,8 @@ func (c *Config) chooseRanks(d *draft, a *accounts, listed []engine.Worker, swit
 			d.mirror = server
 		}
 		if d.mirror != nil && f.Text("bootstrap.host") == "" {
-			return errors.New("the ranks are read from the bootstrap server: give --bootstrap, or an --endpoint such as http://192.0.2.10:8100")
+			return errors.New("the ranks are read from the bootstrap server: " +
+				"give --bootstrap, or an --endpoint such as http://192.0.2.10:8100")
 		}
 	case c.Spec.Bootstrap == nil || switched:
 		delete(f, "bootstrap.host")

@@ -32,7 +32,8 @@ func stockCommand(t *testing.T, line string, more ...string) []string {
 	words[i] = testkit.WriteFile(t, t.TempDir(), words[i], program)
 	testkit.Check(t, os.Chmod(words[i], 0o755))
 	// Through sh, as a file that was just written may be busy in a process that another test has forked.
-	return slices.Concat([]string{"env", "HF_HUB_CACHE=" + enginetest.ModelCache(t), "VLLM_HOST_IP=127.0.0.1"}, words[:i], []string{"sh"}, words[i:], more)
+	return slices.Concat([]string{"env", "HF_HUB_CACHE=" + enginetest.ModelCache(t), "VLLM_HOST_IP=127.0.0.1"}, words[:i], []string{"sh"},
+		words[i:], more)
 }
 
 func startSGLang(t *testing.T, role engine.Role, replies recorded) *enginetest.Engine {
@@ -185,7 +186,8 @@ func TestASwitchOfRoleIsANewBootInThatRole(t *testing.T) {
 		second := fleet.Await(name, engine.Ready, enginetest.After(first))
 		e.SwitchRole(engine.Prefill)
 		third := fleet.Await(name, engine.Ready, enginetest.After(second))
-		if second.Role != engine.Decode || second.Bootstrap != nil || !second.Workerless || !cmp.Equal(first.Spec, third.Spec) || len(third.Replicas) != 1 {
+		if second.Role != engine.Decode || second.Bootstrap != nil || !second.Workerless || !cmp.Equal(first.Spec, third.Spec) ||
+			len(third.Replicas) != 1 {
 			t.Errorf("%s: after the switch %+v, and after the switch back %+v", how, second, third)
 		}
 	}
@@ -230,7 +232,8 @@ func TestASidecarIsToldWhatItCannotLearn(t *testing.T) {
 	fleet.Await("d1", engine.Incomplete, warnsOf("does not tell its role over HTTP: give --role"))
 	roleless.Kill()
 	fleet.Agent("d1", []string{"--endpoint", o.URL(), "--role", "decode"}, nil)
-	if s := fleet.Await("d1", engine.Ready, warnsOf("give --connector and --tp")); s.KV.BlockSize != 128 || s.Model.Name != enginetest.RecordedModel {
+	if s := fleet.Await("d1", engine.Ready, warnsOf("give --connector and --tp")); s.KV.BlockSize != 128 ||
+		s.Model.Name != enginetest.RecordedModel {
 		t.Errorf("got %+v", s.Spec)
 	}
 }
@@ -254,10 +257,12 @@ func TestEachDPRankWithAPortOfItsOwnIsRegistered(t *testing.T) {
 	base := neighbouringPorts(t)
 	var ranks []*enginetest.Engine
 	for local := range 2 {
-		ranks = append(ranks, enginetest.Start(t, enginetest.Options{Role: engine.Decode, Connector: engine.NIXL, Port: base + local, Recorded: recorded{}}))
+		ranks = append(ranks, enginetest.Start(t,
+			enginetest.Options{Role: engine.Decode, Connector: engine.NIXL, Port: base + local, Recorded: recorded{}}))
 	}
-	agent := fleet.Agent("d", []string{"--drain-delay", "1h"}, vllmCommand(t, "", base, `{"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}`,
-		"-dp", "4", "-dpl", "2", "-dpr", "2", "--data-parallel-multi-port-external-lb"))
+	agent := fleet.Agent("d", []string{"--drain-delay", "1h"},
+		vllmCommand(t, "", base, `{"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}`,
+			"-dp", "4", "-dpl", "2", "-dpr", "2", "--data-parallel-multi-port-external-lb"))
 	names := []string{"d-dp2", "d-dp3"}
 	for local, name := range names {
 		if s := fleet.Await(name, engine.Ready); s.Endpoint != ranks[local].URL() || s.Parallel.DP != 1 {
@@ -286,13 +291,15 @@ func TestADryRunShowsSourcesAndStartsNothing(t *testing.T) {
 		{
 			[]string{"--role", "prefill", "--tp", "2"}, vllmCommand(t, "VLLM_HOST_IP=192.0.2.10", 8100, nixl, "--config", config),
 			[]string{
-				`name +192.0.2.10-8100 +the endpoint`, `role +prefill +--role`, `model.layers +30 +\S+config.json`, `Not known: kv.block_size`,
+				`name +192.0.2.10-8100 +the endpoint`, `role +prefill +--role`, `model.layers +30 +\S+config.json`,
+				`Not known: kv.block_size`,
 				`parallel.tp is registered as 2 \(--tp\), but the engine has 4 \(tensor_parallel_size in \S+engine.yaml\)`,
 				`The engine gets VLLM_NIXL_SIDE_CHANNEL_HOST=192.0.2.10\n`,
 			},
 		},
 		{
-			nil, vllmCommand(t, "VLLM_HOST_IP=192.0.2.10 VLLM_NIXL_SIDE_CHANNEL_HOST=localhost", 8100, nixl, "-pp", "2", "--api-key=secret-key"),
+			nil, vllmCommand(t, "VLLM_HOST_IP=192.0.2.10 VLLM_NIXL_SIDE_CHANNEL_HOST=localhost", 8100, nixl, "-pp", "2",
+				"--api-key=secret-key"),
 			[]string{`would dial itself`, `refuses kv_both`},
 		},
 		{[]string{"--endpoint", sidecar.URL()}, nil, []string{`role +decode +/model_info`, `kv.block_size +32 +/server_info`}},
@@ -322,7 +329,8 @@ func TestAnEngineInAShellsScriptIsReadOrTheAgentSaysWhereToGo(t *testing.T) {
 	fleet, _ := newFleet(t)
 	e := startVLLM(t, engine.Decode, recorded{})
 	program := vllmCommand(t, "", e.Port, "")[4]
-	script := fmt.Sprintf("exec env sh %s serve m --host 127.0.0.1 --port %d --kv-transfer-config '%s'", program, e.Port, nixlConfig(e.Role))
+	script := fmt.Sprintf("exec env sh %s serve m --host 127.0.0.1 --port %d --kv-transfer-config '%s'", program, e.Port,
+		nixlConfig(e.Role))
 	_, name := flagless(fleet, e.Port, nil, []string{"sh", "-c", script})
 	if s := fleet.Await(name, engine.Ready); s.Connector != engine.NIXL {
 		t.Errorf("got %+v", s)
@@ -360,7 +368,8 @@ func TestNoCredentialIsHandedDownOrPublished(t *testing.T) {
 		if c.script {
 			command = stockCommand(t, "start-script")
 		}
-		line := slices.Concat([]string{registrytest.Binary(t), "agent", "--name", name, "--endpoint", e.URL()}, c.flags, []string{"--"}, command)
+		line := slices.Concat([]string{registrytest.Binary(t), "agent", "--name", name, "--endpoint", e.URL()}, c.flags, []string{"--"},
+			command)
 		agent := enginetest.Run(t, []string{"KVREGISTRY_SERVER=" + registry.URL, "KVREGISTRY_TOKEN=" + secret}, line...)
 		agent.Await("engine-started")
 		s := fleet.Await(name, engine.Ready)
@@ -384,7 +393,8 @@ func TestASideChannelThatTwoEnginesShareIsNamed(t *testing.T) {
 	for _, state := range []engine.State{engine.Incomplete, engine.Down} {
 		fleet.Await("d", state)
 		awaitFinding(t, fleet, "conflict", conflict)
-		if advice := findings(t, fleet, "model_cannot_serve"); !strings.Contains(advice, conflict) || strings.Contains(advice, "Start one") {
+		if advice := findings(t, fleet, "model_cannot_serve"); !strings.Contains(advice, conflict) ||
+			strings.Contains(advice, "Start one") {
 			t.Errorf("while d is %s: %s", state, advice)
 		}
 		d.Signal(syscall.SIGUSR1)

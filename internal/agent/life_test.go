@@ -92,7 +92,8 @@ func warned(text string) func(*engine.Summary) bool {
 
 func TestAnEngineIsListedAtOnceAndWarnedOfIfItNeverRegisters(t *testing.T) {
 	fleet, _ := newFleet(t)
-	agent := fleet.Agent("e", []string{"--health-url", "none", "--ttl", "300s"}, []string{"sh", "-c", `trap 'kill -KILL $$' USR1; echo "id $KVREGISTRY_BOOT_ID"` + idle})
+	agent := fleet.Agent("e", []string{"--health-url", "none", "--ttl", "300s"},
+		[]string{"sh", "-c", `trap 'kill -KILL $$' USR1; echo "id $KVREGISTRY_BOOT_ID"` + idle})
 	fleet.Await("e", engine.Incomplete, because(engine.ReasonStarting))
 	fleet.Await("e", engine.Incomplete, warned("has not registered"))
 	registerItself(t, fleet, "e", agent.Await(`id (\S+)\n`), "")
@@ -217,7 +218,8 @@ func TestTheHealthRoutesFollowTheEngineAndNeverTheRegistry(t *testing.T) {
 	}
 	v := newVLLMFront(t)
 	v.coreDead.Store(true)
-	agent := fleet.Agent("d0", decoder("--endpoint", v.URL, "--health-listen", listen, "--hung-after", "1ns", "--drain-delay", "1h"), untilSIGTERM)
+	agent := fleet.Agent("d0", decoder("--endpoint", v.URL, "--health-listen", listen, "--hung-after", "1ns", "--drain-delay", "1h"),
+		untilSIGTERM)
 	agent.Await("the engine is not ready")
 	expect("a start of any length is no hang", 200, 503)
 	v.coreDead.Store(false)
@@ -240,7 +242,8 @@ func TestDrainWaitReturnsWhenTheAgentSeesNoWork(t *testing.T) {
 		v.running.Store(1)
 		fleet.Agent(name, decoder("--endpoint", v.URL, "--drain-delay", "0s", "--ttl", "3s"), c.command)
 		fleet.Await(name, engine.Ready)
-		if late := fleet.Run(append(c.drain, "--yes", "--wait", "--timeout", "1s")...); late.Wait() != 1 || !regexp.MustCompile("left in .*"+name).MatchString(late.Output()) {
+		if late := fleet.Run(append(c.drain, "--yes", "--wait", "--timeout", "1s")...); late.Wait() != 1 ||
+			!regexp.MustCompile("left in .*"+name).MatchString(late.Output()) {
 			t.Errorf("at the timeout: exit %d, %s", late.Wait(), late.Output())
 		}
 		waiting := fleet.Run(append(c.drain, "--yes", "--wait")...)
@@ -358,7 +361,8 @@ func TestTheSearchForAnEnginesRegistrationScansNothingAndLogsARefusal(t *testing
 	agent.Wait()
 	list, _, err := fleet.List(t.Context(), client.ListQuery{BootID: bootID})
 	testkit.Check(t, err)
-	if scanned.Load() || !slices.EqualFunc(list.Engines, []string{"another-engine-of-the-job"}, func(s engine.Summary, name string) bool { return s.Name == name }) {
+	if scanned.Load() || !slices.EqualFunc(list.Engines, []string{"another-engine-of-the-job"},
+		func(s engine.Summary, name string) bool { return s.Name == name }) {
 		t.Errorf("scanned: %v; still live: %+v", scanned.Load(), list.Engines)
 	}
 }

@@ -37,7 +37,8 @@ func onTwoNetworks(t *testing.T) *enginetest.Fleet {
 	t.Parallel()
 	if os.Getenv(insideVariable) == "" {
 		cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run", "^"+t.Name()+"$")
-		cmd.Env = append(os.Environ(), insideVariable+"=1", "KVREGISTRY_TEST_BINARY="+registrytest.Binary(t), "PATH="+os.Getenv("PATH")+":/sbin")
+		cmd.Env = append(os.Environ(), insideVariable+"=1", "KVREGISTRY_TEST_BINARY="+registrytest.Binary(t),
+			"PATH="+os.Getenv("PATH")+":/sbin")
 		cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
 		if os.Getuid() != 0 {
 			cmd.SysProcAttr.Cloneflags |= syscall.CLONE_NEWUSER

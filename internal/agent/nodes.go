@@ -90,8 +90,8 @@ func (c *Config) silentNodes(ctx context.Context, lost []engine.Node) (ranks []i
 		for _, host := range c.addressesOf(&node) {
 			dialing.Go(func() {
 				// A sidecar has no port, since its engine outlives it. A refusal then shows that the machine is there.
-				port := strconv.Itoa(max(node.Port, 1))
-				if err := dial(ctx, net.JoinHostPort(host, port), nodeTimeout); err == nil || node.Port == 0 && errors.Is(err, syscall.ECONNREFUSED) {
+				err := dial(ctx, net.JoinHostPort(host, strconv.Itoa(max(node.Port, 1))), nodeTimeout)
+				if err == nil || node.Port == 0 && errors.Is(err, syscall.ECONNREFUSED) {
 					answered[i].Store(true)
 				}
 			})

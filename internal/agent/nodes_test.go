@@ -75,6 +75,19 @@ func TestEachNodeRegistersItsPluginsRanksUnderNodeZerosSpec(t *testing.T) {
 	}
 }
 
+func TestANodeBehindAStartScriptAddsItsRanksAfterNodeZero(t *testing.T) {
+	fleet, _ := newFleet(t)
+	flags := []string{"--boot-id", uuid.NewString(), "--health-url", "none"}
+	first := fleet.Agent("e0", append(slices.Clone(flags), "--health-interval", "2s"), stockCommand(t, "start-script"))
+	first.Await(`"registered"`)
+	second := fleet.Agent("e0", append(flags, "--node-rank", "1"), stockCommand(t, "start-script"))
+	second.Await(`"registered"`)
+	reportTo(t, first, socket.Report{Engine: pluginOf(engine.Decode, engine.SGLang, 2, 0)})
+	fleet.Await("e0", engine.Incomplete, hasPluginSpec)
+	reportTo(t, second, socket.Report{Engine: pluginOf(engine.Decode, engine.SGLang, 2, 1)})
+	fleet.Await("e0", engine.Ready, hasPluginSpec)
+}
+
 func TestAnEngineWithAPluginOnOnlyOneNodeServesAsStockWithBothNodes(t *testing.T) {
 	for rank := range 2 {
 		t.Run(fmt.Sprint("node ", rank), func(t *testing.T) {
@@ -111,7 +124,8 @@ func TestANodeWithoutAnAPIServerWaitsForTheWholeEnginesWork(t *testing.T) {
 			flags := []string{"--boot-id", uuid.NewString(), "--drain-delay", "0s", "--ttl", "3s"}
 			first := fleet.Agent("d0", append(decoder("--endpoint", v.URL, "--engine-api-key", "key"), flags...), untilSIGTERM)
 			fleet.Await("d0", engine.Ready)
-			second := fleet.Agent("d0", flags, vllmCommand(t, "", 8000, nixlConfig(engine.Decode), append(c.headless, "-n", "2", "-r", "1")...))
+			second := fleet.Agent("d0", flags,
+				vllmCommand(t, "", 8000, nixlConfig(engine.Decode), append(c.headless, "-n", "2", "-r", "1")...))
 			fleet.Await("d0", engine.Ready, hasNodes(2))
 			if c.registryIsAway {
 				testkit.Eventually(t, "both nodes watch", func() bool {

@@ -68,7 +68,9 @@ func TestAnEngineBehindAScriptDoesNotOutliveAKilledAgent(t *testing.T) {
 }
 
 func TestChildrenThatLeaveTheProcessGroupEndWithTheAgent(t *testing.T) {
-	for how, sig := range map[string]syscall.Signal{"a crash": syscall.SIGUSR1, "a stop": syscall.SIGTERM, "a killed agent": syscall.SIGKILL} {
+	for how, sig := range map[string]syscall.Signal{
+		"a crash": syscall.SIGUSR1, "a stop": syscall.SIGTERM, "a killed agent": syscall.SIGKILL,
+	} {
 		t.Run(how, func(t *testing.T) {
 			fleet, _ := newFleet(t)
 			v, o := newVLLMFront(t), enginetest.NewOptions(t, engine.Decode, engine.NIXL)

@@ -32,7 +32,7 @@ func (b *boot) hasFound(name string) bool {
 
 func (s *server) searchIsDue() bool {
 	b := s.boot
-	mayHave := s.selfRegisters() && !s.isSidecar() && s.plugin == nil && b.fixed == nil && s.portOwner == nil
+	mayHave := s.selfRegisters() && !s.isSidecar() && s.NodeRank == 0 && s.plugin == nil && b.fixed == nil && s.portOwner == nil
 	return mayHave && s.health.Ready && !b.hasFound(s.Name) && time.Now().After(b.searchDue)
 }
 

@@ -18,8 +18,8 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// tieEvery is how many probes' time goes by between two looks for the engine's new process groups.
-const tieEvery = 2
+// maxTiePause is the longest time between two looks for the engine's new process groups.
+const maxTiePause = 2 * time.Second
 
 // Run does the agent's work for a prepared Config, and returns the process's exit
 // code. It handles the process's signals meanwhile.
@@ -52,8 +52,8 @@ func Run(c *client.Client, config *Config) (exitCode int, err error) {
 }
 
 func catchSignals(signals chan<- os.Signal) {
-	signal.Notify(signals,
-		syscall.SIGTERM, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGALRM, syscall.SIGWINCH, syscall.SIGCONT)
+	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGQUIT,
+		syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGALRM, syscall.SIGWINCH, syscall.SIGCONT)
 	if !signal.Ignored(syscall.SIGHUP) { // Under nohup, the engine must inherit the ignoring.
 		signal.Notify(signals, syscall.SIGHUP)
 	}
@@ -148,7 +148,7 @@ func (s *supervisor) forwardSignals(child *process) (end ending, asked syscall.S
 		asked = sig
 	}
 	signalled := false
-	for ties := time.Tick(tieEvery * s.Interval); ; {
+	for ties := time.Tick(min(2*s.Interval, maxTiePause)); ; {
 		select {
 		case end = <-child.exited:
 			return end, asked

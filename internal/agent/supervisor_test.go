@@ -69,7 +69,8 @@ func TestTheEnginesExitEndsTheBootAndGivesTheCode(t *testing.T) {
 		code        int
 	}{{"exit 0", "stopped", 0}, {"exit 3", "crashed", 3}, {"kill -KILL $$", "crashed", 137}, {"kill -TERM $$", "crashed", 143}} {
 		name := fmt.Sprint("d", i)
-		agent := fleet.Agent(name, decoder(), shell(`trap '`+c.end+`' USR1; echo "id $KVREGISTRY_BOOT_ID $KVREGISTRY_NAME"; echo "to stderr" >&2`+idle))
+		agent := fleet.Agent(name, decoder(),
+			shell(`trap '`+c.end+`' USR1; echo "id $KVREGISTRY_BOOT_ID $KVREGISTRY_NAME"; echo "to stderr" >&2`+idle))
 		s := fleet.Await(name, engine.Ready)
 		agent.Await("id " + s.BootID + " " + name + "\n")
 		agent.Await("to stderr")
@@ -125,7 +126,8 @@ func TestSIGTERMDrainsBeforeItReachesTheEngine(t *testing.T) {
 	fleet.Await("p0", engine.Ready)
 	agent.Signal(syscall.SIGTERM)
 	fleet.Await("p0", engine.Draining)
-	if got, _, err := fleet.Lookup(t.Context(), client.LookupQuery{Name: "p0"}); err != nil || len(got.Workers) != 1 || enginetest.Served(o.URL()) < 0 {
+	if got, _, err := fleet.Lookup(t.Context(), client.LookupQuery{Name: "p0"}); err != nil || len(got.Workers) != 1 ||
+		enginetest.Served(o.URL()) < 0 {
 		t.Fatalf("a draining engine must run and be found: got %+v, %v", got, err)
 	}
 	if code := agent.Terminate(); code != 0 || !strings.Contains(agent.Output(), "engine got SIGTERM") {
@@ -137,7 +139,8 @@ func TestSIGTERMDrainsBeforeItReachesTheEngine(t *testing.T) {
 func TestAWorkerTokenIsEnoughToDrain(t *testing.T) {
 	t.Parallel()
 	tokens := filepath.Join(t.TempDir(), "tokens")
-	token := testkit.Run(t, nil, registrytest.Binary(t), "token", "--file", tokens, "--name", "w", "--role", "worker", "--namespace", "default").Await(`(?m)^(\S+)\n`)
+	token := testkit.Run(t, nil, registrytest.Binary(t), "token", "--file", tokens, "--name", "w", "--role", "worker", "--namespace",
+		"default").Await(`(?m)^(\S+)\n`)
 	registry := registrytest.Start(t, registrytest.Options{TokenFile: tokens})
 	c, err := client.New(client.Options{Servers: []string{registry.URL}, Namespace: "default", Token: token})
 	testkit.Check(t, err)
@@ -161,8 +164,9 @@ func TestWhenTheSignalIsPassedOn(t *testing.T) {
 		signal syscall.Signal
 	}{
 		"after-the-delay": {[]string{"--drain-delay", "200ms"}, engine.Ready, syscall.SIGTERM},
-		"never-ready":     {[]string{"--drain-delay", "1h", "--endpoint", "http://" + testkit.FreeAddress(t)}, engine.Incomplete, syscall.SIGTERM},
-		"interrupted":     {[]string{"--drain-delay", "1h"}, engine.Ready, syscall.SIGINT},
+		"never-ready": {[]string{"--drain-delay", "1h", "--endpoint", "http://" + testkit.FreeAddress(t)}, engine.Incomplete,
+			syscall.SIGTERM},
+		"interrupted": {[]string{"--drain-delay", "1h"}, engine.Ready, syscall.SIGINT},
 	} {
 		agent := fleet.Agent(name, decoder(c.flags...), []string{"sleep", "600"})
 		fleet.Await(name, c.state)
@@ -259,7 +263,8 @@ workers:
 	got, _, err := fleet.Lookup(t.Context(), client.LookupQuery{Name: "from-file"})
 	testkit.Check(t, err)
 	s := got.Engine
-	if text := fmt.Sprint(s.Model.Name, " ", s.Model.Layers, s.Labels, got.Workers[0].KVBaseAddrs, got.Workers[1].Ports); text != "new 36 map[rack:r1 zone:b=c,d] [0x7f3a00000000] map[rpc:2]" {
+	if text := fmt.Sprint(s.Model.Name, " ", s.Model.Layers, s.Labels, got.Workers[0].KVBaseAddrs,
+		got.Workers[1].Ports); text != "new 36 map[rack:r1 zone:b=c,d] [0x7f3a00000000] map[rpc:2]" {
 		t.Errorf("got %s", text)
 	}
 }
@@ -274,7 +279,8 @@ func TestAMirrorThatDoesNotFitTheSpecStaysIncomplete(t *testing.T) {
 	}{
 		"half-registered": {engine.Mooncake, []string{"--dp", "3"}, "the engine is ready", 1},
 		"too-many":        {engine.Mooncake, nil, "parallel.dp is 1.*publishing no ranks", 1},
-		"other-sizes":     {engine.SGLang, []string{"--tp", "2"}, "the spec has dp 2, pp 1, tp 2, pcp 1, but the engine has dp 2, pp 1, tp 1", 4},
+		"other-sizes": {engine.SGLang, []string{"--tp", "2"},
+			"the spec has dp 2, pp 1, tp 2, pcp 1, but the engine has dp 2, pp 1, tp 1", 4},
 	} {
 		o := enginetest.NewOptions(t, engine.Prefill, c.connector)
 		o.DP = 2
@@ -292,7 +298,8 @@ func TestTheAgentJoinsAnEngineThatRegistersItself(t *testing.T) {
 		id := agent.Await(`id (\S+) at ` + endpoint + `\.`)
 		for dp, name := range names {
 			spec := engine.Spec{Role: engine.Prefill, Model: engine.Model{Name: "m"}, Endpoint: endpoint, Workerless: true, Parallel: engine.Parallel{DPOffset: dp}}
-			if _, err := fleet.Publish(t.Context(), name, &engine.Registration{BootID: id, Lease: uuid.NewString(), TTLSeconds: 300, Spec: spec}); err != nil {
+			if _, err := fleet.Publish(t.Context(), name,
+				&engine.Registration{BootID: id, Lease: uuid.NewString(), TTLSeconds: 300, Spec: spec}); err != nil {
 				t.Fatal(err)
 			}
 			agent.Await(name + `.*"registered"`)
@@ -379,7 +386,8 @@ func TestMistakesAreNamedBeforeTheEngineStarts(t *testing.T) {
 		prefill + "-f " + filepath.Join(t.TempDir(), "gone.yaml") + run:                  "gone.yaml",
 	} {
 		agent := fleet.Run(strings.Fields("agent " + args)...)
-		if code := agent.Wait(); code != 2 || !strings.Contains(agent.Output(), want) || strings.Contains(agent.Output(), "engine-started") {
+		if code := agent.Wait(); code != 2 || !strings.Contains(agent.Output(), want) ||
+			strings.Contains(agent.Output(), "engine-started") {
 			t.Errorf("%s: exit %d and %q, want 2 and %q", args, code, agent.Output(), want)
 		}
 	}

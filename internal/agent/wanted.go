@@ -10,7 +10,8 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// wanted is the registration that the registry should have now, without its ids. The first one that is not provisional fixes the boot's spec.
+// wanted is the registration that the registry should have now, without its ids.
+// The first one that is not provisional fixes the boot's spec.
 func (s *server) wanted() engine.Registration {
 	now, problem := s.draft(s.accounts())
 	var body engine.Registration
@@ -174,7 +175,7 @@ func (s *server) warningsOf(now *draft, body *engine.Registration, problem error
 	}
 	loggedElsewhere := len(warnings)
 
-	if b.fixed == nil && b.lacking >= probesBeforeWarning && s.plugin == nil {
+	if b.fixed == nil && b.lacking >= probesBeforeWarning && !now.isWhole() {
 		add(fmt.Errorf("the engine has been healthy for over %v, but has not registered, and the agent cannot learn its spec: "+
 			"see the engine's log, or give the agent --role and --model", (probesBeforeWarning * s.Interval).Round(time.Millisecond)))
 	}

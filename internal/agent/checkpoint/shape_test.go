@@ -89,8 +89,10 @@ func TestDTypesAreGivenOnlyWhereCertain(t *testing.T) {
 
 func TestWhatFollowsFromAConfig(t *testing.T) {
 	folder := stocktest.WithConfig(t, `{"num_hidden_layers": 61, "layer_types": ["linear_attention"], "kv_lora_rank": 1}`)
-	stocktest.Expect(t, stocktest.Read(t, "sglang serve "+folder+" --pp-size 4"), "SGLang", "parallel.pp_layers=[15,15,15,16] features.all_cp_ranks=true")
-	stocktest.Expect(t, stocktest.Read(t, "vllm serve "+folder+" --block-size 16 --hf-overrides.num_hidden_layers 2"), "vLLM", "model.layers=2 kv.block_size=")
+	stocktest.Expect(t, stocktest.Read(t, "sglang serve "+folder+" --pp-size 4"), "SGLang",
+		"parallel.pp_layers=[15,15,15,16] features.all_cp_ranks=true")
+	stocktest.Expect(t, stocktest.Read(t, "vllm serve "+folder+" --block-size 16 --hf-overrides.num_hidden_layers 2"), "vLLM",
+		"model.layers=2 kv.block_size=")
 }
 
 func TestABrokenConfigIsNamed(t *testing.T) {
@@ -103,7 +105,8 @@ func TestABrokenConfigIsNamed(t *testing.T) {
 		huge: "has over 32 MiB",
 	} {
 		got := stocktest.Read(t, "vllm serve "+folder).Describe(&engine.Spec{})
-		if got.Facts.Text("model.layers") != "" || len(got.Warnings) != 1 || !strings.Contains(got.Warnings[0], folder+"/config.json "+want) {
+		if got.Facts.Text("model.layers") != "" || len(got.Warnings) != 1 ||
+			!strings.Contains(got.Warnings[0], folder+"/config.json "+want) {
 			t.Errorf("got %+v, want %q", got, want)
 		}
 	}

@@ -32,7 +32,8 @@ func TestAModelsURLLosesItsCredentials(t *testing.T) {
 		"http://[::1]:9000/draft@v2":               "http://[::1]:9000/draft@v2",
 		"org/draft@v2":                             "org/draft@v2",
 	} {
-		f := facts.Of(engine.Spec{Model: engine.Model{Name: given}, KV: engine.KV{ModelPath: given, DraftModel: given}}, func(string) string { return "" })
+		f := facts.Of(engine.Spec{Model: engine.Model{Name: given}, KV: engine.KV{ModelPath: given, DraftModel: given}},
+			func(string) string { return "" })
 		f.Redact()
 		if got, _ := f.Spec(); got.Model.Name != want || got.KV.ModelPath != want || got.KV.DraftModel != want {
 			t.Errorf("%s: got %+v, want %s", given, got, want)

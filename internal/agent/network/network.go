@@ -85,7 +85,8 @@ func (t routeTable) defaultInterface(routes string) (name string) {
 	var lowest uint64
 	for line := range strings.Lines(routes) {
 		columns := strings.Fields(line)
-		if len(columns) <= max(t.name, t.mask) || strings.Trim(columns[t.mask], "0") != "" || columns[t.name] == "lo" || columns[t.name] == "*" {
+		isDefault := len(columns) > max(t.name, t.mask) && strings.Trim(columns[t.mask], "0") == ""
+		if !isDefault || columns[t.name] == "lo" || columns[t.name] == "*" {
 			continue
 		}
 		if n, _ := strconv.ParseUint(columns[t.metric], t.metricBase, 32); name == "" || n < lowest {

@@ -134,7 +134,8 @@ func TestRepliesThatMakeNoSenseAreNamed(t *testing.T) {
 		{200, `{"attn_tp_size": 4294967296, "dp_size": 4294967296}`, "want 1 to 4096 ranks"},
 		{200, `{"attn_tp_size": -2, "dp_size": -2}`, "want 1 to 4096 ranks"},
 	} {
-		if _, err := readerOf(t, stocktest.Always(c.status, c.body)).Read(t.Context()); err == nil || !strings.Contains(err.Error(), c.want) {
+		if _, err := readerOf(t, stocktest.Always(c.status, c.body)).Read(t.Context()); err == nil ||
+			!strings.Contains(err.Error(), c.want) {
 			t.Errorf("answering %s: got %v, want %q", c.body, err, c.want)
 		}
 	}

@@ -81,7 +81,8 @@ func TestConfigFiles(t *testing.T) {
 
 func TestABadConfigFileIsNamedWithoutItsKey(t *testing.T) {
 	for _, text := range []string{"secret-key", "api-key: *secret-key", "api-key: 'secret-key", "api-key: [secret-key", "- secret-key"} {
-		_, err := stocktest.Kinds.Read([]string{"vllm", "serve", "--config", testkit.WriteFile(t, t.TempDir(), "c.yaml", text)}, stocktest.NoVariables)
+		_, err := stocktest.Kinds.Read([]string{"vllm", "serve", "--config", testkit.WriteFile(t, t.TempDir(), "c.yaml", text)},
+			stocktest.NoVariables)
 		if err == nil || strings.Contains(err.Error(), "secret") || !strings.Contains(err.Error(), "c.yaml") {
 			t.Errorf("%q: %v", text, err)
 		}

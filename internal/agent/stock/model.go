@@ -63,7 +63,8 @@ func (e *Engine) Loading(kind Kind, model, revision, loadFormat, downloadDir str
 	}
 	loading := *e
 	loading.kind, loading.Settings = kind, maps.Clone(e.Settings)
-	for key, value := range map[string]string{settings.ModelKey: model, "revision": revision, "load_format": loadFormat, "download_dir": downloadDir} {
+	reported := map[string]string{settings.ModelKey: model, "revision": revision, "load_format": loadFormat, "download_dir": downloadDir}
+	for key, value := range reported {
 		loading.Settings.Set(key, "a plug-in", value)
 	}
 	return &loading
@@ -95,7 +96,8 @@ func (e *Engine) DescribeModel(f facts.Facts) {
 	if s.Text("revision") != "main" { // That is also what no revision means.
 		f.Take("model.revision", s, "revision")
 	}
-	if n := s.Number(settings.ContextKey); n > 0 && n <= math.MaxInt32 { // vLLM's command line may also have 32k, or -1 for what fits.
+	// vLLM's command line may also have 32k, or -1 for what fits.
+	if n := s.Number(settings.ContextKey); n > 0 && n <= math.MaxInt32 {
 		f.Set("model.context_length", n, s.Source(settings.ContextKey))
 	}
 	f.Take("kv.model_path", s, settings.ModelKey)

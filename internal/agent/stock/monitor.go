@@ -24,9 +24,10 @@ const ReasonStuck = "not responding"
 var (
 	// ErrLoadUnknown means that the engine does not tell how much work it has.
 	ErrLoadUnknown = errors.New("the engine does not tell its load")
-	// ErrNotServing and ErrDead are the engine's own verdicts, and need no second opinion. Only the first may pass.
+	// ErrNotServing is the engine's own verdict, and so needs no second opinion.
 	ErrNotServing = errors.New("the engine says that it does not serve now")
-	ErrDead       = errors.New("the engine says that its core has died")
+	// ErrDead is such a verdict that will not pass.
+	ErrDead = errors.New("the engine says that its core has died")
 )
 
 // Probes are what one kind of engine adds to the health URL.

@@ -153,7 +153,8 @@ func expectWork(t *testing.T, s *standIn, m *stock.Monitor, path string, want ma
 
 func TestVLLMsWork(t *testing.T) {
 	s, m := watchVLLM(t, "/health")
-	expectWork(t, s, m, "/metrics", map[string]bool{"vllm-idle.txt": false, "vllm-streaming.txt": true, "vllm-unfetched.txt": true, "vllm-fetched.txt": false})
+	expectWork(t, s, m, "/metrics", map[string]bool{"vllm-idle.txt": false, "vllm-streaming.txt": true, "vllm-unfetched.txt": true,
+		"vllm-fetched.txt": false})
 
 	s.set("/metrics", 200, recorded(t, "vllm-idle.txt"))
 	otherRank, _ := watchVLLM(t, "/health")

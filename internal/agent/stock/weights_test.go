@@ -76,7 +76,8 @@ func TestACorruptCheckpointIsUnknownAndNamed(t *testing.T) {
 	folder := enginetest.WriteModel(t, t.TempDir(), "")
 	shard := filepath.Join(folder, "model-00002-of-000002.safetensors")
 	testkit.Check(t, os.Truncate(shard, 1000))
-	if got, err := stocktest.Read(t, "vllm serve "+folder).Weights(); got.String() != "" || err == nil || !strings.Contains(err.Error(), shard) {
+	if got, err := stocktest.Read(t, "vllm serve "+folder).Weights(); got.String() != "" || err == nil ||
+		!strings.Contains(err.Error(), shard) {
 		t.Errorf("got %q and %v", got, err)
 	}
 }

@@ -51,7 +51,8 @@ func (m *mooncakeReader) Read(ctx context.Context) (stock.Reading, error) {
 				host, digits, _ := net.SplitHostPort(strings.TrimPrefix(addr, "tcp://"))
 				port, err := strconv.Atoi(digits)
 				if err != nil {
-					return stock.Reading{}, fmt.Errorf("%s gives rank %v the address %.80q: want tcp://host:port", m.server.Base, rank, addr)
+					return stock.Reading{}, fmt.Errorf("%s gives rank %v the address %.80q: want tcp://host:port",
+						m.server.Base, rank, addr)
 				}
 				ports := map[string]int{stock.RankPort: port}
 				workers = append(workers, engine.Worker{Rank: rank, Host: host, Ports: ports, EngineID: entry.EngineID})

@@ -164,7 +164,8 @@ func (e *instance) describeTransfer(given *engine.Spec, r *stock.Report) {
 		r.NoRole = "vLLM runs without a --kv-transfer-config that has a kv_role and a connector between engines"
 	}
 	if s.Has("kv_offloading_size") && t.connector() != "" {
-		r.Warn("--kv-offloading-size makes vLLM replace %s, so no KV reaches other engines: put both connectors into a MultiConnector", t.Name)
+		r.Warn("--kv-offloading-size makes vLLM replace %s, so no KV reaches other engines: put both connectors into a MultiConnector",
+			t.Name)
 	}
 	if t.connector() == engine.Mooncake {
 		e.describeTransferMode(f)

@@ -83,7 +83,8 @@ func (e *instance) describeHybridManager(f facts.Facts) {
 	}
 	mayLackSupport := func(t transfer) bool { return t.Module != "" || !slices.Contains(withHybridManager, t.Name) }
 	mayChunk := !e.Model.Found() || e.Model.Has("attention_chunk_size")
-	chunksForbid := e.Getenv("VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE") == "0" || f.Text("kv.draft") != "none" && !s.AtLeast(0, 35)
+	chunksForbid := e.Getenv("VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE") == "0" ||
+		f.Text("kv.draft") != "none" && !s.AtLeast(0, 35)
 	switch {
 	case slices.ContainsFunc(e.connectors, lacksSupport):
 		f.Set(field, false, settings.ByDefault)

@@ -113,7 +113,8 @@ func (e *instance) describeWorkers(given *engine.Spec, r *stock.Report) {
 	spread := s.Size("nnodes") > 1 || s.Has("dp_local") || s.Has("dp_rank") || e.usesRay()
 	switch most := (engine.Limits{}).WithDefaults().Workers; {
 	case pushes && t.EngineID == "":
-		r.WarnIfStock(noRanks + "vLLM keeps a random engine id to itself: put an engine_id that is new at each start into --kv-transfer-config")
+		r.WarnIfStock(noRanks + "vLLM keeps a random engine id to itself: " +
+			"put an engine_id that is new at each start into --kv-transfer-config")
 		return
 	case spread || host == "" || max(sizes.DP, sizes.PP, sizes.TP) > most || sizes.Size() > most:
 		r.WarnIfStock(noRanks + "the command line does not say where its ranks are: list the workers in a file")

@@ -28,7 +28,8 @@ const (
 
 var grammar = settings.Grammar{
 	Single: []string{
-		"model_path: --model", "--revision", "--load-format", "--download-dir", "--hf-config-path", settings.OverridesKey + ": --hf-overrides",
+		"model_path: --model", "--revision", "--load-format", "--download-dir", "--hf-config-path",
+		settings.OverridesKey + ": --hf-overrides",
 		"--host", "--port", "--uds", "--ssl-certfile", "--nnodes -n", "--node-rank -r", "--api-server-count -asc",
 		"tp: --tensor-parallel-size -tp", "pp: --pipeline-parallel-size -pp", "dp: --data-parallel-size -dp",
 		"pcp: --prefill-context-parallel-size -pcp", "dcp: --decode-context-parallel-size -dcp",
@@ -68,8 +69,9 @@ func (Kind) Read(read *stock.Engine, args []string) error {
 	t := &e.transfer
 	e.Launch = stock.Launch{
 		Name: t.ours("name"), APIKey: cmp.Or(s.Text("api_key"), e.Getenv("VLLM_API_KEY")), NodeRank: e.nodeRank(),
-		Endpoint: facts.Fact{Value: t.ours("endpoint"), Source: s.Source(transferKey)}, Listener: stock.ListenerOf(s, "0.0.0.0", defaultPort),
-		Connector: e.connector(), SelfRegisters: t.Name != "" && (t.connector() == "" || t.connector() == engine.Generic && t.Module != ""),
+		Endpoint: facts.Fact{Value: t.ours("endpoint"), Source: s.Source(transferKey)},
+		Listener: stock.ListenerOf(s, "0.0.0.0", defaultPort), Connector: e.connector(),
+		SelfRegisters:  t.Name != "" && (t.connector() == "" || t.connector() == engine.Generic && t.Module != ""),
 		GuessesAddress: t.connector() != "" && t.connector() != engine.Generic && !e.usesNIXL() && !e.usesRay(),
 	}
 	e.Listener.DualStack = true // vLLM binds the socket itself, and leaves IPV6_V6ONLY off.
@@ -93,7 +95,8 @@ func hubOf(e *stock.Engine) checkpoint.Hub {
 	return hub
 }
 
-// Checkpoint implements stock.Kind. With --download-dir, vLLM resolves the revision in the usual cache, and leaves a ref in the other as it was.
+// Checkpoint implements stock.Kind. With --download-dir, vLLM resolves the revision in the usual cache,
+// and leaves a ref in the other as it was.
 func (k Kind) Checkpoint(e *stock.Engine, loadFormat string) weights.Checkpoint {
 	hub, model, downloads := hubOf(e), e.Settings.Text(settings.ModelKey), e.Settings.Text("download_dir")
 	folder := k.Folder(e, model)

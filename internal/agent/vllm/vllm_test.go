@@ -69,7 +69,8 @@ func TestTheConnectorBetweenEnginesGivesTheRole(t *testing.T) {
 	older := enginetest.Options{Recorded: map[string]any{"version": "0.35.0"}}
 	stocktest.Expect(t, asked(t, stocktest.Read(t, pull), older), "in a vLLM that lacks it", "connector=generic role=prefill")
 	given := &engine.Spec{Connector: engine.NIXL}
-	if got := stocktest.Read(t, serve+connectors("MyNixl:producer")).Describe(given); got.Facts.Text("connector") != "" || len(got.StockWarnings) > 0 {
+	if got := stocktest.Read(t, serve+connectors("MyNixl:producer")).Describe(given); got.Facts.Text("connector") != "" ||
+		len(got.StockWarnings) > 0 {
 		t.Errorf("with --connector: got %+v", got)
 	}
 	replaced := stocktest.Read(t, serve+"--kv-offloading-size 8"+connectors("NixlConnector:producer")).Describe(&engine.Spec{})
@@ -98,7 +99,8 @@ func TestHandshakeSettingsAreSpelledAsVLLMResolvesThem(t *testing.T) {
 		eagle     = ` -sc {"method":"eagle3","model":"org/draft"}`
 		layerwise = ` --kv-transfer-config {"kv_connector":"MooncakeConnector","kv_connector_extra_config":{"transfer_mode":"layerwise"}}`
 	)
-	plain, chunked := stocktest.WithConfig(t, `{"num_hidden_layers": 8}`), stocktest.WithConfig(t, `{"num_hidden_layers": 8, "attention_chunk_size": 8192}`)
+	plain, chunked := stocktest.WithConfig(t, `{"num_hidden_layers": 8}`),
+		stocktest.WithConfig(t, `{"num_hidden_layers": 8, "attention_chunk_size": 8192}`)
 	// Without a version, the engine has not answered yet.
 	for _, c := range []struct{ version, model, flags, facts string }{
 		{"", plain, eagle, "kv.draft=eagle3 kv.draft_model=org/draft"},
@@ -149,7 +151,8 @@ func TestHandshakeSettingsAreSpelledAsVLLMResolvesThem(t *testing.T) {
 }
 
 func TestRanksThatFollowFromTheCommandLine(t *testing.T) {
-	const flagCX, push = `{"kv_connector":"FlagCXConnector","kv_role":"kv_producer"}`, `{"kv_connector":"NixlPushConnector","kv_role":"kv_producer"`
+	const flagCX, push = `{"kv_connector":"FlagCXConnector","kv_role":"kv_producer"}`,
+		`{"kv_connector":"NixlPushConnector","kv_role":"kv_producer"`
 	for line, want := range map[string][]string{
 		kv + flagCX + " -dp 2 -tp 2":                {"8998", "8999", "9000", "9001"},
 		kv + push + `,"engine_id":"e"} -dp 2 -tp 2`: {"e_dp05600", "e_dp05600", "e_dp15601", "e_dp15601"},

@@ -26,7 +26,8 @@ func NewFleet(t testing.TB, url string) *Fleet {
 	sockets, err := os.MkdirTemp("", "fleet")
 	testkit.Check(t, err)
 	t.Cleanup(func() { _ = os.RemoveAll(sockets) })
-	return &Fleet{Client: Connect(t, client.Options{Servers: []string{url}}), t: t, env: []string{"KVREGISTRY_SERVER=" + url, "TMPDIR=" + sockets}}
+	env := []string{"KVREGISTRY_SERVER=" + url, "TMPDIR=" + sockets}
+	return &Fleet{Client: Connect(t, client.Options{Servers: []string{url}}), t: t, env: env}
 }
 
 // Connect returns a client of the default namespace, which is closed when the test ends.
@@ -65,7 +66,8 @@ func (f *Fleet) Await(name string, state engine.State, conditions ...func(*engin
 	}()
 	testkit.Eventually(f.t, name+" is "+string(state), func() bool {
 		s, _, _ = f.Get(f.t.Context(), name)
-		met = s != nil && s.State == state && !slices.ContainsFunc(conditions, func(holds func(*engine.Summary) bool) bool { return !holds(s) })
+		met = s != nil && s.State == state &&
+			!slices.ContainsFunc(conditions, func(holds func(*engine.Summary) bool) bool { return !holds(s) })
 		return met
 	})
 	return s
@@ -78,7 +80,9 @@ func After(old *engine.Summary) func(*engine.Summary) bool {
 
 // Flags are the agent's flags for a stand-in.
 func (o Options) Flags() []string {
-	flags := []string{"--role", string(o.Role), "--model", cmp.Or(o.Model, Model), "--connector", string(o.Connector), "--endpoint", o.URL()}
+	flags := []string{
+		"--role", string(o.Role), "--model", cmp.Or(o.Model, Model), "--connector", string(o.Connector), "--endpoint", o.URL(),
+	}
 	if o.Revision != "" {
 		flags = append(flags, "--revision", o.Revision)
 	}

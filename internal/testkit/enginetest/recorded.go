@@ -82,7 +82,8 @@ func (e *Engine) withRecorded(rest http.Handler) http.Handler {
 			return info
 		})
 		reply(mux, "GET /v1/models", func(*http.Request) any {
-			return object{"object": "list", "data": []object{e.overlay(object{"id": RecordedModel, "owned_by": "sglang", "max_model_len": 8192})}}
+			model := e.overlay(object{"id": RecordedModel, "owned_by": "sglang", "max_model_len": 8192})
+			return object{"object": "list", "data": []object{model}}
 		})
 		return mux
 	}

@@ -33,7 +33,8 @@ func ofEngine(b *view.Boot, now time.Time) (findings []engine.Finding) {
 	}
 	if name := s.Labels[engine.LabelSuperseded]; name != "" {
 		if s.State != engine.Down {
-			add(stillRunning, engine.SeverityWarning, s.StartedAt, "stands for an earlier boot of "+name+", which still runs and holds its GPUs",
+			add(stillRunning, engine.SeverityWarning, s.StartedAt,
+				"stands for an earlier boot of "+name+", which still runs and holds its GPUs",
 				"Stop its agent: `kvregistry describe` shows the node. With --on-superseded exit, an agent does that itself.")
 		}
 		return findings

@@ -176,13 +176,13 @@ func details(reasons []engine.Mismatch) string {
 	return strings.Join(texts, "; ")
 }
 
-// ofClaims also counts the side channels of an engine that has lately crashed while it started, as vLLM does if it cannot bind one.
+// ofClaims also counts the side channels of an engine that has lately crashed, as vLLM does if it cannot bind one.
 func ofClaims(boots []*view.Boot, byName map[string]*view.Boot, now time.Time) (findings []engine.Finding) {
 	claimants := make([]*engine.Summary, len(boots))
 	for i, b := range boots {
 		s := &b.Summary
 		claimants[i] = s
-		if s.State == engine.Down && s.Reason == engine.ReasonCrashed && s.Provisional && now.Sub(b.DownAt) <= recently {
+		if s.State == engine.Down && s.Reason == engine.ReasonCrashed && now.Sub(b.DownAt) <= recently {
 			claimants[i] = &engine.Summary{Name: s.Name, Nodes: s.Nodes}
 		}
 	}
