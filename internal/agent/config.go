@@ -322,6 +322,9 @@ func (c *Config) registration(spec engine.Spec, workers []engine.Worker, provisi
 	r := engine.Registration{
 		BootID: uuid.NewString(), Lease: uuid.NewString(), TTLSeconds: c.TTLSeconds, Spec: spec, Provisional: provisional,
 	}
+	if spec.Bootstrap != nil { // Normalize writes to it, and a probe may be reading it.
+		r.Bootstrap = new(*spec.Bootstrap)
+	}
 	if !provisional {
 		r.Workers = slices.Clone(workers)
 	}
