@@ -30,6 +30,8 @@ const (
 	ReasonEndpointTaken = "endpoint_taken"
 	// ReasonStarting means that the engine has not been ready yet.
 	ReasonStarting = "starting"
+	// ReasonShuttingDown means that the agent will stop the engine, which still serves until then.
+	ReasonShuttingDown = "shutting down"
 )
 
 // Work says whether a draining engine still has requests to finish or KV to hand over.

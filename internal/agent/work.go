@@ -12,7 +12,7 @@ import (
 )
 
 // shuttingDown is the reason of the agent's own drain.
-const shuttingDown = "shutting down"
+const shuttingDown = engine.ReasonShuttingDown
 
 // work follows the load of an engine that drains. The engine is asked for it at no other time.
 type work struct {

@@ -58,11 +58,12 @@ func (b *bench) setTable(engines ...engine.Summary) {
 	}
 }
 
-// setFleet takes names, of which +name is also put in the router, !name is put there by hand, ~name drains and ?name is unready.
+// setFleet takes names, of which +name is also put in the router, !name is put there by hand, ~name drains,
+// ?name is unready, and -name is unready because it shuts down.
 func (b *bench) setFleet(fleet string) {
 	var engines []engine.Summary
 	for word := range strings.FieldsSeq(fleet) {
-		e := ready(strings.TrimLeft(word, "+!~?"))
+		e := ready(strings.TrimLeft(word, "+!~?-"))
 		switch word[0] {
 		case '+':
 			b.put(NewWorker(&e))
@@ -70,6 +71,8 @@ func (b *bench) setFleet(fleet string) {
 			b.Router.Workers = append(b.Router.Workers, Listed{Worker: Worker{URL: e.Endpoint, Role: e.Role}})
 		case '~':
 			e.State = engine.Draining
+		case '-':
+			e.State, e.Reason = engine.Unready, engine.ReasonShuttingDown
 		case '?':
 			e.State = engine.Unready
 		}
@@ -376,7 +379,7 @@ func TestOnlyTheFailureOfALastPartnerRenewsACircuitBreaker(t *testing.T) {
 }
 
 func TestADrainedPoolIsHandedOverAndADeadOneIsRemoved(t *testing.T) {
-	for fleet, want := range map[string]int{"~pA1 dA1": 1, "?pA1 dA1": 0} {
+	for fleet, want := range map[string]int{"~pA1 dA1": 1, "-pA1 -dA1": 1, "?pA1 dA1": 0} {
 		b := newBench(Traits{HandsOver: true})
 		b.setFleet("+pA1 +dA1 pB1 dB1")
 		b.step()

@@ -31,6 +31,8 @@ func withdrawal(e *engine.Summary) departure {
 	switch {
 	case e.EndedForGood():
 		return departure{cause: e.Name + " has ended: " + e.Reason}
+	case e.State == engine.Unready && e.Reason == engine.ReasonShuttingDown:
+		return departure{cause: e.Name + " is shutting down", serves: true}
 	case e.State == engine.Unready:
 		return departure{cause: e.Name + " is unready"}
 	case e.Drain != nil || e.State == engine.Draining && e.Cordon == nil:

@@ -189,14 +189,14 @@ class Fleet(contextlib.ExitStack):
         table = kvregistry.Table(self.client, on_change=lambda change: self.seen.append(change.engine))
         self.enter_context(table).wait(timeout=60)
 
-    def start(self, kind, router):
+    def start(self, kind, router, *, defaults=False):
         """Starts the registry, a router of the feed's kind, and the feed."""
         self.start_registry()
         port = free_port()
         self.router = f"http://127.0.0.1:{port}"
         flags = ["--host", "127.0.0.1", "--port", str(port), "--prometheus-port", str(free_port())]
         # These would hide a request that failed.
-        flags += ["--disable-retries", "--disable-circuit-breaker"]
+        flags += [] if defaults else ["--disable-retries", "--disable-circuit-breaker"]
         self.own(Program(self.directory / "router.log", [ROUTERS / router[0], *router[1:], *flags], {}))
         self.feed = self.own(Program(self.directory / "feed.log", [binary(), "feed", kind, self.router], self.env))
 
