@@ -162,62 +162,40 @@ func (g *group) divide() {
 
 // keepOneModel holds all models but one. Once that one has served, no other replaces it, even if all its engines are gone.
 func (g *group) keepOneModel() {
-	model := cmp.Or(g.Filter.Model, g.was.model, g.firstModel())
-	routed := filter(g.entries, func(w *member) bool { return !w.foreign() && w.phase == Routed && w.Model == model })
+	routed := filter(g.entries, func(w *member) bool { return !w.foreign() && w.phase == Routed && w.Model != "" })
 	// A new feed cannot tell whether a router with one side has served.
-	if sizeOf(routed).complete() || len(routed) > 0 && g.prev.workers == nil {
-		g.memory.model = model
+	if g.memory.model == "" && (sizeOf(routed).complete() || len(routed) > 0 && g.prev.workers == nil) {
+		g.memory.model = commonest(routed, func(w *member) string { return w.Model })[0]
 	}
+	members := filter(g.byClaim(g.free()), func(m *member) bool { return m.Model != "" })
+	if len(members) == 0 {
+		return
+	}
+	first := members[0]
+	if len(g.pools) > 0 {
+		first = g.best(g.pools).members[0]
+	}
+	model := cmp.Or(g.Filter.Model, g.memory.model, first.Model)
 	served := &member{Worker: Worker{URL: fmt.Sprintf("model %q", model), Model: model}, mine: true}
-	if i := slices.IndexFunc(g.members, func(m *member) bool { return m.Model == model }); i >= 0 {
-		served = g.members[i]
+	if i := slices.IndexFunc(members, func(m *member) bool { return m.Model == model }); i >= 0 {
+		served = members[i]
 	}
-	for _, m := range g.free() {
-		if m.Model != "" && m.Model != model {
+	for _, m := range members {
+		if m.Model != model {
 			m.held = mixedModels(m, served)
 		}
 	}
 	g.pools = slices.DeleteFunc(g.pools, func(p *pool) bool { return p.members[0].Model != model })
 }
 
-// firstModel picks the model that the router is serving, or else the one with the largest pool.
-func (g *group) firstModel() string {
-	type claim struct {
-		routed, all []*member
-		pool        size
+// commonest returns the members' values but "", the commonest first.
+func commonest(members []*member, value func(*member) string) []string {
+	counts := map[string]int{}
+	for _, m := range members {
+		counts[value(m)]++
 	}
-	claims := map[string]*claim{}
-	of := func(model string) *claim {
-		claims[model] = cmp.Or(claims[model], &claim{})
-		return claims[model]
-	}
-	for _, w := range g.entries {
-		if !w.foreign() && w.phase <= Arriving {
-			of(w.Model).routed = append(of(w.Model).routed, w)
-		}
-	}
-	for _, m := range g.free() {
-		of(m.Model).all = append(of(m.Model).all, m)
-	}
-	for _, p := range g.pools {
-		if c := of(p.members[0].Model); sizeOf(p.members).compare(c.pool) > 0 {
-			c.pool = sizeOf(p.members)
-		}
-	}
-	delete(claims, "")
-	serving := func(c *claim) size {
-		if routed := sizeOf(c.routed); routed.complete() || g.prev.workers == nil {
-			return routed
-		}
-		return size{}
-	}
-	if len(claims) == 0 {
-		return ""
-	}
-	return slices.MaxFunc(slices.Sorted(maps.Keys(claims)), func(x, y string) int {
-		a, b := claims[x], claims[y]
-		return cmp.Or(serving(a).compare(serving(b)), a.pool.compare(b.pool), len(a.routed)-len(b.routed), len(a.all)-len(b.all))
-	})
+	delete(counts, "")
+	return slices.SortedFunc(maps.Keys(counts), func(a, b string) int { return cmp.Or(counts[b]-counts[a], cmp.Compare(a, b)) })
 }
 
 // byClaim orders members by their claim to a place: those that were chosen or are in the router, and then

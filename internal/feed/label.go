@@ -32,7 +32,7 @@ func (g *group) label() {
 		}
 	}
 	for _, p := range g.pools {
-		labels := labelsOf(p.members)
+		labels := commonest(p.members, func(m *member) string { return m.Pool })
 		for _, m := range p.members {
 			if m.Pool == "" && !l.joinAny(m, labels) {
 				labels = append(labels, l.joinNew(m, p.id))
@@ -63,16 +63,6 @@ func (l labelled) at(label string) *set {
 		l.sets[label] = l.newSet()
 	}
 	return l.sets[label]
-}
-
-// labelsOf returns the members' labels, the commonest first.
-func labelsOf(members []*member) []string {
-	counts := map[string]int{}
-	for _, m := range members {
-		counts[m.Pool]++
-	}
-	delete(counts, "")
-	return slices.SortedStableFunc(slices.Values(slices.Sorted(maps.Keys(counts))), func(a, b string) int { return counts[b] - counts[a] })
 }
 
 // join moves m to the label, unless it fails with a worker that has it.

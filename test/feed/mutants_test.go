@@ -15,7 +15,7 @@ func TestTheSimulationCatchesPlantedFaults(t *testing.T) {
 		{"no return after failed probes", ownCause, "candidates.go", `old.failingSince.IsZero() || p.Answering()`, `old.failingSince.IsZero()`},
 		{"no wait before a switch", switchRule, "hold.go", `g.Now.Sub(since) >= g.SwitchAfter && `, ``},
 		{"a switch to an unreached pool", switchRule, "hold.go", `return blind || g.probeResult(m.Worker).Answering()`, `return blind || !blind`},
-		{"no memory of the model", keepsModel, "group.go", `g.Filter.Model, g.was.model,`, `g.Filter.Model,`},
+		{"no memory of the model", keepsModel, "group.go", `g.Filter.Model, g.memory.model,`, `g.Filter.Model,`},
 		{"no reason for a wait", givesReasons, "reconcile.go", `g.waitFor(obstacles[m], m)`, `_ = m`},
 	} {
 		t.Run(fault.name, func(t *testing.T) {

@@ -41,7 +41,7 @@ func (r *router) handOverByPlaceholders(ctx context.Context, h feed.HandOver) er
 	}
 	removed := r.removeNow(ctx, lastPair) && r.removeNow(ctx, pair)
 	for _, w := range pair {
-		if early {
+		if early && (!removed || time.Now().Before(due)) {
 			r.Expect(w, due.Add(additionTakes)) // The job's id has gone with the placeholder.
 		} else if removed {
 			r.add(ctx, w, r.NewEntry(w))
