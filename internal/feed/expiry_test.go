@@ -135,8 +135,10 @@ func TestWhatRemovesAKeptWorker(t *testing.T) {
 		},
 		"is on the cordoned host 127.0.0.1": func(r *rig, _ *standInEngine) { r.cordonLoopback() },
 		"a has ended: evicted":              func(r *rig, _ *standInEngine) { testkit.Check(r.t, r.fleet.Evict(r.t.Context(), "a", "")) },
-		"a has another boot":                func(r *rig, _ *standInEngine) { r.publish("a", ofAnotherModel(newStandInEngine(r.t).boot())) },
-		"z has its endpoint":                func(r *rig, e *standInEngine) { r.publish("z", ofAnotherModel(e.boot())) },
+		"a has another boot": func(r *rig, _ *standInEngine) {
+			r.publish("a", ofAnotherModel(newStandInEngine(r.t).boot()))
+		},
+		"z has its endpoint": func(r *rig, e *standInEngine) { r.publish("z", ofAnotherModel(e.boot())) },
 	} {
 		t.Run(cause, func(t *testing.T) {
 			r := newProbingRig(t)

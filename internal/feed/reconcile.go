@@ -282,7 +282,7 @@ func (s *step) throttle(additions []Worker) {
 		}
 		s.probe(w)
 		if stuck && !answers {
-			s.leaveOut(w, Exclusion{Kind: Refused, Reason: "it does not answer the feed, and the router is stuck on other engines that do not"})
+			s.leaveOut(w, Exclusion{Kind: Refused, Reason: "it does not answer, and the router is stuck on other engines that do not"})
 		} else {
 			s.leaveOut(w, Exclusion{Kind: Waiting, Reason: "the router is busy with other additions"})
 		}

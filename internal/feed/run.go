@@ -76,7 +76,8 @@ func (l *loop) step(ctx context.Context) (recheck time.Duration, problems []stri
 		return e.Endpoint == "" || !l.selectsButForRole(&e.Spec)
 	})
 	d, memory := Decide(Input{
-		Config: l.Config, Table: table, Router: listing, Refused: l.router.Check(ctx, selected), Probes: l.prober.results(), Now: time.Now(),
+		Config: l.Config, Table: table, Router: listing,
+		Refused: l.router.Check(ctx, selected), Probes: l.prober.results(), Now: time.Now(),
 	}, l.memory)
 	l.memory = memory
 	l.source.listDown.Store(d.ListDown)

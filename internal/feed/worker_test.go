@@ -39,6 +39,8 @@ func bootsOf(workers []Worker) string {
 
 func TestEnginesThatShareAnEndpointAreOneWorker(t *testing.T) {
 	type fleet = []engine.Summary
+	twoRanks := func(s *engine.Summary) { s.Parallel.DP = 2 }
+	elsewhere := dpEngine("b", 1, 1, at(sharedURL+"1"))
 	provisional := func(s *engine.Summary) { s.Provisional = true }
 	taken, starting := in(engine.Unready, engine.ReasonEndpointTaken), in(engine.Incomplete, engine.ReasonStarting)
 	a, b, c := dpEngine("a", 0, 1), dpEngine("b", 1, 1), dpEngine("c", 2, 1)
@@ -55,11 +57,11 @@ func TestEnginesThatShareAnEndpointAreOneWorker(t *testing.T) {
 		"the dead one is back":           {[]fleet{{a, b}, {a}, {a, dpEngine("b", 1, 2)}}, "a/a1/1,b/b2/2"},
 		"restarted with fewer":           {[]fleet{{a, b}, {}, {dpEngine("a", 0, 2)}}, "a/a2/2"},
 		"a server of one rank":           {[]fleet{{c}}, "c/c1/1"},
-		"engines of two ranks":           {[]fleet{{dpEngine("a", 0, 1, func(s *engine.Summary) { s.Parallel.DP = 2 }), c}}, "a/a1/1,c/c1/1"},
+		"engines of two ranks":           {[]fleet{{dpEngine("a", 0, 1, twoRanks), c}}, "a/a1/1,c/c1/1"},
 		"the endpoint is spelled twice":  {[]fleet{{a, dpEngine("b", 1, 1, at(sharedURL+"/"))}}, "a/a1/1,b/b1/1"},
 		"another name took the endpoint": {[]fleet{{dpEngine("old", 0, 1, taken), dpEngine("new", 0, 2)}}, "new/new2/2"},
 		"another name is starting there": {[]fleet{{a, dpEngine("new", 0, 2, starting, provisional)}}, "a/a1/1"},
-		"other endpoints are apart":      {[]fleet{{a, dpEngine("b", 1, 1, at(sharedURL+"1")), dpEngine("c", 0, 1, at(""))}}, "a/a1/1 b/b1/1"},
+		"other endpoints are apart":      {[]fleet{{a, elsewhere, dpEngine("c", 0, 1, at(""))}}, "a/a1/1 b/b1/1"},
 	} {
 		f := newBench(Traits{Atomic: true})
 		for _, live := range test.history {

@@ -117,7 +117,8 @@ func (w *world) hasCause(in feed.Input, worker feed.Worker) bool {
 		return true
 	}
 	for _, s := range slices.Concat(in.Table.Engines, in.Table.Reports) {
-		if s.Name == worker.Name() && (s.BootID != worker.Boots[0].ID || s.EndedForGood() || s.State == engine.Draining || s.State == engine.Unready) {
+		withdrawn := s.EndedForGood() || s.State == engine.Draining || s.State == engine.Unready
+		if s.Name == worker.Name() && (s.BootID != worker.Boots[0].ID || withdrawn) {
 			return true
 		}
 	}
@@ -132,7 +133,8 @@ func (w *world) checkDecision(in feed.Input, d feed.Decision) {
 	})
 	var serving []*engine.Summary
 	for _, worker := range routed {
-		if slices.ContainsFunc(routed, func(other feed.Worker) bool { return w.router.meets(worker, other) || w.router.meets(other, worker) }) {
+		isPartner := func(other feed.Worker) bool { return w.router.meets(worker, other) || w.router.meets(other, worker) }
+		if slices.ContainsFunc(routed, isPartner) {
 			serving = append(serving, w.bootOf(worker).registered)
 		}
 	}

@@ -12,17 +12,17 @@ import (
 func TestTheSimulationCatchesPlantedFaults(t *testing.T) {
 	for _, fault := range []struct{ name, breaks, file, from, to string }{
 		{"no wait for removals", wrongPair, "reconcile.go", `obstacles[m] = g.obstacle(m, outgoing)`, ``},
-		{"no return after failed probes", ownCause, "candidates.go", `old.failingSince.IsZero() || p.Answering()`, `old.failingSince.IsZero()`},
+		{"no return after failed probes", ownCause, "candidates.go", ` || p.Answering()`, ``},
 		{"no wait before a switch", switchRule, "hold.go", `g.Now.Sub(since) >= g.SwitchAfter && `, ``},
-		{"a switch to an unreached pool", switchRule, "hold.go", `return blind || g.probeResult(m.Worker).Answering()`, `return blind || !blind`},
+		{"a switch to an unreached pool", switchRule, "hold.go", `blind || g.probeResult(m.Worker).Answering()`, `true`},
 		{"no memory of the model", keepsModel, "group.go", `g.Filter.Model, g.memory.model,`, `g.Filter.Model,`},
 		{"no reason for a wait", givesReasons, "reconcile.go", `g.waitFor(obstacles[m], m)`, `_ = m`},
 	} {
 		t.Run(fault.name, func(t *testing.T) {
 			overlay, err := testkit.Overlay(t.TempDir(), "internal/feed/"+fault.file, fault.from, fault.to)
 			testkit.Check(t, err)
-			simulation := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-overlay", overlay, "-run", "Invariants", ".", "-runs", "1000")
-			out, _ := simulation.CombinedOutput()
+			args := []string{"test", "-vet=off", "-overlay", overlay, "-run", "Invariants", ".", "-runs", "1000"}
+			out, _ := exec.CommandContext(t.Context(), "go", args...).CombinedOutput()
 			if !strings.Contains(string(out), "broken: "+fault.breaks) {
 				t.Errorf("the simulation does not say that this is broken: %s\n%s", fault.breaks, out)
 			}

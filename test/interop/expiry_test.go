@@ -22,14 +22,9 @@ const lapsingTTL = 2 * time.Second
 
 func TestRoutersKeepAFleetWhoseAgentsLoseTheRegistry(t *testing.T) {
 	t.Parallel()
-	for _, c := range []routerCase{
-		{name: "sglang-router", connector: engine.SGLang, command: []string{"python", "-m", "sglang_router.launch_router", "--pd-disaggregation"}},
-		{name: "smg", connector: engine.SGLang, command: []string{"python", "-m", "smg.cli", "launch", "--pd-disaggregation", "--disable-tokenizer-autoload"}},
-		{name: "vllm-router", connector: engine.NIXL, command: []string{"vllm-router", "--enable-igw"}},
-	} {
+	for _, c := range allRouters() {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()
-			c.kind, c.dp = c.name, 1
 			d := deployLapsing(t, c)
 			d.serveThrough("agents cut off", d.agentsPath.BlackHole, "p0")
 			d.agentsPath.Heal()
@@ -53,9 +48,10 @@ type lapsingDeployment struct {
 }
 
 func deployLapsing(t *testing.T, c routerCase) *lapsingDeployment {
-	d := &lapsingDeployment{alive: []string{"p0", "p1", "d0", "d1"}, tokenFile: filepath.Join(t.TempDir(), "tokens"), deployment: &deployment{
+	d := &lapsingDeployment{alive: []string{"p0", "p1", "d0", "d1"}, tokenFile: filepath.Join(t.TempDir(), "tokens")}
+	d.deployment = &deployment{
 		routerCase: c, t: t, port: testkit.FreePort(t), engines: map[string]enginetest.Options{}, agents: map[string]*enginetest.Process{},
-	}}
+	}
 	grant := func(role api.Role) (secret, file string) {
 		secret, err := token.Add(d.tokenFile, api.Grant{Name: string(role), Role: role, Namespaces: []string{"default"}})
 		testkit.Check(t, err)
@@ -72,7 +68,8 @@ func deployLapsing(t *testing.T, c routerCase) *lapsingDeployment {
 	d.feed = d.fleet.Run("feed", d.kind, d.url, "--token", d.feedToken)
 	for _, name := range d.alive {
 		o := enginetest.NewOptions(t, map[byte]engine.Role{'p': engine.Prefill, 'd': engine.Decode}[name[0]], c.connector)
-		flags := append(o.Flags(), "--server", d.agentsPath.URL, "--token", agentToken, "--ttl", lapsingTTL.String(), "--health-interval", "500ms")
+		flags := append(o.Flags(), "--server", d.agentsPath.URL, "--token", agentToken,
+			"--ttl", lapsingTTL.String(), "--health-interval", "500ms")
 		d.engines[name], d.agents[name] = o, d.fleet.Agent(name, flags, enginetest.Command(o))
 	}
 	d.awaitWorkers(d.alive...)

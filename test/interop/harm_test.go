@@ -32,7 +32,8 @@ func (r *realRouter) undisturbed(serving string, action func(), feeds ...*engine
 	r.await(serving)
 	expectNoRemoval(r.t, feeds...)
 	if l.failed.Load() > 0 || r.wrong() > 0 {
-		r.t.Errorf("%d requests reached a wrong engine, and %d of %d failed: %v", r.wrong(), l.failed.Load(), l.sent.Load(), l.example.Load())
+		r.t.Errorf("%d requests reached a wrong engine, and %d of %d failed: %v",
+			r.wrong(), l.failed.Load(), l.sent.Load(), l.example.Load())
 	}
 }
 

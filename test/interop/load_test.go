@@ -50,13 +50,14 @@ func underLoad(router string, action func(*load)) (l *load) {
 	return l
 }
 
-func completion() object {
-	return object{"model": enginetest.Model, "prompt": "hello", "max_tokens": 8}
+func sendCompletion(router string) (status int, reply string) {
+	body := object{"model": enginetest.Model, "prompt": "hello", "max_tokens": 8}
+	return testkit.Send(context.Background(), http.MethodPost, router+"/v1/completions", body)
 }
 
 // complete succeeds only on the answer of a decoder, which has checked its leg.
 func complete(router string) error {
-	status, reply := testkit.Send(context.Background(), http.MethodPost, router+"/v1/completions", completion())
+	status, reply := sendCompletion(router)
 	if status != http.StatusOK || !strings.Contains(reply, `"decode"`) {
 		return fmt.Errorf("%d %.300s", status, reply)
 	}

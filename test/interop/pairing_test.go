@@ -154,7 +154,7 @@ func TestTheRoleBothInAPDRouterIsExplained(t *testing.T) {
 		r.await("rA1")
 		if r.kind != "vllm-router" {
 			feed.Await("has the role both.*a router with --pd-disaggregation uses none")
-		} else if status, reply := testkit.Send(t.Context(), http.MethodPost, r.url+"/v1/completions", completion()); status != http.StatusOK {
+		} else if status, reply := sendCompletion(r.url); status != http.StatusOK {
 			t.Errorf("the regular worker does not serve: %d %s", status, reply)
 		}
 		r.start("pA1 dA1")
@@ -261,7 +261,8 @@ func TestOddEnginesDoNotStopTheFeed(t *testing.T) {
 
 		r.start("dA2")
 		labelled := specOf(r.running["dA2"].Options)
-		labelled.Labels = map[string]string{"kvregistry_owner": "other", "pairing_protocol": "x", "model_id": "y", "\"}{": strings.Repeat("\\", 1024)}
+		labelled.Labels = map[string]string{"kvregistry_owner": "other", "pairing_protocol": "x", "model_id": "y"}
+		labelled.Labels["\"}{"] = strings.Repeat("\\", 1024)
 		r.register("dA2", labelled)
 		r.until("the router has dA2", func() bool { return slices.Contains(r.routed(), "dA2") })
 		r.stop("dA2", r)

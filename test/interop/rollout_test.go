@@ -121,7 +121,7 @@ func TestARolloutAndItsWayBack(t *testing.T) {
 		{name: "sglang-router, slow health", router: sglangRouter(), healthTime: sglangsHealth},
 		{name: "sglang-router, slow health, when larger", router: sglangRouter(), healthTime: sglangsHealth, feedFlags: whenLarger},
 		// This measures the gap that the retries hide.
-		{name: "sglang-router, slow health, no retries", router: sglangRouter(), healthTime: sglangsHealth, routerFlags: noRetries(), mayFail: true},
+		{name: "sglang-router, no retries", router: sglangRouter(), healthTime: sglangsHealth, routerFlags: noRetries(), mayFail: true},
 		{name: "smg", router: smg()},
 		{name: "smg, slow health", router: smg(), healthTime: sglangsHealth},
 		{name: "smg, slow health, when larger", router: smg(), healthTime: sglangsHealth, feedFlags: whenLarger},

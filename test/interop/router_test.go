@@ -30,7 +30,8 @@ type routerCase struct {
 }
 
 func sglangRouter() routerCase {
-	return routerCase{"sglang-router", "sglang-router", []string{"python", "-m", "sglang_router.launch_router", "--pd-disaggregation"}, engine.SGLang, 1}
+	command := []string{"python", "-m", "sglang_router.launch_router", "--pd-disaggregation"}
+	return routerCase{"sglang-router", "sglang-router", command, engine.SGLang, 1}
 }
 
 func vllmRouter() routerCase {
@@ -119,7 +120,8 @@ func (d *deployment) startFeed() { d.feed = d.fleet.Run("feed", d.kind, d.url) }
 
 func (d *deployment) startEngine(name string) {
 	o := d.engines[name]
-	d.agents[name] = d.fleet.Agent(name, append(o.Flags(), "--ttl", ttl.String(), "--drain-delay", "2s", "--health-interval", "500ms"), enginetest.Command(o))
+	flags := append(o.Flags(), "--ttl", ttl.String(), "--drain-delay", "2s", "--health-interval", "500ms")
+	d.agents[name] = d.fleet.Agent(name, flags, enginetest.Command(o))
 }
 
 // workers returns the names of the engines that the router would pick, and the
@@ -263,7 +265,8 @@ func (d *deployment) restartTheRouter() {
 	o := enginetest.NewOptions(d.t, engine.Decode, d.connector)
 	o.DP = d.dp
 	enginetest.Start(d.t, o)
-	if status, reply := testkit.Send(d.t.Context(), http.MethodPost, d.url+"/workers", object{"url": o.URL(), "worker_type": "decode"}); status/100 != 2 {
+	byHand := object{"url": o.URL(), "worker_type": "decode"}
+	if status, reply := testkit.Send(d.t.Context(), http.MethodPost, d.url+"/workers", byHand); status/100 != 2 {
 		d.t.Fatalf("adding a worker by hand: %d %s", status, reply)
 	}
 	d.awaitWorkers("p0", "p1", "d0", "d1", o.URL())

@@ -68,7 +68,8 @@ func specOf(o enginetest.Options) engine.Spec {
 func (s *site) register(name string, spec engine.Spec) {
 	s.t.Helper()
 	s.leases[name] = uuid.NewString()
-	_, err := s.fleet.Publish(s.t.Context(), name, &engine.Registration{BootID: uuid.NewString(), Lease: s.leases[name], TTLSeconds: s.ttl, Spec: spec})
+	reg := &engine.Registration{BootID: uuid.NewString(), Lease: s.leases[name], TTLSeconds: s.ttl, Spec: spec}
+	_, err := s.fleet.Publish(s.t.Context(), name, reg)
 	testkit.Check(s.t, err)
 }
 

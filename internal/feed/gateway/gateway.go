@@ -129,8 +129,8 @@ func (r *router) warnings(ctx context.Context, kept []feed.Worker) (problems []e
 	// A router that is not ready with a healthy regular worker is waiting for a prefill and a decode.
 	if status, _ := r.Ask(ctx, "/readiness", new(any)); status == http.StatusServiceUnavailable {
 		for _, w := range regulars {
-			problems = append(problems, fmt.Errorf("%s has the role both, so it is a regular worker, and a router with --pd-disaggregation "+
-				"uses none: give it the role prefill or decode, or drop that flag", w.URL))
+			problems = append(problems, fmt.Errorf("%s has the role both, so it is a regular worker, and a router with "+
+				"--pd-disaggregation uses none: give it the role prefill or decode, or drop that flag", w.URL))
 		}
 	}
 	return problems

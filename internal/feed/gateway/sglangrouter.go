@@ -10,8 +10,11 @@ import (
 )
 
 const (
-	// removalLead is how long before the new pair is due the old one is removed. It is about half of what the default retries last.
-	removalLead = 150 * time.Millisecond
+	// removalLead is how long before the new pair is due the old one is removed.
+	removalLead = 100 * time.Millisecond
+	// An addition's time varies, so each is asked for several times, and the first to end after its placeholder has gone
+	// succeeds. The pause is shorter than the default retries last, and the rounds leave job slots for the removals.
+	rounds, roundPause = 3, 200 * time.Millisecond
 	// placeholderModel keeps a router with --enable-igw from sending a placeholder any request.
 	placeholderModel = "kvregistry-placeholder"
 )
@@ -32,17 +35,22 @@ func (r *router) handOverByPlaceholders(ctx context.Context, h feed.HandOver) er
 	if !r.removeNow(ctx, others) {
 		return errNotRemoved
 	}
-	early, due := additionTakes > removalLead, time.Now().Add(additionTakes)
-	if early {
+	early, started := additionTakes > roundPause, time.Now()
+	lastDue := started
+	for round := 0; early && round < rounds && time.Since(started)+roundPause < additionTakes; round++ {
+		time.Sleep(time.Until(started.Add(time.Duration(round) * roundPause)))
+		lastDue = time.Now().Add(additionTakes)
 		for _, w := range pair {
-			_, _ = r.Post(ctx, r.NewEntry(w)) // If it fails, a later step adds the worker.
+			_, _ = r.Post(ctx, r.NewEntry(w)) // If all fail, a later step adds the worker.
 		}
-		time.Sleep(time.Until(due.Add(-removalLead)))
+	}
+	if early {
+		time.Sleep(time.Until(started.Add(additionTakes - removalLead)))
 	}
 	removed := r.removeNow(ctx, lastPair) && r.removeNow(ctx, pair)
 	for _, w := range pair {
-		if early && (!removed || time.Now().Before(due)) {
-			r.Expect(w, due.Add(additionTakes)) // The job's id has gone with the placeholder.
+		if early && (!removed || time.Now().Before(lastDue)) {
+			r.Expect(w, lastDue.Add(additionTakes)) // The job's id has gone with the placeholder.
 		} else if removed {
 			r.add(ctx, w, r.NewEntry(w))
 		}

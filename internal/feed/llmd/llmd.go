@@ -52,7 +52,9 @@ func (r *router) Close() { r.hosts.close() }
 // List takes llm-d to be set up as the manual says. The file cannot show whether it obeys the pool label.
 func (r *router) List(context.Context) (feed.Listing, error) {
 	entries, _, err := r.file.read()
-	listing := feed.Listing{Traits: feed.Traits{MixesModels: true, PairsBoth: true, ObeysLabels: true, PairsLoneDecoders: true, Atomic: true}}
+	listing := feed.Listing{Traits: feed.Traits{
+		MixesModels: true, PairsBoth: true, ObeysLabels: true, PairsLoneDecoders: true, Atomic: true,
+	}}
 	r.written = map[boot]entry{}
 	for _, e := range entries {
 		w := e.listed()
@@ -172,12 +174,12 @@ func admit(wanted, before, others []entry) (admitted []entry, problems []error) 
 		taken[e.identity()], taken[e.hostPort()] = true, true
 	}
 	for _, e := range slices.Concat(serving, newcomers) {
-		size := len(e.line()) + len(separator)
+		size, url := len(e.line())+len(separator), e.Labels[labelEndpoint]
 		switch {
 		case taken[e.identity()] || taken[e.hostPort()]:
-			problems = append(problems, feed.LeftOut(e.Name, e.Labels[labelEndpoint], "the file has another entry with that name or address"))
+			problems = append(problems, feed.LeftOut(e.Name, url, "the file has another entry with that name or address"))
 		case size > room:
-			problems = append(problems, feed.LeftOut(e.Name, e.Labels[labelEndpoint], "llm-d reads no file over 1 MiB"))
+			problems = append(problems, feed.LeftOut(e.Name, url, "llm-d reads no file over 1 MiB"))
 		default:
 			taken[e.identity()], taken[e.hostPort()] = true, true
 			admitted, room = append(admitted, e), room-size

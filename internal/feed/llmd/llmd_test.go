@@ -276,7 +276,8 @@ func TestEachDPRankWithAPortOfItsOwnGetsItsSidecarsPort(t *testing.T) {
 		)
 		for _, rank := range ranks {
 			e := &engine.Summary{Name: fmt.Sprint("d-dp", rank), BootID: "b"}
-			e.Role, e.Endpoint, e.Labels = engine.Decode, fmt.Sprint("http://192.0.2.10:", 8196+rank), map[string]string{labelSidecar: "8000"}
+			e.Role, e.Endpoint = engine.Decode, fmt.Sprint("http://192.0.2.10:", 8196+rank)
+			e.Labels = map[string]string{labelSidecar: "8000"}
 			engines, workers = append(engines, e), append(workers, feed.NewWorker(e))
 		}
 		f.recall(t)

@@ -53,7 +53,8 @@ func loadAsLLMD(t interface{ Fatalf(string, ...any) }, path string) map[string]l
 
 // awkwardWords are valid names that YAML 1.1 or 1.2 reads as something other than text.
 func awkwardWords() *rapid.Generator[string] {
-	return rapid.SampledFrom(strings.Fields("y N on Off null NULL true 1e3 1e999 0x1F 0o7 0b1 0b-1 017 09 1_000 1. 2001-01-01 2001-1-1 NaN 1.e-3"))
+	const words = "y N on Off null NULL true 1e3 1e999 0x1F 0o7 0b1 0b-1 017 09 1_000 1. 2001-01-01 2001-1-1 NaN 1.e-3"
+	return rapid.SampledFrom(strings.Fields(words))
 }
 
 func awkwardText(most int) *rapid.Generator[string] {

@@ -60,7 +60,8 @@ var (
 
 // NewEntry returns what to post for a worker. The engine's own labels stay out, as routers read some names as settings.
 func (c *Client) NewEntry(w feed.Worker) Entry {
-	e := Entry{URL: w.URL, Type: workerTypes[w.Role], KVConnector: kvConnectors[w.Connector], APIKey: c.WorkerAPIKey, Labels: w.Mark(c.Owner)}
+	e := Entry{URL: w.URL, Type: workerTypes[w.Role], KVConnector: kvConnectors[w.Connector], Labels: w.Mark(c.Owner)}
+	e.APIKey = c.WorkerAPIKey
 	if w.Pool != "" {
 		e.Labels[labelPool] = w.Pool
 	}
@@ -107,7 +108,8 @@ func Check(engines []*engine.Summary, router, advice string, lacksLegs func(engi
 		case strings.ContainsAny(e.Endpoint, "@?# "):
 			refused[e.Name] = errors.New("the router adds paths and DP ranks to a worker's URL, so it may have no @, ?, # or space")
 		case e.Role != engine.Both && lacksLegs(e.Connector):
-			refused[e.Name] = fmt.Errorf("%s does not send the legs of the connector %s, so no KV would move: %s", router, e.Connector, advice)
+			const format = "%s does not send the legs of the connector %s, so no KV would move: %s"
+			refused[e.Name] = fmt.Errorf(format, router, e.Connector, advice)
 		}
 	}
 	return refused

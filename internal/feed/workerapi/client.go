@@ -281,7 +281,7 @@ func (c *Client) Problems(kept []feed.Worker) (problems []error) {
 	}
 	for _, w := range c.Regulars(kept) {
 		if paired[c.Entries[w.Key()][0].Model] {
-			const format = "%s has the role both, so it is a regular worker, and the router will not pair it with its model's prefills and decodes"
+			const format = "%s has the role both, so it is a regular worker, and the router will not pair it with its model's others"
 			problems = append(problems, fmt.Errorf(format, w.URL))
 		}
 	}
@@ -290,5 +290,7 @@ func (c *Client) Problems(kept []feed.Worker) (problems []error) {
 
 // Regulars returns the workers of role both that the router has.
 func (c *Client) Regulars(workers []feed.Worker) []feed.Worker {
-	return slices.DeleteFunc(slices.Clone(workers), func(w feed.Worker) bool { return w.Role != engine.Both || !Routed(c.Entries[w.Key()]) })
+	return slices.DeleteFunc(slices.Clone(workers), func(w feed.Worker) bool {
+		return w.Role != engine.Both || !Routed(c.Entries[w.Key()])
+	})
 }
