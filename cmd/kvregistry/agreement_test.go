@@ -34,19 +34,19 @@ func asModel(m engine.Model) func(*engine.Spec) {
 	}
 }
 
-// feed is a real feed of llm-d's file, which dials no engine.
-type feed struct {
+// runningFeed is a real feed of llm-d's file, which dials no engine.
+type runningFeed struct {
 	*job
 	file string
 }
 
-func (sh *shell) feed(flags ...string) feed {
+func (sh *shell) feed(flags ...string) runningFeed {
 	file := filepath.Join(sh.TempDir(), "endpoints.yaml")
-	return feed{sh.start("", append([]string{"feed", "llm-d", file, "--on-expiry", "remove"}, flags...)...), file}
+	return runningFeed{sh.start("", append([]string{"feed", "llm-d", file, "--on-expiry", "remove"}, flags...)...), file}
 }
 
 // awaitPools waits until the file has these names under each pool label. Without labels, all are under "".
-func (f feed) awaitPools(want map[string]string) {
+func (f runningFeed) awaitPools(want map[string]string) {
 	f.t.Helper()
 	testkit.Eventually(f.t, fmt.Sprint("the feed's file has ", want), func() bool {
 		var file struct {
