@@ -173,7 +173,9 @@ func TestWhatIsFed(t *testing.T) {
 		"one side gives no revision":         {fleet: "p01 dA1", want: "dA1 p01"},
 		"and joins a pool that has one":      {fleet: "p01 pA1 dA1", want: "dA1 p01 pA1"},
 		"unless it has a pool of its own":    {fleet: "+pA1 +dA1 p01 d01", want: "dA1 pA1"},
-		"but a doubt takes no place away":    {fleet: "+pA1 +dA1 +p01 d01", want: "dA1 p01 pA1"},
+		"which it then leaves for":           {fleet: "+pA1 +dA1 +p01 d01", want: "dA1 pA1"},
+		"whichever side came first":          {fleet: "+pA1 +dA1 +d01 p01", want: "dA1 pA1"},
+		"but not with most of a side":        {fleet: "+pA1 +dA1 +dA2 +dA3 +p01 +p02 d01", want: "dA1 dA2 dA3 p01 p02 pA1"},
 		"a silent decode gets one revision":  {fleet: "+pA1 +d01 pB1", want: "d01 pA1"},
 		"models are apart":                   {fleet: "pA1 dA1 pBx dBx", want: "dA1 dBx pA1 pBx"},
 		"unless the router mixes them":       {router: mixing, fleet: "pA1 pA2 dA1 dA2 +pAx +dAx", want: "dAx pAx"},
@@ -297,10 +299,12 @@ func TestACanaryPairTakesNoPlaceFromAFleetWithRevisionsOnOneSide(t *testing.T) {
 		fleet += fmt.Sprintf(" pA%d d0%d", i, i)
 	}
 	for _, pairing := range []Pairing{Hold, Label} {
-		for _, canary := range []string{" pBc dBc", " pAc dAc", " p0c d0c", " p0c dBc"} {
+		for _, canary := range []string{" pBc dBc", " pAc dAc", " p0c d0c", " p0c dBc", " p0c dAc", " dAc p0c"} {
 			b := newBench(Traits{ObeysLabels: true})
 			b.Pairing = pairing
 			b.setFleet(fleet)
+			b.after(2)
+			b.setFleet(fleet + canary[:4])
 			b.after(2)
 			b.setFleet(fleet + canary)
 			b.after(5)

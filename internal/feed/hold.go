@@ -2,8 +2,11 @@ package feed
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"time"
+
+	"github.com/kvregistry/kvregistry/engine"
 )
 
 const (
@@ -18,11 +21,12 @@ const (
 // hold keeps the serving workers and all that can join them, unless another pool is to take over.
 func (g *group) hold() {
 	members := g.byClaim(g.free())
+	g.markGuests(members)
 	serving := g.newSet()
 	// With nobody seated, the best pool starts, and not the first engine.
 	if len(members) > 0 && (members[0].seated() || len(g.pools) == 0) {
 		for _, m := range members {
-			if m.checked || serving.refusal(m) == nil {
+			if m.checked && !m.guest || serving.refusal(m) == nil {
 				serving.add(m)
 			}
 		}
@@ -39,6 +43,22 @@ func (g *group) hold() {
 	for _, m := range members {
 		if !serving.has[m] {
 			m.held = cmp.Or(serving.refusal(m), &conflict{serving.members[0], "it is not in the pool that serves"})
+		}
+	}
+}
+
+// markGuests finds the workers that joined on a doubt, for want of a partner, and now have a pool of their own.
+// They go over to that pool, unless the serving one would lose more than half of a side.
+func (g *group) markGuests(members []*member) {
+	seated := filter(members, func(m *member) bool { return m.seated() && g.poolOf[m.spec] != nil })
+	isHost := func(m *member) bool { return g.poolOf[m.spec] == g.poolOf[seated[0].spec] }
+	surplus := map[engine.Role]int{}
+	for _, m := range seated {
+		surplus[m.Role] += map[bool]int{true: 1, false: -1}[isHost(m)]
+	}
+	if sizeOf(filter(seated, isHost)).complete() && slices.Min(slices.Collect(maps.Values(surplus))) >= 0 {
+		for _, m := range seated {
+			m.guest = !isHost(m)
 		}
 	}
 }

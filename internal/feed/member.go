@@ -26,6 +26,8 @@ type member struct {
 	listed bool
 	// wasChosen says that the last step chose it, and checked that it also knew its spec then.
 	wasChosen, checked bool
+	// guest says that it is seated beside the serving pool, but belongs to another.
+	guest bool
 	// lapsed says that a settled registry no longer vouches for it.
 	lapsed bool
 	// held is why it is held back, or nil.

@@ -124,9 +124,9 @@ func (s *set) unknownPartner(m *member) *member {
 	return nil
 }
 
-// refusal says why m cannot join the set, or returns nil. A doubt keeps out a newcomer, but takes no worker's place away.
+// refusal says why m cannot join the set, or returns nil. A doubt keeps out only newcomers and guests.
 func (s *set) refusal(m *member) *conflict {
-	if c := s.conflict(m); c != nil || m.seated() || m.spec == nil {
+	if c := s.conflict(m); c != nil || m.seated() && !m.guest || m.spec == nil {
 		return c
 	}
 	if u := s.unknownPartner(m); u != nil && !s.group.Table.Settled {

@@ -168,6 +168,11 @@ func key(s *engine.Summary) string { return engine.CanonicalEndpoint(s.Endpoint)
 func (w *world) checkSwitch(in feed.Input, left *engine.Summary, fed []*engine.Summary) {
 	ofModel := func(s *engine.Summary) bool { return s.Model.Name == left.Model.Name }
 	fed = only(fed, ofModel)
+	// An engine that was fed on a doubt goes over to its own pool once it has one.
+	doubted := func(s *engine.Summary) bool { return s.Role != left.Role && plan.Unproven(&s.Spec, &left.Spec) }
+	if sides(fed)[0] > 0 && slices.ContainsFunc(fed, doubted) {
+		return
+	}
 	if in.Pairing == feed.Label && in.Router.ObeysLabels || sides(fed)[0] == 0 {
 		w.breach(ownCause, "%s leaves", left.BootID)
 		return
