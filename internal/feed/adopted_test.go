@@ -2,6 +2,7 @@ package feed
 
 import (
 	"slices"
+	"syscall"
 	"testing"
 
 	"github.com/kvregistry/kvregistry/engine"
@@ -72,6 +73,19 @@ func TestAnAdoptedWorkerOfSeveralEngines(t *testing.T) {
 			t.Errorf("%s: the router has %q, want %q", name, got, test.want)
 		}
 	}
+}
+
+func TestAnAdoptedDecoderIsNotLeftWithThePrefillsOfAnotherPool(t *testing.T) {
+	b := newBench(Traits{ObeysLabels: true, PairsLoneDecoders: true, Atomic: true})
+	b.Pairing, b.Dials = Label, true
+	b.setFleet("pA1 dA1 pB1 dB1")
+	b.step()
+	b.memory, b.Table = Memory{}, Table{}
+	b.expect(t, "dA1 dB1 pA1 pB1")
+	b.failProbes("pA1", syscall.ECONNREFUSED)
+	b.expect(t, "dB1 pB1")
+	b.failProbes("pA1", nil)
+	b.expect(t, "dA1 dB1 pA1 pB1")
 }
 
 func TestANewcomerWaitsUntilTheSpecsOfAdoptedWorkersAreKnown(t *testing.T) {

@@ -17,7 +17,7 @@ type journal struct {
 func (j *journal) decision(d Decision) (problems []string) {
 	current := map[string]bool{}
 	isNew := func(parts ...any) bool {
-		line := fmt.Sprint(parts)
+		line := fmt.Sprintln(parts...)
 		current[line] = true
 		return !j.logged[line]
 	}

@@ -52,8 +52,12 @@ func (g *group) label() {
 	}
 	producers := g.newSet(filter(members, func(m *member) bool { return m.Role.Produces() })...)
 	for _, m := range members {
-		if m.Role.Consumes() && !l.hasPartner(m, m.Pool) {
-			m.held = producers.conflict(m)
+		if !m.Role.Consumes() || l.hasPartner(m, m.Pool) || len(producers.members) == 0 {
+			continue
+		}
+		m.held = producers.conflict(m)
+		if m.held == nil && (m.spec == nil || len(producers.unknown) > 0) {
+			m.held = &conflict{producers.members[0], "its pool has no prefill, and it may fail with those of other pools"}
 		}
 	}
 }

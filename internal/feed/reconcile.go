@@ -44,7 +44,8 @@ func (s *step) reconcile(groups []*group) {
 // record puts a candidate's fate into the report and the memory.
 func (s *step) record(m *member) {
 	fed := m.held == nil || s.Pairing == Warn
-	if fed {
+	// Without a spec, only the memory has the label under which it can return.
+	if fed || s.labelling && m.spec == nil {
 		s.next.workers[m.key] = remembered{Worker: m.Worker, chosen: m.held == nil}
 	}
 	if !m.mine {
