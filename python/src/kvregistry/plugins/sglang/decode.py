@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import threading
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -41,6 +42,7 @@ _MANAGER_HOOKS = Hooks(
         *("addr_to_rooms_tracker", "request_status"),
     ),
 )
+_RESET_SECONDS = 1.0
 _TARGETS = ("target_tp_rank", "target_tp_ranks", "target_cp_ranks", "target_pp_ranks")
 
 
@@ -65,7 +67,10 @@ def extend(receiver_class: Any, changes: Changes) -> None:
     def route(receiver: Any, dp: int, cp: int, tp: int, pp: int, *args: Any, **kwargs: Any) -> Any:
         prefills = getattr(receiver.kv_mgr, "kvregistry", None)
         known = prefills and prefills.route(receiver.bootstrap_addr, Rank(dp=dp, pp=pp, tp=tp, pcp=cp))
-        return known or stock_route(receiver, dp, cp, tp, pp, *args, **kwargs)
+        ask, began = functools.partial(stock_route, receiver, dp, cp, tp, pp, *args, **kwargs), time.monotonic()
+        found = known or ask()
+        # SGLang keeps its connection to an address for ever, and a host that has since lost power resets it.
+        return ask() if prefills and not found and time.monotonic() - began < _RESET_SECONDS else found
 
     changes.set(receiver_class, "__init__", create)
     changes.set(receiver_class, "init", init)
