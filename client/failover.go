@@ -24,6 +24,9 @@ import (
 // readHedgeDelay is how long a read waits for one server before it also asks the next.
 const readHedgeDelay = 2 * time.Second
 
+// longestRetryAfter keeps a proxy's mistake from holding an engine out of routing for long.
+const longestRetryAfter = 15 * time.Second
+
 // Freshness says how far a reply, or a refusal, can be trusted.
 type Freshness struct {
 	// Stale means that no replica could reach etcd, and one answered from memory
@@ -211,6 +214,7 @@ func (c *Client) readReply(ctx context.Context, server string, resp *http.Respon
 	r.Age, r.Stale = seconds(resp.Header.Get(engine.HeaderStale))
 	r.Settled = !r.Stale && resp.Header.Get(engine.HeaderSettled) != "false"
 	r.retryAfter, _ = seconds(resp.Header.Get("Retry-After"))
+	r.retryAfter = min(r.retryAfter, longestRetryAfter)
 	switch {
 	case resp.StatusCode == http.StatusNoContent:
 	case resp.StatusCode == http.StatusOK && strings.Contains(resp.Header.Get("Content-Type"), "json"):

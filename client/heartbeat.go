@@ -11,37 +11,12 @@ import (
 func (r *Registration) interval() time.Duration {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return min(r.ttl/3, 3*time.Second)
+	return engine.RenewalInterval(r.ttl)
 }
 
-func (r *Registration) keepRenewed() {
-	next, failures := time.Now().Add(jitter(r.interval())), 0
-	for retry.Sleep(r.ctx, time.Until(next)) {
-		// Counted from the start, so that a renewal that hung is followed at once.
-		interval := r.interval()
-		next = time.Now().Add(jitter(interval))
-		if r.renew(interval) {
-			failures = 0
-		} else if soon := time.Now().Add(backoff(failures, interval)); soon.Before(next) {
-			next = soon
-			failures++
-		}
-	}
-}
-
-// renew reports whether the registry answered.
-func (r *Registration) renew(interval time.Duration) bool {
-	r.mu.Lock()
-	publishes := r.publishes
-	r.mu.Unlock()
-	if publishes == 0 {
-		return true
-	}
-	// Every server is asked within one interval, however many of them hang.
-	req := r.client.renewal(r.lease)
-	req.timeout, req.hedgeAfter = interval, interval/time.Duration(len(r.client.servers()))
-	renewed, _, err := decode[engine.Renewed](r.client.do(r.ctx, req))
-
+// renewed acts on the answer to a renewal that was sent after so many publications.
+func (r *Registration) renewed(answer reply, publishes int) {
+	renewed, _, err := decode[engine.Renewed](answer)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
@@ -53,7 +28,6 @@ func (r *Registration) renew(interval time.Duration) bool {
 		}
 	case err != nil:
 		r.report(err)
-		return false
 	case r.dirty && renewed.Seq <= r.wanted.Seq: // keepPublished is already sending the newer data.
 	case renewed.Seq == r.wanted.Seq:
 		r.status.DrainingSince = renewed.DrainingSince
@@ -67,7 +41,6 @@ func (r *Registration) renew(interval time.Duration) bool {
 		}
 		r.markDirty()
 	}
-	return true
 }
 
 func (r *Registration) keepPublished() {
@@ -82,9 +55,7 @@ func (r *Registration) keepPublished() {
 			if !again {
 				break
 			}
-			// Never longer than a heartbeat, whatever the server asks: the engine is out of routing meanwhile.
-			interval := r.interval()
-			if !retry.Sleep(r.ctx, max(backoff(failures, interval), jitter(min(retryAfter, interval)))) {
+			if !retry.Sleep(r.ctx, max(backoff(failures, r.interval()), retryAfter)) {
 				return
 			}
 		}

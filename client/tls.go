@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"os"
 	"slices"
+	"sync/atomic"
 
 	"github.com/kvregistry/kvregistry/internal/reload"
 )
@@ -23,7 +24,7 @@ func tlsSetting(o Options, log *slog.Logger) (func() *tls.Config, error) {
 		}
 		roots = file.poll
 	}
-	var identity func(*tls.CertificateRequestInfo) (*tls.Certificate, error)
+	identity := func() *tls.Certificate { return new(tls.Certificate) }
 	cert := cmp.Or(o.ClientCert, os.Getenv("KVREGISTRY_CLIENT_CERT"))
 	key := cmp.Or(o.ClientKey, os.Getenv("KVREGISTRY_CLIENT_KEY"))
 	if (cert == "") != (key == "") {
@@ -34,11 +35,28 @@ func tlsSetting(o Options, log *slog.Logger) (func() *tls.Config, error) {
 		if err != nil {
 			return nil, err
 		}
-		identity = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return new(file.poll()), nil }
+		identity = func() *tls.Certificate { return new(file.poll()) }
 	}
+	var sessions atomic.Pointer[sessionCache]
 	return func() *tls.Config {
-		return &tls.Config{MinVersion: tls.VersionTLS12, RootCAs: roots(), GetClientCertificate: identity}
+		trusted, own, cache := roots(), identity(), sessions.Load()
+		if cache == nil || cache.roots != trusted || !slices.EqualFunc(cache.chain, own.Certificate, bytes.Equal) {
+			cache = &sessionCache{tls.NewLRUClientSessionCache(0), trusted, own.Certificate}
+			sessions.Store(cache)
+		}
+		return &tls.Config{
+			MinVersion: tls.VersionTLS12, RootCAs: trusted, ClientSessionCache: cache,
+			GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return own, nil },
+		}
 	}, nil
+}
+
+// sessionCache spares a server most of each handshake. A resumed session keeps its
+// first certificates, so the cache holds only for the files that it was made with.
+type sessionCache struct {
+	tls.ClientSessionCache
+	roots *x509.CertPool
+	chain [][]byte
 }
 
 // openPEM refuses a change that ends inside a block. Go would skip that block, and use those before it.

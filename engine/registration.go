@@ -14,6 +14,9 @@ const (
 	MaxTTL     = 300
 )
 
+// RenewalInterval is the longest that the clients wait between two renewals of a lease.
+func RenewalInterval(ttl time.Duration) time.Duration { return min(ttl/3, 3*time.Second) }
+
 // The bounds of the texts in a summary.
 const (
 	// MaxReason is the length of an operator's reason in characters, and of an engine's reason or warning in bytes.

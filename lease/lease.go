@@ -8,6 +8,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -31,37 +32,49 @@ func Derive(namespace, secret string) ID {
 	return max(ID(binary.BigEndian.Uint64(sum[:])>>1), 1)
 }
 
-// Leases is a handle on one etcd cluster's leases.
+// Leases is a handle on one etcd cluster's leases, with the keeper that renews them.
 type Leases struct {
+	keeper
 	client  pb.LeaseClient
-	streams *streamPool
-	// slots is a semaphore for the renewals that are at etcd.
-	slots chan struct{}
+	stop    context.CancelFunc
+	running sync.WaitGroup
 }
 
-// New returns a handle, which must be closed.
-func New(client pb.LeaseClient) *Leases {
-	return &Leases{client: client, streams: newStreamPool(client), slots: make(chan struct{}, renewalsAtOnce)}
+// New returns a handle, which must be closed. observe takes the time that etcd took over each renewal.
+func New(client pb.LeaseClient, observe func(time.Duration)) *Leases {
+	life, stop := context.WithCancel(context.Background())
+	l := &Leases{keeper: keeper{entries: map[ID]*entry{}, active: map[*entry]struct{}{}}, client: client, stop: stop}
+	l.alive = lane{keeper: &l.keeper, client: client, life: life, running: &l.running, observe: observe}
+	l.doubtful = l.alive
+	l.running.Go(func() { l.run(life) })
+	return l
 }
 
-// Close ends the renewal streams. It revokes nothing.
-func (l *Leases) Close() { l.streams.close() }
+// Close ends the keeper. It revokes nothing.
+func (l *Leases) Close() {
+	l.mu.Lock()
+	l.stop() // Under the lock, so that no stream is being opened.
+	l.mu.Unlock()
+	l.running.Wait()
+}
 
 // Grant makes sure that the lease exists and has its whole TTL ahead. It
 // returns that TTL in seconds, which for an existing lease is the first grant's.
 func (l *Leases) Grant(ctx context.Context, id ID, ttl int) (int, error) {
 	for {
+		sent := time.Now()
 		resp, err := retry.Hedge(ctx, writeHedge, func(ctx context.Context) (*pb.LeaseGrantResponse, error) {
 			return l.client.LeaseGrant(ctx, &pb.LeaseGrantRequest{ID: int64(id), TTL: int64(ttl)})
 		})
 		if err == nil {
+			l.granted(id, int(resp.TTL), sent)
 			return int(resp.TTL), nil
 		}
 		err = rpctypes.Error(err)
 		if !errors.Is(err, rpctypes.ErrLeaseExist) {
 			return 0, fmt.Errorf("granting a lease: %w", err)
 		}
-		if granted, err := l.Renew(ctx, id); !errors.Is(err, ErrNotFound) {
+		if granted, err := l.Renew(ctx, id, ttl); !errors.Is(err, ErrNotFound) {
 			return granted, err
 		}
 	}
@@ -69,6 +82,7 @@ func (l *Leases) Grant(ctx context.Context, id ID, ttl int) (int, error) {
 
 // Revoke ends the lease and deletes its keys. A lapsed lease is no error.
 func (l *Leases) Revoke(ctx context.Context, id ID) error {
+	l.withdraw(id)
 	_, err := retry.Hedge(ctx, writeHedge, func(ctx context.Context) (*pb.LeaseRevokeResponse, error) {
 		return l.client.LeaseRevoke(ctx, &pb.LeaseRevokeRequest{ID: int64(id)})
 	})

@@ -3,9 +3,11 @@ package lease_test
 import (
 	"errors"
 	"testing"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/etcd"
 	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/lease"
@@ -17,7 +19,7 @@ func open(t *testing.T) *lease.Leases {
 	conn, err := etcd.Embed(t.Context(), etcd.EmbedOptions{Dir: t.TempDir()})
 	testkit.Check(t, err)
 	t.Cleanup(conn.Close)
-	leases := lease.New(conn.Lease)
+	leases := lease.New(conn.Lease, func(time.Duration) {})
 	t.Cleanup(leases.Close)
 	return leases
 }
@@ -46,7 +48,7 @@ func TestARevokedLeaseIsNotFoundAndCanBeRevokedAgain(t *testing.T) {
 	leases := open(t)
 	_, err := leases.Grant(t.Context(), 1, 60)
 	testkit.Check(t, errors.Join(err, leases.Revoke(t.Context(), 1), leases.Revoke(t.Context(), 1)))
-	if _, err := leases.Renew(t.Context(), 1); !errors.Is(err, lease.ErrNotFound) {
+	if _, err := leases.Renew(t.Context(), 1, 2); !errors.Is(err, lease.ErrNotFound) {
 		t.Errorf("a renewal got %v", err)
 	}
 	if left, err := leases.Remaining(t.Context(), 1); left != 0 || err != nil {
@@ -58,7 +60,7 @@ func TestNothingButItsOwnerKeepsALeaseAlive(t *testing.T) {
 	leases := open(t)
 	_, err := leases.Grant(t.Context(), 1, 2)
 	testkit.Check(t, err)
-	_, err = leases.Renew(t.Context(), 1)
+	_, err = leases.Renew(t.Context(), 1, 2)
 	testkit.Check(t, err)
 	testkit.Eventually(t, "the lease runs out", func() bool {
 		left, err := leases.Remaining(t.Context(), 1)
@@ -74,7 +76,7 @@ func TestConcurrentRenewalsEachGetTheirOwnAnswer(t *testing.T) {
 		testkit.Check(t, err)
 		renewing.Go(func() error {
 			for range 20 {
-				if got, err := leases.Renew(t.Context(), lease.ID(ttl)); got != ttl {
+				if got, err := leases.Renew(t.Context(), lease.ID(ttl), ttl); got != ttl {
 					return errors.Join(errors.New("a renewal got another lease's TTL"), err)
 				}
 			}
@@ -82,4 +84,11 @@ func TestConcurrentRenewalsEachGetTheirOwnAnswer(t *testing.T) {
 		})
 	}
 	testkit.Check(t, renewing.Wait())
+}
+
+// etcd raises a TTL to one and a half election timeouts.
+func TestTheEmbeddedEtcdGrantsTheShortestTTL(t *testing.T) {
+	if ttl, err := open(t).Grant(t.Context(), 1, engine.MinTTL); ttl != engine.MinTTL || err != nil {
+		t.Errorf("got %d s, %v", ttl, err)
+	}
 }

@@ -2,73 +2,77 @@ package lease
 
 import (
 	"context"
-	"errors"
-	"io"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
-// streamPool lends keep-alive streams, one renewal at a time. A new stream for
-// each renewal costs etcd five times as much, and one shared stream would hold
-// every renewal up behind that of an expired lease, which etcd answers only
-// once it has revoked it.
-type streamPool struct {
-	client pb.LeaseClient
-	ctx    context.Context
-	close  context.CancelFunc
-	idle   chan stream
-}
-
+// stream is one keep-alive stream. The keeper's lock guards it, and is never held for its I/O.
 type stream struct {
-	pb.Lease_LeaseKeepAliveClient
-	cancel context.CancelFunc
+	close context.CancelFunc
+	// outgoing has room for all that may be pending.
+	outgoing chan ID
+	// pending are in the order of sending, which is that of the answers.
+	pending []sending
+	// heard is the time of the last answer.
+	heard time.Time
 }
 
-func newStreamPool(client pb.LeaseClient) *streamPool {
-	ctx, cancel := context.WithCancel(context.Background())
-	return &streamPool{client: client, ctx: ctx, close: cancel, idle: make(chan stream, renewalsAtOnce)}
+type sending struct {
+	*Renewal
+	at time.Time
+	// resent says that the renewal has been given to another stream too.
+	resent bool
 }
 
-func (p *streamPool) renew(ctx context.Context, id ID) (int64, error) {
+func (s *stream) send(r *Renewal, now time.Time) {
+	if len(s.pending) == 0 {
+		s.heard = now
+	}
+	r.sent, s.pending = true, append(s.pending, sending{Renewal: r, at: now})
+	s.outgoing <- r.entry.id
+}
+
+// silence is how long the stream has owed an answer.
+func (s *stream) silence(now time.Time) time.Duration {
+	if len(s.pending) == 0 {
+		return 0
+	}
+	return now.Sub(s.heard)
+}
+
+func (l *lane) open() *stream {
+	ctx, cancel := context.WithCancel(l.life)
+	s := &stream{close: cancel, outgoing: make(chan ID, fullStream)}
+	locked := func(do func(now time.Time)) {
+		l.keeper.mu.Lock()
+		defer l.keeper.mu.Unlock()
+		do(time.Now())
+	}
+	l.running.Go(func() {
+		defer locked(func(now time.Time) { l.drop(s, now) })
+		wire, err := l.client.LeaseKeepAlive(ctx)
+		if err != nil {
+			return
+		}
+		l.running.Go(func() { write(ctx, wire, s.outgoing) })
+		for resp, err := wire.Recv(); err == nil; resp, err = wire.Recv() {
+			locked(func(now time.Time) { l.answered(s, int(resp.TTL), now) })
+		}
+	})
+	return s
+}
+
+// write ends at its first failure, which the reader then meets too.
+func write(ctx context.Context, wire pb.Lease_LeaseKeepAliveClient, ids <-chan ID) {
 	for {
 		select {
-		case s := <-p.idle:
-			// An idle stream may have broken unseen, so its failure proves nothing.
-			if ttl, err := p.exchange(ctx, s, id); err == nil || ctx.Err() != nil {
-				return ttl, err
+		case id := <-ids:
+			if wire.Send(&pb.LeaseKeepAliveRequest{ID: int64(id)}) != nil {
+				return
 			}
-		default:
-			s, err := p.open(ctx)
-			if err != nil {
-				return 0, err
-			}
-			return p.exchange(ctx, s, id)
+		case <-ctx.Done():
+			return
 		}
 	}
-}
-
-func (p *streamPool) open(ctx context.Context) (stream, error) {
-	life, cancel := context.WithCancel(p.ctx)
-	defer context.AfterFunc(ctx, cancel)()
-	s, err := p.client.LeaseKeepAlive(life)
-	if err != nil {
-		cancel()
-	}
-	return stream{s, cancel}, err
-}
-
-// exchange returns the stream to the pool only if it answered in time.
-func (p *streamPool) exchange(ctx context.Context, s stream, id ID) (int64, error) {
-	stop := context.AfterFunc(ctx, s.cancel)
-	var resp *pb.LeaseKeepAliveResponse
-	err := s.Send(&pb.LeaseKeepAliveRequest{ID: int64(id)})
-	if err == nil || errors.Is(err, io.EOF) { // After EOF, Recv has the cause.
-		resp, err = s.Recv()
-	}
-	if stop() && err == nil {
-		p.idle <- s // There are never more streams than slots, so this does not block.
-		return resp.TTL, nil
-	}
-	s.cancel()
-	return resp.GetTTL(), err
 }

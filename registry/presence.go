@@ -43,6 +43,7 @@ func (p *presence) run(ctx context.Context) {
 		_ = p.refresh(ctx, confirmSettled) // The prober reports an outage, and a lost key shows in the view.
 		select {
 		case <-ctx.Done():
+			p.leave(context.WithoutCancel(ctx))
 			return
 		case <-p.newReplica:
 			confirmSettled = true
@@ -54,14 +55,18 @@ func (p *presence) run(ctx context.Context) {
 
 // refresh renews the key's lease, and writes the key if it is missing or has something to say.
 func (p *presence) refresh(ctx context.Context, confirmSettled bool) error {
-	ctx, cancel := context.WithTimeout(ctx, p.store.Timeouts.Presence)
+	// The other replicas then see the key lapse, and do not believe the expiries that may follow.
+	if p.store.Leases.Behind() {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, p.store.Timeouts.Step)
 	defer cancel()
 	var present bool
 	p.view.Read(func(s *view.EtcdState) {
 		_, present = s.Replicas[p.self]
 		confirmSettled = confirmSettled && s.Health.Settled()
 	})
-	_, err := p.store.Leases.Renew(ctx, p.self)
+	_, err := p.store.Leases.Renew(ctx, p.self, engine.MinTTL)
 	if errors.Is(err, lease.ErrNotFound) {
 		_, err = p.store.Leases.Grant(ctx, p.self, engine.MinTTL)
 		present, confirmSettled = false, false
@@ -74,6 +79,13 @@ func (p *presence) refresh(ctx context.Context, confirmSettled bool) error {
 	default:
 		return err
 	}
+}
+
+// leave tells the other replicas that the key's end will be no fault. If it cannot, they are only unsettled for a while.
+func (p *presence) leave(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, p.store.Timeouts.Round)
+	defer cancel()
+	_ = p.store.PutPresence(ctx, p.self, store.PresenceLeaving)
 }
 
 // signal wakes the reader of a channel with a buffer of one, and never waits.

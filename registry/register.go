@@ -139,7 +139,6 @@ func (p *pendingRegistration) submit(ctx context.Context) (*view.Boot, error) {
 	case lapsed != nil:
 		return nil, lapsed
 	}
-	p.view.NoteRenewal(p.lease.ID, p.renewed, p.lease.TTL)
 	return b, nil
 }
 
@@ -199,7 +198,7 @@ func (p *pendingRegistration) grant(ctx context.Context, old *store.LeaseRecord)
 		p.lease.TTL, err = p.store.Leases.Grant(ctx, p.lease.ID, p.reg.TTLSeconds)
 		return err
 	}
-	p.lease.TTL, err = p.store.Leases.Renew(ctx, old.ID)
+	p.lease.TTL, err = p.store.Leases.Renew(ctx, old.ID, old.TTL)
 	if !errors.Is(err, lease.ErrNotFound) {
 		return err
 	}
@@ -221,7 +220,7 @@ func (p *pendingRegistration) keepAlive(ctx context.Context) (stop func() error)
 		ctx, cancel := context.WithTimeout(ctx, p.store.Timeouts.Step)
 		defer cancel()
 		sent := time.Now()
-		_, err := p.store.Leases.Renew(ctx, p.lease.ID)
+		_, err := p.store.Leases.Renew(ctx, p.lease.ID, p.lease.TTL)
 		if err == nil {
 			p.renewed = sent
 		}

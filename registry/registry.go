@@ -90,11 +90,14 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 	r.store.StatedQuota = opts.Etcd.QuotaBytes
 	self := lease.Derive("", uuid.NewString())
 	var presence *presence
-	r.view = view.New(view.Options{Keys: r.store.Keys, Self: self, Settle: opts.Settle, Log: opts.Log, OnChange: func(c *view.Change) {
-		r.resolver.onChange(c)
-		presence.onChange(c)
-		r.watchers.enqueue(life, c)
-	}})
+	r.view = view.New(view.Options{
+		Keys: r.store.Keys, Self: self, Keeper: r.store.Leases, Settle: opts.Settle, Log: opts.Log,
+		OnChange: func(c *view.Change) {
+			r.resolver.onChange(c)
+			presence.onChange(c)
+			r.watchers.enqueue(life, c)
+		},
+	})
 	follower := &follow.Follower{Store: r.store, View: r.view, Log: opts.Log}
 	presence = newPresence(r.store, r.view, self)
 	r.barrier = follow.NewBarrier(follower.CatchUp, conn.Timeouts)

@@ -3,7 +3,6 @@ package registry
 import (
 	"context"
 	"errors"
-	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
@@ -13,22 +12,27 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
-// Renew restarts a lease's TTL. CodeLeaseNotFound means "register again". It
-// queues behind no other request, and writes no etcd revision.
+// Renew restarts a lease's TTL. CodeLeaseNotFound means "register again". It queues behind no
+// other request, writes no etcd revision, and waits for the keeper only if the lease is short of time.
 func (r *Registry) Renew(ctx context.Context, namespace, secret string) (engine.Renewed, error) {
 	held, err := r.reader.currentLease(ctx, lease.Derive(namespace, secret))
 	if err != nil {
 		return engine.Renewed{}, err
 	}
 	if held != nil {
-		ctx, cancel := context.WithTimeout(ctx, r.store.Timeouts.Renew)
+		renewal, safe := r.store.Leases.Hear(held.ID, held.TTL)
+		// A takeover revokes the old leases before it is acknowledged. So etcd's answer rules one out, and so does a fresh view.
+		if safe && !r.reader.refresh(Fresh) {
+			if reply, current := r.renewed(held); current {
+				return reply, nil
+			}
+		}
+		ctx, cancel := context.WithTimeout(ctx, r.store.Timeouts.Step)
 		defer cancel()
-		sent := time.Now()
-		ttl, err := r.store.Leases.Renew(ctx, held.ID)
-		r.store.Time("renew", sent)
+		_, err := renewal.Wait(ctx)
 		if err == nil {
-			r.view.NoteRenewal(held.ID, sent, ttl)
-			return r.renewed(held, ttl), nil
+			reply, _ := r.renewed(held)
+			return reply, nil
 		}
 		if !errors.Is(err, lease.ErrNotFound) {
 			return engine.Renewed{}, store.Refusal(err)
@@ -39,17 +43,18 @@ func (r *Registry) Renew(ctx context.Context, namespace, secret string) (engine.
 }
 
 // renewed acts on the news that an engine is alive, and tells it whether it is being drained.
-func (r *Registry) renewed(held *store.LeaseRecord, ttl int) engine.Renewed {
-	reply := engine.Renewed{TTLSeconds: ttl, Seq: held.Seq}
+func (r *Registry) renewed(held *store.LeaseRecord) (reply engine.Renewed, current bool) {
+	reply = engine.Renewed{TTLSeconds: held.TTL, Seq: held.Seq}
 	r.view.Read(func(s *view.EtcdState) {
-		if _, current := s.Lease(held.ID); current {
+		_, current = s.Lease(held.ID)
+		if current {
 			e := s.Entry(held.Ref())
 			now := &e.Boot.Summary
 			reply.DrainingSince, reply.Drain, reply.Cordon = now.DrainingSince(), now.Drain, now.Cordon
 			r.reclaimer.request(deadOwners(s, e))
 		}
 	})
-	return reply
+	return reply, current
 }
 
 // currentLease returns the record of a current boot's lease. It asks etcd before it returns nil.
@@ -111,7 +116,6 @@ func (r *Registry) release(ctx context.Context, namespace, secret string, exit *
 	})
 	// A full etcd cannot record the end, but it can still let the workers go.
 	if err == nil || errors.Is(err, rpctypes.ErrNoSpace) {
-		r.view.NoteRenewal(id, r.started, 0)
 		_ = r.store.Revoke(ctx, id) // Unrenewed, it lapses by itself.
 	}
 	return store.Refusal(err)

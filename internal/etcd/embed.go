@@ -14,8 +14,10 @@ import (
 	"go.etcd.io/etcd/client/pkg/v3/fileutil"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
+	"go.etcd.io/etcd/server/v3/etcdserver"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3rpc"
 	"go.etcd.io/etcd/server/v3/proxy/grpcproxy/adapter"
+	"go.etcd.io/raft/v3/raftpb"
 	"go.uber.org/zap"
 )
 
@@ -47,8 +49,9 @@ func Embed(ctx context.Context, opts EmbedOptions) (*Conn, error) {
 	config.Dir = opts.Dir
 	config.ListenClientUrls, config.ListenPeerUrls = nil, nil
 	config.QuotaBackendBytes = cmp.Or(opts.QuotaBytes, DefaultQuota)
-	// A lone member elects itself, so there is nothing to wait for.
-	config.TickMs, config.ElectionMs = 20, 100
+	// Once its raft loop is three ticks late, etcd makes a linearizable read for each renewal, and so falls further behind.
+	// This is the slowest tick that still grants a TTL of 2 s, which must be one and a half election timeouts of five ticks.
+	config.TickMs, config.ElectionMs = 250, 1250
 	// The log is kept back to the last snapshot, and an entry can have half a MiB. Raft
 	// also keeps entries in memory for followers, and there are none.
 	config.SnapshotCount, config.SnapshotCatchUpEntries = 512, 16
@@ -59,17 +62,10 @@ func Embed(ctx context.Context, opts EmbedOptions) (*Conn, error) {
 		return nil, errors.Join(fmt.Errorf("starting the embedded etcd in %s: %w", opts.Dir, err), lock.Close())
 	}
 	s := e.Server
-	select {
-	case <-s.ReadyNotify():
-	case <-s.StopNotify():
-		err = fmt.Errorf("the embedded etcd in %s stopped while starting", opts.Dir)
-	case <-ctx.Done():
-		err = ctx.Err()
-	}
-	if err != nil {
+	if err := elect(ctx, s); err != nil {
 		s.Stop()
 		e.Close()
-		return nil, errors.Join(err, lock.Close())
+		return nil, errors.Join(fmt.Errorf("starting the embedded etcd in %s: %w", opts.Dir, err), lock.Close())
 	}
 
 	life, stop := context.WithCancel(context.Background())
@@ -92,6 +88,24 @@ func Embed(ctx context.Context, opts EmbedOptions) (*Conn, error) {
 	running.Go(func() { conn.upkeep.run(life) })
 	running.Go(func() { keepDisk(life, opts.Dir, opts.Log) })
 	return conn, nil
+}
+
+// elect has the lone member elect itself without waiting out an election timeout, and returns when it serves.
+func elect(ctx context.Context, s *etcdserver.EtcdServer) error {
+	for {
+		self := uint64(s.MemberID())
+		// Raft ignores this until it has read its own membership, and again once it leads.
+		_ = s.Process(ctx, &raftpb.Message{Type: raftpb.MsgTimeoutNow.Enum(), From: &self, To: &self})
+		select {
+		case <-s.ReadyNotify():
+			return nil
+		case <-s.StopNotify():
+			return errors.New("it stopped")
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(20 * time.Millisecond):
+		}
+	}
 }
 
 // lockDir refuses a second server, which etcd would leave waiting in silence.

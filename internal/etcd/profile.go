@@ -29,8 +29,6 @@ type Timeouts struct {
 	Step time.Duration
 	// Urgent bounds a whole urgent write, with its time in the queue.
 	Urgent time.Duration
-	// Renew bounds the renewal of a worker's lease, and Presence that of the replica's own.
-	Renew, Presence time.Duration
 	// Probe bounds the first read of the head, and the questions of a status request.
 	Probe time.Duration
 	// ListPage bounds one page of a listing.
@@ -48,8 +46,6 @@ func ExternalProfile() Profile {
 		Stale:      0,
 		Step:       5 * time.Second,
 		Urgent:     time.Minute,
-		Renew:      2 * time.Second,
-		Presence:   time.Second,
 		Probe:      2 * time.Second,
 		ListPage:   15 * time.Second,
 		FirstLoad:  2 * time.Second,
@@ -60,7 +56,7 @@ func ExternalProfile() Profile {
 func embeddedProfile() Profile {
 	t := ExternalProfile().Timeouts
 	t.QuickHedge, t.SlowHedge, t.FirstLoad = Never, Never, Never
-	t.Stale, t.Renew = t.Step, t.Step
+	t.Stale = t.Step
 	// There is no network latency to overlap, and each write takes from the server's own cores.
 	return Profile{Embedded: true, WriteCost: 4, Timeouts: t}
 }

@@ -39,7 +39,7 @@ class FaultProxy:
         self._upstream = (host, int(port))
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
-        self.requests = []
+        self.requests, self.connections = [], 0
         self._away = False
         self._sockets, self._request_gates, self._reply_gates = [], [], []
         threading.Thread(target=self._accept, daemon=True).start()
@@ -81,6 +81,7 @@ class FaultProxy:
             while True:
                 near, _ = self._listener.accept()
                 self._sockets.append(near)
+                self.connections += 1
                 try:
                     if self._away:
                         raise ConnectionRefusedError

@@ -3,6 +3,7 @@ import dataclasses
 import os
 import pickle
 import socket
+import ssl
 import subprocess
 import threading
 import time
@@ -267,3 +268,17 @@ def test_a_watch_and_a_lookup_can_be_narrow_and_lean(client):
     assert [(engine.name, engine.replicas) for engine in snapshot.engines] == [("chosen", ())]
     lean = client.lookup("other", lean=True)
     assert (lean.engine.hosts, lean.workers) == ((), client.lookup("other").workers)
+
+
+def test_a_new_connection_resumes_the_tls_session(tmp_path, monkeypatch):
+    authority, ca, server = trustme.CA(), tmp_path / "ca.pem", tmp_path / "server.pem"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(server)
+    resumed, close = [], ssl.SSLSocket.close
+    monkeypatch.setattr(ssl.SSLSocket, "close", lambda sock: (resumed.append(sock.session_reused), close(sock)))
+    with RegistryProcess(tmp_path / "data", "--tls-cert", server, "--tls-key", server) as registry:
+        client = k.Client(registry.url, ca_cert=ca)
+        for _ in range(3):
+            client.engines()
+            client.close()
+    assert resumed == [False, True, True]

@@ -310,3 +310,14 @@ def test_a_drain_and_a_cordon_outlive_a_wipe(own_registry):
         eventually(lambda: state(client))
         back = client.engine("p")
         assert (back.state, back.drain.reason, back.cordon.reason) == ("draining", "slow GPU", "new driver")
+
+
+@pytest.mark.slow
+def test_a_slow_replica_keeps_its_connection_and_gets_one_renewal_at_a_time(client, proxy):
+    with registration(k.Client(proxy.url, namespace=client.namespace), ttl=10) as own:
+        with proxy.hold_replies("renew", once=True) as gate:
+            gate.await_catch()
+            time.sleep(3.5)  # longer than the time between two renewals
+            assert proxy.count("renew") == 1
+        eventually(lambda: proxy.count("renew") == 3)
+        assert (proxy.connections, own.error) == (1, None)

@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 Address = tuple[str, int] | str
 """A host and a port, or the path of a Unix socket."""
+Session = tuple[ssl.SSLContext, ssl.SSLSession | None]
+"""A TLS session spares a server most of a handshake. It can be resumed only under the context that made it."""
 
 
 class DeadlineSocket:
@@ -25,7 +27,9 @@ class DeadlineSocket:
     reply that came in time, and releases the GIL as seldom as it can.
     """
 
-    def __init__(self, address: Address, tls: ssl.SSLContext | None, deadline: float) -> None:
+    def __init__(
+        self, address: Address, tls: ssl.SSLContext | None, deadline: float, resume: Session | None = None
+    ) -> None:
         self.deadline = deadline
         if isinstance(address, str):
             self._socket = _connect_unix(address)
@@ -35,11 +39,18 @@ class DeadlineSocket:
         try:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if tls is not None:
-                self._socket = tls.wrap_socket(self._socket, server_hostname=host, do_handshake_on_connect=False)
+                session = resume[1] if resume and resume[0] is tls else None
+                self._socket = tls.wrap_socket(
+                    self._socket, server_hostname=host, do_handshake_on_connect=False, session=session
+                )
                 self._retry(self._socket.do_handshake, select.POLLIN)
         except BaseException:
             self._socket.close()
             raise
+
+    def session(self) -> Session | None:
+        """The server's ticket comes with its first reply."""
+        return (self._socket.context, self._socket.session) if isinstance(self._socket, ssl.SSLSocket) else None
 
     def sendall(self, data: bytes) -> None:
         rest = memoryview(data)

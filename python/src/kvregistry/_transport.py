@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from . import _fork
-from ._socket import Address, DeadlineSocket
+from ._socket import Address, DeadlineSocket, Session
 from .errors import Invalid, NotModified, RateLimited, RegistryError, Unavailable, _from_problem
 
 T = TypeVar("T")
@@ -21,6 +21,8 @@ SHAPE_ERRORS = (ValueError, TypeError, KeyError, RecursionError)
 MAX_REPLY_BYTES = 1 << 30
 _MAX_IDLE = 8
 _PROBE_SECONDS = 2.0
+# This keeps a proxy's mistake from holding an engine out of routing for long.
+_LONGEST_RETRY_AFTER = 15
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Server:
         self.address: Address = url.removeprefix("unix:") if is_unix else (self.host, self.port)
         self.prefix = parts.path
         self.idle: list[DeadlineSocket] = []
+        self.session: Session | None = None
 
     def take_idle(self) -> DeadlineSocket | None:
         try:
@@ -107,6 +110,10 @@ class Transport:
         first = next((i for i, server in enumerate(servers) if server.url == self._preferred), 0)
         return [*servers[first:], *servers[:first]]
 
+    def prefer(self, server: Server) -> None:
+        """Makes later requests start at this replica."""
+        self._preferred = server.url
+
     def avoid(self, server: Server) -> None:
         """Makes later requests start at the next replica."""
         servers = self.in_order()
@@ -155,13 +162,13 @@ class Transport:
             if server.url != current.url:
                 with contextlib.suppress(RegistryError, *NETWORK_ERRORS, *SHAPE_ERRORS):
                     if interpret(*self._exchange(server, "GET", target, None, {}, _PROBE_SECONDS)).settled:
-                        self._preferred = server.url
+                        self.prefer(server)
                         return True
         return False
 
     def connect(self, server: Server, deadline: float) -> DeadlineSocket:
         """Opens a connection for a watch."""
-        sock = _WatchSocket(server.address, self._tls_for(server), deadline)
+        sock = _WatchSocket(server.address, self._tls_for(server), deadline, server.session)
         sock.is_listed = lambda: any(listed.url == server.url for listed in self.servers)
         return sock
 
@@ -197,7 +204,7 @@ class Transport:
         deadline = time.monotonic() + timeout
         while True:
             reused = server.take_idle()
-            sock = reused or DeadlineSocket(server.address, self._tls_for(server), deadline)
+            sock = reused or DeadlineSocket(server.address, self._tls_for(server), deadline, server.session)
             sock.deadline = deadline
             try:
                 with self.send(server, sock, method, target, body, headers) as response:
@@ -210,6 +217,8 @@ class Transport:
                 if isinstance(error, TimeoutError):
                     server.discard_idle()  # they are likely to hang as well
                 raise
+            if not reused:
+                server.session = sock.session()
             if response.will_close or len(server.idle) >= _MAX_IDLE:
                 sock.discard()
             else:
@@ -286,5 +295,5 @@ def interpret(response: http.client.HTTPResponse, content: bytes) -> Reply:
         error = Unavailable(str(error))
     error.settled, error.stale = error.settled and settled, stale
     with contextlib.suppress(ValueError):
-        error.retry_after = min(max(0, int(response.getheader("Retry-After", "0"))), 60)
+        error.retry_after = min(max(0, int(response.getheader("Retry-After", "0"))), _LONGEST_RETRY_AFTER)
     raise error

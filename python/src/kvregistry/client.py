@@ -13,6 +13,7 @@ from urllib.parse import quote, urlencode
 
 from . import _files
 from ._checks import check_name, check_seconds
+from ._renewals import Renewals, Take
 from ._stream import Watch
 from ._transport import Reply, Transport
 from ._wire import decode, encode, fields
@@ -111,6 +112,10 @@ class Client:
 
     def renew(self, lease: str, *, timeout: float | None = None) -> Renewed:
         return self._call("POST", f"{self._lease(lease)}/renew", _as(Renewed), timeout=timeout)
+
+    def renewals(self, lease: str, ttl: Callable[[], int], begin: Callable[[], Take[Renewed]]) -> Renewals[Renewed]:
+        """Returns the loop by which a Registration renews its lease."""
+        return Renewals(self._transport, f"{self._lease(lease)}/renew", _as(Renewed), ttl, begin)
 
     def release(self, lease: str, reason: str = "stopped", *, timeout: float | None = None) -> None:
         """Gives up a lease's workers. The reason "crashed" ends the whole boot."""

@@ -7,11 +7,13 @@ import time
 import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from types import TracebackType
 
 from . import _fork
 from ._backoff import Backoff
 from ._checks import check_name, resolve_boot_id
+from ._renewals import interval
 from .client import Client
 from .engine import Cordon, Drain, Spec, Summary, Worker
 from .errors import (
@@ -26,6 +28,7 @@ from .errors import (
     TooLarge,
     Unavailable,
 )
+from .replies import Renewed
 
 _log = logging.getLogger("kvregistry")
 
@@ -89,6 +92,7 @@ class Registration:
         self._ended = False
         self._closed = False
         self._in_forked_child = False
+        self._renewals = client.renewals(self._lease, lambda: self._ttl, lambda: partial(self._renewed, self._accepted))
         _fork.track(self)
 
     @property
@@ -177,6 +181,7 @@ class Registration:
                 return
             self._closed = True
             self._stop.set()
+            self._renewals.stop()
             self._changed.notify_all()
         if not self._threads:
             return
@@ -203,9 +208,6 @@ class Registration:
     def _needs_publishing(self) -> bool:
         return self._lost or self._accepted is not self._wanted
 
-    def _interval(self) -> float:
-        return min(self._ttl / 3, 3.0)
-
     def _keep_published(self) -> None:
         backoff = Backoff()
         timeout_factor = 1
@@ -223,7 +225,7 @@ class Registration:
                 failure = self._refuse(wanted, error) if isinstance(error, Invalid | TooLarge) else self._fail(error)
                 # An upload that needs longer than the timeout must get through in the end.
                 timeout_factor = min(timeout_factor * 2, 8) if isinstance(failure, Unavailable) else 1
-                self._stop.wait(max(backoff.next(self._interval()), min(failure.retry_after, self._interval())))
+                self._stop.wait(max(backoff.next(interval(self._ttl)), failure.retry_after))
             else:
                 backoff.reset()
                 timeout_factor = 1
@@ -271,30 +273,18 @@ class Registration:
     def _keep_renewed(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._stop.is_set() or self._accepted is not None)
-        backoff = Backoff()
-        due = time.monotonic() + backoff.jitter(self._interval())
-        while not self._stop.wait(max(0.0, due - time.monotonic())):
-            # Counted from the attempt's start, so that a thread that waited for the GIL does not then sleep as well.
-            began = time.monotonic()
-            try:
-                self._renew()
-            except Exception as error:
-                due = began + max(backoff.next(self._interval()), min(self._fail(error).retry_after, self._interval()))
-            else:
-                backoff.reset()
-                due = began + backoff.jitter(self._interval())
+        self._renewals.run()
 
-    def _renew(self) -> None:
-        accepted = self._accepted
-        try:
-            renewed = self._client.renew(self._lease, timeout=min(self._ttl / 5, 2.0))
-        except LeaseNotFound:
-            renewed = None
+    def _renewed(self, accepted: _Declaration | None, outcome: Renewed | Exception) -> None:
+        """Acts on the answer to a renewal that was sent when the registry had accepted that declaration."""
+        if not isinstance(outcome, Renewed | LeaseNotFound):
+            self._fail(outcome)
+            return
         with self._changed:
             if self._stop.is_set() or self._needs_publishing() or accepted is None or accepted is not self._accepted:
                 return
-            if renewed and renewed.seq == accepted.seq:
-                self._error, self._drain, self._cordon = None, renewed.drain, renewed.cordon
+            if isinstance(outcome, Renewed) and outcome.seq == accepted.seq:
+                self._error, self._drain, self._cordon = None, outcome.drain, outcome.cordon
             else:
                 _log.warning("the registry has lost the lease or the last update of %s; publishing again", self.name)
                 self._lost = True
@@ -317,6 +307,7 @@ class Registration:
                 return
             self._error, self._ended = error, True
             self._stop.set()
+            self._renewals.stop()
             self._changed.notify_all()
         _log.error("boot %s of %s is over, and will not be registered again: %s", self.boot_id, self.name, error)
         if self._on_end is not None:

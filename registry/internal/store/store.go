@@ -37,13 +37,16 @@ type Store struct {
 
 // New returns the store under a prefix. Its Leases must be closed.
 func New(conn *etcd.Conn, prefix string) *Store {
-	return &Store{
-		Conn: conn, Keys: Keys(strings.TrimRight(prefix, "/")), Leases: lease.New(conn.Lease),
+	s := &Store{
+		Conn: conn, Keys: Keys(strings.TrimRight(prefix, "/")),
 		Durations: prometheus.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "kvregistry_etcd_request_duration_seconds", Help: "Time of calls to etcd.",
 			Buckets: prometheus.ExponentialBuckets(0.00025, 3, 10),
 		}, []string{"operation"}),
 	}
+	renewals := s.Durations.WithLabelValues("renew")
+	s.Leases = lease.New(conn.Lease, func(took time.Duration) { renewals.Observe(took.Seconds()) })
+	return s
 }
 
 // Time records a call that has just ended.
@@ -57,8 +60,13 @@ func (s *Store) Do(ctx context.Context, name string, delay time.Duration, op cli
 	return retry.Hedge(ctx, delay, func(ctx context.Context) (clientv3.OpResponse, error) { return s.KV.Do(ctx, op) })
 }
 
-// PresenceSettled is the value of a presence key that says "the registry is settled".
-const PresenceSettled = "settled"
+// The values of a presence key that has something to say.
+const (
+	// PresenceSettled says that the registry is settled.
+	PresenceSettled = "settled"
+	// PresenceLeaving says that the replica stops on purpose, so that the end of its key is no fault.
+	PresenceLeaving = "leaving"
+)
 
 // PutPresence writes the key by which other replicas see this one.
 func (s *Store) PutPresence(ctx context.Context, id lease.ID, value string) error {

@@ -8,7 +8,6 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/kvregistry/kvregistry/internal/retry"
-	"github.com/kvregistry/kvregistry/lease"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 )
 
@@ -42,6 +41,9 @@ func (v *View) Install(listed *EtcdState) {
 	}, func(now time.Time) {
 		first := v.state.Revision == 0
 		listed.Health = &v.health
+		if _, present := listed.Replicas[v.opts.Self]; present {
+			v.health.presenceLost = false
+		}
 		v.health.term = 0 // A restored etcd counts from the start.
 		v.state, v.lapses, v.pending.Relisted = listed, nil, true
 		v.markReachable(now)
@@ -104,28 +106,18 @@ func (v *View) applyWrite(w write, now time.Time) {
 }
 
 func (v *View) startGrace(l *leaseState, now time.Time) {
-	if now.Sub(v.started) < time.Duration(l.safeUntil.Load()) {
+	if v.opts.Keeper.Owed(l.ID) {
 		v.markUnsettled(reasonLeasesDropped, now)
 	}
 	l.lapsed = true
 	v.lapses = append(v.lapses, lapse{l, now.Add(expiryGrace)})
 }
 
-// NoteRenewal records that etcd promised a lease a TTL, so that an earlier end
-// is known to be etcd's fault. A TTL of 0 withdraws the promise.
-func (v *View) NoteRenewal(id lease.ID, asked time.Time, ttl int) {
-	v.mu.RLock()
-	defer v.mu.RUnlock()
-	if l := v.state.leases[id]; l != nil {
-		// The margin allows for the rates of two clocks.
-		l.safeUntil.Store(int64(asked.Sub(v.started) + time.Duration(ttl)*950*time.Millisecond))
-	}
-}
-
 // Run does what falls due without an event, until ctx ends: expiries and settling.
 func (v *View) Run(ctx context.Context) {
 	for retry.Sleep(ctx, 50*time.Millisecond) {
 		v.update(nil, func(now time.Time) {
+			v.checkKeeping(now)
 			v.expire(now)
 			v.settleIfDue(now)
 		})

@@ -14,6 +14,8 @@ const (
 	reasonUnreachable   = "etcd is unreachable"
 	reasonBack          = "etcd has just come back"
 	reasonLeasesDropped = "etcd dropped leases that were being renewed"
+	reasonBehind        = "this replica is behind with its renewals at etcd"
+	reasonReplicaLost   = "a replica has stopped renewing, so the leases that it held may have lapsed"
 	reasonElections     = "etcd keeps electing leaders, and each gives every lease its whole TTL again"
 )
 
@@ -32,6 +34,8 @@ type Health struct {
 	// LastFault is the latest start or fault.
 	LastFault time.Time
 	settlesAt time.Time
+	// presenceLost is set from the lapse of the replica's own key until its return.
+	presenceLost bool
 	// term is etcd's, and elected is when it was seen to rise.
 	term    uint64
 	elected time.Time
@@ -90,8 +94,20 @@ func (v *View) markUnsettled(reason string, now time.Time) {
 	v.health.UnsettledReason, v.health.LastFault, v.health.settlesAt = reason, now, now.Add(v.opts.Settle)
 }
 
+// checkKeeping keeps the replica unsettled for as long as leases that are renewed on time could lapse.
+func (v *View) checkKeeping(now time.Time) {
+	switch h := &v.health; {
+	case h.Unreachable:
+	case v.opts.Keeper.Behind():
+		v.markUnsettled(reasonBehind, now)
+	case h.presenceLost:
+		v.markUnsettled(reasonLeasesDropped, now)
+	}
+}
+
 func (v *View) settleIfDue(now time.Time) {
-	if h := &v.health; !h.Settled() && !h.Unreachable && v.state.Revision > 0 && !now.Before(h.settlesAt) {
+	if h := &v.health; !h.Settled() && !h.Unreachable && v.state.Revision > 0 && !now.Before(h.settlesAt) && !h.presenceLost &&
+		!v.opts.Keeper.Behind() {
 		h.UnsettledReason = ""
 		v.pending.steps = append(v.pending.steps, step{settled: true})
 		v.pending.log(func(log *zerolog.Logger) { log.Info().Msg("settled") })
@@ -99,17 +115,24 @@ func (v *View) settleIfDue(now time.Time) {
 }
 
 // notePresence handles a write to a replica's presence key. Its lease is as short
-// as any worker's, so when etcd drops live leases it goes among the first.
+// as any worker's, so when etcd drops live leases it goes among the first. A replica
+// that is starved or behind loses it too, before any lease that it has answered for.
 //
 // A replica that joins a settled registry need not wait to settle. An old key
 // would prove nothing, as its writer may be dead, so a settled replica answers
 // each new key by writing its own again.
 func (v *View) notePresence(w write, now time.Time) {
 	own := w.Lease == v.opts.Self
+	if own {
+		v.health.presenceLost = w.deleted
+	}
 	switch {
-	case own && w.deleted:
+	case w.deleted && v.state.Replicas[w.Lease] == store.PresenceLeaving:
+	case w.deleted && own:
 		v.markUnsettled(reasonLeasesDropped, now)
-	case own || w.deleted:
+	case w.deleted:
+		v.markUnsettled(reasonReplicaLost, now)
+	case own || string(w.kv.Value) == store.PresenceLeaving:
 	case string(w.kv.Value) != store.PresenceSettled:
 		v.pending.NewReplica = v.pending.NewReplica || v.health.Settled()
 	case v.health.UnsettledReason == reasonStarted:

@@ -3,7 +3,6 @@ package view
 import (
 	"slices"
 	"strings"
-	"sync/atomic"
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/lease"
@@ -51,9 +50,6 @@ type leaseState struct {
 	*store.LeaseRecord
 	// lapsed means gone from etcd, but in the view until expiryGrace has passed.
 	lapsed bool
-	// safeUntil is the end of the TTL that this replica last obtained, in
-	// nanoseconds since the view started.
-	safeUntil atomic.Int64
 }
 
 func newNamespace() *Namespace {

@@ -40,8 +40,8 @@ type EtcdState struct {
 	// Health is the view's own, which outlives a listing.
 	Health     *Health
 	Namespaces map[string]*Namespace
-	// Replicas are the leases of the replicas' presence keys.
-	Replicas map[lease.ID]struct{}
+	// Replicas has the value of each replica's presence key, by its lease.
+	Replicas map[lease.ID]string
 	// Cordons are by namespace and host.
 	Cordons map[string]map[string]*engine.Cordon
 	// Events are by namespace.
@@ -60,7 +60,7 @@ type EtcdState struct {
 // NewEtcdState returns an empty state, to be filled by Load.
 func NewEtcdState(ctx context.Context, keys store.Keys) *EtcdState {
 	s := &EtcdState{
-		Namespaces: map[string]*Namespace{}, Replicas: map[lease.ID]struct{}{}, Cordons: map[string]map[string]*engine.Cordon{},
+		Namespaces: map[string]*Namespace{}, Replicas: map[lease.ID]string{}, Cordons: map[string]map[string]*engine.Cordon{},
 		Events: map[string]EventLog{}, keys: keys, leases: map[lease.ID]*leaseState{},
 	}
 	s.Following, s.Abandon = context.WithCancelCause(ctx)
@@ -126,7 +126,7 @@ func (s *EtcdState) store(w write) {
 	case w.Kind == store.KindPresence && w.deleted:
 		delete(s.Replicas, w.Lease)
 	case w.Kind == store.KindPresence:
-		s.Replicas[w.Lease] = struct{}{}
+		s.Replicas[w.Lease] = string(w.kv.Value)
 	case w.Kind == store.KindCordonFence && w.deleted:
 		s.cordonFence = 0
 	case w.Kind == store.KindCordonFence:

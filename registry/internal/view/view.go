@@ -19,7 +19,8 @@ import (
 type Options struct {
 	Keys store.Keys
 	// Self is the lease of this replica's presence key.
-	Self lease.ID
+	Self   lease.ID
+	Keeper Keeper
 	// Settle is how long workers get to return after a start or a fault.
 	Settle time.Duration
 	// OnChange gets each change, in order and without the lock. It may read the view.
@@ -27,11 +28,17 @@ type Options struct {
 	Log      zerolog.Logger
 }
 
+// Keeper is what the view needs to know of this replica's renewals at etcd.
+type Keeper interface {
+	// Owed reports whether a lease was renewed on time, and so should live.
+	Owed(lease.ID) bool
+	Behind() bool
+}
+
 // View is safe for concurrent use.
 type View struct {
-	opts    Options
-	started time.Time
-	loaded  chan struct{}
+	opts   Options
+	loaded chan struct{}
 
 	// updating admits one update at a time, from before it takes mu until OnChange
 	// has returned. Its holder may read all fields without mu. Readers never take it.
@@ -53,7 +60,7 @@ type View struct {
 func New(opts Options) *View {
 	now := time.Now()
 	v := &View{
-		opts: opts, started: now, loaded: make(chan struct{}), advanced: make(chan struct{}),
+		opts: opts, loaded: make(chan struct{}), advanced: make(chan struct{}),
 		state:  NewEtcdState(context.Background(), opts.Keys),
 		health: Health{LastContact: now, Lost: make(chan struct{}), UnsettledReason: reasonStarted},
 	}

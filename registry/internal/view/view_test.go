@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -12,6 +13,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/lease"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
@@ -25,13 +27,18 @@ type rig struct {
 	revision int64
 	// told has what the changes said, until want takes it.
 	told chan string
+	// These two stand in for the keeper.
+	owed, behind atomic.Bool
 }
+
+func (r *rig) Owed(lease.ID) bool { return r.owed.Load() }
+func (r *rig) Behind() bool       { return r.behind.Load() }
 
 // run gives the test a view that has loaded and settled.
 func run(t *testing.T, test func(*rig)) {
 	synctest.Test(t, func(t *testing.T) {
 		r := &rig{t: t, revision: 1, told: make(chan string, 100)}
-		r.View = view.New(view.Options{Keys: "/k", Self: 0xa, Settle: settle, OnChange: r.record})
+		r.View = view.New(view.Options{Keys: "/k", Self: 0xa, Keeper: r, Settle: settle, OnChange: r.record})
 		go r.Run(t.Context())
 		r.install()
 		r.wait(settle)
@@ -181,8 +188,6 @@ func TestANamespacesEnginesComeByName(t *testing.T) {
 func TestALapseIsAnnouncedAfterItsGrace(t *testing.T) {
 	run(t, func(r *rig) {
 		r.register("p", "1", "")
-		r.NoteRenewal(1, time.Now(), 10)
-		r.wait(10 * time.Second)
 		r.apply(deleted("lease/1"))
 		r.wait(150 * time.Millisecond)
 		r.want("1 ready")
@@ -194,7 +199,7 @@ func TestALapseIsAnnouncedAfterItsGrace(t *testing.T) {
 func TestALeaseThatEndsEarlyUnsettlesBeforeItsEngineGoes(t *testing.T) {
 	run(t, func(r *rig) {
 		r.register("p", "1", "")
-		r.NoteRenewal(1, time.Now(), 10)
+		r.owed.Store(true)
 		r.apply(deleted("lease/1"))
 		r.wait(settle - time.Second)
 		r.want("1 ready, unsettled, outdated, 1 down expired")
@@ -221,13 +226,34 @@ func TestPresenceKeys(t *testing.T) {
 	run(t, func(r *rig) {
 		r.apply(put("replica/a", ""))
 		r.apply(put("replica/b", ""))
+		r.apply(put("replica/b", store.PresenceLeaving))
 		r.apply(deleted("replica/b"))
 		r.want("new replica")
 		// After a fault of its own, a replica does not take another's word.
 		r.apply(deleted("replica/a"))
 		r.apply(put("replica/c", store.PresenceSettled))
-		r.wait(time.Second)
+		r.wait(time.Hour)
 		r.want("unsettled")
+		r.apply(put("replica/a", ""))
+		r.wait(settle)
+		r.want("settled")
+
+		// A replica that did not say goodbye may have answered for leases that it then let lapse.
+		r.apply(deleted("replica/c"))
+		r.wait(settle)
+		r.want("unsettled, settled")
+	})
+}
+
+func TestAReplicaIsUnsettledWhileItsKeeperIsBehind(t *testing.T) {
+	run(t, func(r *rig) {
+		r.behind.Store(true)
+		r.wait(time.Hour)
+		r.behind.Store(false)
+		r.wait(settle - time.Second)
+		r.want("unsettled")
+		r.wait(time.Second)
+		r.want("settled")
 	})
 }
 
