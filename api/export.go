@@ -25,7 +25,9 @@ func (s *Server) export(c *call) error {
 	if err := c.memory.AddEstimate(int64(largeReply + len(cordons)*itemBytes + len(engines)*selectionBytes)); err != nil {
 		return err
 	}
-	start, err := encode(engine.Export{Format: engine.ExportFormat, ExportedAt: time.Now().UTC().Truncate(time.Second), Cordons: cordons})
+	start, err := encode(engine.Export{
+		Format: engine.ExportFormat, ExportedAt: time.Now().UTC().Truncate(time.Second), Epoch: s.registry.Epoch(), Cordons: cordons,
+	})
 	if err != nil {
 		return err
 	}

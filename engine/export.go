@@ -19,9 +19,11 @@ type Export struct {
 	// Format is the format of the export.
 	Format int `json:"kvregistry_export" jsonschema:"enum=1"`
 	// ExportedAt is when the export was made.
-	ExportedAt time.Time        `json:"exported_at,omitzero"`
-	Cordons    []ExportedCordon `json:"cordons"`
-	Engines    []ExportedEngine `json:"engines"`
+	ExportedAt time.Time `json:"exported_at,omitzero"`
+	// Epoch names the registry's data. It is new after a wipe.
+	Epoch   string           `json:"epoch,omitzero"`
+	Cordons []ExportedCordon `json:"cordons"`
+	Engines []ExportedEngine `json:"engines"`
 }
 
 // ExportedCordon is a cordon with its namespace.

@@ -17,6 +17,9 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
+// century is how far ahead no clock is, and so no generation.
+const century = 100 * 365 * 24 * time.Hour
+
 // check returns why the registration cannot stand, or what its lease holds now.
 func (p *pendingRegistration) check(s *view.EtcdState, e *view.Entry) (old *store.LeaseRecord, err error) {
 	if err := p.checkBoot(e.Boot); err != nil {
@@ -102,7 +105,6 @@ func (p *pendingRegistration) checkRanks(s *view.EtcdState, b *view.Boot) error 
 // A replica whose clock was fast may have given it, so it is believed if the store has
 // it, if it displaces no live boot, or if the store may have lost it.
 func (p *pendingRegistration) checkGeneration(s *view.EtcdState, b *view.Boot) error {
-	const century = 100 * 365 * 24 * time.Hour
 	ahead := time.UnixMilli(p.reg.Generation).Sub(store.Now())
 	switch {
 	case ahead <= time.Hour || b != nil && p.reg.Generation <= b.Summary.Generation:

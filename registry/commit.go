@@ -29,14 +29,15 @@ type committer struct {
 	view    *view.View
 	barrier *follow.Barrier
 	writes  *admission.Writes
+	space   *admission.Space
 	// committing serializes the writes to each name. The fence alone would be
 	// correct, but n processes of one engine would then retry n² times.
 	committing, revoking *admission.KeyedSemaphore[store.Ref]
 }
 
-func newCommitter(s *store.Store, v *view.View, b *follow.Barrier, slots int) *committer {
+func newCommitter(s *store.Store, v *view.View, b *follow.Barrier, space *admission.Space, slots int) *committer {
 	return &committer{
-		store: s, view: v, barrier: b, writes: admission.NewWrites(max(slots/s.WriteCost, 1)),
+		store: s, view: v, barrier: b, space: space, writes: admission.NewWrites(max(slots/s.WriteCost, 1)),
 		committing: admission.NewKeyedSemaphore[store.Ref](1), revoking: admission.NewKeyedSemaphore[store.Ref](1),
 	}
 }
@@ -67,6 +68,17 @@ func (c *committer) writeUrgently(ctx context.Context, namespace string, at stor
 	}
 	defer done()
 	return c.commit(ctx, at, decide)
+}
+
+// charge counts a small change against its namespace's share of etcd. Only a change that takes an
+// engine out of routing is spared that, so no loop of such writes can fill etcd for everyone.
+func (c *committer) charge(namespace string, recordBytes int64) error {
+	const eventAndKeys = 2 << 10
+	written, err := c.space.Take(namespace, 0, recordBytes+eventAndKeys)
+	if err == nil {
+		written()
+	}
+	return err
 }
 
 // commit makes a change that has been admitted, and returns the engine as the view has it afterwards.

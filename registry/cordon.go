@@ -27,6 +27,10 @@ func (r *Registry) Cordon(ctx context.Context, namespace, host string, req engin
 		case req.Reason == "" || req.Reason == old.Reason:
 			cordon = *old
 			return nil, nil
+		default:
+			if err := r.committer.charge(namespace, 0); err != nil {
+				return nil, err
+			}
 		}
 		cordon = engine.Cordon{Host: at.Name, Reason: req.Reason, By: by.Name, At: store.Now()}
 		event := engine.FleetEvent{At: cordon.At, Kind: engine.KindCordoned, Hosts: []string{at.Name}, Reason: req.Reason, By: by.Name}
@@ -52,6 +56,9 @@ func (r *Registry) Uncordon(ctx context.Context, namespace, host string, by Call
 	err := r.setCordon(ctx, namespace, host, by, func(s *view.EtcdState, at store.Ref) (*store.Change, error) {
 		if s.Cordons[namespace][at.Name] == nil {
 			return nil, nil
+		}
+		if err := r.committer.charge(namespace, 0); err != nil {
+			return nil, err
 		}
 		return &store.Change{CordonAt: at, Events: uncordoned(at.Name, by)}, nil
 	})

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
@@ -35,6 +36,12 @@ func (r *Registry) Export(
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Cordon.Host, b.Cordon.Host))
 	})
 	return cordons, engines, freshness, err
+}
+
+// Epoch names the stored data. It is new after a wipe.
+func (r *Registry) Epoch() string {
+	at, _ := r.view.Status()
+	return store.EpochOf(at.Head)
 }
 
 // Exported returns what an export holds of e.

@@ -99,6 +99,6 @@ func endedRecord(b *view.Boot, reason string) *store.Record {
 	if rec.Drain != nil && !rec.Drain.Sticky {
 		rec.Drain = nil
 	}
-	rec.Cordon = nil
+	rec.Cordon, rec.Leases = nil, nil
 	return &rec
 }

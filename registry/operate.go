@@ -1,6 +1,7 @@
 package registry
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -48,7 +49,7 @@ func (r *Registry) setDrain(
 		}
 		if !by.Admin && !registeredBy(e, by.Name) {
 			return nil, engine.Errorf(engine.CodeForbidden,
-				"token %s holds no lease of %s: use the token that registered it, or an admin token", by.Name, at.Name)
+				"token %s did not register %s: use the token that registered it, or an admin token", by.Name, at.Name)
 		}
 		if err := checkReplaces(e.Boot, &req); err != nil {
 			return nil, err
@@ -57,6 +58,11 @@ func (r *Registry) setDrain(
 		drain, err := next(rec.Drain)
 		if err != nil || drain == rec.Drain {
 			return nil, err
+		}
+		if old := rec.Drain; old != nil && (drain == nil || drain.Sticky == old.Sticky && drain.Own == old.Own) {
+			if err := r.committer.charge(at.Namespace, rec.Size); err != nil {
+				return nil, err
+			}
 		}
 		rec.Drain = drain
 		event := eventOf(e.Boot, engine.KindUndrained)
@@ -91,9 +97,12 @@ func checkReplaces(b *view.Boot, req *engine.DrainRequest) error {
 	return nil
 }
 
+// registeredBy reports whether a token holds a lease of the boot, and either gave its spec or has some of its ranks.
+// Anyone can join a boot whose id they have read.
 func registeredBy(e *view.Entry, token string) bool {
+	owner := cmp.Or(e.Boot.Record.By, token)
 	for l := range e.CurrentLeases {
-		if l.By == token {
+		if l.By == token && (owner == token || len(l.Workers) > 0) {
 			return true
 		}
 	}

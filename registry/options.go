@@ -12,7 +12,7 @@ import (
 	"github.com/kvregistry/kvregistry/internal/etcd"
 )
 
-// Options configure a replica. A zero field means its default, except Settle.
+// Options configure a replica. A zero field means its default.
 // A refusal by one of the limits carries its engine.Limit.
 type Options struct {
 	// DataDir holds the embedded etcd, which is used when Etcd has no endpoints.
@@ -26,13 +26,14 @@ type Options struct {
 	Prefix string
 
 	// Settle is how long after a start or a fault the registry says that live
-	// engines may be missing. `kvregistry serve` uses 15 seconds.
+	// engines may be missing. The default is 15 seconds, and NoSettle is none.
 	Settle time.Duration
 	// Retention is how long an ended boot or an event is remembered.
 	Retention time.Duration
 
 	CacheEntries int
-	CacheBytes   int64
+	// CacheBytes and the two budgets below take at most half of MemoryLimit by default.
+	CacheBytes int64
 	// MaxInFlightBytes bounds the memory of all requests together.
 	MaxInFlightBytes int64
 	// MaxViewBytes bounds the memory of all engines' specs, ranks and history.
@@ -53,12 +54,15 @@ type Options struct {
 	Log zerolog.Logger
 }
 
+// NoSettle is the Settle of a registry that is settled as soon as it has read etcd.
+const NoSettle = -time.Nanosecond
+
 // Etcd says how to reach an external etcd, which any number of replicas may share.
 type Etcd struct {
 	Endpoints          []string
 	TLS                *tls.Config
 	Username, Password string
-	// QuotaBytes is its --quota-backend-bytes, for an etcd before 3.6, which does not report it.
+	// QuotaBytes is its --quota-backend-bytes, for an etcd before 3.6, which does not report it. The default is etcd's, 2 GiB.
 	QuotaBytes int64
 }
 
@@ -67,11 +71,9 @@ func (o Options) WithDefaults() Options {
 	o.QuotaBytes = cmp.Or(o.QuotaBytes, etcd.DefaultQuota)
 	o.MinFreeBytes = cmp.Or(o.MinFreeBytes, 256<<20)
 	o.Prefix = cmp.Or(o.Prefix, "/kvregistry")
+	o.Settle = cmp.Or(o.Settle, 15*time.Second)
 	o.Retention = cmp.Or(o.Retention, 24*time.Hour)
 	o.CacheEntries = cmp.Or(o.CacheEntries, 65536)
-	o.CacheBytes = cmp.Or(o.CacheBytes, 256<<20)
-	o.MaxInFlightBytes = cmp.Or(o.MaxInFlightBytes, 1<<30)
-	o.MaxViewBytes = cmp.Or(o.MaxViewBytes, 2<<30)
 	o.MaxWrites = cmp.Or(o.MaxWrites, 128)
 	o.MaxNamespaces = cmp.Or(o.MaxNamespaces, 1024)
 	o.MaxEngines = cmp.Or(o.MaxEngines, 32768)
@@ -80,7 +82,7 @@ func (o Options) WithDefaults() Options {
 	o.MaxWatches = cmp.Or(o.MaxWatches, 20000)
 	o.MaxWaits = cmp.Or(o.MaxWaits, 20000)
 	o.MaxWatchBacklog = cmp.Or(o.MaxWatchBacklog, 16<<20)
-	return o
+	return o.withBudgets(MemoryLimit())
 }
 
 func (o *Options) connect(ctx context.Context) (*etcd.Conn, error) {

@@ -1,6 +1,7 @@
 package registry
 
 import (
+	"cmp"
 	"context"
 	"testing"
 	"time"
@@ -16,6 +17,7 @@ import (
 func OpenOn(ctx context.Context, conn *etcd.Conn, opts Options) (*Registry, error) {
 	borrowed := *conn
 	borrowed.Close = func() {}
+	opts.Settle = cmp.Or(opts.Settle, NoSettle)
 	return open(ctx, &borrowed, opts.WithDefaults())
 }
 
@@ -103,5 +105,29 @@ func TestAReplicaThatJoinsASettledRegistryIsToldSo(t *testing.T) {
 			s := r.Status(t.Context(), Cached)
 			return s.Settled && s.Replicas == replicas+1
 		})
+	}
+}
+
+func TestTheDefaultBudgetsFitTheMemory(t *testing.T) {
+	for limit, want := range map[int64]int64{512 << 20: 256 << 20, 2 << 30: 1 << 30, 64 << 30: 3328 << 20} {
+		o := Options{}.withBudgets(limit)
+		if sum := o.MaxViewBytes + o.MaxInFlightBytes + o.CacheBytes; sum > want || sum < want-3<<20 {
+			t.Errorf("under a limit of %d, the budgets add up to %d", limit, sum)
+		}
+	}
+	if o := (Options{CacheBytes: 1 << 40}).withBudgets(1 << 30); o.CacheBytes != 1<<40 {
+		t.Errorf("a given budget became %d", o.CacheBytes)
+	}
+}
+
+func TestARegistryWithNoOptionsStartsUnsettled(t *testing.T) {
+	t.Parallel()
+	r, err := Open(t.Context(), Options{DataDir: t.TempDir()})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer r.Close()
+	if r.Status(t.Context(), Cached).Settled || r.opts.Settle != 15*time.Second {
+		t.Errorf("it is settled, or settles in %v", r.opts.Settle)
 	}
 }

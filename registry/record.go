@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/lease"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
@@ -18,7 +19,7 @@ func (p *pendingRegistration) nextRecord(e *view.Entry) *store.Record {
 		if e.Boot != nil {
 			rec = successorRecord(e.Boot, first, p.reg.Spec, p.opts.Retention)
 		}
-		rec.Provisional = p.reg.Provisional
+		rec.Provisional, rec.By, rec.Leases = p.reg.Provisional, p.by.Name, []lease.ID{p.lease.ID}
 		rec.Nodes, _ = p.join(nil)
 		// A request that was held up on its way makes the boot look younger than it is.
 		rec.BornAt = slices.MinFunc([]time.Time{p.bornAt, first.StartedAt}, time.Time.Compare)
@@ -35,6 +36,9 @@ func (p *pendingRegistration) nextRecord(e *view.Entry) *store.Record {
 	if was.Provisional {
 		rec.Spec, rec.Provisional = p.reg.Spec, p.reg.Provisional
 	}
+	if was.Provisional && !p.reg.Provisional {
+		rec.By = p.by.Name
+	}
 	// Only a complete set is remembered, so that n processes write the record twice, not n times.
 	if after, complete := p.ranksAfter(e, &rec.Spec); complete {
 		remember(&rec, after)
@@ -44,6 +48,12 @@ func (p *pendingRegistration) nextRecord(e *view.Entry) *store.Record {
 	sameBoot := rec.Boot.Generation == was.Boot.Generation && was.Boot.EndedAt.IsZero()
 	if sameBoot && rec.Version == was.Version && !was.Provisional && !was.EndpointYielded && !joined {
 		return nil
+	}
+	const rememberedLeases = 64
+	others := e.OtherLeases(p.lease.ID)
+	rec.Leases = []lease.ID{p.lease.ID}
+	for _, l := range others[:min(len(others), rememberedLeases-1)] {
+		rec.Leases = append(rec.Leases, l.ID)
 	}
 	return &rec
 }

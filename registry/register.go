@@ -69,7 +69,6 @@ func checkRegistration(namespace, name string, reg *engine.Registration) error {
 type pendingRegistration struct {
 	*committer
 	opts      *Options
-	space     *admission.Space
 	reg       *engine.Registration
 	lease     *store.LeaseRecord
 	specBytes int64
@@ -84,7 +83,7 @@ type pendingRegistration struct {
 }
 
 func newPendingRegistration(r *Registry, at store.Ref, reg *engine.Registration, by Caller) *pendingRegistration {
-	p := &pendingRegistration{committer: r.committer, opts: &r.opts, space: r.space, reg: reg, by: by, lease: &store.LeaseRecord{
+	p := &pendingRegistration{committer: r.committer, opts: &r.opts, reg: reg, by: by, lease: &store.LeaseRecord{
 		Namespace: at.Namespace, Name: at.Name, BootID: reg.BootID,
 		Seq: reg.Seq, Ready: reg.Ready == nil || *reg.Ready, By: by.Name,
 		UnreadyReason: reg.UnreadyReason, Warnings: reg.Warnings, Provisional: reg.Provisional,

@@ -107,7 +107,7 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 		cache: cache.New(opts.CacheEntries, opts.CacheBytes), waiters: newWaiters(opts.MaxWaits),
 		reads: admission.NewQueue(readsAtOnce, readsAtOnce/4),
 	}
-	r.committer = newCommitter(r.store, r.view, r.barrier, opts.MaxWrites)
+	r.committer = newCommitter(r.store, r.view, r.barrier, r.space, opts.MaxWrites)
 	r.reclaimer = newEndpointReclaimer(r.committer, &r.opts.Log)
 	r.watchers = newWatchers(r.view.Snapshot, opts.MaxWatches, opts.MaxWatchBacklog)
 	r.diagnoses = &diagnoses{view: r.view, pools: newPoolCache(), byNamespace: map[string]*diagnosis{}}

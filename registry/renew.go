@@ -3,6 +3,7 @@ package registry
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
@@ -81,7 +82,7 @@ func (r *Registry) Release(ctx context.Context, namespace, secret string) error 
 }
 
 // EndBoot ends the boot that a lease belongs to, with all its other leases, and records
-// how. For a lapsed or superseded lease it does nothing.
+// how. For a superseded lease it does nothing, nor for a lapsed one that the boot is complete without.
 func (r *Registry) EndBoot(ctx context.Context, namespace, secret string, exit engine.Exit) error {
 	if err := exit.Check(); err != nil {
 		return err
@@ -92,6 +93,9 @@ func (r *Registry) EndBoot(ctx context.Context, namespace, secret string, exit e
 func (r *Registry) release(ctx context.Context, namespace, secret string, exit *engine.Exit) error {
 	id := lease.Derive(namespace, secret)
 	held, err := r.reader.currentLease(ctx, id)
+	if held == nil && err == nil && exit != nil {
+		return r.endLapsed(ctx, namespace, id, exit)
+	}
 	if held == nil {
 		return err
 	}
@@ -100,18 +104,13 @@ func (r *Registry) release(ctx context.Context, namespace, secret string, exit *
 		if !current || held.Ref() != e.Ref {
 			return nil, nil
 		}
-		change := &store.Change{Lease: held, Release: true}
+		change := new(store.Change)
 		if exit != nil {
-			change.Record = endedRecord(e.Boot, exit.Reason)
-			change.Record.Boot.ExitCode, change.Record.Boot.Signal = exit.Code, exit.Signal
+			change = ending(e.Boot, exit)
 		} else if len(e.OtherLeases(id)) == 0 {
-			change.Record = endedRecord(e.Boot, engine.ReasonStopped)
+			change = ending(e.Boot, &engine.Exit{Reason: engine.ReasonStopped})
 		}
-		if rec := change.Record; rec != nil {
-			end := endOf(e.Boot, rec.Boot.Reason)
-			end.ExitCode, end.Signal = rec.Boot.ExitCode, rec.Boot.Signal
-			change.Events = []engine.FleetEvent{end}
-		}
+		change.Lease, change.Release = held, true
 		return change, nil
 	})
 	// A full etcd cannot record the end, but it can still let the workers go.
@@ -119,4 +118,31 @@ func (r *Registry) release(ctx context.Context, namespace, secret string, exit *
 		_ = r.store.Revoke(ctx, id) // Unrenewed, it lapses by itself.
 	}
 	return store.Refusal(err)
+}
+
+// endLapsed records the end of a boot whose lease lapsed first, as when the registry was out of its reach.
+func (r *Registry) endLapsed(ctx context.Context, namespace string, id lease.ID, exit *engine.Exit) error {
+	had := func(b *view.Boot) bool {
+		return b != nil && slices.Contains(b.Record.Leases, id) && !b.Summary.EndedForGood()
+	}
+	boots := r.view.Snapshot(namespace, nil).Boots
+	i := slices.IndexFunc(boots, had)
+	if i < 0 {
+		return nil
+	}
+	_, err := r.committer.write(ctx, boots[i].Ref(), func(_ *view.EtcdState, e *view.Entry) (*store.Change, error) {
+		// A boot that is complete has replaced that process.
+		if !had(e.Boot) || e.Boot.Summary.Complete() && len(e.OtherLeases(id)) > 0 {
+			return nil, nil
+		}
+		return ending(e.Boot, exit), nil
+	})
+	return err
+}
+
+func ending(b *view.Boot, exit *engine.Exit) *store.Change {
+	rec, end := endedRecord(b, exit.Reason), endOf(b, exit.Reason)
+	rec.Boot.ExitCode, rec.Boot.Signal = exit.Code, exit.Signal
+	end.ExitCode, end.Signal = exit.Code, exit.Signal
+	return &store.Change{Record: rec, Events: append(unrecordedExpiry(b), end)}
 }

@@ -1,8 +1,12 @@
 package registry
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/internal/retry"
@@ -10,7 +14,10 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
-const spaceInterval = 250 * time.Millisecond
+const (
+	spaceInterval = 250 * time.Millisecond
+	manyRevisions = 1_000_000
+)
 
 // usageMonitor tells admission how full etcd and its disk are.
 type usageMonitor struct {
@@ -30,9 +37,6 @@ func (m *usageMonitor) measure(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, m.store.Timeouts.Step)
 	defer cancel()
 	var usage admission.StoreUsage
-	if status, err := m.store.Status(ctx); err == nil {
-		usage.Quota, usage.InUse = status.DbSizeQuota, status.DbSizeInUse
-	}
 	if free, known := m.store.DiskFree(); known {
 		usage.Disk, usage.OnDisk = free-m.minFree, true
 	}
@@ -41,6 +45,17 @@ func (m *usageMonitor) measure(ctx context.Context) {
 			usage.Live += n.Bytes
 		}
 	})
+	switch status, err := m.store.Status(ctx); {
+	case err == nil:
+		usage.Quota, usage.InUse = status.DbSizeQuota, status.DbSizeInUse
+		// A young etcd has had no reason to compact.
+		if !m.store.Embedded && (usage.InUse-usage.Live > usage.Quota/4 && usage.Quota > 0 || status.Header.Revision > manyRevisions) {
+			compacted, err := m.store.Compacted(ctx, 1)
+			usage.Uncompacted = err == nil && !compacted
+		}
+	case errors.Is(rpctypes.Error(err), rpctypes.ErrPermissionDenied): // etcd 3.6.0 to 3.6.10 tell only root.
+		usage.Quota, usage.InUse, usage.Estimated = cmp.Or(m.store.StatedQuota, store.DefaultQuota), usage.Live, true
+	}
 	if m.space.Measured(usage) {
 		_ = m.store.Recount(ctx) // The next refusal asks again.
 	}

@@ -2,9 +2,7 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -32,7 +30,8 @@ func exportCommand() *cobra.Command {
 		Short: "Save drains, cordons, evictions and history",
 		Long: `Save what running workers cannot tell a registry again: drains, cordons, evictions and
 history. It covers every namespace of an admin token, or the one given with --namespace.
-FILE is replaced only by a whole export. Without it, the export goes to standard output.`,
+FILE is replaced only by a whole export, and not if the registry has lost what FILE has.
+Without it, the export goes to standard output.`,
 		Example: `  kvregistry export backup.json`,
 		Args:    arguments(0, 1),
 	}, func(ctx context.Context, op *operator) error {
@@ -46,10 +45,16 @@ FILE is replaced only by a whole export. Without it, the export goes to standard
 			return err
 		}
 		data = append(data, '\n')
-		if len(op.args) == 0 || op.args[0] == "-" {
-			_, err = op.cmd.OutOrStdout().Write(data)
-		} else {
+		switch {
+		case len(op.args) > 0 && op.args[0] != "-":
+			if err := checkReplaceable(ctx, op.Client, op.args[0], x, freshness); err != nil {
+				return err
+			}
 			err = replaceFile(op.args[0], data)
+		case op.Width > 0: // A terminal gets its control characters escaped.
+			op.JSON(x)
+		default:
+			_, err = op.cmd.OutOrStdout().Write(data)
 		}
 		if err != nil {
 			return fmt.Errorf("writing the export: %w", err)
@@ -112,23 +117,4 @@ more. No running engine is ended or replaced, and no engine that has ended comes
 	})
 	cmd.ValidArgsFunction = nil // The shell completes files.
 	return cmd
-}
-
-func readExport(path string, stdin io.Reader) (x *engine.Export, err error) {
-	var data []byte
-	if path == "-" {
-		path = "standard input"
-		data, err = io.ReadAll(stdin)
-	} else {
-		data, err = os.ReadFile(path)
-	}
-	if err != nil {
-		return nil, err
-	}
-	// Limits on size are left to the server, whose flags set them.
-	x, err = engine.ParseExport(data, engine.Limits{Workers: 1 << 24, Depth: 1024})
-	if e, ok := errors.AsType[*engine.Error](err); ok {
-		return nil, fmt.Errorf("%s is not a whole export, and nothing was imported: %s", path, e.Detail)
-	}
-	return x, err
 }

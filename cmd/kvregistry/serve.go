@@ -4,6 +4,7 @@ import (
 	"context"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"syscall"
 	"time"
 
@@ -11,6 +12,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/internal/cli/logging"
 	"github.com/kvregistry/kvregistry/internal/server"
+	"github.com/kvregistry/kvregistry/registry"
 )
 
 func serveCommand() *cobra.Command {
@@ -34,13 +36,15 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
 			}
 			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
 			defer stop()
-			context.AfterFunc(ctx, stop) // A second signal ends the process at once.
+			context.AfterFunc(ctx, stop)       // A second signal ends the process at once.
+			if os.Getenv("GOMEMLIMIT") == "" { // Go would otherwise let the heap double, whatever the container allows.
+				debug.SetMemoryLimit(registry.MemoryLimit() / 10 * 9)
+			}
 			c.API.LostLogLines = logging.Lost
 			return server.Run(ctx, c, nil)
 		},
 	}
 	c.Registry, c.API = c.Registry.WithDefaults(), c.API.WithDefaults()
-	c.Registry.Settle = 15 * time.Second
 	f := cmd.Flags()
 	f.SortFlags = false
 	f.StringVar(&c.Listen, "listen", "127.0.0.1:7600", "`address` to serve on")
@@ -56,7 +60,7 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
 	f.StringVar(&c.EtcdUser, "etcd-user", "", "`user` to log in to etcd as")
 	f.StringVar(&c.EtcdPasswordFile, "etcd-password-file", "", "`file` that holds the user's password")
 	f.StringVar(&c.EtcdPassword, "etcd-password", "", "the `password` itself; give it by variable, as ps shows flags")
-	f.Var(size(&c.EtcdQuotaBytes), "etcd-quota-bytes", "quota of an etcd before 3.6, which does not report it")
+	f.Var(size(&c.EtcdQuotaBytes), "etcd-quota-bytes", "quota of an etcd before 3.6, which does not report it (default 2GiB)")
 
 	f.StringVar(&c.TokenFile, "tokens", "", "`file` from kvregistry token; changes apply within a second")
 	f.BoolVar(&c.Insecure, "insecure", false, "serve other machines without tokens")

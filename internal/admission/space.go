@@ -23,6 +23,10 @@ type StoreUsage struct {
 	// Disk is the free disk beyond what must stay free. It counts only if OnDisk is set.
 	Disk   int64
 	OnDisk bool
+	// Estimated means that etcd would not tell its size, so InUse is only Live.
+	Estimated bool
+	// Uncompacted means that etcd has grown, and still has its first revision.
+	Uncompacted bool
 }
 
 // QuotaLeft is what registrations may still use of the quota.
@@ -62,7 +66,7 @@ func (s *Space) Take(namespace string, live, bytes int64) (written func(), err e
 	case !Fits(held, bytes, r.QuotaLeft()-unseen):
 		err = engine.OverLimit(engine.CodeStoreFull, engine.LimitQuota, "etcd uses %d of its quota of %d bytes, "+
 			"and %d more is over the share of namespace %s; reads, renewals, releases and drains go on. "+
-			"Try again once etcd has compacted, or raise the quota: an external etcd's own, or the embedded one's",
+			"Try again once etcd has compacted, or raise the quota, and state it for an etcd that does not report it",
 			r.InUse, r.Quota, bytes, namespace)
 	}
 	if err != nil {

@@ -2,6 +2,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -54,6 +55,7 @@ func Run(ctx context.Context, config Config, listening func(url string)) error {
 	if err != nil {
 		return err
 	}
+	config.Registry.Settle = cmp.Or(config.Registry.Settle, registry.NoSettle) // The flag's 0s is no default.
 	// Open may migrate the stored data, so all that can fail comes before it.
 	reg, err := registry.Open(ctx, config.Registry)
 	if err != nil {

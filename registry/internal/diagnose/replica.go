@@ -24,6 +24,12 @@ func Replica(usage admission.StoreUsage, stale time.Duration) (findings []engine
 		filling(usage.QuotaLeft() <= 0, fmt.Sprintf("etcd uses %d%% of its quota", 100*usage.InUse/usage.Quota),
 			"Raise the quota, or compact and defragment an external etcd.")
 	}
+	if usage.Uncompacted {
+		filling(false, "etcd has never been compacted, so it will fill its quota", "Run etcd with `--auto-compaction-retention=10m`.")
+	}
+	if usage.Estimated {
+		filling(false, "etcd does not tell this user its size, so it could fill unseen", "Upgrade etcd to 3.6.11 or later.")
+	}
 	if usage.OnDisk && usage.Disk < lowDisk {
 		filling(usage.Disk <= 0, fmt.Sprintf("the disk of the data directory has %d MiB to spare", max(usage.Disk, 0)>>20),
 			"Free some of that disk.")

@@ -35,6 +35,10 @@ type Record struct {
 	Replicas []engine.Replica `json:"replicas,omitempty"`
 	// Nodes have joined the boot. There is one of each rank, in their order.
 	Nodes []engine.Node `json:"nodes,omitempty"`
+	// By is the name of the token that gave the spec.
+	By string `json:"by,omitzero"`
+	// Leases are some that the boot has had, by which the end of a boot is still known after they have lapsed.
+	Leases []lease.ID `json:"leases,omitempty"`
 	// BornAt is when the boot began, if it gave its age.
 	BornAt time.Time `json:"born_at,omitzero"`
 	Drain  *Drain    `json:"drain,omitzero"`

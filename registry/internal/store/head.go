@@ -31,6 +31,9 @@ func parseHead(value string) (h head) {
 // FormatOf returns the format in the head's value, or 0 if it has none.
 func FormatOf(value string) int { return parseHead(value).Format }
 
+// EpochOf returns the epoch in the head's value.
+func EpochOf(value string) string { return parseHead(value).Epoch }
+
 // ErrForeignData and ErrNewerFormat mean that this server must not touch the stored data.
 var (
 	ErrForeignData = errors.New("another program uses this prefix of etcd")

@@ -14,7 +14,11 @@ import (
 	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
-// Status asks one member of etcd about itself. A quota that it reports wins over StatedQuota.
+// DefaultQuota is etcd's own.
+const DefaultQuota = 2 << 30
+
+// Status asks one member of etcd about itself. A quota that it reports wins over StatedQuota,
+// and that over the default, unless etcd has outgrown it.
 func (s *Store) Status(ctx context.Context) (*pb.StatusResponse, error) {
 	return retry.Hedge(ctx, s.Timeouts.QuickHedge, func(ctx context.Context) (*pb.StatusResponse, error) {
 		status, err := s.Maintenance.Status(ctx, &pb.StatusRequest{})
@@ -22,6 +26,9 @@ func (s *Store) Status(ctx context.Context) (*pb.StatusResponse, error) {
 			return nil, err
 		}
 		status.DbSizeQuota = cmp.Or(status.DbSizeQuota, s.StatedQuota)
+		if status.DbSizeQuota == 0 && (status.DbSize <= DefaultQuota || len(status.Errors) > 0) {
+			status.DbSizeQuota = DefaultQuota
+		}
 		return status, nil
 	})
 }
@@ -45,10 +52,8 @@ func (s *Store) Describe(ctx context.Context, out *engine.EtcdStatus) error {
 	out.Members = len(members.Members)
 	// etcd does not say where it was compacted, but it refuses to read below that.
 	oldest := 1 + sort.Search(int(out.Revision), func(i int) bool {
-		read := clientv3.OpGet(s.Keys.Head(), clientv3.WithRev(int64(i+1)), clientv3.WithCountOnly(), clientv3.WithSerializable())
-		_, readErr := s.Do(ctx, "list", s.Timeouts.QuickHedge, read)
-		compacted := errors.Is(readErr, rpctypes.ErrCompacted)
-		if readErr != nil && !compacted && !errors.Is(readErr, rpctypes.ErrFutureRev) {
+		compacted, readErr := s.Compacted(ctx, int64(i+1))
+		if readErr != nil {
 			err = readErr
 		}
 		return !compacted
@@ -57,4 +62,14 @@ func (s *Store) Describe(ctx context.Context, out *engine.EtcdStatus) error {
 		out.CompactedRevision = int64(oldest)
 	}
 	return err
+}
+
+// Compacted reports whether etcd has discarded a revision.
+func (s *Store) Compacted(ctx context.Context, revision int64) (bool, error) {
+	read := clientv3.OpGet(s.Keys.Head(), clientv3.WithRev(revision), clientv3.WithCountOnly(), clientv3.WithSerializable())
+	_, err := s.Do(ctx, "list", s.Timeouts.QuickHedge, read)
+	if errors.Is(err, rpctypes.ErrCompacted) || errors.Is(err, rpctypes.ErrFutureRev) {
+		return errors.Is(err, rpctypes.ErrCompacted), nil
+	}
+	return false, err
 }
