@@ -56,6 +56,7 @@ func TestEachRouteNeedsItsRole(t *testing.T) {
 		{"GET targets", nil, 0},
 		{"GET plan?producer=p&consumer=d", nil, 0}, {"POST transfers", `{"producer": "p", "consumer": "d"}`, 0},
 		{"GET engines/p/workers", nil, 1}, {"GET handshake?producer=p&consumer=d", nil, 1},
+		{"POST lookups", `{"lookups": [{"name": "p"}]}`, 1},
 		{"PUT engines/p", boot, 1}, {"POST leases/" + boot.Lease + "/renew", nil, 1},
 		{"GET pools", nil, 0}, {"GET cordons", nil, 0}, {"PUT cordons/node", nil, 2}, {"DELETE cordons/node", nil, 2},
 		{"PUT engines/p/drain", nil, 2}, {"DELETE engines/p/drain", nil, 2},

@@ -23,7 +23,7 @@ func TestAnExpiredBootIsAnnouncedAndMayReturn(t *testing.T) {
 	same(t, "the engine id", w.expect(boot, "down/expired").Replicas[0].EngineID, boot.Workers[0].EngineID)
 	same(t, "the reason", c.get("engines/p/workers").refused(http.StatusGone, engine.CodeDown).Reason, "expired")
 	c.renew(boot).refused(http.StatusNotFound, engine.CodeLeaseNotFound)
-	c.release(boot, "crashed")
+	c.release(boot, "stopped")
 	same(t, "a real death unsettles nothing", c.status().Settled, true)
 
 	waiting := c.later("engines/p/workers?wait=60s&boot_id=" + boot.BootID)

@@ -21,6 +21,42 @@ func (s *Server) lookup(c *call) error {
 	})
 }
 
+func (s *Server) lookups(c *call) error {
+	o, projection := registry.LookupOptions{Consistency: c.query.consistency(), Suffix: lookupEnd}, c.query.projection()
+	if c.query.err != nil {
+		return c.query.err
+	}
+	var wanted engine.LookupRequests
+	if err := s.decodeBody(c, &wanted, false); err != nil {
+		return err
+	}
+	if err := wanted.Normalize(); err != nil {
+		return err
+	}
+	found, freshness, err := s.registry.LookupMany(c.ctx, c.namespace, wanted.Lookups, o)
+	c.setFreshness(freshness)
+	if err != nil {
+		return err
+	}
+	pieces, comma := [][]byte{[]byte(`{"lookups":[`)}, []byte(",")
+	for i, f := range found {
+		if i > 0 {
+			pieces = append(pieces, comma)
+		}
+		if f.Err == nil {
+			pieces = append(pieces, engineField, f.Engine.Encode(projection), workersField, f.Encoded)
+		} else {
+			refusal, _ := encode(engine.LookupResult{Error: s.problemOf(c, f.Err)}) // It is only text and numbers.
+			pieces = append(pieces, refusal)
+		}
+	}
+	if err := c.memory.Set(int64(sizeOf(pieces))); err != nil {
+		return err
+	}
+	s.send(c, append(pieces, []byte("]}\n"))...)
+	return nil
+}
+
 func (s *Server) handshake(c *call) error {
 	q := &c.query
 	self, peer := plan.Consumer, plan.Producer

@@ -329,6 +329,21 @@ paths:
           content: {application/json: {schema: {$ref: "#/components/schemas/Plan"}}}
         "404": {$ref: "#/components/responses/NotFound"}
         "409": {$ref: "#/components/responses/Conflict"}
+  "/v1/namespaces/{namespace}/lookups":
+    parameters: [{$ref: "#/components/parameters/namespace"}]
+    post:
+      operationId: lookups
+      tags: [Handshake]
+      summary: Look up the workers of many engines
+      description: Each gets its own result or refusal, and none waits. A reply has at most 16 MiB of worker data.
+      security: [{token: [worker]}, {}]
+      parameters: [{$ref: "#/components/parameters/consistency"}, {$ref: "#/components/parameters/lean"}]
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/LookupRequests"}}}}
+      responses:
+        <<: *readErrors
+        "200":
+          description: The results, in the order of the requests.
+          content: {application/json: {schema: {$ref: "#/components/schemas/LookupResults"}}}
   "/v1/namespaces/{namespace}/handshake":
     parameters: [{$ref: "#/components/parameters/namespace"}]
     get:

@@ -40,6 +40,13 @@ func statusOf(code engine.Code) int {
 
 // refuse answers with err, and returns its code.
 func (s *Server) refuse(c echo.Context, err error) engine.Code {
+	e := s.problemOf(c, err)
+	writeProblem(c, statusOf(e.Code), e)
+	return e.Code
+}
+
+// problemOf returns err as the caller is to see it.
+func (s *Server) problemOf(c echo.Context, err error) *engine.Error {
 	e, ok := errors.AsType[*engine.Error](err)
 	if !ok {
 		s.refusals.Error().Err(err).Str("route", c.Path()).Msg("a request failed")
@@ -50,8 +57,7 @@ func (s *Server) refuse(c echo.Context, err error) engine.Code {
 		e = new(*e) // Lookups that shared a read of etcd share its error.
 		e.Detail += " (--" + string(e.Limit) + ")"
 	}
-	writeProblem(c, statusOf(e.Code), e)
-	return e.Code
+	return e
 }
 
 // unrouted answers what echo's router and the routes outside the table refuse.

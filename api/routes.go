@@ -56,6 +56,7 @@ func (s *Server) routes() []route {
 		{http.MethodDelete, ns + "/cordons/:host", "uncordon", Admin, counted, "", s.uncordon},
 
 		{http.MethodGet, named + "/workers", "lookup", Worker, shared, lookup + "dp", s.lookup},
+		{http.MethodPost, ns + "/lookups", "lookups", Worker, shared, read + "lean", s.lookups},
 		{http.MethodGet, ns + "/handshake", "handshake", Worker, shared, lookup + pair, s.handshake},
 
 		{http.MethodGet, ns + "/engines", "list", Router, shared, list, s.list},

@@ -41,6 +41,7 @@ type PeerCache struct {
 	client  *Client
 	options PeerCacheOptions
 	table   *Table
+	batcher batcher
 	running sync.WaitGroup
 	// dropping makes the callbacks run one at a time.
 	dropping sync.Mutex
@@ -89,7 +90,7 @@ func (c *Client) NewPeerCache(o PeerCacheOptions) *PeerCache {
 	fresh := *c
 	fresh.cached = false
 	p := &PeerCache{
-		client: &fresh, options: o,
+		client: &fresh, options: o, batcher: batcher{client: &fresh},
 		answers: map[peerKey]*Peer{}, current: map[string]*cachedBoot{}, undropped: map[bootVersion]*cachedBoot{},
 		askers: map[string]int{}, fetches: map[fetchKey]*fetch{},
 	}

@@ -134,14 +134,15 @@ func (p *PeerCache) ask(ctx context.Context, key fetchKey, shown *engine.Summary
 }
 
 func (p *PeerCache) request(ctx context.Context, key fetchKey) (fetched, error) {
-	key.lookup.Conditions = key.Conditions
-	req := p.client.lookup(key.lookup)
+	askerBoot := p.liveBoot(key.asker())
+	var r reply
 	if key.handshake != (HandshakeQuery{}) {
 		key.handshake.Conditions = key.Conditions
-		req = p.client.handshake(key.handshake)
+		r = p.client.do(ctx, p.client.handshake(key.handshake))
+	} else {
+		key.lookup.Conditions = key.Conditions
+		r = p.batcher.lookup(ctx, key.lookup)
 	}
-	askerBoot := p.liveBoot(key.asker())
-	r := p.client.do(ctx, req)
 	answer, freshness, err := decode[Handshake](r)
 	return fetched{answer, int64(len(r.body)), freshness.Settled, askerBoot}, err
 }

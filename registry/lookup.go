@@ -43,18 +43,22 @@ type Workers struct {
 // Its refusals are CodeNotFound, CodeSuperseded, CodeDown, CodeIncomplete and
 // CodeVersionChanged.
 func (r *Registry) Lookup(ctx context.Context, namespace, name string, filter engine.Rank, o LookupOptions) (Workers, Freshness, error) {
-	return r.resolver.resolve(ctx, o, func(s *view.EtcdState) (selection, topic, error) {
+	return r.resolver.resolve(ctx, o, o.finder(namespace, name, filter))
+}
+
+func (o LookupOptions) finder(namespace, name string, filter engine.Rank) finder {
+	return func(s *view.EtcdState) (selection, topic, error) {
 		b, waitOn, err := o.find(s, store.Ref{Namespace: namespace, Name: name})
 		if err != nil {
 			return selection{}, waitOn, err
 		}
 		return selection{boot: b, key: cache.Key{Group: b.CacheGroup, Rank: filter, Suffix: o.Suffix}}, waitOn, nil
-	})
+	}
 }
 
 // find returns the named engine if its workers can be looked up. The topic is
 // zero with a refusal that waiting cannot lift.
-func (o *LookupOptions) find(state *view.EtcdState, at store.Ref) (*view.Boot, topic, error) {
+func (o LookupOptions) find(state *view.EtcdState, at store.Ref) (*view.Boot, topic, error) {
 	b, waitOn := state.Boot(at), topic{namespace: at.Namespace, name: at.Name}
 	if b == nil {
 		return nil, waitOn, unknown(at)
@@ -105,6 +109,16 @@ func (r *resolver) onChange(c *view.Change) {
 
 // resolve finds a selection, waiting if it may, and gets its workers.
 func (r *resolver) resolve(ctx context.Context, o LookupOptions, find finder) (Workers, Freshness, error) {
+	// While a replica waits to hear that its view is fresh, it fetches what the view would answer now.
+	// That is nearly always what it answers then, so a miss costs one trip to etcd and not two.
+	var early fetch
+	if o.Consistency == Fresh && !r.reader.soleWriter {
+		early = r.start(r.peek(find))
+	}
+	return r.resolveFrom(ctx, o, find, early)
+}
+
+func (r *resolver) resolveFrom(ctx context.Context, o LookupOptions, find finder, early fetch) (Workers, Freshness, error) {
 	var (
 		deadline time.Time
 		// vanished is a boot whose data has left etcd: its end is about to reach the view.
@@ -113,7 +127,6 @@ func (r *resolver) resolve(ctx context.Context, o LookupOptions, find finder) (W
 	if o.Wait > 0 {
 		deadline = time.Now().Add(o.Wait)
 	}
-	early := r.startEarly(o.Consistency, find)
 	for consistency := o.Consistency; ; early = (fetch{}) {
 		var (
 			found    selection

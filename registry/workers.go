@@ -59,6 +59,17 @@ func (s selection) list() ([]*store.WorkerMeta, []plan.Peer, error) {
 	return workers, nil, nil
 }
 
+// size is about that of the selection's encoded workers.
+func (s selection) size() (bytes int) {
+	if s.boot != nil {
+		workers, _, _ := s.list() // A refusal has none.
+		for _, w := range workers {
+			bytes += w.Size
+		}
+	}
+	return bytes
+}
+
 // fetch is a key's workers from the cache, or the read that gets them.
 type fetch struct {
 	key    cache.Key
@@ -66,18 +77,18 @@ type fetch struct {
 	read   *cache.InflightRead
 }
 
-// startEarly fetches what the view would answer now, while a replica waits to hear that its view
-// is fresh. That is nearly always what it answers then, so a miss costs one trip to etcd and not two.
-func (r *resolver) startEarly(c Consistency, find finder) (f fetch) {
-	if c == Cached || r.reader.soleWriter {
-		return f
-	}
-	var found selection
+// peek returns what the view would answer now, or nothing.
+func (r *resolver) peek(find finder) (found selection) {
 	r.reader.view.Read(func(s *view.EtcdState) {
 		if !s.Health.Unreachable {
 			found, _, _ = find(s)
 		}
 	})
+	return found
+}
+
+// start gets what peek has found from the cache, or begins to read it.
+func (r *resolver) start(found selection) (f fetch) {
 	if found.boot == nil {
 		return f
 	}

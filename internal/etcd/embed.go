@@ -17,6 +17,8 @@ import (
 	"go.etcd.io/etcd/server/v3/etcdserver"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3rpc"
 	"go.etcd.io/etcd/server/v3/proxy/grpcproxy/adapter"
+	"go.etcd.io/etcd/server/v3/storage/datadir"
+	"go.etcd.io/etcd/server/v3/storage/wal"
 	"go.etcd.io/raft/v3/raftpb"
 	"go.uber.org/zap"
 )
@@ -57,12 +59,13 @@ func Embed(ctx context.Context, opts EmbedOptions) (*Conn, error) {
 	config.SnapshotCount, config.SnapshotCatchUpEntries = 512, 16
 	config.MaxWalFiles = 0 // etcd would remove old ones only every 30 s, so upkeep does it.
 	config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.New(logBridge{opts.Log}))
+	isNew := !wal.Exist(datadir.ToWALDir(opts.Dir))
 	e, err := embed.StartEtcd(config)
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("starting the embedded etcd in %s: %w", opts.Dir, err), lock.Close())
 	}
 	s := e.Server
-	if err := elect(ctx, s); err != nil {
+	if err := awaitElection(ctx, s, isNew); err != nil {
 		s.Stop()
 		e.Close()
 		return nil, errors.Join(fmt.Errorf("starting the embedded etcd in %s: %w", opts.Dir, err), lock.Close())
@@ -90,12 +93,13 @@ func Embed(ctx context.Context, opts EmbedOptions) (*Conn, error) {
 	return conn, nil
 }
 
-// elect has the lone member elect itself without waiting out an election timeout, and returns when it serves.
-func elect(ctx context.Context, s *etcdserver.EtcdServer) error {
-	for {
-		self := uint64(s.MemberID())
-		// Raft ignores this until it has read its own membership, and again once it leads.
-		_ = s.Process(ctx, &raftpb.Message{Type: raftpb.MsgTimeoutNow.Enum(), From: &self, To: &self})
+// awaitElection returns when the lone member serves. A new one need not wait out an election
+// timeout. An old one must, since raft panics if it campaigns while its replayed log is being compacted.
+func awaitElection(ctx context.Context, s *etcdserver.EtcdServer, isNew bool) error {
+	for self := uint64(s.MemberID()); ; {
+		if isNew { // Raft ignores this until it has read its own membership, and again once it leads.
+			_ = s.Process(ctx, &raftpb.Message{Type: raftpb.MsgTimeoutNow.Enum(), From: &self, To: &self})
+		}
 		select {
 		case <-s.ReadyNotify():
 			return nil

@@ -25,7 +25,7 @@ var bodies = []any{
 	engine.List{}, engine.Subscription{}, engine.Bookmark{}, engine.Lookup{}, engine.Ranks{}, engine.History{}, engine.Findings{},
 	engine.FleetEvents{}, engine.Matches{}, engine.Export{}, engine.Imported{}, engine.Namespaces{}, engine.Status{},
 	client.Handshake{}, plan.Transfer{}, wire.TransferRequest{}, wire.Plan{}, wire.Pools{}, wire.TargetGroup{}, wire.Problem{},
-	engine.Names{},
+	engine.Names{}, engine.LookupRequests{}, engine.LookupResults{},
 }
 
 // What the types cannot say. Generated clients depend on the schemas' names.

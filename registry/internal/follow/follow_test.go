@@ -48,7 +48,8 @@ func start(t *testing.T, silent bool) *follow.Follower {
 		conn.Watch = &silentOnce{WatchClient: conn.Watch}
 	}
 	s := store.New(conn, "/k")
-	f := &follow.Follower{Store: s, View: view.New(view.Options{Keys: s.Keys, OnChange: func(*view.Change) {}})}
+	t.Cleanup(s.Leases.Close)
+	f := &follow.Follower{Store: s, View: view.New(view.Options{Keys: s.Keys, Keeper: s.Leases, OnChange: func(*view.Change) {}})}
 	barrier := follow.NewBarrier(f.CatchUp, etcd.ExternalProfile().Timeouts)
 	var running sync.WaitGroup
 	running.Go(func() { _ = f.Run(t.Context()) })
