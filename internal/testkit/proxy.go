@@ -90,7 +90,7 @@ func (p *Proxy) BlackHoleAfter(bytes int) { p.change(func() { p.allowance = byte
 // BlackHolePeer is BlackHole for the connections of one etcd member.
 func (p *Proxy) BlackHolePeer(peerURL string) { p.change(func() { p.silenced[peerURL] = true }) }
 
-// Slow holds back each piece that the target sends, until Heal.
+// Slow adds latency to all that the target sends, until Heal.
 func (p *Proxy) Slow(delay time.Duration) { p.change(func() { p.delay = delay }) }
 
 // Heal ends every fault.
@@ -143,18 +143,41 @@ func (p *Proxy) serve(client net.Conn) {
 // Bytes counts what has come from both sides.
 func (p *Proxy) Bytes() int64 { return p.bytes.Load() }
 
-func (p *Proxy) pump(f *flow, from, to net.Conn) {
-	defer p.change(func() {
-		f.close()
-		delete(p.flows, f)
-	})
-	buf := make([]byte, 32<<10)
-	for {
+// piece is the result of one read.
+type piece struct {
+	data []byte
+	at   time.Time
+}
+
+// read runs ahead of the writes, so that the delays of pieces overlap, as on a long link.
+func (p *Proxy) read(from net.Conn, pieces chan<- piece) {
+	defer close(pieces)
+	for buf := make([]byte, 32<<10); ; {
 		n, err := from.Read(buf)
 		p.bytes.Add(int64(n))
+		pieces <- piece{bytes.Clone(buf[:n]), time.Now()}
+		if err != nil {
+			return
+		}
+	}
+}
+
+func (p *Proxy) pump(f *flow, from, to net.Conn) {
+	pieces := make(chan piece, 256)
+	go p.read(from, pieces)
+	defer func() {
+		p.change(func() {
+			f.close()
+			delete(p.flows, f)
+		})
+		for range pieces { //nolint:revive // The reader ends once its connection is closed.
+		}
+	}()
+	for piece := range pieces {
+		buf, n := piece.data, len(piece.data)
 		p.mu.Lock()
 		if f.sender == "" && bytes.Contains(buf[:min(n, 32)], []byte(" /raft")) {
-			if match := raftSender.FindSubmatch(buf[:n]); match != nil {
+			if match := raftSender.FindSubmatch(buf); match != nil {
 				f.sender = string(match[1])
 			}
 		}
@@ -168,9 +191,9 @@ func (p *Proxy) pump(f *flow, from, to net.Conn) {
 		delay := p.delay
 		p.mu.Unlock()
 		if from == f.server {
-			time.Sleep(delay)
+			time.Sleep(time.Until(piece.at.Add(delay)))
 		}
-		if _, failed := to.Write(buf[:n]); err != nil || failed != nil {
+		if _, err := to.Write(buf); err != nil {
 			return
 		}
 	}
