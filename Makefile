@@ -144,7 +144,7 @@ chaos: build test-mutants
 	go run ./test/chaos/cmd/chaos -seed $(SEED) -faults $(FAULTS) -operations $(OPERATIONS) -evidence $(EVIDENCE)
 
 # The smoke run has every measure, too small and too short for its figures to mean anything.
-bench-smoke: BENCH_SIZE := -scale 0.01 -repeats 1 -round 150ms -hold 500ms -connections 8 -pool 16
+bench-smoke: BENCH_SIZE := -scale 0.01 -repeats 1 -round 150ms -hold 500ms -starve 1s -connections 8 -pool 16
 bench bench-smoke: build $(WHEELS)/sglang-1.0.1
 	go mod download # The benchmark builds etcd where there is no network.
 	go build -o bin/bench ./bench

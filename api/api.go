@@ -9,7 +9,6 @@ import (
 	"log"
 	"net"
 	"net/http"
-	"runtime"
 	"strings"
 	"time"
 
@@ -61,10 +60,8 @@ type Server struct {
 	echo     *echo.Echo
 	metrics  *metrics
 
-	rates       *admission.Rates
+	filter      *admission.Filter
 	connections *admission.Connections
-	// builds keeps one namespace's large requests and replies from taking every core.
-	builds *admission.Queue
 	// refusals is sampled, so that an unauthenticated client cannot fill the disk.
 	refusals zerolog.Logger
 
@@ -79,11 +76,10 @@ var errStopping = errors.New("this replica is shutting down")
 // New returns the API of r.
 func New(r *registry.Registry, opts Options) *Server {
 	opts = opts.WithDefaults()
-	cores := runtime.GOMAXPROCS(0)
 	s := &Server{
-		opts: opts, registry: r, echo: echo.New(), rates: admission.NewRates(opts.MaxWriteRate),
-		connections: admission.NewConnections(connectionLimit(opts.MaxConnections)), builds: admission.NewQueue(cores+1, cores/2),
-		refusals: opts.Log.Sample(&zerolog.BurstSampler{Burst: 100, Period: time.Second}),
+		opts: opts, registry: r, echo: echo.New(), filter: admission.NewFilter(r.Capacity(), opts.MaxWriteRate),
+		connections: admission.NewConnections(connectionLimit(opts.MaxConnections)),
+		refusals:    opts.Log.Sample(&zerolog.BurstSampler{Burst: 100, Period: time.Second}),
 	}
 	s.metrics = newMetrics(r, s.connections, opts.LostLogLines)
 	s.streams, s.endStreams = context.WithCancelCause(context.Background())

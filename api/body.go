@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/admission"
 )
 
 // A body is held as read, decoded, encoded, and as etcd's request.
@@ -36,9 +37,9 @@ func (s *Server) readBody(c *call) ([]byte, error) {
 	for {
 		if len(body) == cap(body) {
 			more := min(max(len(body), 64<<10), int(most)+1-len(body))
-			if c.lane == urgent && len(body) == 0 {
+			if c.class == admission.Exempt && len(body) == 0 {
 				more = min(more, urgentBody)
-			} else if err := c.memory.Add(int64(more) * bodyCopies); err != nil {
+			} else if err := c.ticket.Grow(more * bodyCopies); err != nil {
 				return nil, err
 			}
 			body = slices.Grow(body, more)
@@ -59,9 +60,8 @@ func (s *Server) readBody(c *call) ([]byte, error) {
 
 // decodeBody reads JSON into v. An optional body may be empty.
 func (s *Server) decodeBody(c *call, v any, optional bool) error {
-	body, err := s.readBody(c)
-	if err != nil || optional && len(bytes.TrimSpace(body)) == 0 {
-		return err
+	if optional && len(bytes.TrimSpace(c.body)) == 0 {
+		return nil
 	}
-	return engine.Unmarshal(body, v, s.opts.Limits)
+	return engine.Unmarshal(c.body, v, s.opts.Limits)
 }

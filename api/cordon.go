@@ -25,7 +25,7 @@ func (s *Server) cordon(c *call) error {
 	if err != nil {
 		return err
 	}
-	return s.sendWritten(c, cordon)
+	return s.reply(c, cordon)
 }
 
 func (s *Server) uncordon(c *call) error {
@@ -41,10 +41,6 @@ func (s *Server) cordons(c *call) error {
 	consistency := c.query.consistency()
 	if c.query.err != nil {
 		return c.query.err
-	}
-	_, count := s.registry.Size(c.namespace)
-	if err := c.memory.AddEstimate(int64(count) * itemBytes); err != nil {
-		return err
 	}
 	cordons, freshness, err := s.registry.Cordons(c.namespace, consistency)
 	c.setFreshness(freshness)

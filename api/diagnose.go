@@ -3,34 +3,28 @@ package api
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/registry"
 )
 
-// eventBytes bounds the memory of one event in a reply, built and encoded, unless its engine is very wide.
-const eventBytes = 2 << 10
+// findingsTimeout is how long a request waits for findings that another is working out.
+const findingsTimeout = 10 * time.Second
 
 func (s *Server) findings(c *call) error {
 	consistency := c.query.consistency()
 	if c.query.err != nil {
 		return c.query.err
 	}
-	ctx, cancel := context.WithTimeout(c.ctx, buildTimeout)
+	ctx, cancel := context.WithTimeout(c.ctx, findingsTimeout)
 	defer cancel()
 	found, freshness, err := s.registry.Findings(ctx, c.namespace, consistency)
 	c.setFreshness(freshness)
 	if err != nil {
 		return err
 	}
-	size := len(found.Restarts) * itemBytes
-	for _, f := range found.Findings {
-		size += itemBytes + replyCopies*(len(f.Detail)+len(f.Advice))
-		for _, name := range f.Engines {
-			size += replyCopies * len(name)
-		}
-	}
-	return s.build(c, size, func() any { return found })
+	return s.reply(c, found)
 }
 
 func (s *Server) events(c *call) error {
@@ -49,7 +43,7 @@ func (s *Server) events(c *call) error {
 	if err != nil {
 		return err
 	}
-	return s.build(c, len(page.Events)*eventBytes, func() any { return page })
+	return s.reply(c, page)
 }
 
 func (s *Server) resolve(c *call) error {
@@ -67,10 +61,5 @@ func (s *Server) resolve(c *call) error {
 		return err
 	}
 	namespaces = slices.DeleteFunc(namespaces, func(n engine.Namespace) bool { return !include(n.Name) })
-	size := largeReply / 2 // The matches are bounded, but it goes through every engine.
-	for _, n := range namespaces {
-		engines, _ := s.registry.Size(n.Name)
-		size += engines * selectionBytes
-	}
-	return s.build(c, size, func() any { return s.registry.Resolve(text, namespaces) })
+	return s.reply(c, s.registry.Resolve(text, namespaces))
 }

@@ -22,9 +22,6 @@ func (s *Server) export(c *call) error {
 	if err != nil {
 		return err
 	}
-	if err := c.memory.AddEstimate(int64(largeReply + len(cordons)*itemBytes + len(engines)*selectionBytes)); err != nil {
-		return err
-	}
 	start, err := encode(engine.Export{
 		Format: engine.ExportFormat, ExportedAt: time.Now().UTC().Truncate(time.Second), Epoch: s.registry.Epoch(), Cordons: cordons,
 	})
@@ -49,11 +46,7 @@ func (s *Server) importExport(c *call) error {
 	if c.query.err != nil {
 		return c.query.err
 	}
-	body, err := s.readBody(c)
-	if err != nil {
-		return err
-	}
-	x, err := engine.ParseExport(body, s.opts.Limits)
+	x, err := engine.ParseExport(c.body, s.opts.Limits)
 	for i := 0; err == nil && i < len(x.Cordons); i++ {
 		err = c.checkCovers(x.Cordons[i].Namespace)
 	}
@@ -70,5 +63,5 @@ func (s *Server) importExport(c *call) error {
 	if err != nil {
 		return err
 	}
-	return s.sendWritten(c, result)
+	return s.reply(c, result)
 }

@@ -5,29 +5,18 @@ import (
 	"net/http"
 	"strconv"
 
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/registry"
 )
 
 const (
 	// batchBytes is how much of a long list goes to the kernel at once.
 	batchBytes = 64 << 10
-	// selectionBytes is the memory of picking one engine from the view, which is a few pointers.
-	selectionBytes = 32
 
 	listStart = `{"engines":[`
 )
 
 func listEnd(settled bool) string { return `],"settled":` + strconv.FormatBool(settled) + `}` }
-
-// claimSelection claims the memory of picking from a namespace's engines and writing them out.
-// A request that finds its few engines by name or by an index needs none.
-func (s *Server) claimSelection(c *call, fromAll bool) error {
-	if !fromAll {
-		return nil
-	}
-	engines, _ := s.registry.Size(c.namespace)
-	return c.memory.AddEstimate(int64(engines*selectionBytes + min(engines<<10, 2*batchBytes)))
-}
 
 func (s *Server) list(c *call) error {
 	engines, freshness, err := s.engines(c)
@@ -54,25 +43,26 @@ func (s *Server) writeList(c *call, w io.Writer, engines []registry.Engine, sett
 }
 
 // writeEach writes engines with commas between them, a batch at a time, so that a slow client holds little
-// memory. A batch with a costly engine takes a build slot. A failed write fails all later writes.
+// memory. A batch with a costly engine takes a core. A failed write fails all later writes.
 func (s *Server) writeEach(
 	c *call, w io.Writer, engines []registry.Engine, encode func(registry.Engine) []byte, costly func(registry.Engine) bool,
 ) {
 	var batch []byte
 	s.extendWriteDeadline(c)
 	for next := 0; next < len(engines); batch = batch[:0] {
-		var done func()
+		working := false
 		for ; next < len(engines) && len(batch) < batchBytes; next++ {
-			if done == nil && costly(engines[next]) {
-				done, _ = s.builds.Enter(c.ctx, c.tenant, 1) // If the client has gone, the write fails.
+			if !working && costly(engines[next]) {
+				// The reply has begun, so it goes on without a core rather than be refused.
+				_, working = c.ticket.Start(c.ctx, admission.Cost{Pool: admission.Cores}), true
 			}
 			if next > 0 {
 				batch = append(batch, ',')
 			}
 			batch = append(batch, encode(engines[next])...)
 		}
-		if done != nil {
-			done()
+		if working {
+			c.ticket.Yield()
 			s.extendWriteDeadline(c)
 		}
 		if _, err := w.Write(batch); err != nil {

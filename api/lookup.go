@@ -50,11 +50,7 @@ func (s *Server) lookups(c *call) error {
 			pieces = append(pieces, refusal)
 		}
 	}
-	if err := c.memory.Set(int64(sizeOf(pieces))); err != nil {
-		return err
-	}
-	s.send(c, append(pieces, []byte("]}\n"))...)
-	return nil
+	return s.send(c, append(pieces, []byte("]}\n"))...)
 }
 
 func (s *Server) handshake(c *call) error {
@@ -113,14 +109,7 @@ func (s *Server) answer(c *call, asker string, find finder) error {
 	if held := c.Request().Header["If-None-Match"]; len(held) > 0 && matches(strings.Join(held, ","), etag) {
 		return c.NoContent(http.StatusNotModified)
 	}
-	// The LRU may evict the bytes while a slow client still holds them.
-	if len(workers.Encoded) > largeReply {
-		if err := c.memory.Share(workers.Encoded); err != nil {
-			return err
-		}
-	}
-	s.send(c, engineField, workers.Engine.Encode(projection), workersField, workers.Encoded)
-	return nil
+	return s.send(c, engineField, workers.Engine.Encode(projection), workersField, workers.Encoded)
 }
 
 func etagOf(workers registry.Workers, projection registry.Projection) string {

@@ -22,9 +22,7 @@ func (s *Server) plan(c *call) error {
 		}
 	}
 	producer, consumer := pair[0].Summary(), pair[1].Summary()
-	return s.build(c, plan.MostLinks(&producer.Spec, &consumer.Spec)*itemBytes, func() any {
-		return wire.Plan{Plan: plan.Between(producer, consumer), Fields: fleet.Compare(&producer.Spec, &consumer.Spec)}
-	})
+	return s.reply(c, wire.Plan{Plan: plan.Between(producer, consumer), Fields: fleet.Compare(&producer.Spec, &consumer.Spec)})
 }
 
 func (s *Server) pools(c *call) error {
@@ -33,15 +31,13 @@ func (s *Server) pools(c *call) error {
 	if err != nil {
 		return err
 	}
-	return s.build(c, bytesToDescribe(engines), func() any {
-		var gaps []fleet.Gap
-		if leaving != "" {
-			gaps = fleet.Gaps(summariesOf(engines), []string{leaving})
-			engines = slices.DeleteFunc(engines, func(e registry.Engine) bool { return e.Summary().Name == leaving })
-		}
-		conflicts := plan.Conflicts(summariesOf(engines))
-		return wire.Pools{Pools: s.registry.Pools(engines), Conflicts: conflicts, Gaps: gaps, Settled: freshness.Settled}
-	})
+	var gaps []fleet.Gap
+	if leaving != "" {
+		gaps = fleet.Gaps(summariesOf(engines), []string{leaving})
+		engines = slices.DeleteFunc(engines, func(e registry.Engine) bool { return e.Summary().Name == leaving })
+	}
+	conflicts := plan.Conflicts(summariesOf(engines))
+	return s.reply(c, wire.Pools{Pools: s.registry.Pools(engines), Conflicts: conflicts, Gaps: gaps, Settled: freshness.Settled})
 }
 
 func summariesOf(engines []registry.Engine) []*engine.Summary {

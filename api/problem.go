@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"errors"
 	"net/http"
 
@@ -83,7 +84,7 @@ func writeProblem(c echo.Context, status int, e *engine.Error) {
 	case http.StatusUnauthorized:
 		header.Set("WWW-Authenticate", `Bearer realm="kvregistry"`)
 	case http.StatusTooManyRequests, http.StatusServiceUnavailable:
-		header.Set("Retry-After", "1")
+		header.Set("Retry-After", cmp.Or(header.Get("Retry-After"), "1"))
 	}
 	problem := wire.Problem{Type: "about:blank", Title: http.StatusText(status), Status: status, Error: *e}
 	body, _ := encode(problem) // It is only text and numbers.

@@ -21,6 +21,8 @@ const maxWait = time.Minute
 type query struct {
 	values url.Values
 	err    error
+	// refreshed says that the view has been brought up to date for this request.
+	refreshed bool
 }
 
 func paramSet(names string) []string { return slices.Sorted(strings.FieldsSeq(names)) }
@@ -151,7 +153,7 @@ func (q *query) eventKinds() (kinds []engine.FleetEventKind) {
 }
 
 func (q *query) consistency() registry.Consistency {
-	return q.enum("consistency", "fresh", "cached") == "cached"
+	return registry.Consistency(q.enum("consistency", "fresh", "cached") == "cached" || q.refreshed)
 }
 
 func (q *query) lookupOptions() registry.LookupOptions {

@@ -13,20 +13,9 @@ func (s *Server) engines(c *call) ([]registry.Engine, registry.Freshness, error)
 	if c.query.err != nil {
 		return nil, registry.Freshness{}, c.query.err
 	}
-	if err := s.claimSelection(c, !filter.Indexed()); err != nil {
-		return nil, registry.Freshness{}, err
-	}
 	engines, freshness, err := s.registry.Engines(c.namespace, filter, consistency)
 	c.setFreshness(freshness)
 	return engines, freshness, err
-}
-
-// bytesToDescribe bounds the memory of a reply that has a part of each engine's summary.
-func bytesToDescribe(engines []registry.Engine) (n int) {
-	for _, e := range engines {
-		n += 2*itemBytes + replyCopies*e.StoredSize()
-	}
-	return n
 }
 
 // named reads engines by name.
@@ -45,20 +34,12 @@ func (s *Server) get(c *call) error {
 	if err != nil {
 		return err
 	}
-	if err := c.memory.AddEstimate(int64(engines[0].FullSize())); err != nil {
-		return err
-	}
-	s.send(c, engines[0].Encode(registry.Full), newline)
-	return nil
+	return s.send(c, engines[0].Encode(registry.Full), newline)
 }
 
 func (s *Server) ranks(c *call) error {
 	engines, freshness, err := s.named(c, c.name)
 	if err != nil {
-		return err
-	}
-	// It waits for etcd and not for a core, so it takes no build slot.
-	if err := c.memory.AddEstimate(int64(engines[0].Summary().Parallel.Size()*itemBytes + bytesToDescribe(engines))); err != nil {
 		return err
 	}
 	return s.reply(c, s.registry.Ranks(c.ctx, engines[0], freshness))
@@ -69,7 +50,7 @@ func (s *Server) history(c *call) error {
 	if err != nil {
 		return err
 	}
-	return s.build(c, bytesToDescribe(engines), func() any { return s.registry.History(engines[0]) })
+	return s.reply(c, s.registry.History(engines[0]))
 }
 
 func (s *Server) namespaces(c *call) error {

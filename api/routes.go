@@ -12,28 +12,22 @@ import (
 	"github.com/kvregistry/kvregistry/registry"
 )
 
-// route is one operation, with the least role that may call it and the query
-// parameters that it takes.
+// route is one operation, with the least role that may call it and the query parameters that it takes.
 type route struct {
 	method, path string
 	operation    string
 	role         Role
-	lane         lane
-	params       string
-	handle       func(*call) error
+	class        admission.Class
+	// cost is nil for a request that needs only its body and its reply.
+	cost   func(*call) admission.Cost
+	params string
+	handle func(*call) error
 }
 
-// lane says which limits apply to a route.
-type lane int
-
-const (
-	// shared routes get their namespace's share of connections and memory.
-	shared lane = iota
-	// counted routes also count towards the write rate.
-	counted
-	// urgent routes keep dead or drained engines out of traffic, and live ones in it. No limit refuses them.
-	urgent
-)
+// hasBody says whether the filter reads the body. Other routes ignore one.
+func (rt *route) hasBody() bool {
+	return rt.operation == "undrain" || rt.operation != "renew" && (rt.method == http.MethodPut || rt.method == http.MethodPost)
+}
 
 func (s *Server) routes() []route {
 	const (
@@ -42,42 +36,46 @@ func (s *Server) routes() []route {
 		read   = "consistency "
 		spec   = read + "role model revision label "
 		list   = spec + "state boot_id engine_id host address pairs_with"
-		lookup = read + "boot_id version wait lean pp tp pcp "
+		pinned = read + "boot_id version wait lean pp tp pcp "
 		pair   = "producer consumer for producer_dp consumer_dp peer_engine_id"
+		period = read + "since until engine host kind order cursor limit"
+
+		bulk, lookup, write = admission.Bulk, admission.Lookup, admission.Write
+		diagnostic, exempt  = admission.Diagnostic, admission.Exempt
 	)
 	return []route{
-		{http.MethodPut, named, "register", Worker, counted, "", s.register},
-		{http.MethodPost, ns + "/leases/:lease/renew", "renew", Worker, urgent, "", s.renew},
-		{http.MethodDelete, ns + "/leases/:lease", "release", Worker, urgent, "reason scope exit_code signal", s.release},
-		{http.MethodPut, named + "/drain", "drain", Worker, urgent, "", s.drain},
-		{http.MethodDelete, named + "/drain", "undrain", Worker, counted, "", s.undrain},
-		{http.MethodDelete, named, "evict", Admin, urgent, "boot_id reason", s.evict},
-		{http.MethodPut, ns + "/cordons/:host", "cordon", Admin, urgent, "", s.cordon},
-		{http.MethodDelete, ns + "/cordons/:host", "uncordon", Admin, counted, "", s.uncordon},
+		{http.MethodPut, named, "register", Worker, write, writeCost, "", s.register},
+		{http.MethodPost, ns + "/leases/:lease/renew", "renew", Worker, exempt, nil, "", s.renew},
+		{http.MethodDelete, ns + "/leases/:lease", "release", Worker, exempt, nil, "reason scope exit_code signal", s.release},
+		{http.MethodPut, named + "/drain", "drain", Worker, exempt, nil, "", s.drain},
+		{http.MethodDelete, named + "/drain", "undrain", Worker, write, nil, "", s.undrain},
+		{http.MethodDelete, named, "evict", Admin, exempt, nil, "boot_id reason", s.evict},
+		{http.MethodPut, ns + "/cordons/:host", "cordon", Admin, exempt, nil, "", s.cordon},
+		{http.MethodDelete, ns + "/cordons/:host", "uncordon", Admin, write, nil, "", s.uncordon},
 
-		{http.MethodGet, named + "/workers", "lookup", Worker, shared, lookup + "dp", s.lookup},
-		{http.MethodPost, ns + "/lookups", "lookups", Worker, shared, read + "lean", s.lookups},
-		{http.MethodGet, ns + "/handshake", "handshake", Worker, shared, lookup + pair, s.handshake},
+		{http.MethodGet, named + "/workers", "lookup", Worker, lookup, nil, pinned + "dp", s.lookup},
+		{http.MethodPost, ns + "/lookups", "lookups", Worker, lookup, nil, read + "lean", s.lookups},
+		{http.MethodGet, ns + "/handshake", "handshake", Worker, lookup, nil, pinned + pair, s.handshake},
 
-		{http.MethodGet, ns + "/engines", "list", Router, shared, list, s.list},
-		{http.MethodGet, ns + "/targets", "targets", Router, shared, list, s.targets},
-		{http.MethodGet, named, "get", Router, shared, read, s.get},
-		{http.MethodGet, named + "/ranks", "ranks", Router, shared, read, s.ranks},
-		{http.MethodGet, named + "/history", "history", Router, shared, read, s.history},
-		{http.MethodGet, ns + "/watch", "watch", Router, shared, spec + "lean", s.watch},
-		{http.MethodPost, ns + "/watch", "follow", Router, shared, spec + "lean", s.watch},
-		{http.MethodPost, ns + "/subscriptions/:id", "subscribe", Router, shared, "", s.subscribe},
-		{http.MethodGet, ns + "/pools", "pools", Router, shared, spec + "without", s.pools},
-		{http.MethodGet, ns + "/cordons", "cordons", Router, shared, read, s.cordons},
-		{http.MethodGet, ns + "/findings", "findings", Router, shared, read, s.findings},
-		{http.MethodGet, ns + "/events", "events", Router, shared, read + "since until engine host kind order cursor limit", s.events},
-		{http.MethodGet, ns + "/plan", "plan", Router, shared, read + "producer consumer", s.plan},
-		{http.MethodPost, ns + "/transfers", "transfer", Router, shared, read, s.transfer},
-		{http.MethodGet, "/v1/namespaces", "namespaces", Router, shared, read + "findings", s.namespaces},
-		{http.MethodGet, "/v1/resolve", "resolve", Router, shared, read + "q namespace", s.resolve},
-		{http.MethodGet, "/v1/status", "status", Router, shared, read, s.status},
-		{http.MethodGet, "/v1/export", "export", Admin, shared, read + "namespace", s.export},
-		{http.MethodPost, "/v1/import", "import", Admin, counted, "dry_run", s.importExport},
+		{http.MethodGet, ns + "/engines", "list", Router, bulk, s.listCost, list, s.list},
+		{http.MethodGet, ns + "/targets", "targets", Router, bulk, s.namespaceCost, list, s.targets},
+		{http.MethodGet, named, "get", Router, lookup, s.engineCost, read, s.get},
+		{http.MethodGet, named + "/ranks", "ranks", Router, bulk, s.engineCost, read, s.ranks},
+		{http.MethodGet, named + "/history", "history", Router, bulk, s.engineCost, read, s.history},
+		{http.MethodGet, ns + "/watch", "watch", Router, bulk, s.streamCost, spec + "lean", s.watch},
+		{http.MethodPost, ns + "/watch", "follow", Router, lookup, s.streamCost, spec + "lean", s.watch},
+		{http.MethodPost, ns + "/subscriptions/:id", "subscribe", Router, lookup, nil, "", s.subscribe},
+		{http.MethodGet, ns + "/pools", "pools", Router, bulk, s.namespaceCost, spec + "without", s.pools},
+		{http.MethodGet, ns + "/cordons", "cordons", Router, bulk, s.namespaceCost, read, s.cordons},
+		{http.MethodGet, ns + "/findings", "findings", Router, diagnostic, s.namespaceCost, read, s.findings},
+		{http.MethodGet, ns + "/events", "events", Router, bulk, eventsCost, period, s.events},
+		{http.MethodGet, ns + "/plan", "plan", Router, bulk, s.planCost, read + "producer consumer", s.plan},
+		{http.MethodPost, ns + "/transfers", "transfer", Router, lookup, nil, read, s.transfer},
+		{http.MethodGet, "/v1/namespaces", "namespaces", Router, diagnostic, nil, read + "findings", s.namespaces},
+		{http.MethodGet, "/v1/resolve", "resolve", Router, bulk, s.searchCost, read + "q namespace", s.resolve},
+		{http.MethodGet, "/v1/status", "status", Router, diagnostic, nil, read, s.status},
+		{http.MethodGet, "/v1/export", "export", Admin, bulk, s.streamCost, read + "namespace", s.export},
+		{http.MethodPost, "/v1/import", "import", Admin, write, writeCost, "dry_run", s.importExport},
 	}
 }
 
@@ -89,11 +87,12 @@ type call struct {
 	query           query
 	// grant is nil on a server without tokens.
 	grant *Grant
-	lane  lane
+	began time.Time
+	body  []byte
+	class admission.Class
 	// tenant is whose share the request uses: its namespace's or, outside the namespaces, its token's.
 	tenant string
-	// memory is claimed until the request ends.
-	memory admission.Claim
+	ticket admission.Ticket
 }
 
 func (c *call) caller() registry.Caller {
@@ -107,10 +106,12 @@ func (c *call) caller() registry.Caller {
 func (s *Server) serve(rt route) echo.HandlerFunc {
 	observe, params := s.metrics.observer(rt.operation), paramSet(rt.params)
 	return func(ec echo.Context) error {
-		began := time.Now()
-		c := &call{Context: ec, ctx: ec.Request().Context(), namespace: ec.Param("ns"), name: ec.Param("name")}
-		defer c.memory.Release()
-		err := s.admit(c, &rt, params)
+		c := &call{Context: ec, ctx: ec.Request().Context(), namespace: ec.Param("ns"), name: ec.Param("name"), began: time.Now()}
+		defer c.ticket.Done()
+		err := s.identify(c, &rt)
+		if err == nil {
+			err = s.admit(c, &rt, params)
+		}
 		if err == nil {
 			err = rt.handle(c)
 		}
@@ -118,17 +119,18 @@ func (s *Server) serve(rt route) echo.HandlerFunc {
 		if err != nil {
 			code = s.refuse(ec, err)
 		}
-		observe(code, began)
+		observe(code, c.began)
 		// The path is never logged, as it can hold a lease.
 		if event := s.opts.Log.Debug(); event.Enabled() {
 			event.Str("operation", rt.operation).Str("namespace", c.namespace).Str("engine", c.name).Str("code", string(code)).
-				Dur("ms", time.Since(began)).Msg("request")
+				Dur("ms", time.Since(c.began)).Msg("request")
 		}
 		return nil
 	}
 }
 
-func (s *Server) admit(c *call, rt *route, params []string) (err error) {
+// identify checks who calls, and the names in the path.
+func (s *Server) identify(c *call, rt *route) (err error) {
 	if err := s.authorize(c, rt); err != nil {
 		event := s.refusals.Warn().Str("operation", rt.operation).Str("client", c.Request().RemoteAddr).
 			Str("code", string(engine.CodeOf(err)))
@@ -149,23 +151,7 @@ func (s *Server) admit(c *call, rt *route, params []string) (err error) {
 			return err
 		}
 	}
-	c.tenant = c.namespace
-	if c.tenant == "" {
-		c.tenant = "token " + c.caller().Name
-	}
-	c.lane, c.memory = rt.lane, s.registry.Claim(c.tenant)
-	if conn := connectionOf(c.Request()); conn != nil {
-		if err := conn.Admit(c.tenant, c.lane == urgent); err != nil {
-			c.Response().Header().Set("Connection", "close")
-			return err
-		}
-	}
-	if c.lane == counted {
-		if err := s.rates.Take(c.tenant); err != nil {
-			return err
-		}
-	}
-	return c.query.parse(c.Request().URL.RawQuery, params)
+	return nil
 }
 
 // streamContext ends with the request, or when the server shuts down.

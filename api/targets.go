@@ -21,7 +21,7 @@ func (s *Server) targets(c *call) error {
 		// Prometheus keeps its last list on an error, and would take a short one at its word.
 		return engine.Errorf(engine.CodeUnavailable, "the registry is not settled, so live engines may be missing: keep the last list")
 	}
-	return s.build(c, bytesToDescribe(engines), func() any { return targetGroups(engines) })
+	return s.reply(c, targetGroups(engines))
 }
 
 // targetGroups lists each endpoint once, under the first name that has it.

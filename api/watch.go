@@ -26,12 +26,10 @@ func (s *Server) watch(c *call) error {
 		if err := s.decodeBody(c, o.Subscription, false); err != nil {
 			return err
 		}
+		c.body = nil // The stream outlasts the claim on it.
 		if err := o.Subscription.Normalize(); err != nil {
 			return err
 		}
-	}
-	if err := s.claimSelection(c, o.Subscription == nil || o.Subscription.MaxPeers > 0); err != nil {
-		return err
 	}
 	ctx, done := s.streamContext(c)
 	defer done()
@@ -71,7 +69,7 @@ func (s *Server) watch(c *call) error {
 			if err := s.deliver(c, watcher.Take(), projection); err != nil {
 				end(err)
 			}
-			c.memory.Release() // The snapshot has been sent.
+			c.ticket.Done() // The snapshot has been sent.
 		}
 	}
 	if errors.Is(context.Cause(ctx), os.ErrDeadlineExceeded) {

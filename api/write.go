@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"slices"
 	"strconv"
+	"time"
 
 	"github.com/rs/zerolog"
 
@@ -20,21 +21,15 @@ var conflictCodes = []engine.Code{engine.CodeRankConflict, engine.CodeSpecConfli
 func (c *call) detachedContext() context.Context { return context.WithoutCancel(c.ctx) }
 
 func (s *Server) register(c *call) error {
-	body, err := s.readBody(c)
-	if err != nil {
-		return err
-	}
-	done, err := s.acquireBuildSlot(c, len(body))
-	if err != nil {
-		return err
-	}
-	reg, err := engine.ParseRegistration(body, s.opts.Limits)
-	done()
+	reg, err := engine.ParseRegistration(c.body, s.opts.Limits)
 	if err == nil && !fromLoopback(c.Request()) {
 		err = reg.CheckRemote()
 	}
 	if err != nil {
 		return err
+	}
+	if reg.AgeMS > 0 {
+		reg.AgeMS += time.Since(c.began).Milliseconds()
 	}
 	// Not detached: a caller that gave up will retry, and a queue of abandoned registrations would delay it.
 	e, ttl, err := s.registry.Register(c.ctx, c.namespace, c.name, reg, c.caller())
@@ -46,10 +41,9 @@ func (s *Server) register(c *call) error {
 		return err
 	}
 	if brief, cut := truncate(e, len(reg.Workers)); cut {
-		return s.sendWritten(c, engine.Registered{Engine: brief, TTLSeconds: ttl, Truncated: true})
+		return s.reply(c, engine.Registered{Engine: brief, TTLSeconds: ttl, Truncated: true})
 	}
-	write(c, http.StatusOK, "application/json", engineField, e.Encode(registry.Full), []byte(`,"ttl_seconds":`+strconv.Itoa(ttl)+"}\n"))
-	return nil
+	return s.send(c, engineField, e.Encode(registry.Full), []byte(`,"ttl_seconds":`+strconv.Itoa(ttl)+"}\n"))
 }
 
 // truncate shortens the lists in a summary for a process that sent the given number
@@ -72,7 +66,7 @@ func (s *Server) renew(c *call) error {
 	if err != nil {
 		return err
 	}
-	return s.sendWritten(c, &renewed)
+	return s.reply(c, &renewed)
 }
 
 func (s *Server) release(c *call) error {
@@ -129,8 +123,7 @@ func (s *Server) setDrain(
 	if err != nil {
 		return err
 	}
-	write(c, http.StatusOK, "application/json", e.Encode(registry.Full), newline)
-	return nil
+	return s.send(c, e.Encode(registry.Full), newline)
 }
 
 func (s *Server) evict(c *call) error {

@@ -3,174 +3,156 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math/rand/v2"
-	"net/http"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 const (
-	coldReplicas = 3
-	// longestColdStart is when the fleet is given up on.
-	longestColdStart = 2 * time.Minute
-	// retryAfter is what the server asks for with a 429 or a 503.
-	retryAfter = time.Second
+	// longestColdStart is when a fleet is given up on.
+	longestColdStart = 3 * time.Minute
+	// askAgain is the pause before a member asks again for the prefills that were not there.
+	askAgain = time.Second
 )
 
-// coldFleet is workers that all start at once, each with one connection and one lease.
-// The first half of the engines are prefills. Each decode rank then meets some of them.
-type coldFleet struct {
-	replicas []*registry
-	engines  int
-	// waiting counts the workers that have not finished, and lost the renewals that found their lease gone.
-	waiting, registered, handshakes, lost atomic.Int64
+// member is one process of a cold fleet, on a connection of its own. It may return a laterError.
+type member interface {
+	register(ctx context.Context) error
+	renew(ctx context.Context) (held bool, err error)
+	// meet fetches some of the prefills, and returns the others. It may wait for one until the given time.
+	meet(ctx context.Context, prefills []int, until time.Time) (left []int, err error)
+	close()
 }
 
-func startColdFleet(ctx context.Context, b *bench) {
-	f, store := &coldFleet{engines: 2 * b.scaled(1024, peersInUse)}, b.startEtcd(ctx, oneMember)
-	for range coldReplicas {
-		f.replicas = append(f.replicas, b.startRegistry(ctx, store))
-	}
+// laterError asks for a pause.
+type laterError time.Duration
+
+func (laterError) Error() string { return errShed.Error() }
+
+// coldFleet is processes that all start at once, each with one lease. The first
+// half of the engines are prefills. Each process of a decoder then meets some of them.
+type coldFleet struct {
+	*bench
+	ctx     context.Context
+	began   time.Time
+	members []*coldMember
+	// waiting counts the members that have not finished, and lost the renewals that found their lease gone.
+	waiting, registered, lost atomic.Int64
+}
+
+// startColdFleet ends with the measure. join returns one of an engine's processes.
+func (b *bench) startColdFleet(ctx context.Context, engines, processes int, join func(of boot, decodes bool, part int) member) *coldFleet {
 	ctx, stop := context.WithCancelCause(ctx)
+	f := &coldFleet{bench: b, ctx: ctx}
 	var running sync.WaitGroup
 	b.atEnd(func() { stop(nil); running.Wait() })
-	workers := int64(f.engines * engineWorkers)
-	f.waiting.Store(workers)
-	began := time.Now()
-	for half, role := range []engine.Role{engine.Prefill, engine.Decode} {
-		templates := shape{role: role, leasePerWorker: true, ttl: engine.DefaultTTL}.templates(b.secret)
-		for i := range f.engines / 2 {
-			of, peers := boot{engine: half*f.engines/2 + i}, rand.Perm(f.engines / 2)[:half*peersInUse]
-			for rank, t := range templates {
-				w := &coldWorker{coldFleet: f, ctx: ctx, template: t, boot: of, rank: rank, replica: rand.N(coldReplicas)}
-				running.Go(func() { stop(w.live(peers)) })
-			}
+	for i := range engines {
+		var prefills []int
+		if i >= engines/2 {
+			prefills = rand.Perm(engines / 2)[:peersInUse]
+		}
+		for part := range processes {
+			f.members = append(f.members, &coldMember{member: join(boot{engine: i}, prefills != nil, part), fleet: f, prefills: prefills})
 		}
 	}
-	title := fmt.Sprintf("A cold fleet of %s workers starts on %d replicas", count(workers), coldReplicas)
-	kill := b.killReplica
-	if kill {
-		title += ", and a replica is killed"
+	f.waiting.Store(int64(len(f.members)))
+	f.began = time.Now()
+	for _, m := range f.members {
+		running.Go(func() { stop(m.live(ctx)) })
 	}
-	b.profiled(ctx, "cold fleet", f.replicas[0], func() {
-		for f.waiting.Load() > 0 && time.Since(began) < longestColdStart && retry.Sleep(ctx, 20*time.Millisecond) {
-			b.progress.at("%s registered, %s handshakes, %s leases lost",
-				count(f.registered.Load()), count(f.handshakes.Load()), count(f.lost.Load()))
-			if kill && f.registered.Load() >= workers/2 {
-				f.replicas[1].kill()
-				kill = false
-			}
-		}
-	})
-	check(context.Cause(ctx))
-	took := time.Since(began)
-	expired := max(must(metric(f.replicas[0].address, "kvregistry_lease_expiries_total")), float64(f.lost.Load()))
-	got := fmt.Sprintf("%s for %s handshakes, %s false expiries", span(took.Seconds()), count(f.handshakes.Load()), count(expired))
-	if left := f.waiting.Load(); left > 0 {
-		got += fmt.Sprintf("; %s workers never finished", count(left))
-	}
-	b.report(row{what: title, got: got})
+	return f
 }
 
-// coldWorker is one process. It does one thing at a time, and renews first when that is due.
-type coldWorker struct {
-	*coldFleet
-	ctx      context.Context
-	template *template
-	boot     boot
-	rank     int
+// runUntil returns once the fleet has finished or is given up on, or enough says so.
+func (f *coldFleet) runUntil(enough func() bool) {
+	for f.waiting.Load() > 0 && time.Since(f.began) < longestColdStart && !enough() && retry.Sleep(f.ctx, 20*time.Millisecond) {
+		f.progress.at("%s registered, %s to finish, %s leases lost", count(f.registered.Load()), count(f.waiting.Load()), count(f.lost.Load()))
+	}
+	check(context.Cause(f.ctx))
+}
 
-	replica int
-	conn    conn
-	due     time.Time
+// finish returns the seconds since the start, and says so in words.
+func (f *coldFleet) finish() (seconds float64, text string) {
+	f.runUntil(func() bool { return false })
+	seconds = time.Since(f.began).Seconds()
+	if left := f.waiting.Load(); left > 0 {
+		return seconds, count(left) + " had not finished after " + span(seconds)
+	}
+	return seconds, span(seconds)
+}
+
+// renewedSince reports whether every member has had a renewal answered that it sent after the given time.
+func (f *coldFleet) renewedSince(t time.Time) bool {
+	for _, m := range f.members {
+		if m.renewed.Load() < t.UnixNano() {
+			return false
+		}
+	}
+	return true
+}
+
+// coldMember does one thing at a time, with the clients' timing, and renews first when that is due.
+type coldMember struct {
+	member
+	fleet    *coldFleet
+	prefills []int
+
+	held, finished bool
+	// due is the time of the next renewal, and notBefore that of any other request.
+	due, notBefore time.Time
+	renewed        atomic.Int64
 }
 
 // live returns nil only when the fleet is over.
-func (w *coldWorker) live(peers []int) error {
-	defer w.conn.close()
-	err := w.register()
-	w.registered.Add(1)
-	for ; err == nil && len(peers) > 0; err = errors.Join(err, w.renewIfDue()) {
-		var met bool
-		met, err = w.meet(boot{engine: peers[0]})
-		if met {
-			peers = peers[1:]
+func (m *coldMember) live(ctx context.Context) error {
+	defer m.close()
+	for {
+		next, renews := m.notBefore, m.held && (m.finished || !m.due.After(m.notBefore) || m.due.Before(time.Now()))
+		if renews {
+			next = m.due
+		}
+		if !retry.Sleep(ctx, time.Until(next)) || ctx.Err() != nil {
+			return nil
+		}
+		err := m.step(ctx, renews)
+		if pause, later := errors.AsType[laterError](err); later && !renews {
+			m.notBefore = time.Now().Add(time.Duration(pause))
+		} else if !later && err != nil && ctx.Err() == nil {
+			return err
+		}
+		if !m.finished && m.held && len(m.prefills) == 0 {
+			m.finished = true
+			m.fleet.waiting.Add(-1)
 		}
 	}
-	w.waiting.Add(-1)
-	for err == nil && retry.Sleep(w.ctx, time.Until(w.due)) {
-		err = w.renewIfDue()
-	}
-	return err
 }
 
-// try asks once. After a failure, a refusal for load or a stale answer it pauses as the clients do, but
-// not past its next renewal, which a real process makes beside its other requests.
-func (w *coldWorker) try(request []byte) (r reply, answered bool) {
-	w.conn.address = w.replicas[w.replica].address
-	r, err := w.conn.do(request)
-	if err == nil && !r.stale && r.status != http.StatusServiceUnavailable && r.status != http.StatusTooManyRequests {
-		return r, true
-	}
-	w.conn.close()
-	w.replica = (w.replica + 1 + rand.N(coldReplicas-1)) % coldReplicas
-	pause := jitter(retryAfter)
-	if left := time.Until(w.due); left > 0 {
-		pause = min(pause, left)
-	}
-	retry.Sleep(w.ctx, pause)
-	return r, false
-}
-
-// ask goes from replica to replica until one answers.
-func (w *coldWorker) ask(request []byte) (reply, error) {
-	for w.ctx.Err() == nil {
-		if r, answered := w.try(request); answered {
-			return r, nil
-		}
-	}
-	return reply{}, w.ctx.Err()
-}
-
-func (w *coldWorker) register() error {
-	r, err := w.ask(w.template.fill(nil, w.boot))
-	w.due = time.Now().Add(jitter(renewalInterval))
-	if got, _ := bootIn(r.body); err == nil && (r.status != http.StatusOK || got != w.boot) {
-		return fmt.Errorf("wrong answer to a registration: %d %.200s", r.status, r.body)
-	}
-	return err
-}
-
-func (w *coldWorker) renewIfDue() error {
-	if time.Now().Before(w.due) {
-		return nil
-	}
-	w.due = time.Now().Add(jitter(renewalInterval))
-	r, err := w.ask(request(http.MethodPost, namespacePath+"/leases/"+w.boot.lease(w.rank)+"/renew", w.replicas[0].secret, nil))
+func (m *coldMember) step(ctx context.Context, renews bool) (err error) {
+	sent := time.Now()
 	switch {
-	case err != nil:
-		return err
-	case r.status == http.StatusNotFound:
-		w.lost.Add(1)
-		return w.register()
+	case renews:
+		m.due = sent.Add(jitter(renewalInterval))
+		held, err := m.renew(ctx)
+		if err != nil {
+			return err
+		}
+		m.held = held
+		m.renewed.Store(sent.UnixNano())
+		if !held {
+			m.fleet.registered.Add(-1)
+			m.fleet.lost.Add(1)
+		}
+	case m.held:
+		m.prefills, err = m.meet(ctx, m.prefills, m.due)
 	default:
-		return r.failure()
+		err = m.register(ctx)
+		if err == nil {
+			m.held, m.due = true, time.Now().Add(jitter(renewalInterval))
+			m.fleet.registered.Add(1)
+		}
 	}
-}
-
-// meet waits for a prefill until the next renewal is due, and reports whether it got a fresh answer.
-func (w *coldWorker) meet(prefill boot) (met bool, err error) {
-	wait := max(time.Until(w.due), 0).Round(time.Millisecond)
-	path := fmt.Sprintf("/handshake?producer=%s&consumer=%s&tp=%d&lean=true&wait=%v", prefill.name(), w.boot.name(), w.rank, wait)
-	r, answered := w.try(w.replicas[0].get(path))
-	if !answered || r.status == http.StatusNotFound || r.status == http.StatusConflict || r.status == http.StatusGone {
-		return false, w.ctx.Err()
-	}
-	w.handshakes.Add(1)
-	return true, errors.Join(r.failure(), checkHandshake(r.body, prefill, 1))
+	return err
 }

@@ -40,3 +40,17 @@ func (s *lookupSet) lookUpAny(c *conn) error {
 	body, err := c.ask(s.requests[key])
 	return cmp.Or(err, want.check(body, 1))
 }
+
+// fetchSome has fetch get as many random engines as a node uses, and checks each.
+func (s *lookupSet) fetchSome(fetch func(engines []int) ([][]byte, error)) error {
+	engines := rand.Perm(len(s.lives))[:peersInUse]
+	want := make([]boot, len(engines))
+	for i, e := range engines {
+		want[i] = s.current(e * engineWorkers)
+	}
+	results, err := fetch(engines)
+	for i := 0; err == nil && i < len(want); i++ {
+		err = want[i].checkWorkers(results[i], engineWorkers)
+	}
+	return err
+}

@@ -30,16 +30,18 @@ func measures() []measure {
 		{"handshake", coldHandshakes},
 		{"takeover", takeovers},
 		{"fleet", steadyFleet},
-		{"cold-fleet", startColdFleet},
+		{"cold-nodes", coldNodes},
+		{"cold-ranks", coldRanks},
+		{"squeeze", squeezedReplicas},
 	}
 }
 
 type options struct {
 	binary, root, only, serverFlags, profiles string
 	scale                                     float64
-	round, hold                               time.Duration
+	round, hold, starve                       time.Duration
 	repeats, connections, pool                int
-	write, killReplica                        bool
+	write                                     bool
 }
 
 func main() {
@@ -52,7 +54,7 @@ func main() {
 	flag.DurationVar(&o.round, "round", 1500*time.Millisecond, "one contender's turn")
 	flag.IntVar(&o.repeats, "repeats", 5, "turns of each contender")
 	flag.DurationVar(&o.hold, "hold", 10*time.Second, "how long the fleet is held under lookups")
-	flag.BoolVar(&o.killReplica, "kill-replica", false, "kill a replica when half of the cold fleet has registered")
+	flag.DurationVar(&o.starve, "starve", time.Minute, "how long a fleet is kept short of CPU")
 	flag.IntVar(&o.connections, "connections", 32, "connections that look up")
 	flag.IntVar(&o.pool, "pool", 512, "connections that a fleet renews on; it registers on half as many more")
 	flag.StringVar(&o.serverFlags, "server-flags", "", "more `flags` for kvregistry serve, with spaces")

@@ -12,7 +12,7 @@ import (
 type process struct {
 	pid
 	address string
-	kill    func()
+	*testkit.Process
 }
 
 // start runs a server that will listen on port, and returns once ready succeeds.
@@ -22,7 +22,7 @@ func (b *bench) start(ctx context.Context, port *testkit.Port, ready func() erro
 	b.atEnd(child.Kill)
 	// An interrupt also ends the requests that wait for this server.
 	context.AfterFunc(ctx, child.Kill)
-	p := &process{pid(child.Cmd.Process.Pid), port.Addr, child.Kill}
+	p := &process{pid(child.Cmd.Process.Pid), port.Addr, child}
 	// Process.Until asks too seldom to time a start.
 	if err := await(ctx, filepath.Base(command[0])+" serves", func() error {
 		check(child.Crashed())

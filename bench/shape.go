@@ -61,10 +61,18 @@ func bootIn(body []byte) (b boot, ok bool) {
 
 // check says whether body is a whole reply with so many workers, from this boot or a later one.
 func (b boot) check(body []byte, workers int) error {
+	if !bytes.HasSuffix(body, []byte("]}\n")) {
+		return fmt.Errorf("wrong answer: it breaks off after %d bytes: %.200s", len(body), body)
+	}
+	return b.checkWorkers(body, workers)
+}
+
+// checkWorkers is check for a part of a reply.
+func (b boot) checkWorkers(body []byte, workers int) error {
 	if got, ok := bootIn(body); !ok || got.engine != b.engine || got.life < b.life {
 		return fmt.Errorf("wrong answer: want boot %s or a later one, got %.200s", b.id(), body)
 	}
-	if len(body) < workers*(workerBytes-3) || !bytes.HasSuffix(body, []byte("]}\n")) {
+	if len(body) < workers*(workerBytes-3) {
 		return fmt.Errorf("wrong answer: %d bytes are not %d workers of %s", len(body), workers, b.name())
 	}
 	return nil

@@ -43,9 +43,10 @@ type conn struct {
 
 // reply's body is good until the connection's next request.
 type reply struct {
-	status int
-	stale  bool
-	body   []byte
+	status     int
+	stale      bool
+	retryAfter time.Duration
+	body       []byte
 }
 
 // request encodes a request. An empty secret sends no token.
@@ -173,6 +174,8 @@ func (c *conn) head() (r reply, length int, err error) {
 			length, err = strconv.Atoi(string(bytes.TrimSpace(value)))
 		case "Transfer-Encoding":
 			length = -1
+		case "Retry-After":
+			r.retryAfter, err = time.ParseDuration(string(bytes.TrimSpace(value)) + "s")
 		case engine.HeaderStale:
 			r.stale = true
 		}

@@ -25,31 +25,29 @@ type decision func(*view.EtcdState, *view.Entry) (*store.Change, error)
 
 // committer makes every write to a name.
 type committer struct {
-	store   *store.Store
-	view    *view.View
-	barrier *follow.Barrier
-	writes  *admission.Writes
-	space   *admission.Space
+	store    *store.Store
+	view     *view.View
+	barrier  *follow.Barrier
+	capacity *admission.Capacity
+	space    *admission.Space
 	// committing serializes the writes to each name. The fence alone would be
 	// correct, but n processes of one engine would then retry n² times.
 	committing, revoking *admission.KeyedSemaphore[store.Ref]
 }
 
-func newCommitter(s *store.Store, v *view.View, b *follow.Barrier, space *admission.Space, slots int) *committer {
+func newCommitter(s *store.Store, v *view.View, b *follow.Barrier, space *admission.Space, capacity *admission.Capacity) *committer {
 	return &committer{
-		store: s, view: v, barrier: b, space: space, writes: admission.NewWrites(max(slots/s.WriteCost, 1)),
+		store: s, view: v, barrier: b, space: space, capacity: capacity,
 		committing: admission.NewKeyedSemaphore[store.Ref](1), revoking: admission.NewKeyedSemaphore[store.Ref](1),
 	}
 }
 
-// admit waits until a write may go to etcd. The caller must call done.
-func (c *committer) admit(ctx context.Context, w admission.Write) (done func(), err error) {
+// checkReachable lets a write fail soon during an outage, so that its caller tries another replica.
+func (c *committer) checkReachable(ctx context.Context) error {
 	if at, health := c.view.Status(); health.Unreachable || at.Revision == 0 {
-		if err := c.barrier.Sync(ctx); err != nil {
-			return nil, err
-		}
+		return c.barrier.Sync(ctx)
 	}
-	return c.writes.Enter(ctx, w)
+	return nil
 }
 
 // write is writeUrgently for an engine, with etcd's errors turned into refusals.
@@ -58,15 +56,18 @@ func (c *committer) write(ctx context.Context, at store.Ref, decide decision) (*
 	return b, store.Refusal(err)
 }
 
-// writeUrgently admits and commits a small change in the urgent lane.
+// writeUrgently commits a small change, in a slot that no registration can take.
 func (c *committer) writeUrgently(ctx context.Context, namespace string, at store.Ref, decide decision) (*view.Boot, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.store.Timeouts.Urgent)
 	defer cancel()
-	done, err := c.admit(ctx, admission.Write{Namespace: namespace, Name: at.Name, Urgent: true})
-	if err != nil {
+	if err := c.checkReachable(ctx); err != nil {
 		return nil, err
 	}
-	defer done()
+	ticket := c.capacity.Ticket(namespace)
+	if err := ticket.Start(ctx, admission.Cost{Pool: admission.UrgentWrites, Flow: at.String()}); err != nil {
+		return nil, err
+	}
+	defer ticket.Done()
 	return c.commit(ctx, at, decide)
 }
 
@@ -81,7 +82,7 @@ func (c *committer) charge(namespace string, recordBytes int64) error {
 	return err
 }
 
-// commit makes a change that has been admitted, and returns the engine as the view has it afterwards.
+// commit makes a change, and returns the engine as the view has it afterwards.
 func (c *committer) commit(ctx context.Context, at store.Ref, decide decision) (*view.Boot, error) {
 	if err := c.swap(ctx, at, decide); err != nil {
 		return nil, err

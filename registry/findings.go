@@ -126,11 +126,28 @@ func (r *Registry) Findings(ctx context.Context, namespace string, c Consistency
 		return engine.Findings{}, freshness, err
 	}
 	found, err := r.diagnoses.current(ctx, namespace)
-	if own := diagnose.Replica(r.space.Usage(), freshness.Stale); len(own) > 0 {
+	if own := r.ownFindings(freshness.Stale); len(own) > 0 {
 		found.Findings = append(own, found.Findings...)
 		diagnose.Sort(found.Findings)
 	}
 	return found, freshness, err
+}
+
+// ownFindings are those about the registry itself, which hold in every namespace.
+func (r *Registry) ownFindings(stale time.Duration) []engine.Finding {
+	var overloaded, replicas int
+	r.view.Read(func(s *view.EtcdState) {
+		replicas = max(len(s.Replicas), 1)
+		for _, said := range s.Replicas {
+			if store.Sheds(said) {
+				overloaded++
+			}
+		}
+	})
+	if shedding(r.capacity) != "" { // It may be too far behind to say so.
+		overloaded = max(overloaded, 1)
+	}
+	return append(diagnose.Replica(r.space.Usage(), stale), diagnose.Overload(overloaded, replicas)...)
 }
 
 // CountFindings fills in the namespaces' Findings.
@@ -160,7 +177,7 @@ func (r *Registry) findingsByKind() map[diagnose.Kind]int {
 	for _, kind := range diagnose.Kinds() {
 		counts[kind] = 0
 	}
-	for _, findings := range append(r.diagnoses.recent(names), diagnose.Replica(r.space.Usage(), stale)) {
+	for _, findings := range append(r.diagnoses.recent(names), r.ownFindings(stale)) {
 		for _, f := range findings {
 			counts[diagnose.Kind{Code: f.Code, Severity: f.Severity}]++
 		}

@@ -7,7 +7,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
@@ -101,11 +100,6 @@ func (r *Registry) importSteps(x *engine.Export) (steps []importStep) {
 }
 
 func (r *Registry) writeImported(ctx context.Context, step importStep) error {
-	done, err := r.committer.admit(ctx, admission.Write{Namespace: step.namespace, Name: step.at.Name, Bytes: step.bytes})
-	if err != nil {
-		return err
-	}
-	defer done()
 	written, err := r.space.Take(step.namespace, 0, step.bytes)
 	if err != nil {
 		return err

@@ -12,9 +12,6 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
-// readsAtOnce is how many reads of worker data a replica has at etcd. One namespace has at most a quarter.
-const readsAtOnce = 128
-
 // Any stands for all the ranks on one axis, or for none given.
 const Any = -1
 
@@ -90,14 +87,12 @@ type finder func(*view.EtcdState) (selection, topic, error)
 // resolver answers lookups and handshakes: from the view, then the cache, then etcd.
 type resolver struct {
 	// life ends the reads of etcd, which outlive the requests that start them.
-	life    context.Context
-	reader  *reader
-	store   *store.Store
-	cache   *cache.Cache
-	waiters *waiters
-	memory  *admission.Memory
-	// reads keeps a fleet's cold start from queueing its misses at etcd, in front of the barrier and the renewals.
-	reads *admission.Queue
+	life     context.Context
+	reader   *reader
+	store    *store.Store
+	cache    *cache.Cache
+	waiters  *waiters
+	capacity *admission.Capacity
 }
 
 func (r *resolver) onChange(c *view.Change) {

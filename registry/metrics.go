@@ -42,12 +42,15 @@ func (m metrics) Collect(out chan<- prometheus.Metric) {
 	gauge("replicas", "Replicas that this one sees, itself included.", float64(s.Replicas))
 	gauge("watchers", "Open watches.", float64(s.Watchers))
 	gauge("waiting_lookups", "Lookups that wait for an engine.", float64(m.registry.resolver.waiters.size()))
-	gauge("in_flight_bytes", "Memory that requests have reserved.", float64(m.registry.memory.Used()))
+	gauge("in_flight_bytes", "Memory that requests have reserved.", float64(m.registry.capacity.BytesInFlight()))
 	m.registry.view.Read(func(state *view.EtcdState) { viewBytes = state.ViewBytes })
 	gauge("view_bytes", "Estimated memory of the engines' specs, ranks and history.", float64(viewBytes))
-	writes := m.registry.committer.writes
-	for lane, queue := range map[string]*admission.Queue{"normal": writes.Normal, "urgent": writes.Urgent} {
-		used, waiting := queue.Load()
+	for class, shed := range m.registry.capacity.Shed() {
+		emit(prometheus.CounterValue, "requests_shed_total", "Requests refused because the replica was short of CPU, by class.",
+			float64(shed.Total), prometheus.Labels{"class": admission.Class(class).String()})
+	}
+	for lane, pool := range map[string]admission.Pool{"normal": admission.Writes, "urgent": admission.UrgentWrites} {
+		used, waiting := m.registry.capacity.Load(pool)
 		emit(prometheus.GaugeValue, "write_slots", "Write slots in use, by lane.", float64(used), prometheus.Labels{"lane": lane})
 		emit(prometheus.GaugeValue, "queued_writes", "Writes that wait for a slot, by lane.", float64(waiting),
 			prometheus.Labels{"lane": lane})

@@ -3,28 +3,46 @@ package registry
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/lease"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
-const presenceInterval = 400 * time.Millisecond
+const (
+	presenceInterval = 400 * time.Millisecond
+	// A replica says for so long that it has shed any request, and a registration.
+	sheddingMemory, sheddingWritesMemory = time.Minute, 2 * time.Second
+)
+
+// shedding returns what the replica has to say of its load, or "".
+func shedding(capacity *admission.Capacity) string {
+	switch shed := capacity.Shed(); {
+	case time.Since(shed[admission.Write].Last) < sheddingWritesMemory:
+		return store.PresenceSheddingWrites
+	case slices.ContainsFunc(shed[:], func(s admission.ShedCount) bool { return time.Since(s.Last) < sheddingMemory }):
+		return store.PresenceShedding
+	}
+	return ""
+}
 
 // presence keeps the key by which replicas see each other. The view's
 // notePresence says what they learn from it.
 type presence struct {
-	store *store.Store
-	view  *view.View
-	self  lease.ID
+	store    *store.Store
+	view     *view.View
+	capacity *admission.Capacity
+	self     lease.ID
 	// newReplica asks this replica to confirm that the registry is settled.
 	newReplica chan struct{}
 }
 
-func newPresence(s *store.Store, v *view.View, self lease.ID) *presence {
-	return &presence{store: s, view: v, self: self, newReplica: make(chan struct{}, 1)}
+func newPresence(s *store.Store, v *view.View, capacity *admission.Capacity, self lease.ID) *presence {
+	return &presence{store: s, view: v, capacity: capacity, self: self, newReplica: make(chan struct{}, 1)}
 }
 
 func (p *presence) onChange(c *view.Change) {
@@ -61,9 +79,12 @@ func (p *presence) refresh(ctx context.Context, confirmSettled bool) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, p.store.Timeouts.Step)
 	defer cancel()
-	var present bool
+	var (
+		said    string
+		present bool
+	)
 	p.view.Read(func(s *view.EtcdState) {
-		_, present = s.Replicas[p.self]
+		said, present = s.Replicas[p.self]
 		confirmSettled = confirmSettled && s.Health.Settled()
 	})
 	_, err := p.store.Leases.Renew(ctx, p.self, engine.MinTTL)
@@ -71,14 +92,15 @@ func (p *presence) refresh(ctx context.Context, confirmSettled bool) error {
 		_, err = p.store.Leases.Grant(ctx, p.self, engine.MinTTL)
 		present, confirmSettled = false, false
 	}
-	switch {
-	case err == nil && confirmSettled:
-		return p.store.PutPresence(ctx, p.self, store.PresenceSettled)
-	case err == nil && !present:
-		return p.store.PutPresence(ctx, p.self, "")
-	default:
+	switch sheds := shedding(p.capacity); {
+	case err != nil:
 		return err
+	case sheds == "" && confirmSettled:
+		return p.store.PutPresence(ctx, p.self, store.PresenceSettled)
+	case !present || sheds != said && (sheds != "" || store.Sheds(said)):
+		return p.store.PutPresence(ctx, p.self, sheds)
 	}
+	return nil
 }
 
 // leave tells the other replicas that the key's end will be no fault. If it cannot, they are only unsettled for a while.

@@ -11,7 +11,6 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/internal/retry"
 	"github.com/kvregistry/kvregistry/lease"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
@@ -35,11 +34,9 @@ func (r *Registry) Register(ctx context.Context, namespace, name string, reg *en
 		return Engine{}, 0, err
 	}
 	p := newPendingRegistration(r, store.Ref{Namespace: namespace, Name: name}, reg, by)
-	done, err := p.admit(ctx, admission.Write{Namespace: namespace, Name: name, BootID: reg.BootID, Bytes: p.lease.Bytes()})
-	if err != nil {
-		return Engine{}, 0, store.Refusal(err)
+	if err := r.CheckWritable(ctx); err != nil {
+		return Engine{}, 0, err
 	}
-	defer done()
 	for attempt := 1; ; attempt++ {
 		b, err := p.submit(ctx)
 		if err == nil {

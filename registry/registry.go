@@ -43,7 +43,7 @@ type Registry struct {
 	reclaimer *endpointReclaimer
 	watchers  *watchers
 	diagnoses *diagnoses
-	memory    *admission.Memory
+	capacity  *admission.Capacity
 	space     *admission.Space
 
 	failed chan error
@@ -85,7 +85,8 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 	life, stop := context.WithCancel(context.Background())
 	r := &Registry{
 		opts: opts, started: time.Now(), failed: make(chan error, 1),
-		store: store.New(conn, opts.Prefix), memory: admission.NewMemory(opts.MaxInFlightBytes), space: admission.NewSpace(),
+		store: store.New(conn, opts.Prefix), space: admission.NewSpace(),
+		capacity: admission.NewCapacity(opts.MaxInFlightBytes, max(opts.MaxWrites/conn.WriteCost, 1)),
 	}
 	r.store.StatedQuota = opts.Etcd.QuotaBytes
 	self := lease.Derive("", uuid.NewString())
@@ -99,15 +100,14 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 		},
 	})
 	follower := &follow.Follower{Store: r.store, View: r.view, Log: opts.Log}
-	presence = newPresence(r.store, r.view, self)
+	presence = newPresence(r.store, r.view, r.capacity, self)
 	r.barrier = follow.NewBarrier(follower.CatchUp, conn.Timeouts)
 	r.reader = &reader{view: r.view, barrier: r.barrier, soleWriter: conn.Embedded}
 	r.resolver = &resolver{
-		life: life, reader: r.reader, store: r.store, memory: r.memory,
+		life: life, reader: r.reader, store: r.store, capacity: r.capacity,
 		cache: cache.New(opts.CacheEntries, opts.CacheBytes), waiters: newWaiters(opts.MaxWaits),
-		reads: admission.NewQueue(readsAtOnce, readsAtOnce/4),
 	}
-	r.committer = newCommitter(r.store, r.view, r.barrier, r.space, opts.MaxWrites)
+	r.committer = newCommitter(r.store, r.view, r.barrier, r.space, r.capacity)
 	r.reclaimer = newEndpointReclaimer(r.committer, &r.opts.Log)
 	r.watchers = newWatchers(r.view.Snapshot, opts.MaxWatches, opts.MaxWatchBacklog)
 	r.diagnoses = &diagnoses{view: r.view, pools: newPoolCache(), byNamespace: map[string]*diagnosis{}}
@@ -121,6 +121,11 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 	} {
 		running.Go(func() { loop(life) })
 	}
+	running.Go(func() {
+		if err := r.capacity.Run(life); err != nil {
+			opts.Log.Error().Err(err).Msg("this replica cannot measure its load, and will shed none")
+		}
+	})
 	running.Go(func() {
 		if err := follower.Run(life); err != nil {
 			r.failed <- err

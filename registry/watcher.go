@@ -24,7 +24,7 @@ type Watcher struct {
 	mu sync.Mutex
 	// subscription is nil for a watcher of all that fits the filter.
 	subscription *subscription
-	memory       admission.Claim
+	ticket       admission.Ticket
 	// seq is the last change that the latest snapshot includes.
 	seq uint64
 	// settled is what the stream has last said.
@@ -52,15 +52,15 @@ func (r *Registry) Watch(namespace string, o WatchOptions) (*Watcher, Freshness,
 		return nil, freshness, err
 	}
 	w := newWatcher(r.watchers, namespace, o)
-	w.memory = r.memory.Claim(namespace)
+	w.ticket = r.capacity.Ticket(namespace)
 	if o.Subscription != nil {
-		err = w.memory.AddEstimate(int64(len(o.Subscription.Engines)+o.Subscription.MaxPeers) * subscribedBytes)
+		err = w.ticket.Grow((len(o.Subscription.Engines) + o.Subscription.MaxPeers) * subscribedBytes)
 	}
 	if err == nil {
 		err = r.watchers.add(w)
 	}
 	if err != nil {
-		w.memory.Release()
+		w.ticket.Done()
 		return nil, freshness, err
 	}
 	return w, freshness, nil
@@ -110,7 +110,7 @@ func (w *Watcher) Bookmark() {
 // Close ends the watcher.
 func (w *Watcher) Close() {
 	w.watchers.remove(w)
-	w.memory.Release()
+	w.ticket.Done()
 }
 
 // restart replaces the queue with a snapshot. It needs the lock.

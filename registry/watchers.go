@@ -97,7 +97,7 @@ func (ws *watchers) subscribe(namespace, id string, names []string) (known []str
 		if _, named := w.subscription.named[name]; named {
 			continue
 		}
-		if len(w.subscription.named) >= engine.MaxSubscribed || w.memory.Add(subscribedBytes) != nil {
+		if len(w.subscription.named) >= engine.MaxSubscribed || w.ticket.Grow(subscribedBytes) != nil {
 			return nil, false
 		}
 		if _, wildcard := nw.wildcard[w]; !wildcard {

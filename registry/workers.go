@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/plan"
 	"github.com/kvregistry/kvregistry/registry/internal/cache"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
@@ -157,9 +158,10 @@ func (r *resolver) load(s selection) (*cache.EncodedWorkers, error) {
 			size += len(duties[i])
 		}
 	}
-	claim := r.memory.Claim(s.boot.Summary.Namespace)
-	defer claim.Release()
-	if err := claim.Add(int64(size + min(size, 2*store.ReadBytes))); err != nil {
+	// The read serves every request that waits for it, and outlives them, so it has a ticket of its own.
+	ticket := r.capacity.Ticket(s.boot.Summary.Namespace)
+	defer ticket.Done()
+	if err := ticket.Grow(size + min(size, 2*store.ReadBytes)); err != nil {
 		return nil, err
 	}
 	out := append(make([]byte, 0, size), '[')
@@ -207,10 +209,10 @@ func (r *resolver) readWorkers(s selection, workers []*store.WorkerMeta, take fu
 func (r *resolver) readQueued(namespace string, workers []*store.WorkerMeta, take func(i int, encoded []byte)) error {
 	waiting, cancel := context.WithTimeout(r.life, r.store.Timeouts.Step)
 	defer cancel()
-	leave, err := r.reads.Enter(waiting, namespace, 1)
-	if err != nil {
+	ticket := r.capacity.Ticket(namespace)
+	if err := ticket.Start(waiting, admission.Cost{Pool: admission.EtcdReads}); err != nil {
 		return fmt.Errorf("waiting for earlier reads: %w", err)
 	}
-	defer leave()
+	defer ticket.Done()
 	return r.store.ReadWorkers(r.life, workers, take)
 }

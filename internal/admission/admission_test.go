@@ -20,52 +20,53 @@ func refusedBy(t *testing.T, err error, code engine.Code, limit engine.Limit) {
 }
 
 func TestBusyNamespacesLeaveMemoryAndTendToEqualShares(t *testing.T) {
-	m := NewMemory(15000)
-	claims := map[string][]Claim{}
+	c := NewCapacity(15000, 1)
+	tickets := map[string][]Ticket{}
 	grab := func(namespace string) {
-		for c := m.Claim(namespace); c.Add(10) == nil; c = m.Claim(namespace) {
-			claims[namespace] = append(claims[namespace], c)
+		for ticket := c.Ticket(namespace); ticket.Grow(10) == nil; ticket = c.Ticket(namespace) {
+			tickets[namespace] = append(tickets[namespace], ticket)
 		}
 	}
 	grab("first")
 	for range 2000 {
 		grab("second")
-		claims["first"][0].Release()
-		claims["first"] = claims["first"][1:]
+		tickets["first"][0].Done()
+		tickets["first"] = tickets["first"][1:]
 		grab("first")
 	}
-	if a, b := m.held["first"], m.held["second"]; max(a-b, b-a) > 100 || a < 6900 {
+	if a, b := c.memory.held["first"], c.memory.held["second"]; max(a-b, b-a) > 100 || a < 6900 {
 		t.Errorf("they hold %d and %d", a, b)
 	}
-	late, huge := m.Claim("quiet"), m.Claim("first")
-	testkit.Check(t, late.Add(800))
-	refusedBy(t, huge.Add(100), engine.CodeRateLimited, "max-in-flight-bytes")
-	refusedBy(t, huge.Add(15001), engine.CodeTooLarge, "max-in-flight-bytes")
+	late, huge := c.Ticket("quiet"), c.Ticket("first")
+	testkit.Check(t, late.Grow(800))
+	refusedBy(t, huge.Grow(100), engine.CodeRateLimited, "max-in-flight-bytes")
+	refusedBy(t, huge.Grow(15001), engine.CodeTooLarge, "max-in-flight-bytes")
 }
 
 func TestASharedBufferCountsOnceUntilItsLastReaderIsDone(t *testing.T) {
-	m, buffer := NewMemory(100), make([]byte, 100)
-	a, b := m.Claim("ns"), m.Claim("ns")
-	testkit.Check(t, errors.Join(a.Share(buffer), b.Share(buffer)))
-	a.Release()
-	if m.Used() != 100 {
-		t.Errorf("%d bytes are counted", m.Used())
+	const size = 1 << 20
+	c, reply := NewCapacity(size, 1), [][]byte{make([]byte, 100), make([]byte, size)}
+	a, b := c.Ticket("ns"), c.Ticket("ns")
+	testkit.Check(t, errors.Join(a.Grow(500), a.Send(reply), b.Send(reply)))
+	a.Done()
+	if c.BytesInFlight() != size {
+		t.Errorf("%d bytes are counted", c.BytesInFlight())
 	}
-	b.Release()
-	if m.Used() != 0 || len(m.held)+len(m.sharers) != 0 {
-		t.Errorf("left behind: %d bytes, %v", m.Used(), m.held)
+	b.Done()
+	if m := c.memory; m.used != 0 || len(m.held)+len(m.sharers) != 0 {
+		t.Errorf("left behind: %d bytes, %v", m.used, m.held)
 	}
 }
 
 func TestSlotsGoToTheNamespaceThatHoldsFewest(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		q := NewQueue(4, 2)
+		q := newQueue(4, 2)
 		var served []string
 		leaves := make(chan func(), 10)
 		ctx, cancel := context.WithCancel(t.Context())
 		for _, namespace := range []string{"a", "a", "a", "b", "b", "b", "quiet"} {
 			go func() {
-				if leave, err := q.Enter(ctx, namespace, 1); err == nil {
+				if leave, err := q.enter(ctx, namespace, 1); err == nil {
 					served = append(served, namespace)
 					leaves <- leave
 				}
@@ -90,31 +91,25 @@ func TestSlotsGoToTheNamespaceThatHoldsFewest(t *testing.T) {
 
 func TestProcessesThatWaitForTheirEngineHoldNoSlotAndUrgentWritesPass(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		ws, refusals := NewWrites(128), make(chan error, 1000)
+		c, refusals := NewCapacity(1, 128), make(chan error, 1000)
+		start := func(namespace string, cost Cost) error { return new(c.Ticket(namespace)).Start(t.Context(), cost) }
 		for range 1000 {
-			go func() {
-				_, err := ws.Enter(t.Context(), Write{Namespace: "ns", Name: "wide", BootID: "old"})
-				refusals <- err
-			}()
+			go func() { refusals <- start("ns", Cost{Pool: Writes, Flow: "old"}) }()
 		}
 		synctest.Wait()
-		if used, waiting := ws.Normal.Load(); used != perEngine || waiting != 0 {
+		if used, waiting := c.Load(Writes); used != perFlow || waiting != 0 {
 			t.Errorf("%d slots are used, and %d writes wait for one", used, waiting)
 		}
 		began := time.Now()
-		for _, w := range []Write{{Namespace: "ns", Name: "wide", BootID: "new"}, {Namespace: "ns", Name: "wide", Urgent: true},
-			{Namespace: "other", Bytes: 1 << 30}} {
-			_, err := ws.Enter(t.Context(), w)
-			testkit.Check(t, err)
-		}
+		testkit.Check(t, errors.Join(start("ns", Cost{Pool: Writes, Flow: "new"}), start("ns", Cost{Pool: UrgentWrites, Flow: "old"}),
+			start("other", Cost{Pool: Writes, Slots: 1000, Flow: "large"})))
 		if time.Since(began) != 0 {
 			t.Errorf("they waited %v", time.Since(began))
 		}
-		_, err := ws.Enter(t.Context(), Write{Namespace: "other", Name: "next"})
-		refusedBy(t, err, engine.CodeRateLimited, "max-writes")
+		refusedBy(t, start("other", Cost{Pool: Writes, Flow: "next"}), engine.CodeRateLimited, "max-writes")
 		synctest.Wait()
-		if len(refusals) != 1000 || len(ws.engines.byKey) != 4 {
-			t.Errorf("%d have an answer, and %d lines are left", len(refusals), len(ws.engines.byKey))
+		if len(refusals) != 1000 || len(c.flows.byKey) != 4 {
+			t.Errorf("%d have an answer, and %d lines are left", len(refusals), len(c.flows.byKey))
 		}
 	})
 }
@@ -154,7 +149,7 @@ func TestUnauthenticatedConnectionsAreShedFirstThenTheIdleOfTheLargestNamespace(
 		}
 	}
 	busy := func(namespace string) func(*Connection) {
-		return func(c *Connection) { testkit.Check(t, c.Admit(namespace, false)) }
+		return func(c *Connection) { testkit.Check(t, c.admit(namespace, false)) }
 	}
 	idle := func(namespace string) func(*Connection) {
 		return func(c *Connection) { busy(namespace)(c); c.Idle() }
@@ -169,10 +164,10 @@ func TestUnauthenticatedConnectionsAreShedFirstThenTheIdleOfTheLargestNamespace(
 	}
 	var err error
 	for err == nil {
-		open("hog", 1, func(c *Connection) { err = c.Admit("hog", false) })
+		open("hog", 1, func(c *Connection) { err = c.admit("hog", false) })
 	}
 	refusedBy(t, err, engine.CodeRateLimited, "max-connections")
-	open("renewal", 1, func(c *Connection) { testkit.Check(t, c.Admit("hog", true)) })
+	open("renewal", 1, func(c *Connection) { testkit.Check(t, c.admit("hog", true)) })
 	open("late", 1, busy("late"))
 	if now, _ := cs.Counts(); now != 32 || slices.Contains(closed, "watch") {
 		t.Errorf("%d are open, after closing %v", now, closed)

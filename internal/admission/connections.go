@@ -111,9 +111,12 @@ func (c *Connection) Idle() {
 // Closed gives the connection's place back.
 func (c *Connection) Closed() { c.move(func() { c.all.open-- }) }
 
-// Admit lets an authorized request keep its connection until Idle, or returns CodeRateLimited.
+// admit lets an authorized request keep its connection until Idle, or returns CodeRateLimited.
 // An urgent one is never refused; beyond the namespace's share it only goes without that promise.
-func (c *Connection) Admit(namespace string, urgent bool) (err error) {
+func (c *Connection) admit(namespace string, urgent bool) (err error) {
+	if c == nil {
+		return nil
+	}
 	c.move(func() {
 		cs := c.all
 		c.known, c.namespace = true, namespace

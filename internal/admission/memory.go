@@ -6,79 +6,87 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// Memory is what the requests in flight may hold together.
-type Memory struct {
+// socketBytes is how much of a reply the kernel takes at once, whatever the client does.
+const socketBytes = 16 << 10
+
+// memory is what the requests in flight may hold together.
+type memory struct {
 	limit int64
 
 	mu   sync.Mutex
 	used int64
 	held tally
-	// sharers counts the claims on each shared buffer, by its first byte.
+	// sharers counts the claims on each buffer, by its first byte.
 	sharers map[*byte]int
 }
 
-// NewMemory returns a budget of limit bytes.
-func NewMemory(limit int64) *Memory {
-	return &Memory{limit: limit, held: tally{}, sharers: map[*byte]int{}}
+func newMemory(limit int64) *memory {
+	return &memory{limit: limit, held: tally{}, sharers: map[*byte]int{}}
 }
 
-// Used returns what all claims hold.
-func (m *Memory) Used() int64 {
+func (m *memory) inUse() int64 {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.used
 }
 
-// Claim returns an empty claim, for one request.
-func (m *Memory) Claim(namespace string) Claim { return Claim{memory: m, namespace: namespace} }
-
-// Claim is the memory of one request, until Release. Its refusals are CodeRateLimited
-// if other requests hold too much, and CodeTooLarge if this one can never fit.
-type Claim struct {
-	memory    *Memory
-	namespace string
-	own       int64
-	shared    []byte
+// claim is the memory of one ticket.
+type claim struct {
+	memory *memory
+	tenant string
+	own    int64
+	shared [][]byte
 }
 
-// Add claims more.
-func (c *Claim) Add(bytes int64) error { return c.Set(c.own + bytes) }
-
-// AddEstimate claims more for work of which only an upper bound is known.
-// As the bound may be far too high, it is never refused as too large.
-func (c *Claim) AddEstimate(bytes int64) error { return c.Add(min(bytes, c.memory.limit/4)) }
-
-// Set changes the claim to a size. Shrinking never fails.
-func (c *Claim) Set(bytes int64) error {
+// set never fails to shrink the claim.
+func (c *claim) set(bytes int64) error {
 	if bytes == c.own {
 		return nil
 	}
 	c.memory.mu.Lock()
 	defer c.memory.mu.Unlock()
-	if err := c.take(bytes - c.own); err != nil {
+	if err := c.take(bytes-c.own, c.own); err != nil {
 		return err
 	}
 	c.own = bytes
 	return nil
 }
 
-// Share claims one buffer that other requests of the namespace may be sending too. It counts once.
-func (c *Claim) Share(buffer []byte) error {
+// hold changes the claim to some buffers. A large one counts once, however many of the tenant's replies have it.
+func (c *claim) hold(buffers [][]byte) error {
+	c.release()
+	var small, alone int64
+	for _, buffer := range buffers {
+		if len(buffer) <= socketBytes {
+			small += int64(len(buffer))
+			continue
+		}
+		if err := c.share(buffer, alone); err != nil {
+			return err
+		}
+		alone += int64(len(buffer))
+	}
+	if small <= socketBytes {
+		return nil
+	}
+	return c.set(small)
+}
+
+func (c *claim) share(buffer []byte, had int64) error {
 	m := c.memory
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.sharers[&buffer[0]] == 0 {
-		if err := c.take(int64(len(buffer))); err != nil {
+		if err := c.take(int64(len(buffer)), had); err != nil {
 			return err
 		}
 	}
 	m.sharers[&buffer[0]]++
-	c.shared = buffer
+	c.shared = append(c.shared, buffer)
 	return nil
 }
 
-// Release gives everything back. The claim may then be used again.
-func (c *Claim) Release() {
+func (c *claim) release() {
 	if c.own == 0 && c.shared == nil {
 		return
 	}
@@ -86,31 +94,31 @@ func (c *Claim) Release() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	freed := c.own
-	if c.shared != nil {
-		m.sharers[&c.shared[0]]--
-		if m.sharers[&c.shared[0]] == 0 {
-			delete(m.sharers, &c.shared[0])
-			freed += int64(len(c.shared))
+	for _, buffer := range c.shared {
+		m.sharers[&buffer[0]]--
+		if m.sharers[&buffer[0]] == 0 {
+			delete(m.sharers, &buffer[0])
+			freed += int64(len(buffer))
 		}
 	}
-	_ = c.take(-freed)
+	_ = c.take(-freed, 0)
 	c.own, c.shared = 0, nil
 }
 
-// take needs the lock. A request that is alone may have the whole limit.
-func (c *Claim) take(more int64) error {
+// take adds to what the claim had, and needs the lock. A request that is alone may have the whole limit.
+func (c *claim) take(more, had int64) error {
 	m := c.memory
 	switch {
 	case more <= 0:
-	case c.own+more > m.limit:
+	case had+more > m.limit:
 		return engine.OverLimit(engine.CodeTooLarge, engine.LimitInFlightBytes, "this request needs over %d bytes of memory, "+
 			"the limit for all requests: send or ask for fewer ranks at once, or raise the limit", m.limit)
-	case m.used > c.own && !Fits(m.held[c.namespace], more, m.limit-m.used):
+	case m.used > had && !Fits(m.held[c.tenant], more, m.limit-m.used):
 		return engine.OverLimit(engine.CodeRateLimited, engine.LimitInFlightBytes,
 			"this namespace's requests in flight hold %d bytes, and %d more is over its share of the limit of %d: try again, "+
-				"or raise the limit", m.held[c.namespace], more, m.limit)
+				"or raise the limit", m.held[c.tenant], more, m.limit)
 	}
 	m.used += more
-	m.held.add(c.namespace, more)
+	m.held.add(c.tenant, more)
 	return nil
 }

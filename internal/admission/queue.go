@@ -6,39 +6,39 @@ import (
 	"sync"
 )
 
-// Queue hands out a fixed number of slots. Within a namespace they go in order
-// of arrival, and among namespaces to the one that holds the fewest.
-type Queue struct {
-	slots, perNamespace int
+// queue hands out a fixed number of slots. Within a tenant they go in order
+// of arrival, and among tenants to the one that holds the fewest.
+type queue struct {
+	slots, perTenant int
 
 	mu       sync.Mutex
 	used     int
 	arrivals uint64
 	held     tally
-	waiting  map[string]*list.List // of *ticket
+	waiting  map[string]*list.List // of *waiter
 }
 
-type ticket struct {
+type waiter struct {
 	slots   int
 	arrival uint64
 	served  chan struct{}
 }
 
-// NewQueue returns a queue in which one namespace holds at most perNamespace of the slots.
-func NewQueue(slots, perNamespace int) *Queue {
-	return &Queue{slots: slots, perNamespace: max(perNamespace, 1), held: tally{}, waiting: map[string]*list.List{}}
+// newQueue returns a queue in which one tenant holds at most perTenant of the slots.
+func newQueue(slots, perTenant int) *queue {
+	return &queue{slots: slots, perTenant: max(perTenant, 1), held: tally{}, waiting: map[string]*list.List{}}
 }
 
-// Enter waits for slots, or for as many as a namespace may hold. Its only error is that of ctx.
-func (q *Queue) Enter(ctx context.Context, namespace string, slots int) (leave func(), err error) {
-	t := &ticket{slots: min(slots, q.perNamespace), served: make(chan struct{})}
+// enter waits for slots, or for as many as a tenant may hold. Its only error is that of ctx.
+func (q *queue) enter(ctx context.Context, tenant string, slots int) (leave func(), err error) {
+	t := &waiter{slots: min(slots, q.perTenant), served: make(chan struct{})}
 	q.mu.Lock()
 	q.arrivals++
 	t.arrival = q.arrivals
-	if q.waiting[namespace] == nil {
-		q.waiting[namespace] = list.New()
+	if q.waiting[tenant] == nil {
+		q.waiting[tenant] = list.New()
 	}
-	place := q.waiting[namespace].PushBack(t)
+	place := q.waiting[tenant].PushBack(t)
 	q.serve()
 	q.mu.Unlock()
 	leave = func() {
@@ -47,9 +47,9 @@ func (q *Queue) Enter(ctx context.Context, namespace string, slots int) (leave f
 		select {
 		case <-t.served:
 			q.used -= t.slots
-			q.held.add(namespace, int64(-t.slots))
+			q.held.add(tenant, int64(-t.slots))
 		default:
-			q.remove(namespace, place)
+			q.remove(tenant, place)
 		}
 		q.serve()
 	}
@@ -62,8 +62,8 @@ func (q *Queue) Enter(ctx context.Context, namespace string, slots int) (leave f
 	}
 }
 
-// Load returns the slots in use, and the callers that wait.
-func (q *Queue) Load() (used, waiting int) {
+// load returns the slots in use, and the callers that wait.
+func (q *queue) load() (used, waiting int) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for _, line := range q.waiting {
@@ -72,37 +72,37 @@ func (q *Queue) Load() (used, waiting int) {
 	return q.used, waiting
 }
 
-// serve lets nobody pass a large ticket whose turn it is, or it might wait for ever.
-func (q *Queue) serve() {
+// serve lets nobody pass a large waiter whose turn it is, or it might wait for ever.
+func (q *queue) serve() {
 	for {
-		namespace, t := q.next()
+		tenant, t := q.next()
 		if t == nil || q.used+t.slots > q.slots {
 			return
 		}
-		q.remove(namespace, q.waiting[namespace].Front())
+		q.remove(tenant, q.waiting[tenant].Front())
 		q.used += t.slots
-		q.held.add(namespace, int64(t.slots))
+		q.held.add(tenant, int64(t.slots))
 		close(t.served)
 	}
 }
 
-func (q *Queue) next() (namespace string, next *ticket) {
+func (q *queue) next() (tenant string, next *waiter) {
 	for name, line := range q.waiting {
-		t, held := line.Front().Value.(*ticket), q.held[name]
-		if int(held)+t.slots > q.perNamespace {
+		t, held := line.Front().Value.(*waiter), q.held[name]
+		if int(held)+t.slots > q.perTenant {
 			continue
 		}
-		if next == nil || held < q.held[namespace] || held == q.held[namespace] && t.arrival < next.arrival {
-			namespace, next = name, t
+		if next == nil || held < q.held[tenant] || held == q.held[tenant] && t.arrival < next.arrival {
+			tenant, next = name, t
 		}
 	}
-	return namespace, next
+	return tenant, next
 }
 
-func (q *Queue) remove(namespace string, place *list.Element) {
-	line := q.waiting[namespace]
+func (q *queue) remove(tenant string, place *list.Element) {
+	line := q.waiting[tenant]
 	line.Remove(place)
 	if line.Len() == 0 {
-		delete(q.waiting, namespace)
+		delete(q.waiting, tenant)
 	}
 }

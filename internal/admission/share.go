@@ -1,6 +1,3 @@
-// Package admission decides what a replica takes on, so that no namespace can
-// use up what the others need: connections, memory, places in etcd's queue and
-// space in the store. Each refusal is an *engine.Error that names its Limit.
 package admission
 
 // heldPerFree gives a namespace that is alone seven eighths of a limit.

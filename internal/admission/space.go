@@ -56,7 +56,7 @@ func (s *Space) Take(namespace string, live, bytes int64) (written func(), err e
 	defer s.mu.Unlock()
 	held := live + s.churn[namespace]
 	// What was written before the last measurement may count twice, which must not shut out a namespace that holds little.
-	unseen := s.writing + s.unmeasured[0] + min(s.unmeasured[1], namespacesAtOnce*held)
+	unseen := s.writing + s.unmeasured[0] + min(s.unmeasured[1], tenantsAtOnce*held)
 	switch r := s.usage; {
 	case r.Quota == 0:
 	case r.OnDisk && !Fits(held, bytes, r.Disk-unseen-min(held+bytes, heavyBytes)*(logSteps/heavyBytes)):

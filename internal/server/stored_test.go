@@ -199,7 +199,7 @@ func differences(at string, released, today any) (found []string) {
 		if got, ok := today.(object); ok {
 			for key := range want {
 				// These follow the clock.
-				if !slices.Contains([]string{"remaining_seconds", "exported_at"}, key) {
+				if !slices.Contains([]string{"remaining_seconds", "exported_at", "epoch"}, key) {
 					found = append(found, differences(at+"."+key, want[key], got[key])...)
 				}
 			}

@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 
 	"github.com/kvregistry/kvregistry/internal/testkit"
+	"github.com/kvregistry/kvregistry/test/chaos/faults"
 	"github.com/kvregistry/kvregistry/test/chaos/validate"
 )
 
@@ -15,6 +16,9 @@ type Mutant struct {
 	// Expect is what the checker must find.
 	Expect []validate.Breach
 
+	// Fault is the one under which the safeguard matters.
+	Fault string
+
 	file, from, to string
 }
 
@@ -23,19 +27,29 @@ func Mutants() []Mutant {
 	return []Mutant{{
 		Name:   "no-fence",
 		Expect: []validate.Breach{validate.OldBootServed, validate.NotLinearizable},
+		Fault:  faults.SlowReplica,
 		file:   "registry/internal/store/commit.go",
 		from:   `clientv3.Compare(clientv3.ModRevision(keys.fence(at)), "=", fence),`,
 	}, {
 		Name:   "no-freshness-read",
 		Expect: []validate.Breach{validate.OldBootServed, validate.NotLinearizable},
+		Fault:  faults.SlowReplica,
 		file:   "registry/reader.go",
 		from:   `return !r.barrier.SyncPromptly()`,
 		to:     `return false`,
 	}, {
 		Name:   "no-refusal-of-old-boots",
 		Expect: []validate.Breach{validate.OldBootReturned, validate.NotLinearizable},
+		Fault:  faults.SlowReplica,
 		file:   "registry/checks.go",
 		from:   `return superseded(b, reg.BootID)`,
+	}, {
+		Name:   "no-doubt-of-expiries",
+		Expect: []validate.Breach{validate.FalseExpiry},
+		Fault:  faults.SqueezeAll,
+		file:   "registry/internal/view/health.go",
+		from:   `func (v *View) markUnsettled(reason string, now time.Time) {`,
+		to:     `func (v *View) markUnsettled(reason string, now time.Time) { if reason != reasonStarted { return }`,
 	}}
 }
 

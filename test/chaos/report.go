@@ -13,7 +13,6 @@ import (
 
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/test/chaos/history"
-	"github.com/kvregistry/kvregistry/test/chaos/traffic"
 	"github.com/kvregistry/kvregistry/test/chaos/validate"
 )
 
@@ -53,7 +52,7 @@ func (r *Report) count(h history.History) {
 		switch {
 		case op.Kind == history.Notice:
 			r.Notices++
-			if strings.HasPrefix(op.Engine, traffic.SteadyPrefix) && op.Call > joined && op.Seen.State != engine.Ready {
+			if strings.HasPrefix(op.Engine, history.SteadyPrefix) && op.Call > joined && op.Seen.State != engine.Ready {
 				r.FalseDeaths++
 			}
 		case !op.Request():

@@ -74,7 +74,7 @@ func Run(ctx context.Context, config Config) (*Report, error) {
 	if err := r.startReplicas(starting); err != nil {
 		return nil, err
 	}
-	fed, err := startFedFleet(starting, r.Binary, r.cluster.Dir, r.cluster.URLs(), traffic.TTL)
+	fed, err := startFedFleet(starting, r.Binary, r.cluster.Dir, r.cluster.URLs(), history.TTL)
 	if err != nil {
 		_, _ = fed.close()
 		return nil, err
@@ -106,7 +106,7 @@ func Run(ctx context.Context, config Config) (*Report, error) {
 
 func (r *run) startReplicas(ctx context.Context) error {
 	for range replicas {
-		if _, err := r.cluster.StartReplica(ctx, r.Binary, "--settle", traffic.TTL.String()); err != nil {
+		if _, err := r.cluster.StartReplica(ctx, r.Binary, "--settle", history.TTL.String()); err != nil {
 			return err
 		}
 	}

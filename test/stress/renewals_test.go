@@ -5,17 +5,20 @@ package stress
 import (
 	"context"
 	"fmt"
-	"syscall"
+	"net/http"
+	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/retry"
 	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
+	"github.com/kvregistry/kvregistry/internal/testkit/noise"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 )
@@ -70,35 +73,18 @@ func (f *liveFleet) expectNoLapse() {
 	}
 }
 
-func cpuTime(t *testing.T, pid int) time.Duration {
-	const scheduled = 2 // The kind of a process's CPU clock, in the low bits of its id.
-	var used unix.Timespec
-	testkit.Check(t, unix.ClockGettime(int32(^pid<<3|scheduled), &used))
-	return time.Duration(used.Nano())
-}
-
-// squeeze stands in for a cgroup's quota, which needs root: it stops the process whenever it is over its share of a core.
-func squeeze(t *testing.T, pid int, share float64, lasting time.Duration) {
-	defer func() { _ = syscall.Kill(pid, syscall.SIGCONT) }()
-	for began, before := time.Now(), cpuTime(t, pid); time.Since(began) < lasting; time.Sleep(time.Millisecond) {
-		signal := syscall.SIGCONT
-		if float64(cpuTime(t, pid)-before) > share*float64(time.Since(began).Truncate(100*time.Millisecond)) {
-			signal = syscall.SIGSTOP
-		}
-		testkit.Check(t, syscall.Kill(pid, signal))
-	}
-}
-
 func TestAReplicaWithAThirdOfItsCPULosesNoLease(t *testing.T) {
 	s := serve(t)
 	fleet := startLiveFleet(t, s.url, 700)
 	const sample = 6 * time.Second
 	time.Sleep(sample) // The registrations' garbage is collected meanwhile.
-	before := cpuTime(t, s.PID())
+	before := s.CPUTime()
 	time.Sleep(sample)
-	need := float64(cpuTime(t, s.PID())-before) / float64(sample)
+	need := float64(s.CPUTime()-before) / float64(sample)
 	t.Logf("the replica needs %.3f of a core", need)
-	squeeze(t, s.PID(), need/3, 24*time.Second)
+	release := s.Squeeze(need / 3)
+	time.Sleep(24 * time.Second)
+	release()
 	fleet.expectNoLapse()
 }
 
@@ -119,5 +105,38 @@ func TestASlowEtcdFailsNoRenewal(t *testing.T) {
 		}
 	}
 	replica.Links[0].Heal()
+	fleet.expectNoLapse()
+}
+
+func TestAStarvedReplicaShedsLookupsKeepsItsLeasesAndSaysSo(t *testing.T) {
+	s := serve(t)
+	fleet := startLiveFleet(t, s.url, 50)
+	s.put(noisy+"/engines/p", noise.Boot{Payload: payload(4 << 10)})
+	flooding, stop := context.WithCancel(s.ctx)
+	var flood sync.WaitGroup
+	for range 300 {
+		own := *s
+		own.http = &http.Client{Transport: new(http.Transport)}
+		flood.Go(func() {
+			defer own.http.CloseIdleConnections()
+			for flooding.Err() == nil {
+				if own.send(flooding, http.MethodGet, noisy+"/engines/p/workers", nil).status == http.StatusTooManyRequests {
+					retry.Sleep(flooding, time.Second)
+				}
+			}
+		})
+	}
+	release := s.Squeeze(0.03)
+	testkit.Eventually(t, "lookups are shed", func() bool { return s.metric(`requests_shed_total{class="lookup"}`) > 0 })
+	s.put(quiet+"/engines/p", noise.Boot{})
+	s.succeed(http.MethodGet, quiet+"/engines/p/workers", nil)
+	s.succeed(http.MethodPut, noisy+"/engines/p/drain", nil)
+	if found := s.succeed(http.MethodGet, noisy+"/findings", nil); !strings.Contains(found, `"code":"overloaded"`) {
+		t.Errorf("the findings are %.500s", found)
+	}
+	time.Sleep(2 * engine.DefaultTTL * time.Second)
+	release()
+	stop()
+	flood.Wait()
 	fleet.expectNoLapse()
 }

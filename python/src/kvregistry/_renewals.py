@@ -1,14 +1,13 @@
-"""Asks the replicas for one lease's renewals. It mirrors the Go client.
+"""Asks the replicas for one lease's renewals.
 
 A slow replica gets no second request, and keeps its connection: giving up and dialling again would add to its load just
 when it has too much.
 """
 
-import queue
+import contextlib
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from ._backoff import Backoff
@@ -29,24 +28,12 @@ def _timeout(ttl: float) -> float:
     return min(ttl / 2, 5.0)
 
 
-@dataclass
-class _State:
-    busy: bool = False
-    slow: bool = False
-    """The last renewal took its whole timeout or longer, which doubles the next one's."""
-    not_before: float = 0.0
-
-
-@dataclass(frozen=True)
-class _Answer(Generic[T]):
-    server: Server
-    sent: float
-    outcome: T | Exception
-    take: Take[T]
-
-
 class Renewals(Generic[T]):
-    """begin() is called as each renewal is sent, and returns what takes its outcome, if that still counts."""
+    """begin() is called as each renewal is sent, and returns what takes its outcome, if that still counts.
+
+    Each replica has a thread, which sends by itself when its turn comes. Handing work between threads would take the
+    GIL more often, and an engine may give that up only every few seconds.
+    """
 
     def __init__(
         self,
@@ -57,68 +44,73 @@ class Renewals(Generic[T]):
         begin: Callable[[], Take[T]],
     ) -> None:
         self._transport, self._target, self._parse, self._ttl, self._begin = transport, target, parse, ttl, begin
-        self._states: dict[str, _State] = {}
-        self._answers: queue.SimpleQueue[_Answer[T] | None] = queue.SimpleQueue()
-        self._unasked: list[Server] = []
-        self._hedge_due = self._latest = 0.0
+        self._stopped = threading.Event()
+        self._lock = threading.Lock()
+        self._threads = 1
+        self._failed: set[str] = set()
+        self._latest = self._due = 0.0
+        """When the last renewal that was answered was sent, and when the next is to be."""
 
     def stop(self) -> None:
-        self._answers.put(None)
+        self._stopped.set()
 
     def run(self) -> None:
-        jitter = Backoff().jitter
-        due, overdue = time.monotonic() + jitter(interval(self._ttl())), False
-        while True:
-            wake = min(due, self._hedge_due) if self._unasked else due
-            try:
-                answer = self._answers.get(timeout=max(0.0, wake - time.monotonic()))
-            except queue.Empty:
-                if wake < due:
-                    self._ask_next()
-                    continue
-            else:
-                if answer is None:
-                    return
-                self._judge(answer)
-                if not overdue:
-                    continue
-            due, self._unasked = time.monotonic() + jitter(interval(self._ttl())), self._transport.in_order()
-            overdue = not self._ask_next()
+        self._due = self._after(time.monotonic())
+        self._keep_asking(0)
 
-    def _ask_next(self) -> bool:
-        """Asks the round's next replica that may be asked. All are within one interval, however many hang."""
-        while self._unasked:
-            server, now = self._unasked.pop(0), time.monotonic()
-            state = self._states.setdefault(server.url, _State())
-            if state.busy or now < state.not_before:
+    def _after(self, sent: float) -> float:
+        return sent + Backoff().jitter(interval(self._ttl()))
+
+    def _keep_asking(self, index: int) -> None:
+        not_before, slow = 0.0, False
+        while not self._stopped.is_set():
+            servers = self._transport.servers
+            self._add_threads(len(servers))
+            wait = interval(self._ttl())
+            if index < len(servers):
+                wait = min(wait, max(self._turn_of(servers[index]), not_before) - time.monotonic())
+            if wait > 0:
+                self._stopped.wait(wait)
                 continue
-            state.busy, self._hedge_due = True, now + interval(self._ttl()) / len(self._transport.servers)
-            timeout = _timeout(self._ttl()) * (2 if state.slow else 1)
-            try:
-                threading.Thread(target=self._ask, args=(server, timeout), name="kvregistry-renew", daemon=True).start()
-            except RuntimeError:  # The process is out of threads.
-                self._ask(server, timeout)
-            return True
-        return False
+            sent, timeout = time.monotonic(), _timeout(self._ttl())
+            retry_after = self._ask(servers[index], sent, 2 * timeout if slow else timeout)
+            now = time.monotonic()
+            # A longer pause than the timeout would cost the lease, whoever asks for it.
+            not_before, slow = max(self._after(sent), now + min(retry_after, timeout)), now - sent >= timeout
 
-    def _ask(self, server: Server, timeout: float) -> None:
-        sent, take = time.monotonic(), self._begin()
+    def _add_threads(self, wanted: int) -> None:
+        with self._lock, contextlib.suppress(RuntimeError):  # If the process is out of threads, the next call tries.
+            while self._threads < wanted:
+                threading.Thread(
+                    target=self._keep_asking, args=(self._threads,), name="kvregistry-renew", daemon=True
+                ).start()
+                self._threads += 1
+
+    def _turn_of(self, server: Server) -> float:
+        """All replicas are asked within one interval, however many hang."""
+        urls = [each.url for each in self._transport.in_order()]
+        place = urls.index(server.url) if server.url in urls else len(urls)
+        return self._due + interval(self._ttl()) * place / len(urls)
+
+    def _ask(self, server: Server, sent: float, timeout: float) -> float:
+        """Returns the pause that the replica asks for."""
+        take = self._begin()
         try:
             outcome: T | Exception = self._transport.call("POST", self._target, self._parse, timeout, only=server)
         except Exception as error:
             outcome = error
-        self._answers.put(_Answer(server, sent, outcome, take))
+        if self._counts(server, sent, outcome):
+            take(outcome)
+        return outcome.retry_after if isinstance(outcome, RegistryError) else 0.0
 
-    def _judge(self, answer: _Answer[T]) -> None:
-        now, timeout, outcome = time.monotonic(), _timeout(self._ttl()), answer.outcome
-        # A longer pause than the timeout would cost the lease, whoever asks for it.
-        pause = min(outcome.retry_after, timeout) if isinstance(outcome, RegistryError) else 0.0
-        self._states[answer.server.url] = _State(slow=now - answer.sent >= timeout, not_before=now + pause)
-        if answer.sent < self._latest:
-            return
-        if not isinstance(outcome, Unavailable | RateLimited):
-            self._transport.prefer(answer.server)
-            self._latest, self._unasked = answer.sent, []
-        elif self._ask_next():
-            return
-        answer.take(outcome)
+    def _counts(self, server: Server, sent: float, outcome: T | Exception) -> bool:
+        """A failure counts once every replica has failed, and nothing counts that a later answer has overtaken."""
+        with self._lock:
+            if sent < self._latest:
+                return False
+            if isinstance(outcome, Unavailable | RateLimited):
+                self._failed.add(server.url)
+                return all(each.url in self._failed for each in self._transport.servers)
+            self._transport.prefer(server)
+            self._latest, self._due, self._failed = sent, self._after(sent), set()
+            return True

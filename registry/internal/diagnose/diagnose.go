@@ -31,6 +31,7 @@ const (
 	engineWarning  = "engine_warning"
 	storeFilling   = "store_filling"
 	withoutEtcd    = "etcd_unreachable"
+	overloaded     = "overloaded"
 )
 
 // Kind is a code with one of the severities that it can have.
@@ -45,7 +46,7 @@ func Kinds() (kinds []Kind) {
 		engine.SeverityCritical: {cannotServe, storeFilling},
 		engine.SeverityWarning: {
 			unpaired, doubtfulPairs, conflict, engineDown, crashLoop, missingRanks, stuckStarting, unready, storeFilling, withoutEtcd,
-			onLoopback, stillRunning,
+			onLoopback, stillRunning, overloaded,
 		},
 		engine.SeverityInfo: {doubtfulPairs, uncheckedPairs, engineDown, engineWarning},
 	} {

@@ -43,3 +43,16 @@ func Replica(usage admission.StoreUsage, stale time.Duration) (findings []engine
 	}
 	return findings
 }
+
+// Overload returns the finding for so many replicas that shed load, if there are any.
+func Overload(shedding, replicas int) []engine.Finding {
+	if shedding == 0 {
+		return nil
+	}
+	return []engine.Finding{{
+		Code: overloaded, Severity: engine.SeverityWarning,
+		Detail: fmt.Sprintf("%d of %d replicas refused requests in the last minute for lack of CPU, so as to keep up with renewals",
+			shedding, replicas),
+		Advice: "Give the replicas more CPU, or add one. `kvregistry_requests_shed_total` shows which replica, and what it refuses.",
+	}}
+}

@@ -64,9 +64,16 @@ func (s *Store) Do(ctx context.Context, name string, delay time.Duration, op cli
 const (
 	// PresenceSettled says that the registry is settled.
 	PresenceSettled = "settled"
+	// PresenceShedding says that the replica has lately refused requests for lack of CPU.
+	PresenceShedding = "shedding"
+	// PresenceSheddingWrites says that it is refusing registrations too, so that live engines may be missing.
+	PresenceSheddingWrites = "shedding writes"
 	// PresenceLeaving says that the replica stops on purpose, so that the end of its key is no fault.
 	PresenceLeaving = "leaving"
 )
+
+// Sheds reports whether a replica that says this is overloaded.
+func Sheds(said string) bool { return said == PresenceShedding || said == PresenceSheddingWrites }
 
 // PutPresence writes the key by which other replicas see this one.
 func (s *Store) PutPresence(ctx context.Context, id lease.ID, value string) error {

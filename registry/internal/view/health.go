@@ -1,6 +1,8 @@
 package view
 
 import (
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -16,6 +18,7 @@ const (
 	reasonLeasesDropped = "etcd dropped leases that were being renewed"
 	reasonBehind        = "this replica is behind with its renewals at etcd"
 	reasonReplicaLost   = "a replica has stopped renewing, so the leases that it held may have lapsed"
+	reasonShedding      = "a replica is short of CPU, and refuses registrations"
 	reasonElections     = "etcd keeps electing leaders, and each gives every lease its whole TTL again"
 )
 
@@ -94,7 +97,7 @@ func (v *View) markUnsettled(reason string, now time.Time) {
 	v.health.UnsettledReason, v.health.LastFault, v.health.settlesAt = reason, now, now.Add(v.opts.Settle)
 }
 
-// checkKeeping keeps the replica unsettled for as long as leases that are renewed on time could lapse.
+// checkKeeping keeps the replica unsettled for as long as leases that are renewed on time could lapse, or not return.
 func (v *View) checkKeeping(now time.Time) {
 	switch h := &v.health; {
 	case h.Unreachable:
@@ -102,12 +105,18 @@ func (v *View) checkKeeping(now time.Time) {
 		v.markUnsettled(reasonBehind, now)
 	case h.presenceLost:
 		v.markUnsettled(reasonLeasesDropped, now)
+	case v.anyShedsWrites():
+		v.markUnsettled(reasonShedding, now)
 	}
+}
+
+func (v *View) anyShedsWrites() bool {
+	return slices.Contains(slices.Collect(maps.Values(v.state.Replicas)), store.PresenceSheddingWrites)
 }
 
 func (v *View) settleIfDue(now time.Time) {
 	if h := &v.health; !h.Settled() && !h.Unreachable && v.state.Revision > 0 && !now.Before(h.settlesAt) && !h.presenceLost &&
-		!v.opts.Keeper.Behind() {
+		!v.opts.Keeper.Behind() && !v.anyShedsWrites() {
 		h.UnsettledReason = ""
 		v.pending.steps = append(v.pending.steps, step{settled: true})
 		v.pending.log(func(log *zerolog.Logger) { log.Info().Msg("settled") })

@@ -245,6 +245,17 @@ func TestPresenceKeys(t *testing.T) {
 	})
 }
 
+func TestEveryReplicaIsUnsettledWhileOneShedsRegistrations(t *testing.T) {
+	run(t, func(r *rig) {
+		r.apply(put("replica/b", store.PresenceSheddingWrites))
+		r.wait(time.Minute)
+		r.want("new replica, unsettled")
+		r.apply(put("replica/b", store.PresenceShedding))
+		r.wait(settle + time.Second)
+		r.want("settled")
+	})
+}
+
 func TestAReplicaIsUnsettledWhileItsKeeperIsBehind(t *testing.T) {
 	run(t, func(r *rig) {
 		r.behind.Store(true)

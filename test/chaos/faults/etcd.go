@@ -24,6 +24,14 @@ func (in *Injector) etcdFaults() []fault {
 		{name: "SIGSTOP every member", inject: onAll(func(context.Context) error { c.FreezeEtcd(); return nil })},
 		{name: "partition the leader", inject: in.onMember(0, c.Isolate)},
 		{name: "partition a follower", inject: in.onMember(1, c.Isolate)},
+		{name: "slow etcd", inject: onAll(func(context.Context) error {
+			for _, r := range c.Replicas {
+				for _, link := range r.Links {
+					link.Slow(550 * time.Millisecond)
+				}
+			}
+			return nil
+		})},
 		{name: "compact", inject: onAll(func(ctx context.Context) error {
 			// Some history must pass first, for a stalled watch to miss.
 			retry.Sleep(ctx, 300*time.Millisecond)

@@ -38,6 +38,8 @@ type Injector struct {
 	etcdQueue, replicaQueue []fault
 	snapshots               []string
 	full                    bool
+	// releases end the round's squeezes.
+	releases []func()
 }
 
 // Kinds returns the name of every fault.
@@ -103,6 +105,10 @@ func (in *Injector) SaveSnapshot(ctx context.Context) error {
 
 func (in *Injector) heal(ctx context.Context) error {
 	c := in.Cluster
+	for _, release := range in.releases {
+		release()
+	}
+	in.releases = nil
 	if err := cmp.Or(ctx.Err(), c.Crashed()); err != nil {
 		return err
 	}

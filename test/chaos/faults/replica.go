@@ -9,8 +9,12 @@ import (
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 )
 
-// SlowReplica makes one replica's view lag, which is when the safeguards matter most.
-const SlowReplica = "slow a replica's links"
+const (
+	// SlowReplica makes one replica's view lag, which is when the safeguards of order matter most.
+	SlowReplica = "slow a replica's links"
+	// SqueezeAll leaves the replicas too little CPU to keep every lease.
+	SqueezeAll = "squeeze every replica's CPU"
+)
 
 func (in *Injector) replicaFaults() []fault {
 	type replica = *testcluster.Replica
@@ -23,6 +27,13 @@ func (in *Injector) replicaFaults() []fault {
 			return nil
 		})},
 		{name: "SIGSTOP a replica", inject: in.onReplica(replica.Freeze)},
+		{name: "squeeze a replica's CPU", inject: in.onReplica(func(r replica) { in.releases = append(in.releases, r.Squeeze(0.02)) })},
+		{name: SqueezeAll, inject: onAll(func(context.Context) error {
+			for _, r := range in.Cluster.Replicas {
+				in.releases = append(in.releases, r.Squeeze(0.001))
+			}
+			return nil
+		})},
 		{name: "cut a replica off from etcd", inject: in.onReplica(replica.Cut)},
 		{name: "black-hole a replica's links", inject: in.onReplica(replica.BlackHole)},
 		{name: "black-hole one link", inject: in.onReplica(func(r replica) { r.Links[in.Random.IntN(len(r.Links))].BlackHole() })},

@@ -10,8 +10,14 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// Ranks is the size of every engine. Each rank is a process with its own lease.
-const Ranks = 2
+const (
+	// Ranks is the size of every engine. Each rank is a process with its own lease.
+	Ranks = 2
+	// TTL is that of every lease. It is short, so that faults outlast it.
+	TTL = 3 * time.Second
+	// SteadyPrefix starts the names of the engines that never restart or change.
+	SteadyPrefix = "steady-"
+)
 
 // Kind says what an Op is.
 type Kind string

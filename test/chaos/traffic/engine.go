@@ -51,7 +51,7 @@ func (s *slot) run(steady bool) {
 
 func (s *slot) registration(stamp history.Stamp, lease string) engine.Registration {
 	return engine.Registration{
-		BootID: bootID(s.index, stamp.Boot), Lease: lease, TTLSeconds: int(TTL.Seconds()),
+		BootID: bootID(s.index, stamp.Boot), Lease: lease, TTLSeconds: int(history.TTL.Seconds()),
 		Spec:    engine.Spec{Role: engine.Prefill, Model: engine.Model{Name: "stand-in"}, Parallel: engine.Parallel{TP: history.Ranks}},
 		Workers: []engine.Worker{worker(s.name, stamp)},
 	}

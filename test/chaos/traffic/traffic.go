@@ -16,11 +16,6 @@ import (
 )
 
 const (
-	// TTL is that of every lease. It is short, so that faults outlast it.
-	TTL = 3 * time.Second
-	// SteadyPrefix starts the names of the engines that never restart or change.
-	SteadyPrefix = "steady-"
-
 	steadyEngines     = 4
 	restartingEngines = 6
 	readersPerReplica = 6
@@ -64,7 +59,7 @@ func Start(urls []string, seed uint64, log *history.Log) *Traffic {
 		t.replicas = append(t.replicas, replica{name: name, recorder: recorder, direct: connect(url), recorded: connect(recorder.URL)})
 	}
 	for i := range steadyEngines + restartingEngines {
-		s := &slot{Traffic: t, index: i, name: fmt.Sprint(SteadyPrefix, i), random: random()}
+		s := &slot{Traffic: t, index: i, name: fmt.Sprint(history.SteadyPrefix, i), random: random()}
 		if i >= steadyEngines {
 			s.name = fmt.Sprint("restarting-", i-steadyEngines)
 		}

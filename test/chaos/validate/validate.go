@@ -30,6 +30,7 @@ const (
 	TableEmptied         Breach = "a watcher's table emptied"
 	TableWentBack        Breach = "a watcher went back to an older boot"
 	HealthyEngineDropped Breach = "a feed dropped an engine that stayed healthy"
+	FalseExpiry          Breach = "a settled registry expired a lease that was renewed on time"
 	QuietTenantHurt      Breach = "a quiet namespace met a refusal or an expiry"
 	NotConverged         Breach = "replicas and watchers did not converge"
 	NotLinearizable      Breach = "the history is not linearizable"
@@ -55,6 +56,7 @@ func Check(h history.History) []Violation {
 	var f findings
 	f.checkReplies(h.Ops)
 	f.checkClients(h.Ops)
+	f.checkExpiries(h.Ops)
 	for _, survey := range h.Surveys {
 		for _, problem := range Disagreements(survey) {
 			f.add(NotConverged, "at %.3f s, %s", survey.At.Seconds(), problem)

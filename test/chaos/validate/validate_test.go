@@ -150,3 +150,33 @@ func TestEachDisagreementFailsASurvey(t *testing.T) {
 		}
 	}
 }
+
+func TestAnExpiryIsFalseOnlyIfItsOwnerRenewedOnTimeAndTheRegistryWasSettled(t *testing.T) {
+	for name, c := range map[string]struct {
+		// Rank 1 renews at these seconds, and gets this answer. Rank 0 is always on time.
+		renewals []int
+		answer   engine.Code
+		settled  bool
+		isFalse  bool
+	}{
+		"answered renewals":      {renewals: []int{1, 2, 3, 4, 5}, settled: true, isFalse: true},
+		"refused renewals":       {renewals: []int{1, 2, 3, 4, 5}, answer: engine.CodeUnavailable, settled: true, isFalse: true},
+		"an unsettled registry":  {renewals: []int{1, 2, 3, 4, 5}},
+		"an owner that paused":   {renewals: []int{1, 4, 5}, settled: true},
+		"an owner that was told": {renewals: []int{1, 2, 3, 4, 5}, answer: engine.CodeLeaseNotFound, settled: true},
+	} {
+		ops := []op{at(0, 0, register(1, 0, 1, "")), at(0, 0, register(1, 1, 1, "")), at(1, 6, op{Kind: history.Renew, Boot: 1})}
+		for _, second := range c.renewals {
+			ops = append(ops, at(second, second, op{Kind: history.Renew, Boot: 1, Rank: 1, Code: c.answer}))
+		}
+		ops = append(ops, at(5, 6, op{Kind: history.Read, Settled: c.settled, Seen: history.Observation{Boot: 1, State: engine.Incomplete}}))
+		for i := range ops {
+			ops[i].Engine = history.SteadyPrefix + "0"
+		}
+		var f findings
+		f.checkExpiries(ops)
+		if (len(f) > 0) != c.isFalse {
+			t.Errorf("%s: found %v", name, f)
+		}
+	}
+}
