@@ -1,9 +1,12 @@
 package api
 
 import (
+	"bufio"
+	"io"
 	"math"
 	"net/http"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/go-json-experiment/json"
@@ -14,6 +17,11 @@ import (
 	"github.com/kvregistry/kvregistry/internal/admission"
 	"github.com/kvregistry/kvregistry/registry"
 )
+
+// A reply of more than fewPieces is copied together, as net/http would make two system calls for each large piece.
+const fewPieces, joinBytes = 8, 256 << 10
+
+var joiners = sync.Pool{New: func() any { return bufio.NewWriterSize(nil, joinBytes) }}
 
 var newline = []byte("\n")
 
@@ -30,9 +38,13 @@ func (s *Server) reply(c *call, v any) error {
 	return s.send(c, body, newline)
 }
 
-// send writes pieces of encoded JSON as one reply, without joining them. A write has happened, so no limit refuses its reply.
+// send writes pieces of encoded JSON as one reply. A write has happened, so no limit refuses its reply.
 func (s *Server) send(c *call, pieces ...[]byte) error {
-	if err := c.ticket.Send(pieces); err != nil && c.class != admission.Write && c.class != admission.Exempt {
+	err := c.ticket.Send(pieces)
+	if err == nil && len(pieces) > fewPieces {
+		err = c.ticket.Grow(joinBytes)
+	}
+	if err != nil && c.class != admission.Write && c.class != admission.Exempt {
 		return err
 	}
 	if sizeOf(pieces) > largeReply {
@@ -49,8 +61,19 @@ func (s *Server) extendWriteDeadline(c *call) {
 
 func write(c echo.Context, status int, contentType string, pieces ...[]byte) {
 	writeHeader(c, status, contentType, sizeOf(pieces))
+	var w io.Writer = c.Response()
+	if len(pieces) > fewPieces {
+		joined := joiners.Get().(*bufio.Writer)
+		joined.Reset(w)
+		defer func() {
+			_ = joined.Flush()
+			joined.Reset(nil)
+			joiners.Put(joined)
+		}()
+		w = joined
+	}
 	for _, piece := range pieces {
-		if _, err := c.Response().Write(piece); err != nil {
+		if _, err := w.Write(piece); err != nil {
 			return // The client has gone.
 		}
 	}
