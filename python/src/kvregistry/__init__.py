@@ -4,6 +4,7 @@ from ._fleet import Change
 from ._stream import Watch
 from .aio import AsyncTable
 from .client import Client
+from .diagnosis import EngineMatch, EngineMatches, Finding, Findings, FleetEvent, FleetEvents, Restart
 from .engine import KV, Cordon, Drain, HostPort, Mismatch, Model, Node, Parallel, Rank, Replica, Spec, Summary, Worker
 from .errors import (
     Down,
@@ -36,11 +37,13 @@ from .replies import (
     Boot,
     Event,
     Handshake,
+    Imported,
     Leg,
     Link,
     LinkedWorker,
     Listing,
     Lookup,
+    LookupRequest,
     Plan,
     Pool,
     Pools,
@@ -63,10 +66,17 @@ __all__ = [
     "Down",
     "Drain",
     "Drop",
+    "EngineMatch",
+    "EngineMatches",
     "Event",
+    "Finding",
+    "Findings",
+    "FleetEvent",
+    "FleetEvents",
     "Forbidden",
     "Handshake",
     "HostPort",
+    "Imported",
     "Incompatible",
     "Incomplete",
     "Invalid",
@@ -76,6 +86,7 @@ __all__ = [
     "LinkedWorker",
     "Listing",
     "Lookup",
+    "LookupRequest",
     "Match",
     "Matcher",
     "Mismatch",
@@ -98,6 +109,7 @@ __all__ = [
     "RegistryError",
     "Renewed",
     "Replica",
+    "Restart",
     "Spec",
     "SpecConflict",
     "StoreFull",

@@ -8,6 +8,7 @@ import re
 import ssl
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -17,9 +18,23 @@ from ._renewals import Renewals, Take
 from ._stream import Watch
 from ._transport import Reply, Transport
 from ._wire import decode, encode, fields
+from .diagnosis import EngineMatches, Findings, FleetEvents
 from .engine import Cordon, Drain, Spec, Summary, Worker
-from .errors import Invalid, Unavailable
-from .replies import Boot, Handshake, Listing, Lookup, Plan, Pools, RankStatus, Registered, Renewed, Transfer
+from .errors import Invalid, RegistryError, Unavailable, _from_problem
+from .replies import (
+    Boot,
+    Handshake,
+    Imported,
+    Listing,
+    Lookup,
+    LookupRequest,
+    Plan,
+    Pools,
+    RankStatus,
+    Registered,
+    Renewed,
+    Transfer,
+)
 
 T = TypeVar("T")
 L = TypeVar("L", bound=Lookup)
@@ -27,6 +42,8 @@ Path = str | os.PathLike[str]
 
 # A long poll that a proxy or a shutdown has cut is resumed. A failure sooner than this means that the server is down.
 _MIN_LONG_POLL = 1.0
+_EXPORT_SECONDS = 300.0
+_IMPORT_ENTRIES = 100  # in one request, which keeps it within the server's default limit
 
 
 class Client:
@@ -173,6 +190,25 @@ class Client:
         pins = {"boot_id": boot_id, "version": version, "consistency": consistency, "lean": _flag(lean)}
         return self._look_up(Lookup, f"{self._engine(name)}/workers", query | pins, wait, etag)
 
+    def lookups(
+        self, requests: Iterable[str | LookupRequest], *, consistency: str | None = None, lean: bool = False
+    ) -> list[Lookup | RegistryError]:
+        """Looks up to 256 engines up in one request. Returns, in order, each one's reply or the error of its lookup."""
+
+        def parse(reply: Reply) -> list[Lookup | RegistryError]:
+            results: list[Lookup | RegistryError] = []
+            for each in reply.data["lookups"]:
+                if "error" in each:
+                    results.append(error := _from_problem(each["error"]))
+                    error.settled, error.stale = error.settled and reply.settled, reply.stale
+                else:
+                    results.append(dataclasses.replace(decode(Lookup, each), settled=reply.settled, stale=reply.stale))
+            return results
+
+        body = {"lookups": [LookupRequest(each) if isinstance(each, str) else each for each in _many(requests)]}
+        query = {"consistency": consistency, "lean": _flag(lean)}
+        return self._call("POST", f"{self._root}/lookups", parse, query, body=body)
+
     def handshake(
         self,
         *,
@@ -286,8 +322,7 @@ class Client:
 
         engines are the only names to follow, in place of the filters. lean leaves missing, replicas and hosts empty.
         """
-        names = [engines] if isinstance(engines, str) else engines
-        subscription = None if names is None else {"engines": list(names)}
+        subscription = None if engines is None else {"engines": _many(engines)}
         return self._watch(_selector(role, model, revision, labels), subscription, lean, silence)
 
     def _watch(
@@ -313,6 +348,61 @@ class Client:
     ) -> list[dict[str, Any]]:
         """Returns the engines as Prometheus scrape targets."""
         return self._call("GET", f"{self._root}/targets", _as(list), _selector(role, model, revision, labels))
+
+    def findings(self, *, consistency: str | None = None) -> Findings:
+        """Returns what is wrong in the namespace now, as `kvregistry doctor` does."""
+        return self._call(
+            "GET",
+            f"{self._root}/findings",
+            lambda reply: dataclasses.replace(decode(Findings, reply.data), settled=reply.settled),
+            {"consistency": consistency},
+        )
+
+    def events(
+        self,
+        *,
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
+        engine: str | None = None,
+        host: str | None = None,
+        kinds: Iterable[str] = (),
+        newest_first: bool = False,
+        cursor: str | None = None,
+        limit: int | None = None,
+    ) -> FleetEvents:
+        """Returns one page of what has happened. since is inclusive. A datetime without a zone is local time."""
+        query = {"since": _time(since), "until": _time(until), "engine": engine, "host": host, "kind": _many(kinds)}
+        page = {"order": "newest" if newest_first else None, "cursor": cursor or None, "limit": limit}
+        return self._call("GET", f"{self._root}/events", _as(FleetEvents), query | page)
+
+    def resolve(self, text: str) -> EngineMatches:
+        """Finds the namespace's engines by a name, an engine id, a boot id, a host, a host:port or a URL."""
+        return self._call("GET", "/v1/resolve", _as(EngineMatches), {"q": text, "namespace": self.namespace})
+
+    def export(self, *, all_namespaces: bool = False) -> dict[str, Any]:
+        """Returns the drains, cordons, evictions and history, as the JSON that `kvregistry export` writes."""
+        query = {"namespace": None if all_namespaces else self.namespace}
+        return self._call("GET", "/v1/export", _as(dict), query, timeout=max(self.timeout, _EXPORT_SECONDS))
+
+    def import_(self, export: Mapping[str, Any], *, dry_run: bool = False) -> Imported:
+        """Adds what an export has and the registry lacks, in the namespaces that it names.
+
+        All of it is checked before anything is written. After a failure midway it is safe to repeat.
+        """
+        # Cordons go first, so that their engines are never routed to meanwhile.
+        parts = [
+            {**export, "cordons": [], "engines": [], kind: export[kind][start : start + _IMPORT_ENTRIES]}
+            for kind in ("cordons", "engines")
+            for start in range(0, len(export.get(kind) or ()), _IMPORT_ENTRIES)
+        ] or [dict(export)]
+        for only_check in [True] if dry_run else [True, False]:
+            query = {"dry_run": _flag(only_check)}
+            results = [self._call("POST", "/v1/import", _as(Imported), query, body=part) for part in parts]
+        return Imported(
+            changed=sum(result.changed for result in results),
+            unchanged=sum(result.unchanged for result in results),
+            notes=tuple(note for result in results for note in result.notes),
+        )
 
     def namespaces(self) -> dict[str, dict[str, int]]:
         """Returns the number of engines in each state, for each namespace that the token may read."""
@@ -384,6 +474,15 @@ def _nothing(reply: Reply) -> None:
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
+
+
+def _many(values: Iterable[T]) -> list[T]:
+    """Takes a lone string as one value, and not as its letters."""
+    return list([values] if isinstance(values, str) else values)  # type: ignore[list-item]
+
+
+def _time(value: datetime | str | None) -> str | None:
+    return value.astimezone().isoformat() if isinstance(value, datetime) else value
 
 
 def _flag(value: bool) -> str:

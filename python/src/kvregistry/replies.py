@@ -39,6 +39,16 @@ class Lookup:
     """The replica had lost etcd, and answered from memory."""
 
 
+@dataclass(frozen=True)
+class LookupRequest:
+    """One of many lookups in one request."""
+
+    name: str
+    dp: int | None = None
+    boot_id: str | None = None
+    version: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class LinkedWorker(Worker):
     """A peer's worker, with what the asker does with it."""
@@ -195,3 +205,10 @@ class Transfer:
     """One of "sequential", "concurrent" and "consumer_first"."""
     producer: Leg
     consumer: Leg
+
+
+@dataclass(frozen=True, kw_only=True)
+class Imported:
+    changed: int = 0
+    unchanged: int = 0
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,89 @@
+"""What the registry tells operators: what is wrong, what has happened, and which engine a text stands for."""
+
+from dataclasses import dataclass
+
+from .replies import Boot
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One thing that is wrong now."""
+
+    code: str
+    severity: str
+    """One of "critical", "warning" and "info"."""
+    detail: str
+    advice: str
+    engines: tuple[str, ...] = ()
+    model: str = ""
+    revision: str = ""
+    producer: str = ""
+    consumer: str = ""
+    """With producer, a pair that shows the problem."""
+    since: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Restart:
+    """How often an engine has restarted in the last hour."""
+
+    engine: str
+    times: int
+    last_at: str
+    after: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    findings: tuple[Finding, ...] = ()
+    """The gravest first."""
+    restarts: tuple[Restart, ...] = ()
+    settled: bool = True
+    """If false, live engines may look absent, incomplete or expired."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetEvent:
+    """One thing that happened in a namespace. Unlike the events of a watch, it is stored."""
+
+    at: str
+    kind: str
+    engine: str = ""
+    boot_id: str = ""
+    hosts: tuple[str, ...] = ()
+    revision: str = ""
+    restart: bool = False
+    reason: str = ""
+    by: str = ""
+    sticky: bool = False
+    exit_code: int | None = None
+    signal: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetEvents:
+    """One page of events."""
+
+    events: tuple[FleetEvent, ...] = ()
+    cursor: str = ""
+    """Asks any replica for what comes after this page, now or later."""
+    more: bool = False
+    kept_since: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineMatch:
+    """An engine that a text stands for."""
+
+    namespace: str
+    name: str
+    by: str
+    """What the text is, such as "engine_id" or "address"."""
+    role: str = ""
+    earlier_boot: Boot | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineMatches:
+    matches: tuple[EngineMatch, ...] = ()
+    truncated: bool = False
