@@ -53,6 +53,8 @@ type Registration struct {
 	UnreadyReason string `json:"unready_reason,omitzero" jsonschema:"maxLength=512"`
 	// Warnings join the summary's for as long as the lease lives.
 	Warnings []string `json:"warnings,omitempty" jsonschema:"maxItems=8,maxLength=512"`
+	// Unreachable are the ready peers that the holder cannot connect to. They become a finding, and change no state.
+	Unreachable []Unreachable `json:"unreachable,omitempty" jsonschema:"maxItems=16"`
 	// WatchesWork promises that the holder sets IdleForDrain when a draining engine has no work left.
 	WatchesWork bool `json:"watches_work,omitzero"`
 	// IdleForDrain is the draining_since of the drain that the engine has finished its work for.
@@ -143,7 +145,7 @@ func (r *Registration) normalizeStatus() error {
 			return err
 		}
 	}
-	return checkLength("unready_reason", r.UnreadyReason, MaxReason)
+	return firstError(checkLength("unready_reason", r.UnreadyReason, MaxReason), normalizeUnreachable(r.Unreachable))
 }
 
 // normalizePlace checks where the lease runs, and what has kept it out of routing there.

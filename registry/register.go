@@ -84,7 +84,7 @@ func newPendingRegistration(r *Registry, at store.Ref, reg *engine.Registration,
 		Namespace: at.Namespace, Name: at.Name, BootID: reg.BootID,
 		Seq: reg.Seq, Ready: reg.Ready == nil || *reg.Ready, By: by.Name,
 		UnreadyReason: reg.UnreadyReason, Warnings: reg.Warnings, Provisional: reg.Provisional,
-		WatchesWork: reg.WatchesWork, IdleForDrain: reg.IdleForDrain, Node: reg.Node,
+		WatchesWork: reg.WatchesWork, IdleForDrain: reg.IdleForDrain, Node: reg.Node, Unreachable: reg.Unreachable,
 	}}
 	if reg.AgeMS > 0 {
 		p.bornAt = store.Now().Add(-time.Duration(reg.AgeMS) * time.Millisecond)

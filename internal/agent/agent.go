@@ -14,6 +14,9 @@ import (
 	"github.com/kvregistry/kvregistry/internal/agent/vllm"
 )
 
+// probesPerDial is how many probes of the engine pass between two dials of its peers.
+const probesPerDial = 5
+
 // stoppingTick is how often the loop looks at the clock while a SIGTERM waits.
 const stoppingTick = 100 * time.Millisecond
 
@@ -59,7 +62,7 @@ func newAgent(c *client.Client, config *Config) *agent {
 
 // openSocket lets the engine's plug-ins reach the agent.
 func (a *agent) openSocket() {
-	if listening, err := socket.Listen(a.client, a.Log); err == nil {
+	if listening, err := socket.Listen(a.client, a.Log, probesPerDial*a.Interval); err == nil {
 		a.socket = listening
 	} else {
 		a.warnings = append(a.warnings, "the engine runs as stock, as there is "+err.Error())

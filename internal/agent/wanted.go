@@ -27,6 +27,7 @@ func (s *server) wanted() engine.Registration {
 	}
 	s.agent.log.change(s.inLog("publishing no ranks"), "", problem)
 	body.Node, body.Warnings = s.nodeWith(now.sideChannels), s.warningsOf(&now, &body, problem)
+	body.Unreachable = s.agent.socket.Unreachable(s.Name)
 	s.downLink = s.agent.fabric.downLink(s.Config, s.rankHosts(&now))
 	reason, ready := s.readiness()
 	body.TTLSeconds, body.Ready, body.UnreadyReason, body.WatchesWork = s.TTLSeconds, &ready, reason, s.watchesWork()

@@ -42,3 +42,10 @@ class Boot:
 
     def stop(self, reason="stopped"):
         self.client.release(self.lease, reason)
+
+
+class UndialledBoot(Boot):
+    """A peer for an engine under an agent, which would dial a control port at the example address."""
+
+    def publish(self, *args, **fields):
+        super().publish(*args, **{"ports": {"rpc": 7000}} | fields)

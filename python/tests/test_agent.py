@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import signal
+import socket
 import uuid
 from types import SimpleNamespace
 from unittest import mock
@@ -17,11 +18,12 @@ from fault_proxy import FaultProxy
 from kvregistry import Invalid, Rank
 from kvregistry.plugins import agent_path
 from kvregistry.plugins.core import hooks, settings
-from kvregistry.plugins.core.peers import PeerRefused, Peers
+from kvregistry.plugins.core.peers import NotYet, PeerRefused, Peers
 from kvregistry.plugins.core.publisher import publisher_of
 from kvregistry.plugins.vllm import launch
 from registry_process import ROOT, Child, eventually
-from samples import Boot, spec, worker
+from samples import UndialledBoot as Boot
+from samples import spec, worker
 
 
 @pytest.fixture
@@ -160,6 +162,62 @@ def test_a_failed_start_up_in_one_process_makes_the_engine_stock_with_a_warning(
 def test_a_process_that_cannot_open_the_socket_does_not_start_its_plugin(tmp_path):
     with pytest.raises(Invalid, match="each node needs an agent"):
         settings.read({"KVREGISTRY_DRIVER_AGENT": str(tmp_path / "on another node")}, "decode")
+
+
+def unreachable(client):
+    return [finding for finding in client.findings().findings if finding.code == "peer_unreachable"]
+
+
+def test_a_connected_peer_whose_port_stops_answering_is_a_finding_until_it_is_back(stack, registry, client):
+    agent = stack.enter_context(Agent(registry.url, client.namespace, "d", "--health-interval", "50ms"))
+    given, connected = settings.read(agent.env, "decode"), []
+    report(stack, given, spec("decode"), [worker()])
+    follow(stack, given, connect=connected.append)
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        host, number = port.getsockname()
+        keeper = stack.enter_context(socket.socket())  # It keeps the number ours while port does not listen.
+        for each in (port, keeper):
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        keeper.bind((host, number))
+        port.listen()
+        port.settimeout(60)
+        Boot(client, "p").publish(host=host, ports={"zmq": number})
+        for _ in range(4):
+            port.accept()[0].close()
+        assert (bool(connected), unreachable(client)) == (True, [])
+    (finding,) = eventually(lambda: unreachable(client))
+    assert (finding.severity, finding.producer, finding.consumer) == ("critical", "p", "d")
+    assert finding.detail.startswith(f"d cannot reach p: dial tcp {host}:{number}")
+    assert [engine.state for engine in client.engines().engines] == ["ready", "ready"]
+    keeper.listen(1024)
+    eventually(lambda: not unreachable(client))
+
+
+def test_a_peer_whose_handshake_keeps_failing_is_a_finding_until_one_succeeds(stack, registry, client):
+    agent = stack.enter_context(Agent(registry.url, client.namespace, "d"))
+    given, tries = settings.read(agent.env, "decode"), []
+    errors = {"broken": OSError("no route on mlx5_0"), "later": NotYet("asleep"), "starting": OSError("not up yet")}
+
+    def connect(peer):
+        tries.append(peer.engine.name)
+        if peer.engine.name in errors:
+            raise errors[peer.engine.name]
+
+    boots = {name: Boot(client, name) for name in (*errors, "good")}
+    boots["starting"].publish(ready=False)
+    report(stack, given, spec("decode"), [worker()])
+    follow(stack, given, connect=connect)
+    eventually(lambda: min(map(tries.count, errors)) >= 3)
+    del errors["starting"]
+    boots["starting"].publish()
+    (finding,) = eventually(lambda: unreachable(client))
+    assert (finding.severity, finding.detail) == (
+        "warning",
+        "d cannot reach broken: the handshake fails: no route on mlx5_0",
+    )
+    del errors["broken"]
+    eventually(lambda: not unreachable(client))
 
 
 def dp_engine(agent, index, ranks, **parallel):

@@ -20,7 +20,8 @@ from kvregistry.plugins.core.peers import PeerRefused, Peers
 from kvregistry.plugins.core.publisher import Publisher, publisher_of
 from kvregistry.plugins.core.watch import PeerWatch
 from registry_process import SOURCE, Child, eventually
-from samples import Boot, spec, worker
+from samples import UndialledBoot as Boot
+from samples import spec, worker
 
 BOOTSTRAP = {"bootstrap": HostPort("192.0.2.10", 8998)}
 
@@ -351,13 +352,13 @@ def test_only_the_last_ended_keys_are_remembered(client):
 @pytest.mark.parametrize("end", ["superseded", "crashed"])
 def test_a_rank_whose_boot_ends_before_its_key_is_learned_is_reported_as_gone(client, end):
     peer, gone = Boot(client, "p"), []
-    watch = PeerWatch(client, "side_channel", gone.append, lambda _: None)
+    watch = PeerWatch(client, "rpc", gone.append, lambda _: None)
     try:
         watch.table.start(Neighbours("own", "prefill", 64))
         engine = watch.cache.lookup("p").engine
         Boot(client, "p") if end == "superseded" else peer.stop(end)
         eventually(lambda: gone)
-        watch.learn(engine, [worker(dp=1)])
+        watch.learn(engine, [worker(dp=1, ports={"rpc": 5601})])
         assert [(each.key, each.for_good) for each in eventually(lambda: gone[1:])] == [("192.0.2.10:5601", True)]
         assert watch.ended("192.0.2.10:5601").startswith(end)
     finally:

@@ -64,6 +64,11 @@ def switch():
         yield
 
 
+def set_uplink(state):
+    """Takes the link between the fabric's halves "down" or "up". No host sees its own link change."""
+    _ip(f"link set dev to-far {'master near' if state == 'up' else 'nomaster'}")
+
+
 class Host:
     """A machine with a name of its own. fabric is "near", "far" or None."""
 

@@ -6,7 +6,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from fleet import timed
 from hosts import PORT, Engine, Scenarios, Site
+from network import FABRIC, set_uplink
 from serving import complete, question
 from sglang_recipe import SGLang, ranks
 
@@ -84,3 +86,23 @@ class TestSGLang(Scenarios):
                 seconds(site.spare, decode)
             first, *warm = (1000 * seconds(prefill, decode) for _ in range(10))
             print(f"\nmeasured: connecting {label}: {first:.0f} ms at first, and then {statistics.median(warm):.0f} ms")
+
+    def test_a_fabric_that_is_cut_behind_the_hosts_links_is_a_finding_until_it_is_mended(self, site):
+        def unreachable():
+            return [finding for finding in site.client.findings().findings if finding.code == "peer_unreachable"]
+
+        prefill, decode = site.spare, site.decoders[0]
+        pair = {engine.await_state("ready").name for engine in (prefill, decode)}
+        prefill.agent.eventually(lambda: ranks(decode)[0]["port"] in ranks(prefill)[0]["decoders"])
+        seconds(prefill, decode)
+        assert unreachable() == []
+        set_uplink("down")
+        try:
+            with timed("from the fabric's cut to the finding"):
+                found = site.feed.eventually(lambda: [f for f in unreachable() if pair <= set(f.engines)])
+            assert FABRIC in found[0].detail
+            assert {site.client.engine(name).state for name in pair} == {"ready"}
+        finally:
+            set_uplink("up")
+        site.feed.eventually(lambda: not unreachable())
+        seconds(prefill, decode)

@@ -1,10 +1,12 @@
 package socket
 
 import (
+	"context"
 	"net/http"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
@@ -19,15 +21,18 @@ type peers struct {
 	client  *client.Client
 	changed signal
 	own     atomic.Pointer[ownEngine]
+	dials   *dials
 
 	mu sync.Mutex
 	// started is nil until a rank asks.
-	started *client.PeerCache
-	streams map[stream]struct{}
+	started   *client.PeerCache
+	stopDials func()
+	streams   map[stream]struct{}
 }
 
-func newPeers(c *client.Client, changed signal) *peers {
-	return &peers{client: c, changed: changed, streams: map[stream]struct{}{}}
+func newPeers(c *client.Client, changed signal, dialInterval time.Duration) *peers {
+	d := &dials{changed: changed, interval: dialInterval, links: map[linkKey]*link{}}
+	return &peers{client: c, changed: changed, dials: d, streams: map[stream]struct{}{}}
 }
 
 func (p *peers) cache() *client.PeerCache {
@@ -36,6 +41,10 @@ func (p *peers) cache() *client.PeerCache {
 	if p.started == nil {
 		table := &client.TableOptions{OnChange: p.relayChange, OnStatus: p.relayStatus}
 		p.started = p.client.NewPeerCache(client.PeerCacheOptions{MaxBytes: cacheBytes, Table: table})
+		var dialling sync.WaitGroup
+		ctx, cancel := context.WithCancel(context.Background())
+		dialling.Go(func() { p.dials.run(ctx, p.started.Table()) })
+		p.stopDials = func() { cancel(); dialling.Wait() }
 	}
 	return p.started
 }
@@ -43,6 +52,7 @@ func (p *peers) cache() *client.PeerCache {
 // close must come after the last request.
 func (p *peers) close() {
 	if p.started != nil {
+		p.stopDials()
 		p.started.Close()
 	}
 }
@@ -105,6 +115,7 @@ func (p *peers) handshake(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
+	p.dials.add(asker.Name, &peer.Engine, workers)
 	return reply(w, client.Handshake{Engine: peer.Engine, Workers: workers})
 }
 

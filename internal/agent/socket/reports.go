@@ -46,10 +46,13 @@ type Engine struct {
 	DPRank    int  `json:"dp_rank"`
 }
 
-// Report is what one process says: its part of an engine, or in Stock why its plug-in is off.
+// Report is what one process says: its part of an engine, or in Stock why its plug-in is off,
+// or which peers of the engine Asker it cannot shake hands with.
 type Report struct {
 	Engine
-	Stock string `json:"stock"`
+	Stock       string               `json:"stock"`
+	Asker       string               `json:"asker"`
+	Unreachable []engine.Unreachable `json:"unreachable"`
 }
 
 // Reported joins the reports of the node's processes. Its slices and maps must not be modified.
@@ -69,10 +72,11 @@ type reports struct {
 	stock    []string
 	open     map[*http.Request]*Engine
 	switches int
+	failures map[*http.Request]*Report
 }
 
 func newReports(changed signal) *reports {
-	return &reports{changed: changed, open: map[*http.Request]*Engine{}}
+	return &reports{changed: changed, open: map[*http.Request]*Engine{}, failures: map[*http.Request]*Report{}}
 }
 
 // Reported returns what the plug-ins have reported so far.
@@ -98,10 +102,21 @@ func (r *reports) Reported() Reported {
 	return Reported{Engines: engines}
 }
 
+func (r *reports) failedHandshakes(asker string) (found []engine.Unreachable) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, report := range r.failures {
+		if report.Asker == asker {
+			found = append(found, report.Unreachable...)
+		}
+	}
+	return found
+}
+
 // receive reads one process's reports. The kernel closes the connection when that process
 // ends, so its ranks need no heartbeat, and nothing depends on its GIL.
 func (r *reports) receive(w http.ResponseWriter, req *http.Request) error {
-	defer r.change(func() { delete(r.open, req) })
+	defer r.change(func() { delete(r.open, req); delete(r.failures, req) })
 	for stream := jsontext.NewDecoder(req.Body, jsontext.AllowInvalidUTF8(true)); ; {
 		value, err := stream.ReadValue()
 		if _, malformed := errors.AsType[*jsontext.SyntacticError](err); err != nil && (!malformed || errors.Is(err, io.ErrUnexpectedEOF)) {
@@ -134,6 +149,10 @@ func (r *reports) take(from *http.Request, report *Report) {
 		r.turnOff(report.Stock)
 		return
 	}
+	if report.Asker != "" {
+		r.failures[from] = report
+		return
+	}
 	r.open[from], r.switches = &report.Engine, max(r.switches, report.Switches)
 	for _, other := range r.open {
 		if other.Key == report.Key && !reflect.DeepEqual(other.Spec, report.Spec) {
@@ -143,12 +162,14 @@ func (r *reports) take(from *http.Request, report *Report) {
 }
 
 func (r *reports) turnOff(why string) {
-	if len(why) > engine.MaxReason {
-		why = strings.ToValidUTF8(why[:engine.MaxReason], "")
-	}
+	why = clip(why, engine.MaxReason)
 	if len(r.stock) < engine.MaxWarnings && !slices.Contains(r.stock, why) {
 		r.stock = append(r.stock, why)
 	}
+}
+
+func clip(text string, bytes int) string {
+	return strings.ToValidUTF8(text[:min(len(text), bytes)], "")
 }
 
 func asStock(format string, args ...any) string {

@@ -15,6 +15,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"time"
 
 	"github.com/go-json-experiment/json"
 
@@ -39,18 +40,21 @@ type Server struct {
 }
 
 // New returns a Server without a socket, for an agent whose engine has no plug-ins.
-func New(c *client.Client) *Server {
+func New(c *client.Client) *Server { return newServer(c, time.Hour) }
+
+func newServer(c *client.Client, dialInterval time.Duration) *Server {
 	changed := make(signal, 1)
-	return &Server{reports: newReports(changed), announcements: newAnnouncements(), peers: newPeers(c, changed), changed: changed}
+	return &Server{reports: newReports(changed), announcements: newAnnouncements(), peers: newPeers(c, changed, dialInterval), changed: changed}
 }
 
 // Listen opens the socket and serves it. The registry is not dialled until a plug-in asks for peers, or Follow is called.
-func Listen(c *client.Client, log *slog.Logger) (*Server, error) {
+// The peers that ranks are given are dialled at each dialInterval.
+func Listen(c *client.Client, log *slog.Logger, dialInterval time.Duration) (*Server, error) {
 	listener, err := listenPrivately(os.TempDir(), "/tmp", "/dev/shm")
 	if err != nil {
 		return nil, fmt.Errorf("no socket for the plug-ins: set TMPDIR to a writable folder with a short path: %w", err)
 	}
-	s := New(c)
+	s := newServer(c, dialInterval)
 	s.path = listener.Addr().String()
 	const ns = "/v1/namespaces/{namespace}" // The agent's own namespace counts, whichever the caller names.
 	mux := http.NewServeMux()
@@ -82,7 +86,7 @@ func Listen(c *client.Client, log *slog.Logger) (*Server, error) {
 // Path is the value of Variable.
 func (s *Server) Path() string { return s.path }
 
-// Changed receives when Reported or Followed may have changed.
+// Changed receives when Reported, Followed or Unreachable may have changed.
 func (s *Server) Changed() <-chan struct{} { return s.changed }
 
 // Close ends all requests and the watch, and removes the socket.

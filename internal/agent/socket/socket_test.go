@@ -41,7 +41,11 @@ func connect(t *testing.T, url string) *client.Client {
 }
 
 func listen(t *testing.T, registry string) *socket.Server {
-	s, err := socket.Listen(connect(t, registry), slog.New(slog.DiscardHandler))
+	return listenAndDial(t, registry, time.Hour) // No test lasts until its peers' example addresses are dialled.
+}
+
+func listenAndDial(t *testing.T, registry string, interval time.Duration) *socket.Server {
+	s, err := socket.Listen(connect(t, registry), slog.New(slog.DiscardHandler), interval)
 	testkit.Check(t, err)
 	t.Cleanup(s.Close)
 	return s
@@ -301,4 +305,21 @@ func TestTheAgentFollowsItsOwnEngineOnTheSameWatch(t *testing.T) {
 	equal(t, "a rank's snapshot", watch(t, s, engine.Prefill, "")(own.BootID), true)
 	testkit.Check(t, direct.Evict(t.Context(), "own", ""))
 	await(engine.Down)
+}
+
+func TestFailedHandshakesAreBoundedAndGoWithTheirProcess(t *testing.T) {
+	t.Parallel()
+	s, failed := listen(t, noRegistry), socket.Report{Asker: "d", Unreachable: []engine.Unreachable{{Name: "a/b", BootID: "none"}}}
+	for i := range 2 * engine.MaxUnreachable {
+		entry := engine.Unreachable{Name: fmt.Sprint("p", 10+i), BootID: uuid.NewString(), Detail: strings.Repeat("é", 500)}
+		failed.Unreachable = append(failed.Unreachable, entry, entry)
+	}
+	sockettest.Report(t, s.Path(), rank(socket.Key{}, 0, 0))
+	_, end := sockettest.Report(t, s.Path(), failed)
+	testkit.Eventually(t, "they are reported", func() bool { return len(s.Unreachable("d")) > 0 })
+	found := s.Unreachable("d")
+	equal(t, "the entries", []any{len(found), found[1].Name, len(found[1].Detail), len(s.Unreachable("other"))}, []any{16, "p11", 256, 0})
+	awaitRanks(t, s, "0/0: 0.0")
+	end()
+	testkit.Eventually(t, "they are gone", func() bool { return len(s.Unreachable("d")) == 0 })
 }

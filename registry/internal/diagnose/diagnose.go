@@ -16,22 +16,23 @@ import (
 
 // The codes of findings. docs/troubleshooting.md describes each.
 const (
-	cannotServe    = "model_cannot_serve"
-	unpaired       = "unpaired"
-	doubtfulPairs  = "doubtful_pairs"
-	uncheckedPairs = "unchecked_pairs"
-	conflict       = "conflict"
-	onLoopback     = "loopback_address"
-	stillRunning   = "superseded_running"
-	engineDown     = "engine_down"
-	crashLoop      = "crash_loop"
-	missingRanks   = "missing_ranks"
-	stuckStarting  = "stuck_starting"
-	unready        = "unready"
-	engineWarning  = "engine_warning"
-	storeFilling   = "store_filling"
-	withoutEtcd    = "etcd_unreachable"
-	overloaded     = "overloaded"
+	cannotServe     = "model_cannot_serve"
+	unpaired        = "unpaired"
+	doubtfulPairs   = "doubtful_pairs"
+	uncheckedPairs  = "unchecked_pairs"
+	conflict        = "conflict"
+	onLoopback      = "loopback_address"
+	stillRunning    = "superseded_running"
+	engineDown      = "engine_down"
+	crashLoop       = "crash_loop"
+	missingRanks    = "missing_ranks"
+	stuckStarting   = "stuck_starting"
+	unready         = "unready"
+	engineWarning   = "engine_warning"
+	peerUnreachable = "peer_unreachable"
+	storeFilling    = "store_filling"
+	withoutEtcd     = "etcd_unreachable"
+	overloaded      = "overloaded"
 )
 
 // Kind is a code with one of the severities that it can have.
@@ -43,10 +44,10 @@ type Kind struct {
 // Kinds lists them all, so that a metric can be 0 before its first finding.
 func Kinds() (kinds []Kind) {
 	for severity, codes := range map[engine.Severity][]string{
-		engine.SeverityCritical: {cannotServe, storeFilling},
+		engine.SeverityCritical: {peerUnreachable, cannotServe, storeFilling},
 		engine.SeverityWarning: {
 			unpaired, doubtfulPairs, conflict, engineDown, crashLoop, missingRanks, stuckStarting, unready, storeFilling, withoutEtcd,
-			onLoopback, stillRunning, overloaded,
+			peerUnreachable, onLoopback, stillRunning, overloaded,
 		},
 		engine.SeverityInfo: {doubtfulPairs, uncheckedPairs, engineDown, engineWarning},
 	} {
@@ -67,7 +68,7 @@ func Namespace(boots []*view.Boot, pools plan.Pools, events []*store.EventBatch,
 		findings = append(findings, ofEngine(b, now)...)
 	}
 	conflicts := ofClaims(boots, byName, now)
-	findings = slices.Concat(findings, ofPairing(summaries, pools, byName, conflicts), conflicts)
+	findings = slices.Concat(findings, ofPairing(summaries, pools, byName, conflicts), ofUnreachable(pools, byName), conflicts)
 	Sort(findings)
 	return engine.Findings{Findings: findings, Restarts: restarts(events, byName, now)}
 }

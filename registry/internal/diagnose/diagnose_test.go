@@ -51,6 +51,16 @@ func drained(b *view.Boot) { b.Summary.Drain = &engine.Drain{At: now} }
 func fp8(b *view.Boot)     { b.Summary.KV.DType = "fp8" }
 func sameID(b *view.Boot)  { b.Summary.Replicas = []engine.Replica{{EngineID: "one"}} }
 
+func cannotReach(peers ...string) change {
+	return func(b *view.Boot) {
+		for _, name := range peers {
+			b.Unreachable = append(b.Unreachable, engine.Unreachable{Name: name})
+		}
+	}
+}
+
+func restarted(b *view.Boot) { b.Summary.BootID = "next" }
+
 func listed(t *testing.T, findings []engine.Finding) string {
 	var lines []string
 	for _, f := range findings {
@@ -69,6 +79,17 @@ func TestFindings(t *testing.T) {
 		want  string
 	}{
 		"a healthy pair": {serving(), ""},
+		"a prefill that no decoder reaches": {
+			[]*view.Boot{boot("p"), boot("p1"), boot("d", cannotReach("p1")), boot("d1", cannotReach("p1"))}, "warning peer_unreachable[d d1 p1]",
+		},
+		"a decoder that reaches no prefill": {serving(boot("p1"), boot("d1", cannotReach("p", "p1"))), "warning peer_unreachable[d1 p p1]"},
+		"a fabric that is down": {
+			[]*view.Boot{boot("p", cannotReach("d1")), boot("d", cannotReach("p")), boot("d1")},
+			"critical peer_unreachable[d p], critical peer_unreachable[d1 p]",
+		},
+		"unreachable peers that have restarted, are drained or are unknown": {
+			serving(boot("p1", restarted), boot("p2", in(engine.Draining, "", 0), drained), boot("d1", cannotReach("p1", "p2", "p3"))), "",
+		},
 		"stopped on purpose": {
 			serving(boot("p1", in(engine.Down, "stopped", 0)), boot("p2", in(engine.Down, "crashed", 0), drained)), "",
 		},

@@ -74,13 +74,14 @@ type LeaseRecord struct {
 	Seq       int64  `json:"seq,omitzero"`
 	Ready     bool   `json:"ready"`
 	TTL       int    `json:"ttl"`
-	// These six are the registration's.
-	UnreadyReason string       `json:"unready_reason,omitzero"`
-	Warnings      []string     `json:"warnings,omitempty"`
-	WatchesWork   bool         `json:"watches_work,omitzero"`
-	IdleForDrain  time.Time    `json:"idle_for_drain,omitzero"`
-	Provisional   bool         `json:"provisional,omitzero"`
-	Node          *engine.Node `json:"node,omitzero"`
+	// These seven are the registration's.
+	UnreadyReason string               `json:"unready_reason,omitzero"`
+	Warnings      []string             `json:"warnings,omitempty"`
+	WatchesWork   bool                 `json:"watches_work,omitzero"`
+	IdleForDrain  time.Time            `json:"idle_for_drain,omitzero"`
+	Provisional   bool                 `json:"provisional,omitzero"`
+	Node          *engine.Node         `json:"node,omitzero"`
+	Unreachable   []engine.Unreachable `json:"unreachable,omitempty"`
 	// By is the name of the token that registered.
 	By string `json:"by,omitzero"`
 	// Batch names the keys that hold the workers' data.

@@ -17,6 +17,8 @@ type notes struct {
 	unreadyReason string
 	warnings      []string
 	nodes         []engine.Node
+	// Unreachable has the entries of all leases, in no order.
+	Unreachable []engine.Unreachable
 	// idleForDrain has an entry for each lease that watches the engine's work.
 	idleForDrain []time.Time
 }
@@ -27,6 +29,7 @@ func (n *notes) add(l *store.LeaseRecord) {
 		n.unready, n.unreadyReason = true, max(n.unreadyReason, l.UnreadyReason)
 	}
 	n.warnings = append(n.warnings, l.Warnings...)
+	n.Unreachable = append(n.Unreachable, l.Unreachable...)
 	if l.Node != nil {
 		n.nodes = append(n.nodes, *l.Node)
 	}

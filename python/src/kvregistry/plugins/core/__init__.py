@@ -8,6 +8,7 @@ A connector's module holds only what is special to it, and takes the rest from t
     hooks        checks the engine's private methods, changes them, and undoes that if start-up fails
     publisher    gives ranks to the agent, or without one registers them
     peers        gives, refuses and drops peers, and connects to them ahead
+    unreachable  tells the agent of the peers whose handshake keeps failing
 
 After a rank has registered its KV memory, a module does this:
 

@@ -11,7 +11,7 @@ import logging
 import select
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from ... import _fork
@@ -69,8 +69,32 @@ class _Exchange:
             self._closed.wait(_RETRY_SECONDS)
 
 
-class Report(_Exchange):
-    """Gives the agent some ranks of its engine, which count until close() or the end of this process."""
+class Stream(_Exchange):
+    """Keeps the agent told of the latest value, which counts until close() or the end of this process."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._changed = threading.Event()
+
+    def send(self, report: Mapping[str, object]) -> None:
+        """The first call comes before start()."""
+        self._latest = encode(report)
+        self._changed.set()
+
+    def _talk(self, connection: socket.socket) -> None:
+        connection.sendall(_REPORT_HEAD)
+        ended = select.poll()
+        ended.register(connection, select.POLLIN)
+        while True:
+            self._changed.clear()
+            connection.sendall(_chunk(self._latest))
+            while not self._changed.wait(_RETRY_SECONDS):
+                if ended.poll(0):
+                    raise ConnectionResetError("it has ended the report")
+
+
+class Report(Stream):
+    """Gives the agent some ranks of its engine."""
 
     def __init__(self, settings: Settings, spec: Spec, workers: Sequence[Worker]) -> None:
         super().__init__(settings.agent)
@@ -85,7 +109,6 @@ class Report(_Exchange):
             "multi_port": settings.port_offset is not None,
             "dp_rank": settings.dp_index,
         }
-        self._changed = threading.Event()
         self.update(workers)
 
     def start(self) -> None:
@@ -96,19 +119,7 @@ class Report(_Exchange):
     def update(self, workers: Sequence[Worker]) -> None:
         """Replaces the ranks, after memory was registered again. Peers drop what they had."""
         placed = [replace(worker, rank=replace(worker.rank, dp=worker.rank.dp + self._dp)) for worker in workers]
-        self._latest = encode({**self._facts, "workers": placed})
-        self._changed.set()
-
-    def _talk(self, connection: socket.socket) -> None:
-        connection.sendall(_REPORT_HEAD)
-        ended = select.poll()
-        ended.register(connection, select.POLLIN)
-        while True:
-            self._changed.clear()
-            connection.sendall(_chunk(self._latest))
-            while not self._changed.wait(_RETRY_SECONDS):
-                if ended.poll(0):
-                    raise ConnectionResetError("it has ended the report")
+        self.send({**self._facts, "workers": placed})
 
 
 class _Warning(_Exchange):

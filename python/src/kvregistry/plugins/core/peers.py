@@ -19,9 +19,10 @@ from ...replies import LinkedWorker
 from .agent import BootListener
 from .ahead import Ahead, Job
 from .settings import Settings
+from .unreachable import Unreachable
 from .watch import Gone, PeerWatch, Target, address, describe_end
 
-__all__ = ["Gone", "Peer", "PeerRefused", "Peers", "address"]
+__all__ = ["Gone", "NotYet", "Peer", "PeerRefused", "Peers", "address"]
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -40,6 +41,10 @@ _FIRST_RANK = Rank()
 
 class PeerRefused(RuntimeError):
     """The peer is dead or incompatible. Fail the request with this text, and leave the engine running."""
+
+
+class NotYet(RuntimeError):
+    """A handshake ahead must wait, for a cause on this side."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,7 @@ class Peers:
     tried again later. It is called on a background thread, within the settings' bounds, for each DP rank of each peer
     whose verdict is "pairs" and that is ready or about to be. It never runs before the drop of the key's last boot,
     and may run again for a peer that is connected. Without it, the addresses are only fetched ahead.
+    A ready peer that keeps failing is reported to the agent as unreachable, unless the error is NotYet.
     is_isolated(own, peer) says whether that handshake leaves both engines as they were towards all other peers.
 
     unique_keys says that no later boot has the same key. Other keys may pass to an engine that the watch does not
@@ -107,6 +113,7 @@ class Peers:
         self._ahead = Ahead(self._wanted, settings.connect_ahead, settings.connect_concurrency)
         self._holds: Holds[str, Gone] = Holds(drop, self._ahead.refresh)
         self._role = "prefill" if side == "consumer" else "decode"
+        self._unreachable = Unreachable(settings.agent)
         self._listener = BootListener(settings, self._follow)
         self.watch = PeerWatch(self._client, by, self._gone, self._changed)
         try:
@@ -121,6 +128,7 @@ class Peers:
 
     def close(self) -> None:
         self._listener.close()
+        self._unreachable.close()
         self._ahead.close()
         self.watch.close()
         self._client.close()
@@ -203,6 +211,7 @@ class Peers:
         self._ahead.refresh()
 
     def _gone(self, gone: Gone) -> None:
+        self._unreachable.forget(gone.key)
         if self._own is not None:
             self._holds.retire(gone.key, gone)()
 
@@ -315,7 +324,7 @@ class Peers:
                 return
             peer = self._peer(key, target, dp, fetch=True)
             if peer is not None and self._connect is not None:
-                self._connect(peer)
+                self._shake_hands(self._connect, peer, target)
                 _log.info("kvregistry connected ahead to peer %s of %s", key, target.engine.name)
         except Incompatible:
             pass  # The registry's rules are newer than ours.
@@ -323,6 +332,16 @@ class Peers:
             raise RuntimeError(f"peer {key} of {target.engine.name}: {error}") from error
         finally:
             release()
+
+    def _shake_hands(self, connect: Callable[[Peer], object], peer: Peer, target: Target) -> None:
+        try:
+            connect(peer)
+        except Exception as error:
+            now = self.watch.find(peer.key)
+            if not isinstance(error, NotYet) and now and now.claim is target.claim and now.engine.state == "ready":
+                self._unreachable.failed(self._name, peer.key, peer.dp, peer.engine, error)
+            raise
+        self._unreachable.forget(peer.key, peer.dp)
 
 
 def _note(notes: dict[K, V], key: K, value: V) -> None:

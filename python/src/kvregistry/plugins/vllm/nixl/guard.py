@@ -9,7 +9,7 @@ from typing import Any
 from ....client import Client
 from ....engine import Rank, Spec
 from ...core.hooks import Changes
-from ...core.peers import Gone, Peer, PeerRefused, Peers
+from ...core.peers import Gone, NotYet, Peer, PeerRefused, Peers
 from ...core.settings import Settings
 from . import records
 from .side_channel import SideChannel
@@ -102,9 +102,9 @@ class Guard:
             if self._closed:
                 return
             if peer.key in self._pending_drops:
-                raise RuntimeError("its earlier memory is still in use")
+                raise NotYet("its earlier memory is still in use")
             if getattr(self._worker, "_kv_unregistered", False):
-                raise RuntimeError("this engine is asleep")
+                raise NotYet("this engine is asleep")
             self._bind_device()
             # Where PCP shards the cache, vLLM counts its ranks as TP ranks.
             tp_size = max(sizes.tp, sizes.dcp)
