@@ -48,4 +48,4 @@ class UndialledBoot(Boot):
     """A peer for an engine under an agent, which would dial a control port at the example address."""
 
     def publish(self, *args, **fields):
-        super().publish(*args, **{"ports": {"rpc": 7000}} | fields)
+        super().publish(*args, **{"ports": {"rpc": 6000}} | fields)
