@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -60,10 +61,6 @@ func TestEventsTellEveryStartEndAndActOnceAndSurviveARestart(t *testing.T) {
 	all := c.events("").Events
 	same(t, "the events", story(all), want)
 	same(t, "the exit code", *all[8].ExitCode, 137)
-	before := string(c.get("events").body)
-	c.Restart()
-	c.http.CloseIdleConnections()
-	same(t, "after a restart", string(c.get("events").body), before)
 
 	same(t, "one engine", story(c.events("engine=d").Events), "d started; d evicted hung")
 	same(t, "a host and kinds", story(c.events("host=NODE-1.example&kind=completed,cordoned&kind=evicted").Events),
@@ -84,6 +81,9 @@ func TestEventsTellEveryStartEndAndActOnceAndSurviveARestart(t *testing.T) {
 		name, _, _ := strings.Cut(bad, "=")
 		c.get("events?"+bad).refused(http.StatusBadRequest, engine.CodeInvalid, name)
 	}
+	c.Restart()
+	c.http.CloseIdleConnections()
+	same(t, "that they are the same after a restart", reflect.DeepEqual(c.events("").Events[:len(all)], all), true)
 }
 
 func TestReplicasAgreeOnAnExpiryAReturnAndALateEviction(t *testing.T) {
@@ -114,7 +114,7 @@ func TestReplicasAgreeOnAnExpiryAReturnAndALateEviction(t *testing.T) {
 }
 
 func TestEventsAreBoundedByCountAndAge(t *testing.T) {
-	c := newCaller(t, registrytest.Options{Registry: registry.Options{MaxEvents: 3, Retention: 5 * time.Second}})
+	c := newCaller(t, registrytest.Options{Registry: registry.Options{MaxEvents: 3, EventRetention: 5 * time.Second}})
 	c.register("e0", newBoot(1, 1))
 	cursor := c.events("").Cursor
 	for i := range 300 {

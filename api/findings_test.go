@@ -51,6 +51,29 @@ func TestFindingsFollowTheFleetAndTheMetricCountsTheSame(t *testing.T) {
 		decoded[engine.Namespaces](c.get("/v1/namespaces?findings=true")).Namespaces[1].Findings[engine.SeverityCritical], 1)
 }
 
+func TestFindingsByNamespaceAndModelAreMetricsForTheirOwnTokens(t *testing.T) {
+	g := newGuarded(t)
+	crashed := bootOn("a")
+	crashed.Model.Name = `a "model"`
+	g.admin.register("p", crashed)
+	g.admin.release(crashed, "crashed")
+	g.tenant.in("other").register("p", bootOn("a"))
+	const (
+		ours   = `kvregistry_namespace_findings{code="engine_down",model="a \"model\"",namespace="default",severity="warning"} 1`
+		theirs = `kvregistry_namespace_findings{code="model_cannot_serve",model="org/model",namespace="other",severity="critical"} 1`
+	)
+	has := func(c caller, path string) string {
+		text := string(c.get(path).is(http.StatusOK).body)
+		return fmt.Sprint(strings.Contains(text, ours), strings.Contains(text, theirs))
+	}
+	testkit.Eventually(t, "an admin has both", func() bool { return has(g.admin, "/v1/metrics") == "true true" })
+	same(t, "a router token", has(g.router, "/v1/metrics"), "true false")
+	same(t, "one namespace", has(g.admin, "/v1/metrics?namespace=other"), "false true")
+	same(t, "the open metrics", has(g.nobody, "/metrics"), "false false")
+	g.router.get("/v1/metrics?namespace=other").refused(http.StatusForbidden, engine.CodeForbidden)
+	g.nobody.get("/v1/metrics").refused(http.StatusUnauthorized, engine.CodeUnauthenticated)
+}
+
 func TestResolveGivesEachNamespacesBestMatch(t *testing.T) {
 	c := newCaller(t, registrytest.Options{})
 	old, boot := bootOn("192.0.2.2"), bootOn("192.0.2.2")
@@ -88,5 +111,68 @@ func TestADrainChangesOnlyWhatItsCallerSaw(t *testing.T) {
 	set(http.MethodPut, engine.DrainRequest{Replaces: "yesterday"}).refused(http.StatusBadRequest, engine.CodeInvalid, "replaces")
 	lift := engine.DrainRequest{Replaces: seen.Format(time.RFC3339Nano)}
 	set(http.MethodDelete, lift).is(http.StatusOK)
-	set(http.MethodDelete, lift).refused(http.StatusConflict, engine.CodeVersionChanged, "lifted")
+	set(http.MethodPut, lift).refused(http.StatusConflict, engine.CodeVersionChanged, "lifted")
+}
+
+func TestADrainOrAnUndrainWhoseReplyWasLostCanBeRepeated(t *testing.T) {
+	c := newCaller(t, registrytest.Options{})
+	c.register("p", newBoot(1, 1))
+	req := engine.DrainRequest{Reason: "repair", Replaces: engine.NoDrain}
+	first := decoded[engine.Summary](c.do(http.MethodPut, "engines/p/drain", req)).Drain
+	same(t, "the drain", *decoded[engine.Summary](c.do(http.MethodPut, "engines/p/drain", req)).Drain, *first)
+	for range 2 {
+		c.do(http.MethodDelete, "engines/p/drain", engine.DrainRequest{Replaces: first.At.Format(time.RFC3339Nano)}).is(http.StatusOK)
+	}
+	same(t, "the events", story(c.events("").Events), "p started; p drained repair; p undrained")
+}
+
+func TestARolloutKeepsItsDirectionAndItsTotal(t *testing.T) {
+	c := newCaller(t, registrytest.Options{})
+	start := func(name, revision string, loading bool) engine.Registration {
+		time.Sleep(2 * time.Millisecond) // Starts are told apart to the millisecond.
+		r := newBoot(1, 1)
+		r.Model.Revision, r.KV.EngineVersion = revision, "1"
+		if loading {
+			r.Provisional, r.Workers, r.KV.EngineVersion = true, nil, ""
+		}
+		c.register(name, r)
+		return r
+	}
+	want := func(what, progress string) {
+		t.Helper()
+		var got string
+		for _, r := range decoded[engine.Findings](c.get("findings")).Rollouts {
+			got += fmt.Sprintf("%d of %d run %s, %d ready", r.Updated, r.Engines, r.Release, r.Ready)
+		}
+		same(t, what, got, progress)
+	}
+	for _, name := range []string{"e0", "e1", "e2"} {
+		start(name, "A", false)
+	}
+	start("e0", "A", true)
+	want("a plain restart", "")
+	start("e0", "B", true)
+	want("the first B loads", "1 of 3 run B, 0 ready")
+	start("e0", "B", false)
+	start("e1", "B", false)
+	start("e2", "A", false)
+	want("the last A restarts as A", "2 of 3 run B, version 1, 2 ready")
+	start("e1", "A", false)
+	want("it is rolled back", "2 of 3 run A, version 1, 2 ready")
+	start("e1", "B", false)
+	start("e2", "B", true)
+	want("the last B loads", "3 of 3 run B, version 1, 2 ready")
+	start("e2", "B", false)
+	want("it is done", "")
+
+	c = c.in("pods")
+	first, second := start("a-1", "A", false), start("a-2", "A", false)
+	start("b-1", "B", false)
+	c.release(first, "stopped")
+	c.release(second, "crashed")
+	third := start("a-3", "A", false)
+	want("a pod of A is replaced by another", "1 of 2 run B, version 1, 1 ready")
+	c.release(third, "stopped")
+	start("b-2", "B", true)
+	want("the last pod of B loads", "2 of 2 run B, version 1, 1 ready")
 }

@@ -86,7 +86,8 @@ func TestAnIdleEngineLivesOnRenewalsThatWriteNothing(t *testing.T) {
 	revision := c.status().Etcd.Revision
 	// Bookmarks are more than a TTL apart, so a lapse would come before the next one.
 	same(t, "what an idle stream says", w.next(&bookmark, true), engine.EventBookmark)
-	same(t, "etcd's revision", c.status().Etcd.Revision, revision)
+	// The replica notes now and then that it serves, far less often than the lease is renewed.
+	same(t, "that at most one revision was written", c.status().Etcd.Revision <= revision+1, true)
 	same(t, "the state", c.summary("p").State, engine.Ready)
 }
 

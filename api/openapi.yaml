@@ -542,7 +542,7 @@ paths:
       parameters:
         - {name: since, in: query, description: Inclusive., schema: {type: string, format: date-time}}
         - {name: until, in: query, description: Exclusive., schema: {type: string, format: date-time}}
-        - {name: engine, in: query, schema: {$ref: "#/components/schemas/Name"}}
+        - {name: engine, in: query, description: With the cordons of its hosts., schema: {$ref: "#/components/schemas/Name"}}
         - {name: host, in: query, description: "An engine's, or a cordon's.", schema: {$ref: "#/components/schemas/Host"}}
         - name: kind
           in: query
@@ -582,6 +582,17 @@ paths:
           description: Each namespace's best matches.
           headers: *freshness
           content: {application/json: {schema: {$ref: "#/components/schemas/Matches"}}}
+  /v1/metrics:
+    get:
+      operationId: findingMetrics
+      tags: [Operation]
+      summary: Findings by namespace and model, as Prometheus metrics
+      security: [{token: [router]}, {}]
+      parameters:
+        - {name: namespace, in: query, description: "By default, all that the token covers.", schema: {$ref: "#/components/schemas/Name"}}
+      responses:
+        <<: *readErrors
+        "200": {description: The gauge kvregistry_namespace_findings., content: {text/plain: {schema: {type: string}}}}
   /v1/export:
     get:
       operationId: export

@@ -36,7 +36,7 @@ func TestOpenAPIMatchesRealExchanges(t *testing.T) {
 	var stories sync.WaitGroup
 	for name, story := range map[string]func(*witness){
 		"a fleet's life": (*witness).life, "an agent": (*witness).agent, "pairing": (*witness).pairing, "access": (*witness).access,
-		"limits": (*witness).limits, "an outage of etcd": (*witness).outage,
+		"limits": (*witness).limits, "an outage of etcd": (*witness).outage, "a history": (*witness).history,
 	} {
 		stories.Go(func() { t.Run(name, func(t *testing.T) { story(&witness{t: t, contract: c}) }) })
 	}
@@ -263,6 +263,29 @@ func (w *witness) agent() {
 	w.want(200, "register", "p", w.with(watched, jsonObject{"idle_for_drain": renewed.DrainingSince}))
 }
 
+func (w *witness) history() {
+	server := registrytest.Start(w.t, registrytest.Options{Registry: registry.Options{MaxEvents: 4}})
+	w.url = server.URL
+	w.want(200, "cordon", "node-9", nil)
+	w.want(200, "namespaces", "", nil)
+	for _, revision := range []string{"a", "b"} {
+		b := w.boot("both", 1, 1, jsonObject{"model": jsonObject{"name": "m", "revision": revision}})
+		for _, ready := range []bool{true, false, true} {
+			w.want(200, "register", revision, w.with(b, jsonObject{"ready": ready}))
+			w.want(200, "events", "?since=2001-01-01T00:00:00Z", nil)
+		}
+	}
+	w.want(200, "findings", "", nil)
+	w.want(200, "findingMetrics", "", nil)
+	testkit.Eventually(w.t, "the replica is in the roster", func() bool { return strings.Contains(server.Log(), "joined the roster") })
+	server.Restart()
+	http.DefaultClient.CloseIdleConnections()
+	testkit.Eventually(w.t, "the events have a gap and an outage", func() bool {
+		_, body := w.try("events", "", nil)
+		return bytes.Contains(body, []byte(engine.GapRoom)) && bytes.Contains(body, []byte(engine.KindOutage))
+	})
+}
+
 func (w *witness) wantNotModified(operation, target string) {
 	w.header = http.Header{"If-None-Match": {w.want(200, operation, target, nil).Get("ETag")}}
 	w.want(304, operation, target, nil)
@@ -372,7 +395,7 @@ func (w *witness) access() {
 	testkit.Check(w.t, json.Unmarshal(body, &exported))
 	w.want(200, "import", "", exported)
 	w.url, w.header = open, http.Header{"Origin": {"http://other.example"}}
-	for _, operation := range []string{"metrics", "status", "namespaces", "resolve"} {
+	for _, operation := range []string{"metrics", "status", "namespaces", "resolve", "findingMetrics"} {
 		w.want(403, operation, "", nil)
 	}
 }

@@ -67,7 +67,8 @@ func (s *Server) namespaces(c *call) error {
 	if withFindings {
 		s.registry.CountFindings(all)
 	}
-	reply := engine.Namespaces{Namespaces: all}
+	vacant := slices.DeleteFunc(s.registry.Vacant(), func(name string) bool { return !c.covers(name) })
+	reply := engine.Namespaces{Namespaces: all, Vacant: vacant}
 	if c.grant != nil {
 		reply.Granted = slices.DeleteFunc(slices.Clone(c.grant.Namespaces), func(name string) bool {
 			return engine.CheckName("", name) != nil

@@ -73,6 +73,7 @@ func (s *Server) routes() []route {
 		{http.MethodPost, ns + "/transfers", "transfer", Router, lookup, nil, read, s.transfer},
 		{http.MethodGet, "/v1/namespaces", "namespaces", Router, diagnostic, nil, read + "findings", s.namespaces},
 		{http.MethodGet, "/v1/resolve", "resolve", Router, bulk, s.searchCost, read + "q namespace", s.resolve},
+		{http.MethodGet, "/v1/metrics", "findingMetrics", Router, diagnostic, nil, "namespace", s.findingMetrics},
 		{http.MethodGet, "/v1/status", "status", Router, diagnostic, nil, read, s.status},
 		{http.MethodGet, "/v1/export", "export", Admin, bulk, s.streamCost, read + "namespace", s.export},
 		{http.MethodPost, "/v1/import", "import", Admin, write, writeCost, "dry_run", s.importExport},

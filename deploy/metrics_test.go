@@ -101,7 +101,8 @@ func feedMetrics(t *testing.T) (text string) {
 func scrape(t *testing.T) exposition {
 	url := busyRegistry(t)
 	_, text := testkit.Send(t.Context(), http.MethodGet, url+"/metrics", nil)
-	text += "\n" + feedMetrics(t)
+	_, findings := testkit.Send(t.Context(), http.MethodGet, url+"/v1/metrics", nil)
+	text += "\n" + findings + "\n" + feedMetrics(t)
 	// A series for an error starts with the first such error, so the codes come from the API's document.
 	var doc struct {
 		Components struct {
@@ -128,6 +129,8 @@ func scrape(t *testing.T) exposition {
 	}
 	requests := e["kvregistry_requests_total"]
 	requests["code"] = append(requests["code"], doc.Components.Schemas.Problem.Properties.Code.Enum...)
+	// So does one for a finding.
+	e["kvregistry_namespace_findings"]["severity"] = e["kvregistry_findings"]["severity"]
 	return e
 }
 
@@ -150,7 +153,7 @@ func (e exposition) lacks(q query) string {
 			}
 		}
 	}
-	for _, g := range grouping.FindAllStringSubmatch(q.expr+q.caption, -1) {
+	for _, g := range grouping.FindAllStringSubmatch(q.expr+strings.ReplaceAll(q.caption, "{{ end }}", ""), -1) {
 		for label := range strings.SplitSeq(g[1]+g[2], ", ") {
 			if !slices.ContainsFunc(selectors, func(s []string) bool { return e[s[1]][label] != nil }) {
 				return label

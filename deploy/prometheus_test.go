@@ -45,6 +45,7 @@ func TestPrometheusFillsEveryPanelAndDiscoversEngines(t *testing.T) {
 	await := startPrometheus(t, testkit.ReadFile(t, "prometheus/prometheus.yaml"), busyRegistry(t))
 	// The one engine has given the registry's own address as its endpoint, so it can be scraped.
 	await(query{owner: "service discovery", expr: `up{job="engines", engine_name="d0", role="decode", model="m"} == 1`})
+	await(query{owner: "findings", expr: `kvregistry_namespace_findings{namespace="default", model="m", code="model_cannot_serve"} == 1`})
 	for _, q := range panelQueries(t) {
 		await(q)
 	}

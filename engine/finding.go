@@ -1,6 +1,9 @@
 package engine
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // Severity says what a finding means for serving: "critical" stops it, and "warning" endangers it.
 type Severity string
@@ -15,8 +18,16 @@ const (
 	SeverityInfo Severity = "info"
 )
 
+// Compare orders severities, the gravest first.
+func (s Severity) Compare(other Severity) int {
+	gravity := []Severity{SeverityCritical, SeverityWarning, SeverityInfo}
+	return slices.Index(gravity, s) - slices.Index(gravity, other)
+}
+
 // Finding is one thing that is wrong now.
 type Finding struct {
+	// Namespace is absent for a finding about the registry itself.
+	Namespace string `json:"namespace,omitzero" schema:"Name"`
 	// Code is stable. Later releases may add codes.
 	Code     string   `json:"code"`
 	Severity Severity `json:"severity"`
@@ -44,11 +55,29 @@ type Findings struct {
 	Findings []Finding `json:"findings"`
 	// Restarts are those of the last hour, the latest first.
 	Restarts []Restart `json:"restarts"`
+	// Rollouts are in the order of their models.
+	Rollouts []Rollout `json:"rollouts,omitempty"`
+}
+
+// Rollout says how far a model's engines have gone over to the revision, weights or engine version that came in last.
+type Rollout struct {
+	Namespace string `json:"namespace" schema:"Name"`
+	// Model is the model's served name.
+	Model string `json:"model"`
+	// Release says in words what they go over to.
+	Release string `json:"release"`
+	// Engines counts the model's live engines, with those that are still loading.
+	Engines int `json:"engines"`
+	// Updated counts those that have the release.
+	Updated int `json:"updated"`
+	// Ready counts the updated ones that are ready.
+	Ready int `json:"ready"`
 }
 
 // Restart says how often an engine has restarted lately.
 type Restart struct {
-	Engine string `json:"engine" schema:"Name"`
+	Namespace string `json:"namespace" schema:"Name"`
+	Engine    string `json:"engine" schema:"Name"`
 	// Times counts the restarts.
 	Times int `json:"times"`
 	// LastAt is the time of the last restart.

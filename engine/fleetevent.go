@@ -11,6 +11,12 @@ const (
 	KindStarted FleetEventKind = "started"
 	// KindCompleted means that an incomplete boot now has all its ranks.
 	KindCompleted FleetEventKind = "completed"
+	// KindUnready means that a boot which could serve no longer can. Its Reason says why.
+	KindUnready FleetEventKind = "unready"
+	// KindReady means that a boot which was starting or unready can serve.
+	KindReady FleetEventKind = "ready"
+	// KindOutage is the registry's own, from At to Until. Every namespace has it.
+	KindOutage FleetEventKind = "outage"
 	// KindEnded has the cause as its Reason: stopped, crashed, expired or superseded.
 	KindEnded FleetEventKind = "ended"
 	// KindReturned means that a boot has registered again, after it expired or etcd lost it.
@@ -24,7 +30,10 @@ const (
 
 // FleetEventKinds lists every kind.
 func FleetEventKinds() []FleetEventKind {
-	return []FleetEventKind{KindStarted, KindCompleted, KindEnded, KindReturned, KindEvicted, KindDrained, KindUndrained, KindCordoned, KindUncordoned}
+	return []FleetEventKind{
+		KindStarted, KindCompleted, KindReady, KindUnready, KindEnded, KindReturned, KindEvicted,
+		KindDrained, KindUndrained, KindCordoned, KindUncordoned, KindOutage,
+	}
 }
 
 // FleetEvent is one thing that happened in a namespace. Unlike the events of a watch, it is stored.
@@ -32,9 +41,11 @@ type FleetEvent struct {
 	// At is when it happened.
 	At   time.Time      `json:"at"`
 	Kind FleetEventKind `json:"kind"`
-	// Engine is absent for a cordon.
+	// Until is the end of an outage.
+	Until time.Time `json:"until,omitzero"`
+	// Engine is absent for a cordon and an outage.
 	Engine string `json:"engine,omitzero" schema:"Name"`
-	// BootID is absent for a cordon.
+	// BootID is the engine's boot.
 	BootID string `json:"boot_id,omitzero" schema:"UUID"`
 	// Hosts are the engine's first 64 in canonical form, or the cordon's.
 	Hosts []string `json:"hosts,omitempty"`
@@ -42,7 +53,7 @@ type FleetEvent struct {
 	Revision string `json:"revision,omitzero"`
 	// Restart marks the start of a name that had an earlier boot.
 	Restart bool `json:"restart,omitzero"`
-	// Reason is the cause of an end, or the text that came with a drain, a cordon or an eviction.
+	// Reason is the cause of an end, an outage or a turn to unready, or the text that came with a drain, a cordon or an eviction.
 	Reason string `json:"reason,omitzero"`
 	// By is the name of the token that asked.
 	By string `json:"by,omitzero"`
@@ -61,4 +72,26 @@ type FleetEvents struct {
 	More bool `json:"more"`
 	// KeptSince is the time of the oldest event that the namespace still has.
 	KeptSince time.Time `json:"kept_since,omitzero"`
+	// Gaps are the times for which events that fit the query may have been dropped.
+	Gaps []EventGap `json:"gaps,omitempty"`
+}
+
+// The causes of an EventGap.
+const (
+	// GapAge is all that is older than the registry keeps events.
+	GapAge = "age"
+	// GapRoom means that the namespace had more events than it may keep.
+	GapRoom = "room"
+)
+
+// EventGap is a time of which events are missing.
+type EventGap struct {
+	// Cause says why they were dropped.
+	Cause string `json:"cause" jsonschema:"enum=age,enum=room"`
+	// Engine is set if only that engine's are missing.
+	Engine string `json:"engine,omitzero" schema:"Name"`
+	// Since is the time of the first of them. It is absent for the cause age.
+	Since time.Time `json:"since,omitzero"`
+	// Until is the time of the last.
+	Until time.Time `json:"until"`
 }

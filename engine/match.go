@@ -7,7 +7,7 @@ const (
 	ByEngineID = "engine_id"
 	ByAddress  = "address"
 	ByHost     = "host"
-	// ByEarlierBoot is the boot id or an engine id of a boot that is over.
+	// ByEarlierBoot is an id, an address or a host of a boot that is over.
 	ByEarlierBoot = "earlier_boot"
 	// ByPartOfName is only a guess.
 	ByPartOfName = "part_of_name"

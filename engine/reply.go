@@ -93,6 +93,8 @@ type Namespaces struct {
 	Namespaces []Namespace `json:"namespaces"`
 	// Granted are those that the caller's token names, also if they hold nothing.
 	Granted []string `json:"granted,omitempty" schema:"Name"`
+	// Vacant are those that hold no engine, but cordons or events.
+	Vacant []string `json:"vacant,omitempty" schema:"Name"`
 }
 
 // Namespace counts one namespace's engines by state.

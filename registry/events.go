@@ -18,6 +18,7 @@ const MaxEventPage = 1000
 type EventQuery struct {
 	// Since is inclusive, and Until is not.
 	Since, Until time.Time
+	// Engine also selects the cordons of that engine's hosts. Neither hides the registry's outages.
 	Engine, Host string
 	Kinds        []engine.FleetEventKind
 	NewestFirst  bool
@@ -25,25 +26,93 @@ type EventQuery struct {
 	Cursor string
 	// Limit may be passed by one, as the events of one write stay on one page.
 	Limit int
+
+	// cordons are the events of those that held for Engine.
+	cordons map[*engine.FleetEvent]bool
+}
+
+func (q *EventQuery) overlaps(since, until time.Time) bool {
+	return !until.Before(q.Since) && (q.Until.IsZero() || since.Before(q.Until))
 }
 
 func (q *EventQuery) fits(e *engine.FleetEvent) bool {
-	return (q.Engine == "" || e.Engine == q.Engine) && (len(q.Kinds) == 0 || slices.Contains(q.Kinds, e.Kind)) &&
-		!e.At.Before(q.Since) && (q.Until.IsZero() || e.At.Before(q.Until)) && (q.Host == "" || slices.Contains(e.Hosts, q.Host))
+	subject := (q.Engine == "" || e.Engine == q.Engine || q.cordons[e]) && (q.Host == "" || slices.Contains(e.Hosts, q.Host))
+	return (subject || e.Kind == engine.KindOutage) && (len(q.Kinds) == 0 || slices.Contains(q.Kinds, e.Kind)) &&
+		q.overlaps(e.At, cmp.Or(e.Until, e.At))
 }
 
 // Events returns a page of what has happened in a namespace. Its refusal is CodeInvalid, for the cursor.
 func (r *Registry) Events(namespace string, q EventQuery, c Consistency) (engine.FleetEvents, Freshness, error) {
-	var batches []*store.EventBatch
+	var (
+		log, own view.EventLog
+		current  *view.Boot
+	)
 	freshness, err := r.reader.read(c, func(s *view.EtcdState) error {
-		batches = s.Events[namespace].Batches
+		log, own = s.Events[namespace], s.Events[store.OwnEvents]
+		if q.Engine != "" {
+			current = s.Boot(store.Ref{Namespace: namespace, Name: q.Engine})
+		}
 		return nil
 	})
 	if err != nil {
 		return engine.FleetEvents{}, freshness, err
 	}
-	page, err := pageOf(batches, q)
+	if q.Engine != "" {
+		q.cordons = cordonsOf(q.Engine, current, log.Batches)
+	}
+	page, err := pageOf(interleave(log.Batches, own.Batches), q)
+	horizon := store.Now().Add(-r.opts.EventRetention)
+	if asked := cmp.Or(q.Since, q.Until); !asked.IsZero() && asked.Before(horizon) {
+		page.Gaps = append(page.Gaps, engine.EventGap{Cause: engine.GapAge, Until: horizon})
+	}
+	for _, gap := range slices.Concat(log.Gaps, own.Gaps) {
+		if (q.Engine == "" || gap.Engine == "" || gap.Engine == q.Engine) && q.overlaps(gap.Since, gap.Until) {
+			page.Gaps = append(page.Gaps, gap)
+		}
+	}
 	return page, freshness, err
+}
+
+func byRevision(b *store.EventBatch, revision int64) int { return cmp.Compare(b.Revision, revision) }
+
+// interleave puts a few batches among many, in the order of their commits.
+func interleave(many, few []*store.EventBatch) []*store.EventBatch {
+	if len(few) == 0 {
+		return many
+	}
+	all := make([]*store.EventBatch, 0, len(many)+len(few))
+	for _, batch := range few {
+		before, _ := slices.BinarySearchFunc(many, batch.Revision, byRevision)
+		all, many = append(append(all, many[:before]...), batch), many[before:]
+	}
+	return append(all, many...)
+}
+
+// cordonsOf returns the events of the cordons that were set or lifted while an engine was on the host, or stood when it came.
+// The current boot, which may be nil, has the hosts that its events have no room for, or lost.
+func cordonsOf(name string, current *view.Boot, batches []*store.EventBatch) map[*engine.FleetEvent]bool {
+	held, standing := map[*engine.FleetEvent]bool{}, map[string]*engine.FleetEvent{}
+	var hosts []string
+	for _, batch := range batches {
+		for i := range batch.Events {
+			switch e := &batch.Events[i]; {
+			case e.Engine == name:
+				hosts = e.Hosts
+				for _, host := range hosts {
+					held[standing[host]] = true
+				}
+			case e.Kind == engine.KindCordoned || e.Kind == engine.KindUncordoned:
+				host := e.Hosts[0]
+				held[e] = slices.Contains(hosts, host) ||
+					current != nil && e.At.After(current.Summary.StartedAt) && view.HasSorted(current.AllHosts, host)
+				standing[host] = e
+				if e.Kind == engine.KindUncordoned {
+					delete(standing, host)
+				}
+			}
+		}
+	}
+	return held
 }
 
 func pageOf(batches []*store.EventBatch, q EventQuery) (engine.FleetEvents, error) {
@@ -94,9 +163,7 @@ func beyondCursor(batches []*store.EventBatch, cursor string, before bool) ([]*s
 	if _, err := fmt.Sscanf(cursor, cursorFormat, &revision, &ms); err != nil || cursor != fmt.Sprintf(cursorFormat, revision, ms) {
 		return nil, engine.Errorf(engine.CodeInvalid, "cursor is %.140q: want the cursor of an earlier page", cursor)
 	}
-	at, found := slices.BinarySearchFunc(batches, revision, func(b *store.EventBatch, revision int64) int {
-		return cmp.Compare(b.Revision, revision)
-	})
+	at, found := slices.BinarySearchFunc(batches, revision, byRevision)
 	after := at + 1
 	if !found || batches[at].At().UnixMilli() != ms {
 		at = slices.IndexFunc(batches, func(b *store.EventBatch) bool { return b.At().UnixMilli() >= ms })

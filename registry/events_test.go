@@ -24,11 +24,25 @@ func TestOnlyTheLargestLogIsCutForMemory(t *testing.T) {
 	logs := map[string]view.EventLog{"quiet": logOf(10, 1, now), "noisy": logOf(100, 1, now)}
 	opts := Options{MaxViewBytes: 8 * logOf(50, 1, now).Bytes}.WithDefaults()
 	dropped := map[string]int{}
-	for _, batch := range surplusEvents(logs, &opts, now) {
-		dropped[batch.Namespace]++
+	for _, cut := range surplusEvents(logs, &opts, now) {
+		dropped[cut.Namespace] = len(cut.IDs)
 	}
-	if dropped["quiet"] != 0 || dropped["noisy"] != 60 {
+	if dropped["quiet"] != 0 || dropped["noisy"] != 61 {
 		t.Errorf("dropped %v", dropped)
+	}
+}
+
+func TestEventsAndTheirGapsGoAfterAWeek(t *testing.T) {
+	const week = 7 * 24 * time.Hour
+	start, opts := time.Now(), Options{}.WithDefaults()
+	log := logOf(10, 1, start)
+	log.Gaps = []engine.EventGap{{Until: start}}
+	logs := map[string]view.EventLog{"team": log}
+	if cuts := surplusEvents(logs, &opts, start.Add(week)); len(cuts) > 0 {
+		t.Errorf("within a week it cut %v", cuts)
+	}
+	if cuts := surplusEvents(logs, &opts, start.Add(week+3*time.Second)); len(cuts[0].IDs) != 3 || len(cuts[0].Gaps) > 0 {
+		t.Errorf("after a week it cut %v", cuts)
 	}
 }
 

@@ -49,7 +49,7 @@ func unrecordedExpiry(b *view.Boot) []engine.FleetEvent {
 }
 
 // events says what a registration means. rec is the name's record after it, or nil if that stays.
-func (p *pendingRegistration) events(e *view.Entry, rec *store.Record) []engine.FleetEvent {
+func (p *pendingRegistration) events(s *view.EtcdState, e *view.Entry, rec *store.Record) []engine.FleetEvent {
 	b, event := e.Boot, engine.FleetEvent{Engine: e.Name, BootID: p.reg.BootID, Revision: p.reg.Model.Revision}
 	events := unrecordedExpiry(b)
 	switch {
@@ -60,6 +60,9 @@ func (p *pendingRegistration) events(e *view.Entry, rec *store.Record) []engine.
 		if b != nil && b.Summary.State != engine.Down {
 			events = append(events, endOf(b, engine.ReasonSuperseded))
 		}
+	case b.Record.Boot.EndedAt.IsZero() && (rec == nil || rec.Version == b.Record.Version) &&
+		(!b.Record.Provisional || p.reg.Provisional) && p.roster.recovering(s, p.opts.Settle):
+		return nil // Its leases lapsed because the registry was away, and the outage is the event.
 	case b.Summary.State == engine.Down:
 		event.Kind = engine.KindReturned
 	case !b.Summary.Complete() && !p.reg.Provisional && p.completes(e):

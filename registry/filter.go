@@ -2,11 +2,9 @@ package registry
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 
 	"github.com/kvregistry/kvregistry/engine"
-	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
@@ -81,25 +79,4 @@ func (f *Filter) fits(b *view.Boot) bool {
 		return false
 	}
 	return true
-}
-
-// servers are the addresses in the spec.
-func servers(b *view.Boot) (all []engine.HostPort) {
-	if addr, ok := b.Summary.EndpointAddress(); ok {
-		all = append(all, addr)
-	}
-	if b.Summary.Bootstrap != nil {
-		all = append(all, *b.Summary.Bootstrap)
-	}
-	return all
-}
-
-func listensOn(b *view.Boot, host string, port int) bool {
-	has := func(h string, ports map[string]int) bool {
-		return slices.Contains(slices.Collect(maps.Values(ports)), port) && engine.CanonicalHost(h) == host
-	}
-	same := func(a engine.HostPort) bool { return a.Port == port && engine.CanonicalHost(a.Host) == host }
-	return slices.ContainsFunc(servers(b), same) ||
-		slices.ContainsFunc(b.Workers, func(w *store.WorkerMeta) bool { return has(w.Host, w.Ports) }) ||
-		slices.ContainsFunc(b.Record.Replicas, func(r engine.Replica) bool { return has(r.Host, r.Ports) })
 }

@@ -89,6 +89,7 @@ func (d *diagnoses) current(ctx context.Context, namespace string) (engine.Findi
 	})
 	if next != last {
 		next.Findings = diagnose.Namespace(boots, d.pools.of(boots), events, store.Now())
+		diagnose.Assign(&next.Findings, namespace)
 		next.took = time.Since(next.began)
 		own.last.Store(next)
 	}
@@ -135,9 +136,12 @@ func (r *Registry) Findings(ctx context.Context, namespace string, c Consistency
 
 // ownFindings are those about the registry itself, which hold in every namespace.
 func (r *Registry) ownFindings(stale time.Duration) []engine.Finding {
-	var overloaded, replicas int
+	var (
+		overloaded, replicas int
+		roster               store.Roster
+	)
 	r.view.Read(func(s *view.EtcdState) {
-		replicas = max(len(s.Replicas), 1)
+		replicas, roster = max(len(s.Replicas), 1), s.Roster
 		for _, said := range s.Replicas {
 			if store.Sheds(said) {
 				overloaded++
@@ -147,7 +151,12 @@ func (r *Registry) ownFindings(stale time.Duration) []engine.Finding {
 	if shedding(r.capacity) != "" { // It may be too far behind to say so.
 		overloaded = max(overloaded, 1)
 	}
-	return append(diagnose.Replica(r.space.Usage(), stale), diagnose.Overload(overloaded, replicas)...)
+	findings := slices.Concat(diagnose.Replica(r.space.Usage(), stale), diagnose.Overload(overloaded, replicas),
+		diagnose.LostReplicas(roster.Replicas, store.Now()))
+	if lost := r.census.lost.Load(); lost != nil {
+		findings = append(findings, *lost)
+	}
+	return findings
 }
 
 // CountFindings fills in the namespaces' Findings.
@@ -162,6 +171,34 @@ func (r *Registry) CountFindings(namespaces []engine.Namespace) {
 			namespaces[i].Findings[f.Severity]++
 		}
 	}
+}
+
+// FindingKind is what findings are counted by. Model is empty for one that is about no engine, or about one whose model is not known.
+type FindingKind struct {
+	Namespace, Model, Code string
+	Severity               engine.Severity
+}
+
+// FindingsByModel counts the findings of some namespaces. One about engines of several models counts for each.
+func (r *Registry) FindingsByModel(include func(namespace string) bool) map[FindingKind]int {
+	var names []string
+	r.view.Read(func(s *view.EtcdState) { names = slices.Collect(maps.Keys(s.Namespaces)) })
+	counts := map[FindingKind]int{}
+	for _, f := range slices.Concat(r.diagnoses.recent(slices.DeleteFunc(names, func(name string) bool { return !include(name) }))...) {
+		var models []string
+		if f.Model == "" && len(f.Engines) > 0 {
+			for _, b := range r.view.Snapshot(f.Namespace, f.Engines).Boots {
+				models = append(models, b.Summary.Model.Name)
+			}
+		}
+		if len(models) == 0 {
+			models = []string{f.Model}
+		}
+		for _, model := range view.Distinct(models) {
+			counts[FindingKind{f.Namespace, model, f.Code, f.Severity}]++
+		}
+	}
+	return counts
 }
 
 // findingsByKind counts the findings of all namespaces, and the replica's own once.

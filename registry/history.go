@@ -29,14 +29,25 @@ func successorRecord(b *view.Boot, next engine.Boot, spec engine.Spec, retention
 		last.Hosts = b.Summary.ListenHosts()
 	}
 	rec := &store.Record{
-		Boot: next, Spec: spec,
+		Boot: next, Spec: spec, Addresses: lastAddresses(b),
 		Past:    recent(slices.Concat([]engine.Boot{last}, old.Past), now.Add(-retention)),
 		Retired: slices.Concat(retiredID(last.BootID), old.Retired[:min(len(old.Retired), (retiredBoots-1)*engine.RetiredIDBytes)]),
+	}
+	rec.LastTenure = old.LastTenure
+	if !old.Provisional {
+		rec.LastTenure = new(old.TenureWith(store.ReleaseOf(&old.Spec)))
 	}
 	if old.Drain != nil && old.Drain.Sticky {
 		rec.Drain = old.Drain
 	}
 	return rec
+}
+
+// lastAddresses returns the record's addresses with all that b, which is about to end, has now.
+func lastAddresses(b *view.Boot) []store.Addresses {
+	rec := *b.Record
+	rememberAddresses(&rec, func(yield func(string, int)) { addressesOf(b, yield) })
+	return rec.Addresses
 }
 
 // historyEntry describes b as its history does.
@@ -84,11 +95,13 @@ func isRetired(rec *store.Record, bootID string) bool {
 // remember keeps in the record what must outlive the leases.
 func remember(rec *store.Record, r view.RankSet) {
 	rec.Version, rec.Replicas, rec.Boot.Hosts, rec.Boot.EngineIDs = r.Version, r.Replicas, r.Hosts, r.EngineIDs
+	rememberAddresses(rec, func(yield func(string, int)) { workerAddresses(r.Workers, yield) })
 }
 
 // endedRecord returns a copy of b's record in which the boot is over for good.
 func endedRecord(b *view.Boot, reason string) *store.Record {
 	rec := *b.Record
+	rec.Addresses = lastAddresses(b)
 	if len(b.Replicas) > len(rec.Replicas) {
 		remember(&rec, b.RankSet)
 	}

@@ -51,11 +51,11 @@ func (r *Registry) setDrain(
 			return nil, engine.Errorf(engine.CodeForbidden,
 				"token %s did not register %s: use the token that registered it, or an admin token", by.Name, at.Name)
 		}
-		if err := checkReplaces(e.Boot, &req); err != nil {
-			return nil, err
-		}
 		rec := *e.Boot.Record
 		drain, err := next(rec.Drain)
+		if err := checkReplaces(e.Boot, &req, err == nil && drain == rec.Drain && isOutcome(drain, &req, by)); err != nil {
+			return nil, err
+		}
 		if err != nil || drain == rec.Drain {
 			return nil, err
 		}
@@ -78,8 +78,14 @@ func (r *Registry) setDrain(
 	return Engine{b}, err
 }
 
+// isOutcome reports whether a drain that a request leaves as it is, or nil for none, is what that caller asks for.
+func isOutcome(drain *store.Drain, req *engine.DrainRequest, by Caller) bool {
+	return drain == nil || drain.Reason == req.Reason && drain.Sticky == req.Sticky && drain.By == by.Name
+}
+
 // checkReplaces refuses a request that was made for another drain than b has, or for a boot that has ended since.
-func checkReplaces(b *view.Boot, req *engine.DrainRequest) error {
+// A repeated one passes, as the reply to the first may have been lost.
+func checkReplaces(b *view.Boot, req *engine.DrainRequest, repeated bool) error {
 	drain := b.Summary.Drain
 	seen, _ := time.Parse(time.RFC3339, req.Replaces) // NoDrain gives the zero time.
 	switch {
@@ -87,6 +93,8 @@ func checkReplaces(b *view.Boot, req *engine.DrainRequest) error {
 		return nil
 	case b.Summary.EndedForGood() && !req.Sticky && (drain == nil || !drain.Sticky):
 		return down(b)
+	case repeated:
+		return nil
 	case drain == nil && !seen.IsZero():
 		return engine.Errorf(engine.CodeVersionChanged, "the drain of %s has been lifted meanwhile: look at the engine again",
 			b.Summary.Name)

@@ -28,8 +28,12 @@ type Options struct {
 	// Settle is how long after a start or a fault the registry says that live
 	// engines may be missing. The default is 15 seconds, and NoSettle is none.
 	Settle time.Duration
-	// Retention is how long an ended boot or an event is remembered.
+	// Retention is how long an ended boot is remembered.
 	Retention time.Duration
+	// EventRetention is how long an event is. The default is a week, or Retention if that is longer.
+	EventRetention time.Duration
+	// Name is what findings call this replica. One that starts under the name of a lost one replaces it.
+	Name string
 
 	CacheEntries int
 	// CacheBytes and the two budgets below take at most half of MemoryLimit by default.
@@ -73,6 +77,7 @@ func (o Options) WithDefaults() Options {
 	o.Prefix = cmp.Or(o.Prefix, "/kvregistry")
 	o.Settle = cmp.Or(o.Settle, 15*time.Second)
 	o.Retention = cmp.Or(o.Retention, 24*time.Hour)
+	o.EventRetention = cmp.Or(o.EventRetention, max(7*24*time.Hour, o.Retention))
 	o.CacheEntries = cmp.Or(o.CacheEntries, 65536)
 	o.MaxWrites = cmp.Or(o.MaxWrites, 128)
 	o.MaxNamespaces = cmp.Or(o.MaxNamespaces, 1024)

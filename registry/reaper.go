@@ -1,10 +1,8 @@
 package registry
 
 import (
-	"cmp"
 	"context"
 	"maps"
-	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -20,7 +18,7 @@ import (
 // reapBatch bounds the names that are reaped in one second.
 const reapBatch = 512
 
-// reaper stores when boots expired, and forgets old events and the names that have
+// reaper stores when boots expired or turned unready with no write, and forgets old events and the names that have
 // long been down. The replica with the lowest id does it, and the fence makes two harmless.
 type reaper struct {
 	committer *committer
@@ -34,7 +32,7 @@ func (r *reaper) run(ctx context.Context) {
 		var reaping errgroup.Group
 		reaping.SetLimit(4)
 		due, events := r.due()
-		reaping.Go(func() error { return r.committer.store.DropEvents(ctx, surplusEvents(events, r.opts, store.Now())) })
+		reaping.Go(func() error { return r.committer.store.CutEvents(ctx, surplusEvents(events, r.opts, store.Now())) })
 		for _, at := range due {
 			reaping.Go(func() error {
 				_, err := r.committer.write(ctx, at, r.reapChange)
@@ -56,12 +54,9 @@ func (r *reaper) due() (due []store.Ref, events map[string]view.EventLog) {
 			}
 		}
 		events = maps.Clone(s.Events)
-		for namespace, n := range s.Namespaces {
-			if n.States[engine.Down] == 0 {
-				continue
-			}
+		for namespace := range s.Namespaces {
 			for b := range s.Boots(namespace) {
-				if b.Summary.State != engine.Down || len(due) == reapBatch {
+				if b.Summary.State != engine.Down && b.UnfitAt.IsZero() == b.Record.UnreadyAt.IsZero() || len(due) == reapBatch {
 					continue
 				}
 				if change, _ := r.reapChange(s, s.Entry(b.Ref())); change != nil {
@@ -75,8 +70,11 @@ func (r *reaper) due() (due []store.Ref, events map[string]view.EventLog) {
 
 func (r *reaper) reapChange(s *view.EtcdState, e *view.Entry) (*store.Change, error) {
 	b := e.Boot
-	if b == nil || b.Summary.State != engine.Down || !s.Health.Settled() {
+	if b == nil || !s.Health.Settled() {
 		return nil, nil
+	}
+	if b.Summary.State != engine.Down {
+		return unrecordedTurn(b), nil
 	}
 	keep := r.opts.Retention
 	crowded := !admission.Fits(e.Space.ViewBytes, e.Space.ViewBytes/2, r.opts.MaxViewBytes-s.ViewBytes)
@@ -94,23 +92,4 @@ func (r *reaper) reapChange(s *view.EtcdState, e *view.Entry) (*store.Change, er
 		return &store.Change{Record: &rec, Events: unrecordedExpiry(b)}, nil
 	}
 	return nil, nil
-}
-
-// surplusEvents returns the batches that are too old or too many, each namespace's oldest first.
-// All events together get an eighth of MaxViewBytes, and only the largest logs are cut for that.
-func surplusEvents(logs map[string]view.EventLog, opts *Options, now time.Time) (surplus []store.Ref) {
-	bySize := slices.SortedFunc(maps.Keys(logs), func(a, b string) int { return cmp.Compare(logs[a].Bytes, logs[b].Bytes) })
-	left := opts.MaxViewBytes / 8
-	for i, namespace := range bySize {
-		log, share := logs[namespace], left/int64(len(bySize)-i)
-		for dropped, batch := range log.Batches {
-			if len(log.Batches)-dropped <= opts.MaxEvents && log.Bytes <= share && now.Sub(batch.At()) <= opts.Retention {
-				break
-			}
-			surplus = append(surplus, store.Ref{Namespace: namespace, Name: batch.ID})
-			log.Bytes -= view.BatchBytes(batch)
-		}
-		left -= log.Bytes
-	}
-	return surplus
 }

@@ -66,6 +66,7 @@ func checkRegistration(namespace, name string, reg *engine.Registration) error {
 type pendingRegistration struct {
 	*committer
 	opts      *Options
+	roster    *rosterKeeper
 	reg       *engine.Registration
 	lease     *store.LeaseRecord
 	specBytes int64
@@ -86,6 +87,7 @@ func newPendingRegistration(r *Registry, at store.Ref, reg *engine.Registration,
 		UnreadyReason: reg.UnreadyReason, Warnings: reg.Warnings, Provisional: reg.Provisional,
 		WatchesWork: reg.WatchesWork, IdleForDrain: reg.IdleForDrain, Node: reg.Node, Unreachable: reg.Unreachable,
 	}}
+	p.roster = r.roster
 	if reg.AgeMS > 0 {
 		p.bornAt = store.Now().Add(-time.Duration(reg.AgeMS) * time.Millisecond)
 	}
@@ -258,7 +260,8 @@ func (p *pendingRegistration) decide(s *view.EtcdState, e *view.Entry) (*store.C
 	}
 	next := *p.lease
 	change := &store.Change{Record: p.nextRecord(e), Lease: &next}
-	change.Events = p.events(e, change.Record)
+	change.Events = p.events(s, e, change.Record)
+	p.noteTurn(e, old, change)
 	if old != nil {
 		next.Revision = old.Revision
 	}

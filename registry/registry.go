@@ -43,6 +43,8 @@ type Registry struct {
 	reclaimer *endpointReclaimer
 	watchers  *watchers
 	diagnoses *diagnoses
+	census    *censusTaker
+	roster    *rosterKeeper
 	capacity  *admission.Capacity
 	space     *admission.Space
 
@@ -114,10 +116,13 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 	prober := follow.Prober{Follower: follower, Barrier: r.barrier}
 	reaper := &reaper{committer: r.committer, view: r.view, self: self, opts: &r.opts}
 	monitor := &usageMonitor{store: r.store, view: r.view, space: r.space, minFree: opts.MinFreeBytes}
+	r.roster = &rosterKeeper{store: r.store, view: r.view, self: store.Replica{ID: self, Name: opts.Name}, log: &r.opts.Log}
+	r.census = &censusTaker{conn: conn}
 
 	var running sync.WaitGroup
 	for _, loop := range []func(context.Context){
 		r.view.Run, r.barrier.Run, prober.Run, presence.run, reaper.run, r.reclaimer.run, r.watchers.run, monitor.run,
+		r.roster.run, r.census.run,
 	} {
 		running.Go(func() { loop(life) })
 	}

@@ -1,12 +1,15 @@
 package registry
 
 import (
-	"net"
+	"net/netip"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+	"unicode"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
 
@@ -31,20 +34,21 @@ type reading struct {
 	by   string
 	fits func(*view.Boot) bool
 	// earlier is set instead of fits, for a reading that looks at a name's history.
-	earlier func(engine.Boot) bool
+	earlier func(*store.Record, *engine.Boot) bool
 }
 
 // waysToRead returns the readings of a text, the best first.
 func waysToRead(given string) []reading {
-	text := strings.Trim(given, " \t\r\n'\"`,;.()<>") // Punctuation that was copied along.
+	text := strings.TrimFunc(given, copiedAlong)
 	if text == "" {
 		return nil
 	}
+	host, port := splitAddress(text)
+	text = strings.TrimRight(text, ":")
 	bootID, _ := engine.ParseUUID("", text)
+	lower := strings.ToLower(text)
 	// Commands and pages show the first eight digits of a boot id.
 	isBoot := func(id string) bool { return id == bootID || len(text) == 8 && strings.EqualFold(id[:8], text) }
-	host, port := splitAddress(text)
-	lower := strings.ToLower(text)
 	return []reading{
 		{by: engine.ByName, fits: func(b *view.Boot) bool { return b.Summary.Name == given }},
 		{by: engine.ByName, fits: func(b *view.Boot) bool { return b.Summary.Name == text }},
@@ -52,29 +56,50 @@ func waysToRead(given string) []reading {
 		{by: engine.ByBootID, fits: func(b *view.Boot) bool { return isBoot(b.Summary.BootID) }},
 		{by: engine.ByAddress, fits: func(b *view.Boot) bool { return port != 0 && b.KnowsHost(host) && listensOn(b, host, port) }},
 		{by: engine.ByHost, fits: func(b *view.Boot) bool { return port == 0 && view.HasSorted(b.AllHosts, host) }},
-		// The id of a rank that the current boot has lost.
+		// What the current boot had in a rank that it has lost.
+		{by: engine.ByAddress, fits: func(b *view.Boot) bool { return listenedOn(b.Record, b.Summary.BootID, host, port) }},
+		{by: engine.ByHost, fits: func(b *view.Boot) bool { return port == 0 && b.KnowsHost(host) }},
 		{by: engine.ByEngineID, fits: func(b *view.Boot) bool { return view.HasSorted(b.Record.Boot.EngineIDs, text) }},
-		{by: engine.ByEarlierBoot, earlier: func(b engine.Boot) bool { return isBoot(b.BootID) || slices.Contains(b.EngineIDs, text) }},
-		{by: engine.ByPartOfName, fits: func(b *view.Boot) bool { return strings.Contains(strings.ToLower(b.Summary.Name), lower) }},
+		{by: engine.ByEarlierBoot, earlier: func(rec *store.Record, b *engine.Boot) bool {
+			return isBoot(b.BootID) || slices.Contains(b.EngineIDs, text) || listenedOn(rec, b.BootID, host, port) ||
+				port == 0 && slices.ContainsFunc(b.Hosts, func(h string) bool { return strings.EqualFold(h, host) })
+		}},
+		{by: engine.ByPartOfName, fits: func(b *view.Boot) bool {
+			return lower != "" && strings.Contains(strings.ToLower(b.Summary.Name), lower)
+		}},
 	}
 }
 
-// splitAddress reads "tcp://host:port/path", "host:port" or a bare host, whose port is 0.
+// copiedAlong reports whether a character at the edge of a text is none of it. Colons and square brackets may be an IPv6 address's.
+func copiedAlong(r rune) bool {
+	return unicode.In(r, unicode.White_Space, unicode.Cf, unicode.Quotation_Mark) || strings.ContainsRune("`,;.!?(){}<>", r)
+}
+
+var (
+	// urlParts has a URL's host and port, with or without a scheme, a user, a path or a query.
+	urlParts = regexp.MustCompile(`^(?:[^/?#]*//)?(?:[^/?#@]*@)?([^/?#]*)`)
+	// hostAndPort also reads them as Python prints a socket's address, and with punctuation after the port.
+	hostAndPort = regexp.MustCompile(`^\[?(.+?)(?::|['"], ?)(\d{1,5})[]:)'"]*$`)
+)
+
+// splitAddress reads a URL, "host:port" or a bare host, whose port is 0.
 func splitAddress(text string) (host string, port int) {
-	if _, rest, isURL := strings.Cut(text, "://"); isURL {
-		text, _, _ = strings.Cut(rest, "/")
-	}
-	host, digits, err := net.SplitHostPort(text)
-	port, notNumber := strconv.Atoi(digits)
-	if err != nil || notNumber != nil {
+	text = urlParts.FindStringSubmatch(text)[1]
+	parts := hostAndPort.FindStringSubmatch(text)
+	if _, err := netip.ParseAddr(strings.Trim(text, "[]")); err == nil {
 		return engine.CanonicalHost(text), 0
+	} else if parts == nil {
+		return engine.CanonicalHost(strings.TrimRight(text, ":")), 0
 	}
-	return engine.CanonicalHost(host), port
+	port, _ = strconv.Atoi(parts[2]) // They are digits.
+	return engine.CanonicalHost(parts[1]), port
 }
 
 func bestMatches(boots []*view.Boot, ways []reading) (matches []engine.Match) {
 	for _, way := range ways {
-		earlier := func(b *view.Boot) int { return slices.IndexFunc(b.Record.Past, way.earlier) }
+		earlier := func(b *view.Boot) int {
+			return slices.IndexFunc(b.Record.Past, func(past engine.Boot) bool { return way.earlier(b.Record, &past) })
+		}
 		if way.earlier != nil {
 			way.fits = func(b *view.Boot) bool { return earlier(b) >= 0 }
 		}

@@ -88,13 +88,14 @@ func (r *rig) get(name string) registry.Engine {
 	return boots[0]
 }
 
-// footprint is all that the registry has in etcd, apart from its own presence keys and the events, which have their own bounds.
+// footprint is all that the registry has in etcd, apart from its own presence keys, the roster and the events, which have their own bounds.
 func (r *rig) footprint() (keys, bytes, leases int) {
 	r.t.Helper()
 	all, err := r.conn.KV.Get(r.t.Context(), "/", clientv3.WithPrefix())
 	r.check(err)
 	for _, kv := range all.Kvs {
-		if !strings.Contains(string(kv.Key), "/replica/") && !strings.Contains(string(kv.Key), "/events/") {
+		key := string(kv.Key)
+		if !strings.Contains(key, "/replica/") && !strings.Contains(key, "/events/") && !strings.HasSuffix(key, "/roster") {
 			keys, bytes = keys+1, bytes+len(kv.Value)
 		}
 	}

@@ -100,7 +100,7 @@ func TestTheStepsOfAWideEngineAreJoined(t *testing.T) {
 func TestAnEngineThatIsAddedAheadOfTheFanOutNeverGoesBack(t *testing.T) {
 	ws := newWatchers(func(string, []string) view.Snapshot { return view.Snapshot{Seq: 5, Settled: true} }, 1, 1<<20)
 	w := newWatcher(ws, "ns", WatchOptions{Subscription: &engine.Subscription{ID: "id"}})
-	w.ticket = admission.NewCapacity(1 << 20, 1).Ticket("ns")
+	w.ticket = admission.NewCapacity(1<<20, 1).Ticket("ns")
 	testkit.Check(t, ws.add(w))
 	wantEvents(t, w, "snapshot true")
 	ws.snapshot = func(string, []string) view.Snapshot {

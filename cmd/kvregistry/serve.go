@@ -70,7 +70,10 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
 	f.StringVar(&c.TLSClientCA, "tls-client-ca", "", "CA `file` that every client's certificate must come from")
 
 	f.Var(period(&c.Registry.Settle, 0), "settle", "time that workers get to return after a start or an etcd fault")
-	f.Var(period(&c.Registry.Retention, time.Second), "retention", "time that ended boots and events are remembered")
+	f.Var(period(&c.Registry.Retention, time.Second), "retention", "time that ended boots are remembered")
+	c.Registry.EventRetention = 0 // Its default depends on another flag.
+	f.Var(period(&c.Registry.EventRetention, time.Second), "event-retention",
+		"time that events are kept (default 168h, or a longer --retention)")
 	f.Var(count(&c.Registry.MaxEvents), "max-events", "events that a namespace keeps")
 	f.Var(count(&c.Registry.CacheEntries), "cache-entries", "lookups to keep in memory")
 	f.Var(size(&c.Registry.CacheBytes), "cache-bytes", "memory for those lookups")

@@ -63,5 +63,10 @@ func period(d *time.Duration, least time.Duration) checked[time.Duration] {
 			return 0, fmt.Errorf("want a time of at least %v, with a unit, such as 15s or 2h", least)
 		}
 		return d, nil
-	}, time.Duration.String}
+	}, func(d time.Duration) string {
+		if d == 0 {
+			return "" // The help then shows no default.
+		}
+		return d.String()
+	}}
 }

@@ -62,19 +62,27 @@ groups:
 
   - name: kvregistry-fleet
     rules:
+      # These two have the labels namespace and model, for routing. They lack them for a finding
+      # about the registry itself, and where /v1/metrics is not scraped.
       - alert: KvregistryServingStopped
-        expr: max by (job, code) (kvregistry_findings{severity="critical"}) > 0
+        expr: |
+          max by (namespace, model, code) (kvregistry_namespace_findings{severity="critical"})
+            or (max by (job, code) (kvregistry_findings{severity="critical"}) > 0
+              unless on (code) kvregistry_namespace_findings{severity="critical"})
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "The registry finds {{ $labels.code }}. Run kvregistry doctor."
+          summary: "The registry finds {{ $labels.code }}{{ with $labels.namespace }} in {{ . }}{{ end }}. Run kvregistry doctor -A."
 
       - alert: KvregistryServingEndangered
-        expr: max by (job, code) (kvregistry_findings{severity="warning"}) > 0
+        expr: |
+          max by (namespace, model, code) (kvregistry_namespace_findings{severity="warning"})
+            or (max by (job, code) (kvregistry_findings{severity="warning"}) > 0
+              unless on (code) kvregistry_namespace_findings{severity="warning"})
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The registry has found {{ $labels.code }} for 10 minutes. Run kvregistry doctor."
+          summary: "The registry has found {{ $labels.code }}{{ with $labels.namespace }} in {{ . }}{{ end }} for 10 minutes. Run kvregistry doctor -A."
 
       - alert: KvregistryLeasesExpiring
         expr: max by (job) (increase(kvregistry_lease_expiries_total[10m])) > 0

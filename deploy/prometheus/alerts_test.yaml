@@ -75,6 +75,26 @@ tests:
           - {labels: '{alertname="KvregistryLeasesExpiring"}', value: 1}
           - {labels: '{alertname="KvregistryRegistrationsConflict"}', value: 1}
 
+  - name: a finding alerts once, with the namespace and the model that have it
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kvregistry", instance="a"}', values: 1x20}
+      - {series: 'kvregistry_findings{job="kvregistry", instance="a", code="model_cannot_serve", severity="critical"}', values: 1x20}
+      - {series: 'kvregistry_findings{job="kvregistry", instance="a", code="replica_lost", severity="warning"}', values: 1x20}
+      - {series: 'kvregistry_namespace_findings{instance="a", namespace="team", model="m", code="model_cannot_serve", severity="critical"}', values: 1x20}
+      - {series: 'kvregistry_namespace_findings{instance="b", namespace="team", model="m", code="model_cannot_serve", severity="critical"}', values: 1x20}
+    alert_rule_test:
+      - alertname: KvregistryServingStopped
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {namespace: team, model: m, code: model_cannot_serve, severity: critical}
+            exp_annotations: {summary: The registry finds model_cannot_serve in team. Run kvregistry doctor -A.}
+      - alertname: KvregistryServingEndangered
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: kvregistry, code: replica_lost, severity: warning}
+            exp_annotations: {summary: The registry has found replica_lost for 10 minutes. Run kvregistry doctor -A.}
+
   - name: a healthy feed, through a rollout, a restart of its router and a brief lapse
     interval: 1m
     input_series:

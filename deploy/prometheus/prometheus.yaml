@@ -6,6 +6,16 @@ scrape_configs:
     static_configs:
       - targets: [127.0.0.1:7600]
 
+  # Findings by namespace and model, so that an alert can reach the team that owns the fault.
+  - job_name: kvregistry-findings
+    metrics_path: /v1/metrics
+    # The label "namespace" is the registry's, also where Kubernetes gives the target one.
+    honor_labels: true
+    # For a registry with tokens, a router token for all namespaces:
+    # authorization: {credentials_file: /etc/prometheus/kvregistry.token}
+    static_configs:
+      - targets: [127.0.0.1:7600]
+
   # The engines' own metrics, discovered through the registry. SGLang serves them only with --enable-metrics.
   - job_name: engines
     http_sd_configs:

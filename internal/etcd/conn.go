@@ -33,6 +33,8 @@ type Conn struct {
 
 	// upkeep is nil for an external etcd.
 	upkeep *upkeep
+	// client is nil for the embedded one.
+	client *clientv3.Client
 }
 
 // Followed says how far the registry's watch has come. The embedded etcd may compact up to there at any time.
@@ -115,6 +117,7 @@ func Dial(ctx context.Context, opts DialOptions) (*Conn, error) {
 		Maintenance: clientv3.RetryMaintenanceClient(c, conn),
 		Profile:     ExternalProfile(),
 		Close:       func() { _ = c.Close() },
+		client:      c,
 	}, nil
 }
 

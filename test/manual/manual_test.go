@@ -41,13 +41,14 @@ func blocks(t *testing.T, page, language string) (examples []string) {
 func TestTheWalkThroughWithCurlWorksTwice(t *testing.T) {
 	t.Parallel()
 	script := blocks(t, root+"/docs/reference/api.md", "sh")[0]
-	script = strings.ReplaceAll(script, "http://127.0.0.1:7600", registrytest.Serve(t).URL)
+	server := registrytest.Serve(t).URL
+	script = strings.ReplaceAll(script, "http://127.0.0.1:7600", server)
 	commented := regexp.MustCompile(`(?m)^((?:curl|register) .*?) +# (.*)$`)
 	steps := commented.FindAllStringSubmatch(script, -1)
 	if len(steps) < 5 {
 		t.Fatalf("found only %d steps", len(steps))
 	}
-	for range 2 {
+	for round := range 2 {
 		out, err := exec.Command("bash", "-c", commented.ReplaceAllString(script, "$1; echo ====")).CombinedOutput()
 		printed := strings.Split(string(out), "====")
 		if err != nil || len(printed) != len(steps)+1 {
@@ -57,6 +58,11 @@ func TestTheWalkThroughWithCurlWorksTwice(t *testing.T) {
 			if !strings.Contains(printed[i], step[2]) {
 				t.Errorf("%s\nshould print %s, and printed %s", step[1], step[2], printed[i])
 			}
+		}
+		// The second round's restarts add up to a crash loop.
+		out, err = exec.Command(registrytest.Binary(t), "doctor", "--server", server, "-n", "default").CombinedOutput()
+		if round == 0 && err != nil {
+			t.Errorf("the fleet is not clean: %v: %s", err, out)
 		}
 	}
 }

@@ -4,6 +4,7 @@ package diagnose
 import (
 	"cmp"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -33,6 +34,8 @@ const (
 	storeFilling    = "store_filling"
 	withoutEtcd     = "etcd_unreachable"
 	overloaded      = "overloaded"
+	replicaLost     = "replica_lost"
+	memberLost      = "etcd_member_lost"
 )
 
 // Kind is a code with one of the severities that it can have.
@@ -47,9 +50,9 @@ func Kinds() (kinds []Kind) {
 		engine.SeverityCritical: {peerUnreachable, cannotServe, storeFilling},
 		engine.SeverityWarning: {
 			unpaired, doubtfulPairs, conflict, engineDown, crashLoop, missingRanks, stuckStarting, unready, storeFilling, withoutEtcd,
-			peerUnreachable, onLoopback, stillRunning, overloaded,
+			peerUnreachable, onLoopback, stillRunning, overloaded, replicaLost, memberLost,
 		},
-		engine.SeverityInfo: {doubtfulPairs, uncheckedPairs, engineDown, engineWarning},
+		engine.SeverityInfo: {doubtfulPairs, uncheckedPairs, engineDown, engineWarning, replicaLost},
 	} {
 		for _, code := range codes {
 			kinds = append(kinds, Kind{code, severity})
@@ -70,14 +73,33 @@ func Namespace(boots []*view.Boot, pools plan.Pools, events []*store.EventBatch,
 	conflicts := ofClaims(boots, byName, now)
 	findings = slices.Concat(findings, ofPairing(summaries, pools, byName, conflicts), ofUnreachable(pools, byName), conflicts)
 	Sort(findings)
-	return engine.Findings{Findings: findings, Restarts: restarts(events, byName, now)}
+	return engine.Findings{Findings: findings, Restarts: restarts(events, byName, now), Rollouts: rollouts(boots)}
+}
+
+var quotedCommand = regexp.MustCompile("`(kvregistry [^`]+)`")
+
+// Assign gives findings their namespace, and the commands in their advice too, so that those work as shown.
+func Assign(found *engine.Findings, namespace string) {
+	for i := range found.Restarts {
+		found.Restarts[i].Namespace = namespace
+	}
+	for i := range found.Rollouts {
+		found.Rollouts[i].Namespace = namespace
+	}
+	advice := map[string]string{}
+	for i := range found.Findings {
+		f := &found.Findings[i]
+		if advice[f.Advice] == "" {
+			advice[f.Advice] = quotedCommand.ReplaceAllString(f.Advice, "`$1 -n "+namespace+"`")
+		}
+		f.Namespace, f.Advice = namespace, advice[f.Advice]
+	}
 }
 
 // Sort puts the gravest findings first, and among those the newest.
 func Sort(findings []engine.Finding) {
-	gravity := []engine.Severity{engine.SeverityCritical, engine.SeverityWarning, engine.SeverityInfo}
 	slices.SortFunc(findings, func(a, b engine.Finding) int {
-		if order := cmp.Or(slices.Index(gravity, a.Severity)-slices.Index(gravity, b.Severity), b.Since.Compare(a.Since)); order != 0 {
+		if order := cmp.Or(a.Severity.Compare(b.Severity), b.Since.Compare(a.Since)); order != 0 {
 			return order
 		}
 		return cmp.Or(strings.Compare(a.Code, b.Code), slices.Compare(a.Engines, b.Engines), strings.Compare(a.Detail, b.Detail))

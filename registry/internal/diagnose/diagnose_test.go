@@ -145,6 +145,19 @@ func TestFindings(t *testing.T) {
 	}
 }
 
+func TestALostReplicaStaysAWarningWhileOnlyOneIsLeft(t *testing.T) {
+	lost := func(minutes time.Duration) store.Replica {
+		return store.Replica{LostAt: now.Add(-minutes * time.Minute)}
+	}
+	for want, roster := range map[string][]store.Replica{
+		"": {{}}, "warning replica_lost[]": {{}, lost(600)}, "info replica_lost[], warning replica_lost[]": {{}, {}, lost(16), lost(14)},
+	} {
+		if got := listed(t, LostReplicas(roster, now)); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}
+
 func TestFindingsOfTheReplica(t *testing.T) {
 	for usage, want := range map[admission.StoreUsage]string{
 		{}: "", {Quota: 1600, InUse: 1199}: "", {Quota: 1600, InUse: 1200}: "warning store_filling[]",

@@ -35,7 +35,7 @@ func ofEngine(b *view.Boot, now time.Time) (findings []engine.Finding) {
 		if s.State != engine.Down {
 			add(stillRunning, engine.SeverityWarning, s.StartedAt,
 				"stands for an earlier boot of "+name+", which still runs and holds its GPUs",
-				"Stop its agent: `kvregistry describe` shows the node. With --on-superseded exit, an agent does that itself.")
+				"Stop its agent: `kvregistry describe "+s.Name+"` shows the node. With --on-superseded exit, an agent does that itself.")
 		}
 		return findings
 	}
@@ -56,21 +56,21 @@ func ofEngine(b *view.Boot, now time.Time) (findings []engine.Finding) {
 				"Read the engine's log. It may be waiting for weights, a device or another rank.")
 		}
 	case s.State == engine.Incomplete && len(lost) > 0:
-		add(missingRanks, engine.SeverityWarning, time.Time{}, "has lost the lease of node "+FirstFew(lost, len(lost)),
+		add(missingRanks, engine.SeverityWarning, unfitSince(b), "has lost the lease of node "+FirstFew(lost, len(lost)),
 			"Check that machine, its agent, and its way to the registry.")
 	case s.State == engine.Incomplete:
-		add(missingRanks, engine.SeverityWarning, time.Time{}, lack(b),
+		add(missingRanks, engine.SeverityWarning, unfitSince(b), lack(b),
 			"Check those processes, and that all of them have the same boot id.")
 	case s.EndpointTaken():
-		add(conflict, engine.SeverityWarning, time.Time{}, fmt.Sprintf("has lost its endpoint %s to %s", s.Endpoint, s.EndpointHolder),
+		add(conflict, engine.SeverityWarning, unfitSince(b), fmt.Sprintf("has lost its endpoint %s to %s", s.Endpoint, s.EndpointHolder),
 			"Stop or evict the one that is left over, or give each its own port.")
 	case s.State == engine.Unready:
-		add(unready, engine.SeverityWarning, time.Time{}, "is not ready: "+cmp.Or(s.Reason, "it gives no reason"),
+		add(unready, engine.SeverityWarning, unfitSince(b), "is not ready: "+cmp.Or(s.Reason, "it gives no reason"),
 			"Read the log of the engine and of its agent.")
 	}
 	if last, looping := loops(b, now); looping && inService {
 		add(crashLoop, engine.SeverityWarning, last, fmt.Sprintf("has died %d times or more within an hour", loopDeaths),
-			"`kvregistry describe` shows how each boot ended. Give it a sticky drain while you look.")
+			"`kvregistry describe "+s.Name+"` shows how each boot ended. Give it a sticky drain while you look.")
 	}
 	for _, warning := range s.Warnings {
 		if warning == engine.WarningEngineIDReused {
@@ -82,6 +82,28 @@ func ofEngine(b *view.Boot, now time.Time) (findings []engine.Finding) {
 		}
 	}
 	return findings
+}
+
+// unfitSince is when the boot turned unready, or zero if it has not or nobody knows.
+func unfitSince(b *view.Boot) time.Time { return cmp.Or(b.Record.UnreadyAt, b.UnfitAt) }
+
+// outSince is when an engine that is not ready left routing, or zero if nobody knows.
+func outSince(b *view.Boot) time.Time {
+	causes := []time.Time{unfitSince(b), b.DownAt, b.Summary.DrainingSince()}
+	if len(b.Record.Past) > 0 && (b.Summary.Reason == engine.ReasonStarting || b.Summary.State == engine.Incomplete && causes[0].IsZero()) {
+		causes = append(causes, b.Record.Past[0].EndedAt)
+	}
+	return earliest(causes...)
+}
+
+// earliest leaves out zero times.
+func earliest(times ...time.Time) (first time.Time) {
+	for _, t := range times {
+		if first.IsZero() || !t.IsZero() && t.Before(first) {
+			first = t
+		}
+	}
+	return first
 }
 
 // shutDown reports whether somebody means the engine to be down.

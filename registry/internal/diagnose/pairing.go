@@ -60,7 +60,11 @@ func wanted(members []*view.Boot) bool {
 
 func ofStalledModel(model string, members []*view.Boot) engine.Finding {
 	f := engine.Finding{Code: cannotServe, Severity: engine.SeverityCritical, Model: model}
-	var prefill, decode bool
+	var (
+		prefill, decode bool
+		// A side has been lacking since its last engine left.
+		prefillLeft, decodeLeft time.Time
+	)
 	for _, b := range members {
 		s := &b.Summary
 		if !shutDown(s) {
@@ -68,9 +72,16 @@ func ofStalledModel(model string, members []*view.Boot) engine.Finding {
 		}
 		if s.State == engine.Ready {
 			prefill, decode = prefill || s.Role.Produces(), decode || s.Role.Consumes()
+			continue
 		}
-		f.Since = slices.MaxFunc([]time.Time{f.Since, b.DownAt, s.DrainingSince()}, time.Time.Compare)
+		if s.Role.Produces() && outSince(b).After(prefillLeft) {
+			prefillLeft = outSince(b)
+		}
+		if s.Role.Consumes() && outSince(b).After(decodeLeft) {
+			decodeLeft = outSince(b)
+		}
 	}
+	f.Since = earliest(prefillLeft, decodeLeft)
 	slices.Sort(f.Engines)
 	lacks := "no ready engine"
 	f.Advice = "Start one, or undrain one. `kvregistry events` shows where the others went."
@@ -78,10 +89,11 @@ func ofStalledModel(model string, members []*view.Boot) engine.Finding {
 	case prefill && decode:
 		lacks, f.Advice = "no ready prefill and decode engines that pair",
 			"`kvregistry pools` shows why. Start an engine that matches the other side."
+		f.Since = slices.MaxFunc([]time.Time{prefillLeft, decodeLeft}, time.Time.Compare)
 	case prefill:
-		lacks = "no ready decode engine"
+		lacks, f.Since = "no ready decode engine", decodeLeft
 	case decode:
-		lacks = "no ready prefill engine"
+		lacks, f.Since = "no ready prefill engine", prefillLeft
 	}
 	f.Detail = fmt.Sprintf("%s cannot serve: it has %s", model, lacks)
 	return f
@@ -140,7 +152,7 @@ func ofPool(pool *plan.Pool, boots map[string]*view.Boot) (findings []engine.Fin
 	}
 	if fields := plan.Unchecked(members); len(fields) > 0 {
 		add(uncheckedPairs, engine.SeverityInfo, "pairs without a check of "+strings.Join(fields, ", "),
-			"Give these in the engines' specs. A dry run of `kvregistry agent` shows what it learns.")
+			"Give these in the engines' specs. An agent's --dry-run shows what it learns.")
 	}
 	return append(findings, ofLoopback(members)...)
 }

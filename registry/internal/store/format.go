@@ -44,6 +44,12 @@ type Record struct {
 	Drain  *Drain    `json:"drain,omitzero"`
 	// Cordon is one that the boot brought back after etcd had lost it. A worker may not cordon a host, so it holds for this boot alone.
 	Cordon *engine.Cordon `json:"cordon,omitzero"`
+	// UnreadyAt is set while the last turn that the events tell of is the one to unready.
+	UnreadyAt time.Time `json:"unready_at,omitzero"`
+	// Addresses are where this boot and earlier ones have listened, newest first. They outlive the leases.
+	Addresses []Addresses `json:"addresses,omitempty"`
+	// LastTenure is that of the last earlier boot whose spec was known.
+	LastTenure *Tenure `json:"last_tenure,omitzero"`
 	// Past is the history, newest first.
 	Past []engine.Boot `json:"past,omitempty"`
 	// Retired has short digests of earlier boot ids, newest first. It lets the
@@ -57,6 +63,12 @@ type Record struct {
 // ClaimsEndpoint reports whether the boot keeps earlier boots from its endpoint.
 func (r *Record) ClaimsEndpoint() bool {
 	return r.Spec.Endpoint != "" && !r.Provisional && !r.EndpointYielded
+}
+
+// Addresses has one boot's sorted ports, by canonical host.
+type Addresses struct {
+	BootID string           `json:"boot_id"`
+	Ports  map[string][]int `json:"ports"`
 }
 
 // Drain is a stored drain.

@@ -21,6 +21,8 @@ const (
 	KindCordon      = "cordon"
 	KindCordonFence = "cordon-fence"
 	KindEvents      = "events"
+	KindEventGaps   = "event-gaps"
+	KindRoster      = "roster"
 )
 
 // Ref names an engine.
@@ -49,6 +51,12 @@ func (k Keys) fence(r Ref) string {
 func (k Keys) cordon(r Ref) string { return k.Watched() + KindCordon + "/" + r.String() }
 
 func (k Keys) events(r Ref) string { return k.Watched() + KindEvents + "/" + r.String() }
+
+func (k Keys) eventGaps(namespace string) string {
+	return k.Watched() + KindEventGaps + "/" + namespace
+}
+
+func (k Keys) roster() string { return k.Watched() + KindRoster }
 
 func (k Keys) lease(id lease.ID) string { return k.Watched() + KindLease + "/" + idText(id) }
 

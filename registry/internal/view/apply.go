@@ -81,6 +81,7 @@ func (v *View) Apply(events []*mvccpb.Event) {
 			v.applyWrite(w, now)
 		}
 		v.rebuild()
+		s.sweepEvents()
 		v.advance()
 	})
 }

@@ -2,6 +2,7 @@ package view
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -21,12 +22,14 @@ type Boot struct {
 	KnownEngineIDs []string
 	// AllHosts is the summary's AllHosts.
 	AllHosts []string
-	// knownHosts adds, in canonical form, the hosts of the last complete set of workers. It is sorted.
+	// knownHosts adds, in canonical form, the hosts of the side channels and of the last complete set of workers. It is sorted.
 	knownHosts []string
 	// CacheGroup holds the cached lookups. It is nil when there can be none.
 	CacheGroup *cache.Group
 	// DownAt is set if the boot is down. It moves if an expired boot is evicted, as that is news to watchers.
 	DownAt time.Time
+	// UnfitAt is set if the boot lives and is not Fit, and this replica saw it stop being so.
+	UnfitAt time.Time
 
 	// The rest is worked out on first use, which keeps it from running under the view's lock.
 	encodings
@@ -53,14 +56,7 @@ func newBoot(at store.Ref, record *store.Record, ranks RankSet, cordons map[stri
 		s.EndpointHolder, s.Nodes = endpointHolder, nodesOf(record.Nodes, ranks.nodes)
 	}
 	b.AllHosts = s.AllHosts()
-	b.knownHosts = b.AllHosts
-	if !slices.Equal(s.Hosts, record.Boot.Hosts) {
-		b.knownHosts = slices.Clone(b.AllHosts)
-		for _, host := range record.Boot.Hosts {
-			b.knownHosts = append(b.knownHosts, engine.CanonicalHost(host))
-		}
-		b.knownHosts = Distinct(b.knownHosts)
-	}
+	b.knownHosts = knownHosts(b)
 	for _, host := range b.AllHosts {
 		s.Cordon = cmp.Or(s.Cordon, cordons[host])
 	}
@@ -101,9 +97,59 @@ func newBoot(at store.Ref, record *store.Record, ranks RankSet, cordons map[stri
 	return b
 }
 
+func knownHosts(b *Boot) []string {
+	var more []string
+	add := func(host string) {
+		if host := engine.CanonicalHost(host); !HasSorted(b.AllHosts, host) {
+			more = append(more, host)
+		}
+	}
+	if !slices.Equal(b.Summary.Hosts, b.Record.Boot.Hosts) {
+		for _, host := range b.Record.Boot.Hosts {
+			add(host)
+		}
+	}
+	for i := range b.Summary.Nodes {
+		for _, at := range b.Summary.Nodes[i].SideChannels {
+			add(at.Host)
+		}
+	}
+	if more == nil {
+		return b.AllHosts
+	}
+	return Distinct(append(more, b.AllHosts...))
+}
+
+// Fit reports whether the boot is ready, or would be without its drain or cordon.
+func (b *Boot) Fit() bool {
+	return b.Summary.Complete() && !b.unready && b.Summary.EndpointHolder == ""
+}
+
+// Fault says why a live boot is not Fit.
+func (b *Boot) Fault() string {
+	switch s := &b.Summary; {
+	case s.EndpointHolder != "":
+		return s.EndpointHolder + " has taken its endpoint"
+	case len(s.LostNodes()) > 0:
+		return s.Reason
+	case b.MissingCount > 0:
+		return fmt.Sprintf("lost %d of its ranks", b.MissingCount)
+	case !b.described:
+		return "lost the process that registered its spec"
+	default:
+		return b.unreadyReason
+	}
+}
+
 // inherit keeps what still holds of the engine's previous state.
 func (b *Boot) inherit(old *Boot) {
 	same := old != nil && old.Summary.BootID == b.Summary.BootID
+	if same && b.Summary.State != engine.Down && !b.Fit() {
+		b.UnfitAt = old.UnfitAt
+		if old.Fit() {
+			b.UnfitAt = store.Now()
+		}
+	}
 	switch down := b.Summary.State == engine.Down; {
 	case !down && !b.Summary.Complete():
 	case !down && same && old.CacheGroup != nil && old.Version == b.Version:

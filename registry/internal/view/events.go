@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 )
 
@@ -15,6 +16,8 @@ type EventLog struct {
 	// Batches are in the order of their commits. An element is never overwritten, so a reader may keep the slice.
 	Batches []*store.EventBatch
 	Bytes   int64
+	// Gaps is replaced as a whole.
+	Gaps []engine.EventGap
 }
 
 // BatchBytes estimates the memory of a batch.
@@ -26,24 +29,41 @@ func (s *EtcdState) addEvents(namespace string, batch *store.EventBatch) {
 	s.Events[namespace] = log
 }
 
+func (s *EtcdState) setLog(namespace string, log EventLog) {
+	s.Events[namespace] = log
+	if len(log.Batches) == 0 && len(log.Gaps) == 0 {
+		delete(s.Events, namespace)
+	}
+}
+
+func (s *EtcdState) setEventGaps(namespace string, gaps []engine.EventGap) {
+	log := s.Events[namespace]
+	log.Gaps = gaps
+	s.setLog(namespace, log)
+}
+
+// dropEvents notes a deleted batch for sweepEvents, which copies a log once for all that one response of the watch deletes.
 func (s *EtcdState) dropEvents(at store.Ref) {
-	log := s.Events[at.Namespace]
-	i := slices.IndexFunc(log.Batches, func(b *store.EventBatch) bool { return b.ID == at.Name })
-	if i < 0 {
-		return
+	if s.dropped[at.Namespace] == nil {
+		s.dropped[at.Namespace] = map[string]bool{}
 	}
-	log.Bytes -= BatchBytes(log.Batches[i])
-	// The oldest goes first, unless somebody else deletes keys. Dropped batches would stay in memory
-	// for as long as their array does, so it is copied now and then.
-	if i > 0 || len(log.Batches)%256 == 0 {
-		log.Batches = slices.Concat(log.Batches[:i], log.Batches[i+1:])
-	} else {
-		log.Batches = log.Batches[1:]
+	s.dropped[at.Namespace][at.Name] = true
+}
+
+func (s *EtcdState) sweepEvents() {
+	for namespace, ids := range s.dropped {
+		log := s.Events[namespace]
+		log.Batches = slices.DeleteFunc(slices.Clone(log.Batches), func(b *store.EventBatch) bool {
+			if len(ids) == 0 || !ids[b.ID] {
+				return false
+			}
+			delete(ids, b.ID)
+			log.Bytes -= BatchBytes(b)
+			return true
+		})
+		s.setLog(namespace, log)
 	}
-	s.Events[at.Namespace] = log
-	if len(log.Batches) == 0 {
-		delete(s.Events, at.Namespace)
-	}
+	clear(s.dropped)
 }
 
 // sortEvents is for a listing, which comes in the order of keys.

@@ -1,6 +1,7 @@
 package view
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"iter"
 	"slices"
@@ -95,7 +96,7 @@ func Distinct(list []string) []string {
 }
 
 // HasSorted reports whether a sorted list has s.
-func HasSorted(list []string, s string) bool {
+func HasSorted[T cmp.Ordered](list []T, s T) bool {
 	_, found := slices.BinarySearch(list, s)
 	return found
 }

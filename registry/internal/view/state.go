@@ -44,8 +44,9 @@ type EtcdState struct {
 	Replicas map[lease.ID]string
 	// Cordons are by namespace and host.
 	Cordons map[string]map[string]*engine.Cordon
-	// Events are by namespace.
+	// Events are by namespace, with the registry's under store.OwnEvents.
 	Events map[string]EventLog
+	Roster store.Roster
 	// ViewBytes is the sum of the namespaces'.
 	ViewBytes int64
 
@@ -55,13 +56,15 @@ type EtcdState struct {
 	leases       map[lease.ID]*leaseState
 	// dirty lists the entries whose Boot is out of date.
 	dirty []*Entry
+	// dropped has the ids of the deleted batches that are still in Events, by namespace.
+	dropped map[string]map[string]bool
 }
 
 // NewEtcdState returns an empty state, to be filled by Load.
 func NewEtcdState(ctx context.Context, keys store.Keys) *EtcdState {
 	s := &EtcdState{
 		Namespaces: map[string]*Namespace{}, Replicas: map[lease.ID]string{}, Cordons: map[string]map[string]*engine.Cordon{},
-		Events: map[string]EventLog{}, keys: keys, leases: map[lease.ID]*leaseState{},
+		Events: map[string]EventLog{}, keys: keys, leases: map[lease.ID]*leaseState{}, dropped: map[string]map[string]bool{},
 	}
 	s.Following, s.Abandon = context.WithCancelCause(ctx)
 	return s
@@ -81,6 +84,8 @@ type write struct {
 	leaseRecord *store.LeaseRecord
 	cordon      *engine.Cordon
 	events      *store.EventBatch
+	gaps        store.EventGaps
+	roster      store.Roster
 }
 
 func decode(keys store.Keys, event *mvccpb.Event, log *zerolog.Logger) write {
@@ -100,6 +105,11 @@ func decode(keys store.Keys, event *mvccpb.Event, log *zerolog.Logger) write {
 	case w.Kind == store.KindEvents:
 		w.events = &store.EventBatch{ID: w.Ref.Name, Revision: w.kv.ModRevision, Size: len(w.kv.Value)}
 		err = store.Unpack(w.kv.Value, w.events)
+	case w.Kind == store.KindEventGaps:
+		err = store.Unpack(w.kv.Value, &w.gaps)
+	case w.Kind == store.KindRoster:
+		err = store.Unpack(w.kv.Value, &w.roster)
+		w.roster.Revision = w.kv.ModRevision
 	}
 	if err != nil {
 		log.Error().Err(err).Bytes("key", w.kv.Key).Msg("ignoring a damaged value")
@@ -133,6 +143,10 @@ func (s *EtcdState) store(w write) {
 		s.cordonFence = w.kv.ModRevision
 	case w.Kind == store.KindCordon:
 		s.setCordon(w.Ref.Namespace, w.Ref.Name, w.cordon)
+	case w.Kind == store.KindRoster:
+		s.Roster = w.roster
+	case w.Kind == store.KindEventGaps:
+		s.setEventGaps(w.Ref.Namespace, w.gaps.Gaps)
 	case w.Kind == store.KindEvents && w.deleted:
 		s.dropEvents(w.Ref)
 	case w.events != nil && len(w.events.Events) > 0:
