@@ -10,6 +10,7 @@ import (
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/cli/operate"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 )
 
 func cordonCommand() *cobra.Command {
@@ -21,13 +22,13 @@ An engine that moves to another host is routed to again. Give the name of an age
 its addresses. Names are not resolved.
 
 With --wait, cordon fails if it knows no engine on a host, or if one of another namespace still
-runs there.
+runs there. With -A it cordons the host in every namespace of the token that the registry knows now.
 
 Before the last ready prefill or decode engine of a model and revision goes, or the last that
 pairs, cordon warns, and asks if it has a terminal. Without one, it stops there unless
 --yes is given.`,
 		Example: `  kvregistry cordon 192.0.2.10 --reason "new driver"
-  kvregistry cordon node-3 node-4 --dry-run`,
+  kvregistry cordon -A node-3 node-4 --dry-run`,
 		Args: arguments(1, math.MaxInt),
 	}
 	var req engine.CordonRequest
@@ -35,57 +36,68 @@ pairs, cordon warns, and asks if it has a terminal. Without one, it stops there 
 	yes := cmd.Flags().BoolP("yes", "y", false, "go on after the warning")
 	dryRun := cmd.Flags().Bool("dry-run", false, "list the engines, and change nothing")
 	awaitIdle := addWaitFlags(cmd)
+	addAllNamespacesFlag(cmd)
 
 	return operatorCommand(cmd, func(ctx context.Context, op *operator) error {
-		hosts, fleet, affected, err := onHosts(ctx, op)
+		on, err := readHosts(ctx, op)
 		if err != nil {
 			return err
 		}
-		for _, host := range hosts {
+		all, affected, err := on.engines(ctx)
+		if err != nil {
+			return err
+		}
+		for _, host := range on.hosts {
 			if !slices.ContainsFunc(affected, func(s engine.Summary) bool { return slices.Contains(s.AllHosts(), host) }) {
 				op.Remark("warning: no engine runs on %s now; `kvregistry describe` shows how an engine spells its hosts", host)
 			}
 		}
+		gaps := on.gaps(all, affected)
 		if *dryRun {
-			op.Gaps(operate.Gaps(fleet, affected))
+			op.Gaps(gaps)
 			op.wouldChange(affected, "drain")
 			return nil
 		}
-		if err := op.confirmGaps(operate.Gaps(fleet, affected), *yes, false, "Cordon anyway?", "nothing was cordoned"); err != nil {
+		if err := op.confirmGaps(gaps, *yes, false, "Cordon anyway?", "nothing was cordoned"); err != nil {
 			return err
 		}
-		affected, err = changeHosts(ctx, op, hosts, "is cordoned", func(host string) error {
-			_, err := op.Cordon(ctx, host, req)
+		affected, err = on.change(ctx, "is cordoned", func(c *client.Client, host string) error {
+			_, err := c.Cordon(ctx, host, req)
 			return err
 		})
 		if err != nil {
 			return err
 		}
-		return awaitIdle(ctx, op, affected, hosts...)
+		return awaitIdle(ctx, op, affected, on.hosts...)
 	})
 }
 
 func uncordonCommand() *cobra.Command {
-	return operatorCommand(&cobra.Command{
-		Use:     "uncordon HOST...",
-		Short:   "Let a host's engines be routed to again",
-		Example: `  kvregistry uncordon 192.0.2.10`,
-		Args:    arguments(1, math.MaxInt),
-	}, func(ctx context.Context, op *operator) error {
-		hosts, _, _, err := onHosts(ctx, op)
+	cmd := &cobra.Command{
+		Use:   "uncordon HOST...",
+		Short: "Let a host's engines be routed to again",
+		Example: `  kvregistry uncordon 192.0.2.10
+  kvregistry uncordon -A node-3 node-4`,
+		Args: arguments(1, math.MaxInt),
+	}
+	addAllNamespacesFlag(cmd)
+
+	return operatorCommand(cmd, func(ctx context.Context, op *operator) error {
+		on, err := readHosts(ctx, op)
 		if err != nil {
 			return err
 		}
-		list, _, err := op.Client.Cordons(ctx)
+		read := func(c *client.Client) (*engine.Cordons, client.Freshness, error) { return c.Cordons(ctx) }
+		list, _, err := gather(on.scope, read, func(all, next *engine.Cordons) { all.Cordons = append(all.Cordons, next.Cordons...) })
 		if err != nil {
 			return err
 		}
-		for _, host := range hosts {
+		for _, host := range on.hosts {
 			if !slices.ContainsFunc(list.Cordons, func(c engine.Cordon) bool { return c.Host == host }) {
 				op.Remark("warning: %s had no cordon; `kvregistry cordons` lists those that have", host)
 			}
 		}
-		_, err = changeHosts(ctx, op, hosts, "has no cordon", func(host string) error { return op.Uncordon(ctx, host) })
+		_, err = on.change(ctx, "has no cordon", func(c *client.Client, host string) error { return c.Uncordon(ctx, host) })
 		return err
 	})
 }
@@ -102,40 +114,68 @@ func cordonsCommand() *cobra.Command {
 	})
 }
 
-// onHosts reads the arguments as hosts. It returns them with all live engines, and with those that run on them.
-func onHosts(ctx context.Context, op *operator) (hosts []string, fleet, affected []engine.Summary, err error) {
+// hostSet is the hosts that a command has as its arguments, in the namespaces of its scope.
+type hostSet struct {
+	op    *operator
+	scope []*client.Client
+	hosts []string
+}
+
+func readHosts(ctx context.Context, op *operator) (on hostSet, err error) {
+	on.op = op
 	for _, arg := range op.args {
 		host, err := engine.ParseHost("the host", arg)
 		if err != nil {
-			return nil, nil, nil, usageError(op.cmd, err)
+			return on, usageError(op.cmd, err)
 		}
-		hosts = append(hosts, host)
+		on.hosts = append(on.hosts, host)
 	}
-	list, _, err := op.List(ctx, client.ListQuery{})
+	on.scope, err = op.scope(ctx)
+	return on, err
+}
+
+// engines returns all live engines, and those that run on the hosts.
+func (on hostSet) engines(ctx context.Context) (all, affected []engine.Summary, err error) {
+	list, _, err := listIn(ctx, on.scope, client.ListQuery{})
 	if err != nil {
-		return nil, nil, nil, err
+		return nil, nil, err
 	}
 	for _, s := range list.Engines {
-		if slices.ContainsFunc(s.AllHosts(), func(host string) bool { return slices.Contains(hosts, host) }) {
+		if slices.ContainsFunc(s.AllHosts(), func(host string) bool { return slices.Contains(on.hosts, host) }) {
 			affected = append(affected, s)
 		}
 	}
-	return hosts, list.Engines, affected, nil
+	return list.Engines, affected, nil
 }
 
-// changeHosts changes each host, and then shows and returns their engines.
-func changeHosts(ctx context.Context, op *operator, hosts []string, outcome string, change func(string) error) ([]engine.Summary, error) {
-	for _, host := range hosts {
-		if err := change(host); err != nil {
-			return nil, err
-		}
-		if op.format != "json" {
-			op.Line("%s %s", host, outcome)
+// gaps judges each namespace by itself, as no engine stands in for one of another.
+func (on hostSet) gaps(all, leaving []engine.Summary) (gaps []fleet.Gap) {
+	for _, c := range on.scope {
+		for _, gap := range operate.Gaps(inNamespace(c, all), inNamespace(c, leaving)) {
+			for i, name := range gap.Leaving {
+				gap.Leaving[i] = on.op.Name(c.Namespace(), name)
+			}
+			gaps = append(gaps, gap)
 		}
 	}
-	_, _, affected, err := onHosts(ctx, op)
+	return gaps
+}
+
+// change changes each host in each namespace, and then shows and returns their engines.
+func (on hostSet) change(ctx context.Context, outcome string, apply func(c *client.Client, host string) error) ([]engine.Summary, error) {
+	for _, c := range on.scope {
+		for _, host := range on.hosts {
+			if err := apply(c, host); err != nil {
+				return nil, err
+			}
+			if on.op.format != "json" {
+				on.op.Line("%s %s", on.op.Name(c.Namespace(), host), outcome)
+			}
+		}
+	}
+	_, affected, err := on.engines(ctx)
 	if err == nil {
-		op.changed(affected)
+		on.op.changed(affected)
 	}
 	return affected, err
 }

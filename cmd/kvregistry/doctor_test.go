@@ -17,7 +17,8 @@ func TestDoctorFailsOnlyWhenServingIsInDanger(t *testing.T) {
 	sh := newShell(t)
 	sh.publish("p", engine.Prefill, 1, "192.0.2.1")
 	sh.run(1, "doctor").prints(`\ACRITICAL model_cannot_serve\n  - org/model cannot serve: it has no ready decode engine\n  Start one`)
-	sh.run(0, "doctor", "-n", "typo").remarks("-n picks another namespace: default")
+	sh.run(2, "doctor", "-n", "typo").remarks("no engine in namespace typo", "-n picks another namespace: default").printsOnly()
+	sh.run(2, "doctor", "-n", "typo", "-o", "json")
 	sh.publish("d", engine.Decode, 1, "192.0.2.2")
 	sh.run(0, "doctor").prints(`^INFO unchecked_pairs`, `^Nothing stops or endangers serving`)
 	for i := range 12 {
@@ -43,7 +44,7 @@ func TestEventsInTheReadersZoneAndAcrossAnOutage(t *testing.T) {
 		sh.run(2, append([]string{"events"}, args...)...)
 	}
 
-	following := sh.start("", "events", "--follow", "--request-timeout", "1s").await("evicted")
+	following := sh.start("", "events", "--follow", "--kind", "started,evicted,cordoned", "--request-timeout", "1s").await("evicted")
 	sh.registry.Stop()
 	following.await("disconnected")
 	sh.registry.Restart()

@@ -66,7 +66,7 @@ func addWaitFlags(cmd *cobra.Command) func(context.Context, *operator, []engine.
 		}
 		err := operate.AwaitIdle(ctx, op.Client, drained, *timeout)
 		if err == nil && len(hosts) > 0 {
-			err = operate.CheckVacated(ctx, op.Client, hosts)
+			err = operate.CheckVacated(ctx, op.Client, hosts, op.AllNamespaces)
 		}
 		if err == nil {
 			op.Remark("no work is left")

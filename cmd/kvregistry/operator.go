@@ -39,6 +39,10 @@ func operatorCommand(cmd *cobra.Command, run func(context.Context, *operator) er
 		}
 		defer c.Close()
 		op := &operator{c, newPrinter(cmd), cmd, args, format.value}
+		op.AllNamespaces, err = wantsAllNamespaces(cmd)
+		if err != nil {
+			return usageError(cmd, err)
+		}
 		if err := run(cmd.Context(), op); err != nil {
 			return err
 		}

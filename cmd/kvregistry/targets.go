@@ -112,7 +112,7 @@ func (op *operator) changed(engines []engine.Summary) {
 
 // wouldChange writes the engines of a dry run.
 func (op *operator) wouldChange(engines []engine.Summary, verb string) {
-	op.eachEngine(engines, func(s *engine.Summary) { op.Line("would %s %s", verb, s.Name) })
+	op.eachEngine(engines, func(s *engine.Summary) { op.Line("would %s %s", verb, op.Name(s.Namespace, s.Name)) })
 }
 
 func (op *operator) eachEngine(engines []engine.Summary, line func(*engine.Summary)) {

@@ -16,22 +16,24 @@ import (
 )
 
 // Engines writes a table of engines. A wide one has more columns and is never cut.
-// marks has the code of a finding for each engine that has one.
-func (p *Printer) Engines(engines []engine.Summary, marks map[string]string, wide bool) {
+// mark gives the code of a finding for each engine that has one.
+func (p *Printer) Engines(engines []engine.Summary, mark func(*engine.Summary) string, wide bool) {
 	columns := []column{
-		{"NAME", whole}, {"ROLE", whole}, {"STATE", whole}, {"MODEL", cut}, {"AGE", optional}, {"LAYOUT", optional},
+		{"NAMESPACE", whole}, {"NAME", whole}, {"ROLE", whole}, {"STATE", whole}, {"MODEL", cut}, {"AGE", optional}, {"LAYOUT", optional},
 		{"BOOT", optional}, {"HOSTS", optional}, {"CONNECTOR", optional}, {"ENDPOINT", optional}, {"LABELS", optional}, {"NOTE", cut},
 	}
 	rows := make([][]string, len(engines))
 	for i := range engines {
 		s := &engines[i]
-		boot, hosts, connector, endpoint, labels := shortID(s.BootID), joinFirst(s.Hosts, 1), "", "", ""
+		boot, hosts, connector, endpoint, labels := shortID(s.BootID), joinFirst(hostsOf(s), 1), "", "", ""
 		if wide {
-			boot, hosts, connector, endpoint, labels = s.BootID, strings.Join(s.Hosts, ","), string(s.Connector), s.Endpoint, keyValues(s.Labels)
+			boot, hosts = s.BootID, strings.Join(hostsOf(s), ",")
+			connector, endpoint, labels = string(s.Connector), s.Endpoint, keyValues(s.Labels)
 		}
 		rows[i] = []string{
-			s.Name, cmp.Or(string(s.Role), "?"), string(s.State), cmp.Or(modelName(s.Model), "?"), shortDuration(time.Since(s.StartedAt)), knownLayout(s),
-			boot, hosts, connector, endpoint, labels, joinNonEmpty(either(marks[s.Name] != "", "! ", "")+cmp.Or(stateReason(s, 2), marks[s.Name]), strings.Join(s.Warnings, ", ")),
+			either(p.AllNamespaces, s.Namespace, ""), s.Name, cmp.Or(string(s.Role), "?"), string(s.State), cmp.Or(modelName(s.Model), "?"),
+			shortDuration(time.Since(s.StartedAt)), knownLayout(s), boot, hosts, connector, endpoint, labels,
+			joinNonEmpty(either(mark(s) != "", "! ", "")+cmp.Or(stateReason(s, 2), mark(s)), strings.Join(s.Warnings, ", ")),
 		}
 	}
 	if wide {
@@ -39,6 +41,20 @@ func (p *Printer) Engines(engines []engine.Summary, marks map[string]string, wid
 		p.Width = 0
 	}
 	p.table("", columns, rows)
+}
+
+// hostsOf returns the hosts of the workers or, for an engine without any, those at which it is dialled, or else its nodes.
+func hostsOf(s *engine.Summary) (hosts []string) {
+	if len(s.Hosts) > 0 {
+		return s.Hosts
+	}
+	if dialled := s.ListenHosts(); len(dialled) > 0 {
+		return dialled
+	}
+	for i := range s.Nodes {
+		hosts = append(hosts, s.Nodes[i].Name)
+	}
+	return hosts
 }
 
 // Conflicts warns of the first few things that several engines claim.
@@ -91,7 +107,7 @@ func (p *Printer) Engine(s *engine.Summary) {
 	if b := s.Bootstrap; b != nil {
 		p.field("Bootstrap", net.JoinHostPort(b.Host, fmt.Sprint(b.Port)))
 	}
-	p.field("Hosts", joinFirst(s.Hosts, 32))
+	p.field("Hosts", joinFirst(hostsOf(s), 32))
 	for _, n := range s.Nodes[:min(len(s.Nodes), 32)] {
 		p.field("Node", joinNonEmpty(n.Name+either(n.Lost, " (lost)", ""), joinFirst(n.Addresses, 8)))
 	}
@@ -120,7 +136,7 @@ func (p *Printer) Workers(l *engine.Lookup) {
 // Change writes one line of a watch.
 func (p *Printer) Change(s engine.Summary) {
 	p.Line("%s  %s  %s  boot %s%s  %s", time.Now().Format("15:04:05.000"), s.Name, state(&s, 4), shortID(s.BootID),
-		unlessZero("  version %s", shortID(s.Version)), joinFirst(s.Hosts, 2))
+		unlessZero("  version %s", shortID(s.Version)), joinFirst(hostsOf(&s), 2))
 }
 
 // ChangeJSON is Change as one line of JSON.
@@ -160,21 +176,33 @@ func (p *Printer) State(s *engine.Summary) {
 	if s.Cordon != nil {
 		why += ", and its host " + s.Cordon.Host + " is cordoned"
 	}
-	p.Line("%s is %s%s", s.Name, state(s, 4), why)
+	p.Line("%s is %s%s", p.Name(s.Namespace, s.Name), state(s, 4), why)
 }
 
 // NoEngines says that a list is empty, and where else to look. known may be nil.
 func (p *Printer) NoEngines(namespace string, known *engine.Namespaces) {
-	p.Remark("No engine matches in namespace %s.", namespace)
+	p.Remark("No engine matches in %s.", p.Where(namespace))
 	if known == nil {
 		return
 	}
+	down := 0
+	for _, ns := range known.Namespaces {
+		if p.AllNamespaces || ns.Name == namespace {
+			down += ns.Engines[engine.Down]
+		}
+	}
+	if down > 0 {
+		p.Remark("--state all includes the %s that went down.", count(down, "engine"))
+	}
+	p.OtherNamespaces(namespace, known)
+}
+
+// OtherNamespaces says where else there are engines.
+func (p *Printer) OtherNamespaces(namespace string, known *engine.Namespaces) {
 	var others []string
 	for _, ns := range known.Namespaces {
-		if ns.Name != namespace {
+		if !p.AllNamespaces && ns.Name != namespace {
 			others = append(others, ns.Name)
-		} else if down := ns.Engines[engine.Down]; down > 0 {
-			p.Remark("--state all includes the %s that went down.", count(down, "engine"))
 		}
 	}
 	if len(others) > 0 {

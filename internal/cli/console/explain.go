@@ -70,8 +70,15 @@ func obstacle(m *operate.Match) string {
 	switch s := &m.Engine; {
 	case m.EarlierBoot != nil:
 		b := m.EarlierBoot
-		return fmt.Sprintf("%s is the %s of an earlier boot of %s: %s, %s %s. Whoever still uses it holds dead addresses, and must look %s up again.",
-			m.Given, either(slices.ContainsFunc(b.EngineIDs, func(id string) bool { return strings.Contains(m.Given, id) }), "engine id", "id"), s.Name, shortID(b.BootID), cmp.Or(b.Reason, "ended"), ago(b.EndedAt), s.Name)
+		what := "an address"
+		if slices.ContainsFunc(b.EngineIDs, func(id string) bool { return strings.Contains(m.Given, id) }) {
+			what = "the engine id"
+		} else if strings.Contains(strings.ToLower(m.Given), shortID(b.BootID)) {
+			what = "the id"
+		}
+		return fmt.Sprintf("%s is %s of an earlier boot of %s: %s, %s %s. "+
+			"Whoever still uses it holds dead addresses, and must look %s up again.",
+			m.Given, what, s.Name, shortID(b.BootID), cmp.Or(b.Reason, "ended"), ago(b.EndedAt), s.Name)
 	case !s.Complete():
 		return s.Name + " is " + state(s, 32)
 	default:

@@ -27,10 +27,11 @@ func (p *Printer) Findings(namespace string, found *engine.Findings, all bool) {
 		p.Line("")
 	}
 	if !Endangered(found) {
-		p.Line("Nothing stops or endangers serving in namespace %s.", namespace)
+		p.Line("Nothing stops or endangers serving in %s.", p.Where(namespace))
 	}
 	if n := len(found.Restarts); n > 0 {
-		p.paragraph("", count(n, "engine")+" restarted in the last hour: see `kvregistry events --since 1h`.")
+		scope := either(p.AllNamespaces, "-A", "-n "+namespace)
+		p.paragraph("", count(n, "engine")+" restarted in the last hour: see `kvregistry events --since 1h "+scope+"`.")
 	}
 }
 
@@ -44,7 +45,7 @@ func (p *Printer) findingsOfOneKind(findings []engine.Finding, all bool) {
 		if !f.Since.IsZero() {
 			since = fmt.Sprintf(" (%s, %s)", clockTime(f.Since), ago(f.Since))
 		}
-		p.paragraph("  - ", f.Detail+since)
+		p.paragraph("  - ", either(p.AllNamespaces && f.Namespace != "", f.Namespace+": ", "")+f.Detail+since)
 		if i == len(shown)-1 && len(shown) < len(findings) {
 			p.Line("  - and %d more, which --all lists", len(findings)-len(shown))
 		}
@@ -60,14 +61,14 @@ func Endangered(found *engine.Findings) bool {
 }
 
 // Marks returns the code of each engine's gravest finding, leaving out those that are only worth knowing.
-func Marks(found *engine.Findings) map[string]string {
-	marks := map[string]string{}
+func Marks(found *engine.Findings) func(*engine.Summary) string {
+	marks := map[[2]string]string{}
 	for _, f := range found.Findings {
 		for _, name := range f.Engines {
-			if f.Severity != engine.SeverityInfo && marks[name] == "" {
-				marks[name] = f.Code
+			if key := [2]string{f.Namespace, name}; f.Severity != engine.SeverityInfo && marks[key] == "" {
+				marks[key] = f.Code
 			}
 		}
 	}
-	return marks
+	return func(s *engine.Summary) string { return marks[[2]string{s.Namespace, s.Name}] }
 }

@@ -25,6 +25,8 @@ type Printer struct {
 	Answers io.Reader
 	// Width is the terminal's, or 0 when nothing is to be cut.
 	Width int
+	// AllNamespaces makes it name the namespace of what it writes.
+	AllNamespaces bool
 	// failed is the first error in writing to Out.
 	failed error
 }
@@ -43,6 +45,16 @@ func NewPrinter(in io.Reader, out, errOut io.Writer) *Printer {
 		p.Answers = in
 	}
 	return p
+}
+
+// Name is that of something in a namespace, as results show it.
+func (p *Printer) Name(namespace, name string) string {
+	return either(p.AllNamespaces && namespace != "", namespace+"/", "") + name
+}
+
+// Where names what a command has looked at.
+func (p *Printer) Where(namespace string) string {
+	return either(p.AllNamespaces, "any namespace", "namespace "+namespace)
 }
 
 // Failed returns the first error in writing a result, such as a full disk.

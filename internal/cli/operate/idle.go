@@ -21,7 +21,7 @@ func AwaitIdle(ctx context.Context, c *client.Client, drained []engine.Summary, 
 	for {
 		var busy []engine.Summary
 		for _, was := range drained {
-			now, freshness, err := c.Get(ctx, was.Name)
+			now, freshness, err := c.In(was.Namespace).Get(ctx, was.Name)
 			if err != nil || freshness.Stale || !freshness.Settled && now.Work != engine.Idle {
 				busy = append(busy, was)
 			} else if done, err := isDone(&was, now); err != nil {

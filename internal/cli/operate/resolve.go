@@ -12,7 +12,7 @@ import (
 type Match struct {
 	Given  string         `json:"given"`
 	Engine engine.Summary `json:"engine"`
-	// EarlierBoot is set when Given is an id of a boot that is over.
+	// EarlierBoot is set when Given is an id or an address of a boot that is over.
 	EarlierBoot *engine.Boot `json:"earlier_boot,omitzero"`
 }
 

@@ -10,16 +10,17 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 )
 
-// CheckVacated returns an error unless the cordons of the hosts in c's namespace cover all that is known to run on those
-// machines. What follows a wait is often a reboot, so a host of which the registry knows nothing is an error too.
-func CheckVacated(ctx context.Context, c *client.Client, hosts []string) error {
+// CheckVacated returns an error unless the cordons of the hosts in c's namespace, or in every one, cover all that is known to
+// run on those machines. What follows a wait is often a reboot, so a host of which nothing is known is an error too.
+func CheckVacated(ctx context.Context, c *client.Client, hosts []string, everywhere bool) error {
 	engines, err := everyEngine(ctx, c)
 	if err != nil {
 		return err
 	}
+	cordoned := func(namespace string) bool { return everywhere || namespace == c.Namespace() }
 	var problems []error
 	for _, host := range hosts {
-		problems = append(problems, checkHost(c.Namespace(), host, engines)...)
+		problems = append(problems, checkHost(cordoned, host, engines)...)
 	}
 	return errors.Join(problems...)
 }
@@ -40,7 +41,7 @@ func everyEngine(ctx context.Context, c *client.Client) (engines []engine.Summar
 	return engines, nil
 }
 
-func checkHost(namespace, host string, engines []engine.Summary) (problems []error) {
+func checkHost(cordoned func(namespace string) bool, host string, engines []engine.Summary) (problems []error) {
 	aliases := []string{host}
 	for i := range engines {
 		for _, node := range engines[i].Nodes {
@@ -65,7 +66,7 @@ func checkHost(namespace, host string, engines []engine.Summary) (problems []err
 		switch {
 		case s.State == engine.Down:
 			known = known || s.EndedForGood()
-		case s.Namespace == namespace && at == host, s.Work == engine.Idle:
+		case cordoned(s.Namespace) && at == host, s.Work == engine.Idle:
 			known = true
 		default:
 			problems = append(problems, fmt.Errorf("%s of namespace %s also runs on %s: `kvregistry cordon -n %[2]s %[4]s --wait` drains it",
