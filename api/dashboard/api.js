@@ -15,7 +15,6 @@ export class Refusal extends Error {
 
 export const namespacePath = (namespace) => `v1/namespaces/${namespace}`;
 export const enginePath = (engine) => `${namespacePath(engine.namespace)}/engines/${engine.name}`;
-export const resolvePath = (text) => `v1/resolve?${new URLSearchParams({ q: text, consistency: "cached" })}`;
 
 export async function open(path, options) {
   const headers = token() ? { Authorization: `Bearer ${token()}` } : {};

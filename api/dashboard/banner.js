@@ -15,7 +15,8 @@ export function connectionState(session) {
   }
   if (error) return { tone: "bad", label: "Disconnected", text: `${sentence(error.message)} Trying again.${held}` };
   if (!session.live) return { tone: "", label: "Connecting" };
-  if (fleet.settled) return { tone: "good", label: "Live" };
+  // The part of the page that lacks an answer says so itself.
+  if (fleet.settled) return session.replies.anyFailing() ? { tone: "warn", label: "Partly live" } : { tone: "good", label: "Live" };
   if (status?.stale_seconds > 0) {
     const lost = duration(Math.ceil(status.stale_seconds) * 1000);
     return { tone: "warn", label: "Stale", text: `This replica has not reached etcd for ${lost}, and answers from memory. Changes since then are not shown.` };

@@ -1,14 +1,15 @@
 // An engine's boots, newest first, each with its lifetime drawn on one shared time axis.
 
+import { answered } from "./answer.js";
 import { now } from "./clock.js";
 import { h } from "./dom.js";
-import { inlineList, moment, placeholder } from "./components.js";
+import { inlineList, moment } from "./components.js";
 import { clockTime, duration, exitNote, shortID } from "./format.js";
 
-export function bootTimeline(view, engine) {
-  const reply = view.session.history(engine);
-  if (!reply.value) return placeholder(reply);
-  const lives = reply.value.boots.map((boot) => ({ boot, from: Date.parse(boot.started_at), to: boot.ended_at ? Date.parse(boot.ended_at) : now() }));
+export const bootTimeline = (view, engine) => answered(view.session.history(engine), ({ boots }) => bootList(view, boots));
+
+function bootList(view, boots) {
+  const lives = boots.map((boot) => ({ boot, from: Date.parse(boot.started_at), to: boot.ended_at ? Date.parse(boot.ended_at) : now() }));
   const first = Math.min(...lives.map(({ from }) => from));
   const share = (ms) => `${((100 * Math.max(ms, 0)) / Math.max(now() - first, 1)).toFixed(1)}%`;
   return h("ol.boots", lives.map(({ boot, from, to }) => {

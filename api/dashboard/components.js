@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { engineLink, overviewLink } from "./route.js";
-import { age, clockTime, number, sentence } from "./format.js";
+import { age, clockTime, number } from "./format.js";
 
 export const stateBadge = (engine) => h("span.state", { class: engine.state }, engine.state);
 export const moment = (time) => h("time", { datetime: time }, `${clockTime(time)}, ${age(time)} ago`);
@@ -38,11 +38,9 @@ export function panelHead(view, ...content) {
   return h("div.head", content, h("a.close", { href: overviewLink(view.route), "aria-label": "Close" }, "×"));
 }
 
-/** Stands in for a reply that has not come. */
-export const placeholder = ({ error }) => (error ? notice("warn", sentence(error.message)) : h("p.quiet", "Loading…"));
-
 export function unknownEngine(view, name) {
-  if (!view.session.fleet.synced) return h("p.quiet", "Waiting for the registry…");
+  if (view.session.error?.code === "forbidden") return notice("bad", `This token has no access to namespace ${view.session.namespace}.`);
+  if (!view.session.fleet.synced || !view.session.downEngines().value) return h("p.quiet", "No answer yet from the registry…");
   const caveat = view.session.fleet.settled ? "" : " The registry is unsettled, so it may yet appear.";
   return notice("warn", `Namespace ${view.session.namespace} has no engine ${name}.${caveat}`);
 }

@@ -30,18 +30,28 @@ function escapeInvisible(text) {
 }
 
 const shown = new WeakMap();
-const identity = (view, i) => `${view?.tag} ${view?.props?.key ?? i}`;
+
+/** Views that share a key are told apart by their order, so that none is lost or left behind. */
+function identities(views) {
+  const seen = new Map();
+  return views.map((view, i) => {
+    const id = `${view?.tag} ${view?.props?.key ?? i}`;
+    seen.set(id, (seen.get(id) ?? 0) + 1);
+    return `${seen.get(id)} ${id}`;
+  });
+}
 
 export function render(parent, ...children) {
   patchChildren(parent, flatten(children));
 }
 
 function patchChildren(parent, views) {
-  const old = new Map([...parent.childNodes].map((node, i) => [identity(shown.get(node), i), node]));
-  const nodes = views.map((view, i) => {
-    const node = old.get(identity(view, i)) ?? create(view);
-    old.delete(identity(view, i));
-    return patch(node, view);
+  const present = [...parent.childNodes];
+  const old = new Map(identities(present.map((node) => shown.get(node))).map((id, i) => [id, present[i]]));
+  const nodes = identities(views).map((id, i) => {
+    const node = old.get(id) ?? create(views[i]);
+    old.delete(id);
+    return patch(node, views[i]);
   });
   old.forEach((node) => node.remove());
   let next = parent.firstChild;

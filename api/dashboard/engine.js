@@ -1,7 +1,9 @@
 // The panel of one engine.
 
+import * as actions from "./actions.js";
+import { caveat } from "./answer.js";
 import { bootTimeline } from "./boots.js";
-import { confirmAction } from "./confirm.js";
+import { actionButton } from "./confirm.js";
 import { h } from "./dom.js";
 import { endedForGood } from "./fleet.js";
 import { findingList, findingsOf } from "./findings.js";
@@ -19,8 +21,9 @@ export function enginePanel(view) {
   return [
     panelHead(view, h("h2", engine.name), stateBadge(engine)),
     h("div", notices(view, engine)),
-    h("div.buttons", partnerPickers(view, engine), actions(view, engine)),
-    h("div", findingList(view, `findings ${engine.name}`, findingsOf(view, engine))),
+    h("div.buttons", partnerPickers(view, engine), buttons(view, engine)),
+    h("div", view.session.findings().failing && caveat(view.session.findings()),
+      findingList(view, `findings ${engine.name}`, findingsOf(view, engine))),
     section("Ranks", rankGrid(view, engine)),
     section("Boots", bootTimeline(view, engine)),
     section("Spec", facts(view, engine)),
@@ -33,11 +36,13 @@ function notices(view, engine) {
   const unconfirmed = unconfirmedNote(view, engine);
   return [
     unconfirmed && notice("warn", sentence(unconfirmed), " This is its last known state."),
-    state === "down" && notice(view.findings.troubles.has(engine.name) ? "bad" : "info", endedForGood(engine) ? `This boot is over: ${engine.reason}.` : "Its leases expired. The same boot may return."),
-    (state === "incomplete" || state === "unready") && notice("warn", sentence(engine.missing.length > 4 && !engine.reason ? `${engine.missing.length} ranks are missing` : stateReason(engine, 4))),
+    state === "down" && notice(view.findings.troubles.has(engine.name) ? "bad" : "info",
+      endedForGood(engine) ? `This boot is over: ${engine.reason}.` : "Its leases expired. The same boot may return."),
+    (state === "incomplete" || state === "unready") && notice("warn",
+      sentence(engine.missing.length > 4 && !engine.reason ? `${engine.missing.length} ranks are missing` : stateReason(engine, 4))),
     drain && notice("info", "Drained at ", moment(drain.at), drain.by && ` by ${drain.by}`, drain.sticky && ", across restarts", drain.reason ? [": ", quoted(drain.reason)] : "."),
     cordon && notice("info", `Its host ${cordon.host} was cordoned at `, moment(cordon.at), cordon.by && ` by ${cordon.by}`, cordon.reason && [" (", quoted(cordon.reason), ")"],
-      ". Nothing there is routed to until ", h("code", `kvregistry uncordon ${cordon.host}`), "."),
+      ". Nothing there is routed to until it is uncordoned."),
     engine.work && notice("info", engine.work === "busy" ? "It still has work." : "It has no work left."),
     engine.provisional && notice("info", "Its spec is provisional: only what is known so far."),
   ];
@@ -50,15 +55,14 @@ function partnerPickers(view, engine) {
   ];
 }
 
-function actions(view, engine) {
-  const { drain } = engine;
+function buttons(view, engine) {
+  const { drain, cordon } = engine;
   const ended = endedForGood(engine);
-  // Drain and Undrain share a key, so that the focus stays on the button that was pressed.
-  const button = (action, key = action) => h("button", { key, class: action === "Evict" && "danger", onclick: () => confirmAction(view, action, engine) }, `${action}…`);
   return [
-    drain ? button("Undrain", "Drain") : !ended && button("Drain"),
-    (drain ? !drain.sticky : ended) && button("Hold out"),
-    !ended && button("Evict"),
+    drain ? actionButton(view, actions.undrain(engine), "Drain") : !ended && actionButton(view, actions.drain(engine)),
+    (drain ? !drain.sticky : ended) && actionButton(view, actions.stickyDrain(engine)),
+    cordon && actionButton(view, actions.uncordon(engine.namespace, cordon)),
+    !ended && actionButton(view, actions.eviction(engine)),
   ];
 }
 

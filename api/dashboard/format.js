@@ -58,5 +58,6 @@ export function stateReason(engine, ranks = 2) {
   if (engine.state === "incomplete") return `missing ${shortList(engine.missing, ranks, (rank) => rankName(engine.parallel, rank))}`;
   if (engine.state === "draining") return [engine.drain?.reason, engine.cordon && cordonNote(engine.cordon), engine.work].filter(Boolean).join("; ");
   if (engine.state !== "unready") return engine.reason ?? "";
-  return engine.reason === "endpoint_taken" ? `a later boot${engine.endpoint_holder ? `, of ${engine.endpoint_holder},` : ""} has its endpoint` : "it reports not ready";
+  if (engine.reason !== "endpoint_taken") return engine.reason || "it reports not ready";
+  return `a later boot${engine.endpoint_holder ? `, of ${engine.endpoint_holder},` : ""} has its endpoint`;
 }

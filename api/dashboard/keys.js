@@ -1,8 +1,11 @@
+// The keyboard's commands, and the focus among the fleet's rows.
+
 import { overviewLink, route } from "./route.js";
 
 const search = document.getElementById("search");
 const panel = document.getElementById("panel");
-const engineLinks = () => [...document.querySelectorAll("#fleet tbody a")];
+const ROWS = "#fleet tbody a";
+const engineLinks = () => [...document.querySelectorAll(ROWS)];
 const openLink = () => document.querySelector("#fleet tr.open a");
 
 function move(step) {
@@ -11,10 +14,18 @@ function move(step) {
   links[Math.min(Math.max(at + step, 0), links.length - 1)]?.focus();
 }
 
+/** Gives the focus back to an engine whose row the drawing moves. */
+export function keepingFocus(draw) {
+  const focused = document.activeElement;
+  const name = focused.matches(ROWS) && focused.title;
+  draw();
+  if (name && document.activeElement !== focused) engineLinks().find(({ title }) => title === name)?.focus({ preventScroll: true });
+}
+
 function back() {
   const row = openLink();
   location.hash = overviewLink(route());
-  row?.focus();
+  row?.focus({ preventScroll: true });
 }
 
 function focusSearch() {
@@ -22,23 +33,18 @@ function focusSearch() {
   search.select();
 }
 
-function leaveSearch() {
-  search.value = "";
-  search.dispatchEvent(new Event("input"));
-  search.blur();
-}
-
-function commandFor({ key, target }, openBestMatch) {
-  if (target === search) return { ArrowDown: () => move(1), Enter: openBestMatch, Escape: leaveSearch }[key];
+function commandFor({ key, target }, searchCommands) {
+  if (target === search) return searchCommands[key];
   if (target.matches("select")) return { Escape: back }[key];
-  const arrows = target.matches("#fleet tbody a") && { ArrowDown: () => move(1), ArrowUp: () => move(-1) };
+  const arrows = target.matches("#fleet :is(tbody, .elsewhere) a") && { ArrowDown: () => move(1), ArrowUp: () => move(-1) };
   return { "/": focusSearch, j: () => move(1), k: () => move(-1), Escape: back, ...arrows }[key];
 }
 
-export function bindKeys(openBestMatch) {
+/** searchCommands are by key, for while the search has the focus. */
+export function bindKeys(searchCommands) {
   document.addEventListener("keydown", (event) => {
     if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing || document.querySelector("dialog[open]")) return;
-    const command = commandFor(event, openBestMatch);
+    const command = commandFor(event, searchCommands);
     if (!command) return;
     event.preventDefault();
     command();

@@ -1,11 +1,14 @@
 // The panel when nothing is open: what is wrong, what serves, and what happened.
 
+import { uncordon } from "./actions.js";
+import { answered, caveat } from "./answer.js";
+import { actionButton } from "./confirm.js";
 import { h } from "./dom.js";
-import { engineAnchor, foldButton, folded, moment, placeholder, quoted, section } from "./components.js";
-import { findingList } from "./findings.js";
-import { count } from "./format.js";
-import { poolList, rollouts } from "./pools.js";
-import { link } from "./route.js";
+import { engineAnchor, foldButton, folded, moment, quoted, section } from "./components.js";
+import { TONES, findingList } from "./findings.js";
+import { count, number } from "./format.js";
+import { poolList } from "./pools.js";
+import { filterLink, link, subjectOf } from "./route.js";
 import { timeline } from "./timeline.js";
 
 const SHOWN = 6;
@@ -13,47 +16,79 @@ const ENDINGS = { superseded: "was replaced while it still held a lease", evicte
 
 export function overview(view) {
   if (!view.session.fleet.synced) return h("p.quiet", "What needs attention will be listed here.");
-  const unlessEmpty = (title, content) => content.length > 0 && section(title, content);
+  const { session } = view;
+  // These sections are left out when empty, unless that may be for want of an answer.
+  const optional = (title, content, reply) =>
+    (content.length > 0 || Boolean(reply?.failing)) && section(title, reply && caveat(reply), content);
   return [
-    section("Needs attention", problems(view)),
-    unlessEmpty("Rollouts", rollouts(view)),
+    section("Needs attention", answered(session.findings(), () => problems(view))),
+    optional("Rollouts", rollouts(view)),
     section("Pools", poolList(view)),
-    unlessEmpty("Cordons", cordons(view)),
-    unlessEmpty("Other namespaces", elsewhere(view)),
-    unlessEmpty("Restarted in the last hour", restarts(view)),
+    optional("Cordons", cordons(view), session.cordons()),
+    optional("Other namespaces", elsewhere(view), session.namespaces()),
+    optional("Restarted in the last hour", restarts(view)),
     section("Events", timeline(view)),
   ];
 }
 
+function allClear({ session }) {
+  const sure = session.live && session.fleet.settled && !session.findings().error && !session.findings().late;
+  return sure ? "Nothing stops or endangers serving." : "Nothing so far.";
+}
+
+/** On a narrow screen the overview is below the fleet, and this line leads there. */
+export function attentionSummary(view) {
+  if (subjectOf(view.route)) return false;
+  const { grave } = view.findings;
+  const reply = view.session.findings();
+  let text = grave.length > 0 ? `${count(grave.length, "finding")}: ${grave[0].detail}` : allClear(view);
+  if (!reply.value || reply.failing) text = "No answer yet on findings.";
+  const onclick = () => document.getElementById("panel").scrollIntoView();
+  return h("button.notice.summary", { key: "summary", class: TONES[grave[0]?.severity], onclick }, h("span", text), h("b", "Overview ↓"));
+}
+
 function list(view, label, things, describe) {
   const [shown, more] = folded(view, label, things, SHOWN);
-  return shown.length > 0 ? [h("ul.findings", { "aria-label": label }, shown.map(describe)), more] : [];
+  return shown.length > 0 ? [h("ul.findings", { key: label, "aria-label": label }, shown.map(describe)), more] : [];
 }
 
 const item = (tone, key, title, detail) => h("li", { key, class: tone }, h("div", title), detail && h("div.quiet", detail));
 
 function problems(view) {
-  const { session, findings } = view;
-  const reply = session.findings();
-  if (!reply.value) return placeholder(reply);
-  const sure = session.live && session.fleet.settled && !reply.error;
-  const { grave = [], notes = [] } = Object.groupBy(findings.all, ({ severity }) => (severity === "info" ? "notes" : "grave"));
+  const { grave, notes } = view.findings;
   return [
-    grave.length === 0 && h("p.quiet", sure ? "Nothing stops or endangers serving." : "Nothing so far."),
+    grave.length === 0 && h("p.quiet", allClear(view)),
     findingList(view, "findings", grave),
-    notes.length > 0 && h("div.notes", { key: "notes" }, foldButton(view, "notes", `${count(notes.length, "thing")} worth knowing`), view.unfolded.has("notes") && findingList(view, "all notes", notes)),
+    notes.length > 0 && h("div.notes", { key: "notes" },
+      foldButton(view, "notes", `${count(notes.length, "thing")} worth knowing`),
+      view.unfolded.has("notes") && findingList(view, "all notes", notes)),
   ];
 }
 
-const cordons = (view) => list(view, "Cordons", view.session.cordons(), ({ host, reason, by, at }) =>
-  item("info", host, [h("a", { href: link(view.route, { q: host, state: "" }) }, host), reason && [": ", quoted(reason)]], [moment(at), by && `, by ${by}`]));
+const rollouts = (view) => view.findings.rollouts.map(({ model, release, engines, updated, ready }) =>
+  h("div.rollout", { key: model },
+    h("div", h("b", model), `: ${number(updated)} of ${number(engines)} engines run ${release}, `,
+      `and ${number(ready)} of those ${ready === 1 ? "is" : "are"} ready.`),
+    h("progress", { max: engines, value: ready, "aria-label": `Rollout of ${model}` })));
+
+const cordons = (view) => list(view, "Cordons", view.session.cordons().value?.cordons ?? [], (cordon) => {
+  const { host, reason, by, at } = cordon;
+  return h("li.info.with-action", { key: host },
+    h("div",
+      h("div", h("a", { href: filterLink(view.route, { host }) }, host), reason && [": ", quoted(reason)]),
+      h("div.quiet", moment(at), by && `, by ${by}`)),
+    actionButton(view, uncordon(view.session.namespace, cordon)));
+});
 
 function elsewhere(view) {
-  const troubled = (view.session.namespaces()?.namespaces ?? []).filter(({ name, findings }) => name !== view.session.namespace && (findings?.critical || findings?.warning));
-  troubled.sort((a, b) => Boolean(b.findings.critical) - Boolean(a.findings.critical));
+  const troubled = (view.session.namespaces().value?.namespaces ?? [])
+    .filter(({ name, findings }) => name !== view.session.namespace && (findings?.critical || findings?.warning))
+    .sort((a, b) => Boolean(b.findings.critical) - Boolean(a.findings.critical));
   return list(view, "Other namespaces", troubled, ({ name, findings: { critical = 0, warning = 0 } }) =>
     item(critical > 0 ? "bad" : "warn", name, [h("a", { href: link({}, { ns: name }) }, name), ` has ${count(critical + warning, "finding")}`]));
 }
 
 const restarts = (view) => list(view, "Restarts", [...view.findings.restarts.values()], ({ engine, times, last_at, after }) =>
-  item("info", engine, [engineAnchor(view, { name: engine }), times > 1 && [" ", h("b", `${times} times`), ", last"], " at ", moment(last_at)], after && `The boot before ${ENDINGS[after] ?? after}.`));
+  item("info", engine,
+    [engineAnchor(view, { name: engine }), times > 1 && [" ", h("b", `${times} times`), ", last"], " at ", moment(last_at)],
+    after && `The boot before ${ENDINGS[after] ?? after}.`));

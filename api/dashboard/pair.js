@@ -1,11 +1,12 @@
 // The panel of a producer and a consumer: their links, or why they have none.
 
+import { answered } from "./answer.js";
 import { h } from "./dom.js";
 import { findingList, findingsOf } from "./findings.js";
 import { groupKey, servesAs } from "./groups.js";
 import { linkDrawing } from "./links.js";
 import { menuHandlers } from "./menu.js";
-import { engineAnchor, notice, panelHead, placeholder, section, stateBadge, unknownEngine } from "./components.js";
+import { engineAnchor, notice, panelHead, section, stateBadge, unknownEngine } from "./components.js";
 import { pairLink } from "./route.js";
 import { layout, modelName, stateReason } from "./format.js";
 
@@ -27,7 +28,11 @@ export function pairPanel(view) {
   ];
   if (!producer || !consumer) return [head, unknownEngine(view, producer ? route.consumer : route.producer)];
   const reply = view.session.plan(producer, consumer);
-  return [head, h("div", reply.value ? planResult(view, reply.value, producer, consumer) : placeholder(reply)), section("Specs", comparison(view, reply.value?.fields ?? [], producer, consumer))];
+  return [
+    head,
+    h("div", answered(reply, (plan) => planResult(view, plan, producer, consumer))),
+    section("Specs", comparison(view, reply.value?.fields ?? [], producer, consumer)),
+  ];
 }
 
 function planResult(view, plan, producer, consumer) {
@@ -63,12 +68,14 @@ function comparison(view, fields, ...engines) {
     h("tbody", h("tr", h("th", { scope: "row" }, "state"), engines.map((engine) => h("td", stateBadge(engine)))), rows));
 }
 
+const option = ({ name, state }) => h("option", { key: name, value: name }, state === "ready" ? name : `${name} (${state})`);
+
 /** A menu of the engines that can take a side, with the group of near first. */
 export function enginePicker(view, { side, label, near, linkTo }) {
   const own = near && groupKey(near);
   const options = view.groups.toSorted((a, b) => (b.key === own) - (a.key === own)).map((group) => {
     const engines = group.engines.filter((engine) => servesAs(engine, side) && engine !== near);
-    return engines.length > 0 && h("optgroup", { key: group.key, label: modelName(group.model) }, engines.map(({ name }) => h("option", { key: name }, name)));
+    return engines.length > 0 && h("optgroup", { key: group.key, label: modelName(group.model) }, engines.map(option));
   });
   const handlers = menuHandlers(() => "", (name) => location.assign(linkTo(name)));
   return h("select", { key: side, "aria-label": label, ...handlers }, h("option", { value: "" }, label), options);

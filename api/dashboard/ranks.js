@@ -1,7 +1,8 @@
 // An engine's ranks: a row for each DP rank and stage, and the hosts that hold them.
 
+import { caveat } from "./answer.js";
 import { h } from "./dom.js";
-import { foldButton, folded, inlineList, placeholder } from "./components.js";
+import { foldButton, folded, inlineList } from "./components.js";
 import { rankKey, rankName } from "./format.js";
 
 const MAX_HOSTS = 16;
@@ -18,7 +19,7 @@ export function rankGrid(view, engine) {
   if (engine.workerless) return h("p.quiet", "It is workerless: it can be routed to, and publishes no ranks.");
   if (engine.state === "down") return h("p.quiet", "None is registered.", engine.hosts.length > 0 && [" They were on ", inlineList(view, `hosts ${engine.name}`, engine.hosts, 4)]);
   const reply = view.session.ranks(engine);
-  if (reply.value?.engine.boot_id !== engine.boot_id) return placeholder(reply);
+  if (reply.value?.engine.boot_id !== engine.boot_id) return caveat(reply) || h("p.quiet", "Loading…");
   const { parallel } = engine;
   const present = new Map(reply.value.ranks.map((worker) => [rankKey(worker.rank), worker]));
   // The reply's own summary, so that the grid is of one moment.
@@ -40,6 +41,7 @@ export function rankGrid(view, engine) {
   const kinds = new Set(all.map(({ kind }) => kind));
   const listKey = `ranks ${engine.name}`;
   return [
+    h("div", caveat(reply)),
     h("div.ranks", rows.map(({ name, cells }) => [h("span.quiet", name), h("div", cells.map((rank) => cell(view, rank)))])),
     kinds.size > 1 && h("p.legend", Object.keys(LEGEND).map((kind) => kinds.has(kind) && h("span", h("i.rank", { class: kind }), LEGEND[kind]))),
     h("ul.lines", { key: "lines" }, all.filter(({ id }) => view.unfolded.has(listKey) || id === picked).map(({ label }) => h("li", label))),

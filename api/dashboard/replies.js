@@ -7,6 +7,28 @@ const MAX_IN_FLIGHT = 3;
 const RETRY_MS = 3000;
 // In a busy fleet, stamps change all the time.
 const REST_MS = 500;
+const LATE_MS = 3000;
+
+/** The last value, and the error of the last try. Both are absent at first. */
+class Reply {
+  /** When the value was read, when the last try ended, and since when another has been due. */
+  valueAt;
+  triedAt;
+  dueAt;
+
+  get age() {
+    return performance.now() - this.valueAt;
+  }
+
+  get late() {
+    return !this.error && performance.now() - this.dueAt > LATE_MS;
+  }
+
+  /** Whether the registry gives no answer. A refusal is one. */
+  get failing() {
+    return this.late || ["unavailable", "rate_limited", "internal"].includes(this.error?.code);
+  }
+}
 
 export class Replies {
   #entries = new Map();
@@ -18,19 +40,28 @@ export class Replies {
   }
 
   /**
-   * Returns {value, error}; both are absent at first. A value that was read for
-   * another subject, such as an earlier boot, is never returned. When the stamp changes or
-   * maxAge passes, it is fetched again, and the old value is returned until then.
+   * Returns a Reply. A value that was read for another subject, such as an earlier boot, is never returned.
+   * When the stamp changes or maxAge passes, it is fetched again, and the old value is returned until then.
    */
   read(path, { subject = "", stamp = "", maxAge = Infinity } = {}) {
     const key = `${path} ${subject}`;
-    if (!this.#entries.has(key)) this.#entries.set(key, {});
+    if (!this.#entries.has(key)) this.#entries.set(key, new Reply());
     const entry = this.#entries.get(key);
     entry.wanted = true;
-    const age = entry.at === undefined ? Infinity : performance.now() - entry.at;
-    const due = age >= (entry.stamp !== stamp ? REST_MS : entry.error ? RETRY_MS : maxAge);
-    if (due && !entry.loading && this.#inFlight < MAX_IN_FLIGHT) this.#load(entry, path, stamp);
+    const rested = entry.triedAt === undefined ? Infinity : performance.now() - entry.triedAt;
+    if (rested >= (entry.stamp !== stamp ? REST_MS : entry.error ? RETRY_MS : maxAge)) {
+      entry.dueAt ??= performance.now();
+      if (!entry.loading && this.#inFlight < MAX_IN_FLIGHT) this.#load(entry, path, stamp);
+    }
     return entry;
+  }
+
+  allAnswered() {
+    return [...this.#entries.values()].every(({ triedAt }) => triedAt !== undefined);
+  }
+
+  anyFailing() {
+    return [...this.#entries.values()].some(({ failing }) => failing);
   }
 
   /** Forgets what nobody has read since the last sweep. */
@@ -45,10 +76,10 @@ export class Replies {
     entry.loading = true;
     this.#inFlight++;
     const outcome = await call("GET", path).then(
-      (value) => ({ value, error: null }),
+      (value) => ({ value, error: null, valueAt: performance.now() }),
       (error) => ({ error }),
     );
-    Object.assign(entry, outcome, { stamp, at: performance.now(), loading: false });
+    Object.assign(entry, outcome, { stamp, triedAt: performance.now(), dueAt: undefined, loading: false });
     this.#inFlight--;
     this.#onChange();
     setTimeout(this.#onChange, REST_MS);

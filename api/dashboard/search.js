@@ -1,39 +1,52 @@
-// A search asks the registry what the text stands for, as `kvregistry explain` does, and also filters the fleet by its words.
+// The search box. Enter and ArrowDown mean the best match, which only the registry's answer can tell.
 
-import { call, resolvePath } from "./api.js";
-import { modelName } from "./format.js";
+import { stacked } from "./place.js";
+import { amend, overviewLink, route, subjectOf } from "./route.js";
 
-const texts = new WeakMap();
+const box = document.getElementById("search");
+/** What a key has asked for, until the answer comes: "open" or "focus". */
+let intent = "";
 
-function textOf(engine) {
-  if (!texts.has(engine)) {
-    const parts = [
-      engine.name, engine.boot_id, engine.endpoint, engine.bootstrap?.host, modelName(engine.model), engine.model.weights, ...engine.hosts,
-      ...(engine.nodes ?? []).flatMap((node) => [node.name, ...(node.addresses ?? [])]),
-      ...engine.replicas.map((replica) => replica.engine_id),
-      ...Object.entries(engine.labels ?? {}).map(([key, value]) => `${key}=${value}`),
-    ];
-    texts.set(engine, parts.join("\n").toLowerCase());
-  }
-  return texts.get(engine);
+const firstRow = () => document.querySelector("#fleet tbody a");
+const bestMatch = () =>
+  document.querySelector("#fleet .exact tbody a") ?? document.querySelector("#fleet .elsewhere a.exact") ?? firstRow();
+
+// Whatever the user does next overrides it.
+for (const input of ["keydown", "pointerdown"]) addEventListener(input, () => (intent = ""), { capture: true });
+
+/** Returns the box's commands by key. */
+export function bindSearch(draw) {
+  box.value = route().q;
+  box.oninput = () => {
+    intent = "";
+    // The open engine would cover the result.
+    if (stacked.matches && subjectOf(route())) location.hash = overviewLink(route());
+    amend({ q: box.value, pool: "", host: "" });
+    draw();
+  };
+  const ask = (what) => {
+    intent = what;
+    draw();
+  };
+  return {
+    Enter: () => ask("open"),
+    ArrowDown: () => {
+      firstRow()?.focus();
+      ask("focus");
+    },
+    Escape: () => {
+      box.value = "";
+      box.oninput();
+      box.blur();
+    },
+  };
 }
 
-/** Returns a test for the engines that are in the state and have every word of the query. */
-export function matcher({ q, state }) {
-  const words = q.toLowerCase().split(/\s+/).filter(Boolean);
-  return (engine) => (!state || engine.state === state) && words.every((word) => textOf(engine).includes(word));
-}
-
-const isExact = (match, namespace) => match.namespace === namespace && match.by !== "part_of_name";
-
-/** Returns what the registry has found so far, in this namespace and in others. */
-export function resolved({ session, route }) {
-  const matches = session.matches(route.q.trim());
-  return { exact: matches.filter((match) => isExact(match, session.namespace)), elsewhere: matches.filter((match) => match.namespace !== session.namespace) };
-}
-
-/** Waits for the name of the engine that the text stands for. It is undefined if there is none, or no answer. */
-export async function bestMatch(namespace, text) {
-  const reply = text.trim() && (await call("GET", resolvePath(text.trim())).catch(() => null));
-  return reply?.matches?.find((match) => isExact(match, namespace))?.name;
+/** Follows each drawing. A match in another namespace gets the focus, and is never opened unasked. */
+export function followSearch({ session, route: { q } }) {
+  if (!intent || !session.matches(q).value) return;
+  const best = bestMatch();
+  if (intent === "open" && best?.closest("tbody")) location.hash = best.hash;
+  else best?.focus();
+  intent = "";
 }

@@ -1,6 +1,6 @@
 // The watch and the cached replies for one namespace and one token.
 
-import { enginePath, namespacePath, resolvePath } from "./api.js";
+import { enginePath, namespacePath } from "./api.js";
 import { Fleet } from "./fleet.js";
 import { Replies } from "./replies.js";
 import { watch } from "./watch.js";
@@ -46,8 +46,17 @@ export class Session {
   /** The watched engines by name, with those that went down too long ago for a snapshot. */
   engines() {
     if (!this.fleet.synced) return new Map();
-    const down = this.replies.read(`${namespacePath(this.namespace)}/engines?state=down`, { maxAge: 60_000 });
-    return new Map([...(down.value?.engines ?? []).map((engine) => [engine.name, engine]), ...this.fleet.engines]);
+    return new Map([...(this.downEngines().value?.engines ?? []).map((engine) => [engine.name, engine]), ...this.fleet.engines]);
+  }
+
+  // What follows returns a Reply, unless it says otherwise.
+
+  downEngines() {
+    return this.replies.read(`${namespacePath(this.namespace)}/engines?state=down`, { maxAge: 60_000 });
+  }
+
+  enginesOn(host) {
+    return this.#ofFleet(`engines?${new URLSearchParams({ host, state: "all" })}`);
   }
 
   history(engine) {
@@ -80,11 +89,11 @@ export class Session {
 
   /** The sides that could not serve without the engine. */
   gaps(engine) {
-    return this.#ofFleet(`pools?without=${engine.name}`).value?.gaps ?? [];
+    return this.#ofFleet(`pools?without=${engine.name}`);
   }
 
   cordons() {
-    return this.#ofFleet("cordons").value?.cordons ?? [];
+    return this.#ofFleet("cordons");
   }
 
   events(engine, limit) {
@@ -92,10 +101,12 @@ export class Session {
   }
 
   matches(text) {
-    return text ? (this.replies.read(resolvePath(text), { stamp: this.#changes, maxAge: 10_000 }).value?.matches ?? []) : [];
+    if (!text.trim()) return { value: { matches: [] } };
+    const query = new URLSearchParams({ q: text.trim(), consistency: "cached" });
+    return this.replies.read(`v1/resolve?${query}`, { stamp: this.#changes, maxAge: 10_000 });
   }
 
-  /** The stream says that the registry is unsettled; only the status says why. */
+  /** The replica's status, or undefined. The stream says that the registry is unsettled; only the status says why. */
   status() {
     if (!this.live) return undefined;
     const { settled } = this.fleet;
@@ -103,7 +114,7 @@ export class Session {
   }
 
   namespaces() {
-    if (this.error?.code === "unauthenticated") return undefined;
-    return this.replies.read("v1/namespaces?consistency=cached&findings=true", { maxAge: 10_000 }).value;
+    if (this.error?.code === "unauthenticated") return {};
+    return this.replies.read("v1/namespaces?consistency=cached&findings=true", { maxAge: 10_000 });
   }
 }

@@ -1,46 +1,64 @@
 // The fleet: a count for each state, and a table for each group.
 
+import { caveat } from "./answer.js";
+import { command } from "./command.js";
 import { h } from "./dom.js";
 import { SIDES, servesAs, wasShutDown } from "./groups.js";
-import { foldButton, inlineList, stateBadge, unconfirmedNote } from "./components.js";
-import { engineLink, link } from "./route.js";
-import { matcher, resolved } from "./search.js";
+import { foldButton, inlineList } from "./components.js";
+import { attentionSummary } from "./overview.js";
+import { filterLink, link } from "./route.js";
+import { COLUMNS, isOpen, row } from "./row.js";
+import { isExact, select } from "./selection.js";
 import { token } from "./token.js";
-import { UNKNOWN_MODEL, age, layout, number, shortID, shortList, shortWeights, stateReason } from "./format.js";
+import { UNKNOWN_MODEL, count, number, shortID, shortWeights } from "./format.js";
 
 const STATES = ["ready", "incomplete", "unready", "draining", "down"];
-const COLUMNS = ["engine", "state", "role", "layout", "hosts", "age", "note"];
 // A large group would otherwise bury the ones below it.
 const FOLDED_ROWS = 30;
 
 export function fleetTable(view) {
+  const { route } = view;
   if (!view.session.fleet.synced) return h("p.empty", "Nothing has been read from the registry yet.");
-  const matches = matcher(view.route);
-  const { exact, elsewhere } = resolved(view);
-  const inState = matcher({ q: "", state: view.route.state });
-  const best = new Set(exact.map(({ name }) => view.engines.get(name)).filter((engine) => engine && inState(engine)));
+  const selection = select(view);
+  const { exact, elsewhere, scope, replies, fits } = selection;
+  const best = new Set(exact.map(({ name }) => view.engines.get(name)));
   const tables = view.groups.flatMap((group) => {
-    const engines = group.engines.filter((engine) => matches(engine) && !best.has(engine));
+    const engines = group.engines.filter((engine) => (!route.state || engine.state === route.state) && fits(engine) && !best.has(engine));
     return engines.length > 0 ? engineTable(view, group.key, groupHead(view, group), engines) : [];
   });
   if (best.size > 0) tables.unshift(engineTable(view, "exact", h("h2", matchTitle(exact[0])), [...best]));
-  return [stateFilters(view), elsewhere.length > 0 && otherNamespaces(view, elsewhere), tables.length > 0 ? tables : h("p.empty", emptyMessage(view))];
+  const failing = replies.find((reply) => reply.failing || reply.error);
+  return [
+    attentionSummary(view),
+    stateFilters(view),
+    h("div", { key: "notices" },
+      scope && h("p.notice.info", `Only the engines ${scope.title}. `, h("a", { href: filterLink(route) }, "Show all")),
+      failing && caveat(failing),
+      elsewhere.length > 0 && otherNamespaces(view, elsewhere)),
+    tables.length > 0 ? tables : !failing && h("p.empty", emptyMessage(view, selection)),
+  ];
 }
 
-const matchTitle = ({ by, earlier_boot }) =>
-  (earlier_boot ? `An id of the earlier boot ${shortID(earlier_boot.boot_id)}, which is over: ${earlier_boot.reason}` : `Found by ${by.replace("_", " ")}`);
+const matchTitle = ({ by, earlier_boot: boot }) =>
+  (boot ? `Found by the earlier boot ${shortID(boot.boot_id)}, which is over: ${boot.reason}` : `Found by ${by.replace("_", " ")}`);
 
 const otherNamespaces = (view, matches) =>
-  h("p.notice.info", { key: "elsewhere" }, "In other namespaces: ", inlineList(view, "elsewhere", matches, 3, ({ namespace, name }) =>
-    h("a", { href: link({}, { ns: namespace, engine: name }) }, `${namespace}/${name}`)));
+  h("p.notice.info.elsewhere", "In other namespaces: ", inlineList(view, "elsewhere", matches, 3, (match) =>
+    h("a", { class: isExact(match) && "exact", href: link({}, { ns: match.namespace, engine: match.name }) },
+      `${match.namespace}/${match.name}`)));
 
-function emptyMessage({ engines, session, route }) {
-  if (engines.size > 0) return ["No engine matches here. ", h("a", { href: link(route, { q: "", state: "" }) }, "Show all")];
+function emptyMessage({ engines, session, route }, { elsewhere, replies, fits }) {
+  if (replies.some(({ value }) => !value)) return "Loading…";
+  const hidden = [...engines.values()].filter(fits).length;
+  if (hidden > 0) {
+    return [`None is ${route.state}. `, h("a", { href: link(route, { state: "" }) }, `Show ${count(hidden, "engine")} in other states`)];
+  }
+  if (elsewhere.some(isExact)) return `It is not in namespace ${session.namespace}, but in the one above.`;
+  if (engines.size > 0) return ["No engine matches here. ", h("a", { href: filterLink(route) }, "Show all")];
   if (!session.fleet.settled) return "No engine is known yet. The registry is unsettled, so that proves nothing.";
-  const server = new URL(".", location.href).href.slice(0, -1);
   return [
     `Namespace ${session.namespace} has no engines. To add one, put an agent in front of its command:`,
-    h("code.command", `kvregistry agent --server ${server} -n ${session.namespace} -- vllm serve …`),
+    command(`kvregistry agent -n ${session.namespace} -- vllm serve …`, { class: "block" }),
     token() && ["The agent needs a worker token in ", h("code", "KVREGISTRY_TOKEN"), "."],
   ];
 }
@@ -48,8 +66,10 @@ function emptyMessage({ engines, session, route }) {
 function stateFilters({ engines, route }) {
   const byState = Map.groupBy(engines.values(), (engine) => engine.state);
   const filter = (state, n) =>
-    h("a", { href: link(route, { state }), class: n > 0 ? state : "none", "aria-current": route.state === state && "true" }, h("b", number(n)), " ", state || "all");
-  return h("nav.filters", { "aria-label": "Filter by state" }, filter("", engines.size), STATES.map((state) => filter(state, byState.get(state)?.length ?? 0)));
+    h("a", { href: link(route, { state }), class: n > 0 ? state : "none", "aria-current": route.state === state && "true" },
+      h("b", number(n)), " ", state || "all");
+  return h("nav.filters", { key: "filters", "aria-label": "Filter by state" },
+    filter("", engines.size), STATES.map((state) => filter(state, byState.get(state)?.length ?? 0)));
 }
 
 function groupHead(view, { model, engines, gone }) {
@@ -62,14 +82,15 @@ function groupHead(view, { model, engines, gone }) {
   const names = new Set(engines.map(({ name }) => name));
   const unpaired = findings.filter(({ code }) => code === "unpaired").flatMap((finding) => finding.engines).filter((name) => names.has(name));
   return [
-    h("h2", model.name || UNKNOWN_MODEL, model.revision && [" ", h("code", model.revision)], model.weights && [" ", h("code", `weights ${shortWeights(model.weights)}`)]),
+    h("h2", model.name || UNKNOWN_MODEL,
+      model.revision && [" ", h("code", model.revision)], model.weights && [" ", h("code", `weights ${shortWeights(model.weights)}`)]),
     stalled ? h("span.lack", "cannot serve") : unpaired.length > 0 && h("span.lack", `${number(unpaired.length)} in no pool`),
     h("span.sides", SIDES.map(side), " ready"),
   ];
 }
 
 function engineTable(view, key, head, engines) {
-  return h("section.group", { key },
+  return h("section.group", { key, class: key === "exact" ? key : "" },
     h("div.head", head),
     h("table",
       h("thead", h("tr", COLUMNS.map((column) => h("th", { class: `${column}-cell`, scope: "col" }, column)))),
@@ -77,43 +98,11 @@ function engineTable(view, key, head, engines) {
     engines.length > FOLDED_ROWS && h("div.more", foldButton(view, key, `Show all ${number(engines.length)}`)));
 }
 
-const isOpen = ({ route }, engine) => [route.engine, route.producer, route.consumer].includes(engine.name);
-
 /** Picks the rows that matter most, but keeps the order, so that a row does not jump when its state changes. */
 function mostRelevant(view, engines) {
-  const priority = (e) => [isOpen(view, e), view.findings.troubles.has(e.name), (e.state !== "ready" && !wasShutDown(e)) || view.findings.restarts.has(e.name), !wasShutDown(e), true].indexOf(true);
+  const { troubles, restarts } = view.findings;
+  const unusual = (e) => (e.state !== "ready" && !wasShutDown(e)) || restarts.has(e.name);
+  const priority = (e) => [isOpen(view, e), troubles.has(e.name), unusual(e), !wasShutDown(e), true].indexOf(true);
   const picked = new Set(Object.values(Object.groupBy(engines, priority)).flat().slice(0, FOLDED_ROWS));
   return engines.filter((engine) => picked.has(engine));
-}
-
-// A summary never changes, so an engine's row is made again only when its note, age or link has.
-const rows = new WeakMap();
-
-function row(view, engine) {
-  const restart = view.findings.restarts.get(engine.name);
-  const trouble = view.findings.troubles.get(engine.name);
-  const restarted = restart && (restart.times > 1 ? `${restart.times} restarts` : "restarted");
-  const warnings = engine.warnings.map((warning) => (warning === "engine_id_reused" ? "engine id reused" : warning));
-  const note = [unconfirmedNote(view, engine), stateReason(engine), engine.state === "ready" && trouble?.code.replace("_", " "), restarted, ...warnings].filter(Boolean).join(" · ");
-  const context = { note, troubled: Boolean(trouble), open: isOpen(view, engine), age: engine.state === "down" ? "" : age(engine.started_at) };
-  const stamp = [...Object.values(context), view.route.ns, view.route.q, view.route.state].join("\n");
-  if (rows.get(engine)?.stamp !== stamp) rows.set(engine, { stamp, row: makeRow(view, engine, context) });
-  return rows.get(engine).row;
-}
-
-function makeRow(view, engine, { note, troubled, open, age }) {
-  const hosts = shortList(engine.hosts, 1) || (engine.endpoint ?? "").replace(/^.*?\/\//, "");
-  const href = engineLink(view.route, engine.name);
-  // The whole row opens the engine, which has all that a cell leaves out.
-  const onclick = ({ target }) => {
-    if (!target.closest("a") && getSelection().isCollapsed) location.hash = href;
-  };
-  return h("tr", { key: engine.name, class: open && "open", onclick },
-    h("th.engine-cell", { scope: "row" }, h("a", { href, title: engine.name }, engine.name)),
-    h("td.state-cell", stateBadge(engine)),
-    h("td.role-cell", engine.role),
-    h("td.layout-cell", engine.role && layout(engine.parallel)),
-    h("td.hosts-cell", hosts),
-    h("td.age-cell", age),
-    h("td.note-cell", { class: troubled && "troubled" }, note));
 }

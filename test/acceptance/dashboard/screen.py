@@ -2,6 +2,11 @@
 
 from playwright.sync_api import expect
 
+DEVICES = {
+    "desktop": {"viewport": {"width": 1280, "height": 800}},
+    "phone": {"viewport": {"width": 390, "height": 780}, "has_touch": True, "is_mobile": True},
+}
+
 
 def visit(page, namespace, fragment: str = "") -> None:
     page.goto(f"{namespace.url}/#ns={namespace.name}&{fragment}")
@@ -29,6 +34,11 @@ def touch(locator) -> None:
 
 def press(page, name: str) -> None:
     touch(page.get_by_role("button", name=name, exact=True))
+
+
+def enter_token(page, token: str) -> None:
+    page.locator("[name=token]").fill(token)
+    page.keyboard.press("Enter")
 
 
 def shows(page, selector: str, text) -> None:

@@ -30,7 +30,7 @@ def test_drain_and_evict_ask_first(page, namespace):
     press(page, "Evict…")
     press(page, "Evict")
     expect(row(page, "p0")).to_contain_text("evicted")
-    expect(page.locator("#panel .buttons button")).to_have_text(["Hold out…"])
+    expect(page.locator("#panel .buttons button")).to_have_text(["Sticky drain…"])
 
 
 @pytest.mark.parametrize("action", ["Drain", "Undrain", "Evict"])

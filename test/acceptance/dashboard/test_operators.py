@@ -8,15 +8,11 @@ import socket
 
 import pytest
 from playwright.sync_api import expect
-from screen import listed, names, press, row, shows, touch, visit
+from screen import DEVICES, enter_token, listed, names, press, row, shows, touch, visit
 from stand_ins import Namespace, make_token, registration
 
 from registry_process import Process, RegistryProcess, binary, eventually
 
-DEVICES = {
-    "desktop": {"viewport": {"width": 1280, "height": 800}},
-    "phone": {"viewport": {"width": 390, "height": 780}, "has_touch": True, "is_mobile": True},
-}
 BF16, FP8 = {"dtype": "bfloat16"}, {"dtype": "fp8"}
 
 
@@ -25,12 +21,7 @@ def device(request):
     return DEVICES[request.param] | {"timezone_id": "Asia/Kolkata"}
 
 
-def enter_token(page, token):
-    page.locator("[name=token]").fill(token)
-    page.keyboard.press("Enter")
-
-
-def test_d1_search_resolves_what_a_log_line_has(page, two_sides):
+def test_search_resolves_what_a_log_line_has(page, two_sides):
     shown, fleet = two_sides
     fleet.boot("a-near", host="192.0.2.20")
     old = fleet.boot("p0", host="192.0.2.2")
@@ -57,7 +48,7 @@ def test_d1_search_resolves_what_a_log_line_has(page, two_sides):
     expect(names(page)).to_have_text(["p0", "a-near"])
 
 
-def test_d2_the_empty_pages_advice_adds_an_engine_to_this_registry(page, namespace, tmp_path):
+def test_the_empty_pages_advice_adds_an_engine_to_this_registry(page, namespace, tmp_path):
     stand_in = tmp_path / "vllm"
     stand_in.write_text("#!/bin/sh\nexec sleep 60\n")
     stand_in.chmod(0o755)
@@ -71,7 +62,7 @@ def test_d2_the_empty_pages_advice_adds_an_engine_to_this_registry(page, namespa
             shows(page, "#fleet tbody", "starting")
 
 
-def test_d3_names_and_hosts_that_differ_at_their_ends_are_whole(page, namespace):
+def test_names_and_hosts_that_differ_at_their_ends_are_whole(page, namespace):
     pods = [f"llama-3-1-70b-instruct-decode-6d5f7c9b8-{end}" for end in ("7hq4m", "x2k9p")]
     for pod in pods:
         namespace.boot(pod, "decode", host=f"{pod}.serving.svc.cluster.local")
@@ -82,7 +73,7 @@ def test_d3_names_and_hosts_that_differ_at_their_ends_are_whole(page, namespace)
     assert page.evaluate("document.documentElement.scrollWidth") == page.viewport_size["width"]
 
 
-def test_d4_restarts_are_counted_whatever_the_fleet_and_the_browsers_clock(page, two_sides):
+def test_restarts_are_counted_whatever_the_fleet_and_the_browsers_clock(page, two_sides):
     shown, fleet = two_sides
     for name, boots in [("often", 46), ("twice", 3), *[(f"new-{i}", 1) for i in range(31)]]:
         for _ in range(boots):
@@ -94,7 +85,7 @@ def test_d4_restarts_are_counted_whatever_the_fleet_and_the_browsers_clock(page,
     )
 
 
-def test_d5_the_newest_trouble_is_first_and_the_rest_opens(page, two_sides):
+def test_the_newest_trouble_is_first_and_the_rest_opens(page, two_sides):
     shown, fleet = two_sides
     fleet.boot("d", "decode")
     last = fleet.boot("the-last")
@@ -112,7 +103,7 @@ def test_d5_the_newest_trouble_is_first_and_the_rest_opens(page, two_sides):
     expect(page.locator("#panel")).not_to_contain_text(re.compile(r"and \d+ more"))
 
 
-def test_d6_other_namespaces_are_pointed_to_and_never_switched_to(page, tmp_path):
+def test_other_namespaces_are_pointed_to_and_never_switched_to(page, tmp_path):
     with RegistryProcess(tmp_path / "data") as registry:
         ours, theirs = Namespace(registry.url), Namespace(registry.url, "team")
         ours.boot("either", "both")
@@ -134,7 +125,7 @@ def test_d6_other_namespaces_are_pointed_to_and_never_switched_to(page, tmp_path
         expect(page.get_by_label("Namespace", exact=True)).to_have_value("default")
 
 
-def test_d6_d10_a_router_token_gets_into_its_empty_namespace_and_is_told_who_may_drain(page, tmp_path):
+def test_a_router_token_gets_into_its_empty_namespace_and_is_told_who_may_drain(page, tmp_path):
     file = tmp_path / "tokens.yaml"
     admin, router = make_token(file, "ops", "admin"), make_token(file, "viewer", "router", "team")
     with RegistryProcess(tmp_path / "data", "--tokens", file) as registry:
@@ -149,7 +140,7 @@ def test_d6_d10_a_router_token_gets_into_its_empty_namespace_and_is_told_who_may
 
 
 @pytest.mark.parametrize("action", ["Drain", "Evict"])
-def test_d7_the_last_prefill_that_pairs_gets_a_warning(page, two_sides, action):
+def test_the_last_prefill_that_pairs_gets_a_warning(page, two_sides, action):
     shown, fleet = two_sides
     fleet.boot("p0", kv=BF16)
     fleet.boot("odd", kv=FP8)
@@ -159,7 +150,7 @@ def test_d7_the_last_prefill_that_pairs_gets_a_warning(page, two_sides, action):
     shows(page, "#confirm", "It is the last ready prefill that pairs")
 
 
-def test_d8_an_eviction_leaves_when_and_how_the_boot_died(page, two_sides):
+def test_an_eviction_leaves_when_and_how_the_boot_died(page, two_sides):
     shown, fleet = two_sides
     fleet.boot("p0", ttl_seconds=2)
     visit(page, shown, "engine=p0")
@@ -173,7 +164,7 @@ def test_d8_an_eviction_leaves_when_and_how_the_boot_died(page, two_sides):
 
 
 @pytest.mark.parametrize("action", ["Drain", "Evict"])
-def test_d9_a_crash_under_an_open_dialog_is_told(page, two_sides, action):
+def test_a_crash_under_an_open_dialog_is_told(page, two_sides, action):
     shown, fleet = two_sides
     boot = fleet.boot("p0")
     visit(page, shown, "engine=p0")
@@ -186,7 +177,7 @@ def test_d9_a_crash_under_an_open_dialog_is_told(page, two_sides, action):
     assert fleet.get("p0") == before
 
 
-def test_d9_a_newer_drain_stays_and_a_late_cancel_is_told(page, two_sides):
+def test_a_newer_drain_stays_and_a_late_cancel_is_told(page, two_sides):
     shown, fleet = two_sides
     fleet.boot("p0")
     fleet.call("PUT", "/engines/p0/drain", {"reason": "older"})
@@ -212,7 +203,7 @@ def test_d9_a_newer_drain_stays_and_a_late_cancel_is_told(page, two_sides):
     assert fleet.get("p0")["state"] == "ready"
 
 
-def test_d11_a_crashed_or_a_drained_engine_can_be_held_out(page, two_sides):
+def test_a_crashed_or_a_drained_engine_can_get_a_sticky_drain(page, two_sides):
     shown, fleet = two_sides
     fleet.release(fleet.boot("crashed"), "crashed")
     fleet.boot("drained")
@@ -220,15 +211,15 @@ def test_d11_a_crashed_or_a_drained_engine_can_be_held_out(page, two_sides):
     for name in ["crashed", "drained"]:
         visit(page, shown, f"engine={name}")
         shows(page, "#panel h2", name)
-        press(page, "Hold out…")
-        press(page, "Hold out")
+        press(page, "Sticky drain…")
+        press(page, "Sticky drain")
         expect(page.locator("#confirm")).to_be_hidden()
         fleet.boot(name)
         assert fleet.get(name)["state"] == "draining"
     assert fleet.get("drained")["reason"] == "bad GPU"
 
 
-def test_d12_details_need_no_pointer_and_a_gap_shows(page, namespace):
+def test_details_need_no_pointer_and_a_gap_shows(page, namespace):
     def wide(**fields):
         body = registration(dp=64, **fields)
         for worker in body["workers"]:
@@ -252,7 +243,7 @@ def test_d12_details_need_no_pointer_and_a_gap_shows(page, namespace):
     expect(page.locator(".lines li")).to_have_text(["tp=0 → tp=0: transfer, layers 0 to 35"])
 
 
-def test_d13_back_shows_the_pair_and_an_outage_shows_while_scrolled(page, tmp_path):
+def test_back_shows_the_pair_and_an_outage_shows_while_scrolled(page, tmp_path):
     with RegistryProcess(tmp_path) as registry:
         namespace = Namespace(registry.url)
         for i in range(28):
@@ -265,7 +256,7 @@ def test_d13_back_shows_the_pair_and_an_outage_shows_while_scrolled(page, tmp_pa
         expect(page.locator("#panel h2")).to_have_text("wide-d")
         page.go_back()
         expect(page.locator(".links path")).to_have_count(64)
-        expect(page.locator("#panel h2")).to_be_in_viewport()
+        expect(page.locator(".specs").get_by_role("link", name="wide-d")).to_be_in_viewport()
 
         page.locator("footer").scroll_into_view_if_needed()
         assert page.evaluate("scrollY") > 200
@@ -273,7 +264,7 @@ def test_d13_back_shows_the_pair_and_an_outage_shows_while_scrolled(page, tmp_pa
         expect(page.locator(".banner")).to_be_in_viewport(ratio=0.99)
 
 
-def test_d14_menus_wait_for_enter_esc_leaves_the_search_and_a_reason_may_be_hebrew(page, tmp_path):
+def test_menus_wait_for_enter_esc_leaves_the_search_and_a_reason_may_be_hebrew(page, tmp_path):
     with RegistryProcess(tmp_path) as registry:
         namespace = Namespace(registry.url)
         for name in ["d0", "d1", "d2"]:

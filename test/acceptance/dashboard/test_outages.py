@@ -83,3 +83,19 @@ def test_banner_says_stale_while_etcd_is_frozen(page, tmp_path):
         shows(page, "#panel .facts tbody", "unknown")
         etcd.process.send_signal(signal.SIGCONT)
         expect(page.locator("#banner")).to_be_empty()
+
+
+def test_events_have_a_hang_the_registrys_outage_and_what_was_dropped(page, tmp_path):
+    with RegistryProcess(tmp_path, "--max-events", "4") as registry:
+        registry._running.line_matching("joined the roster")
+        namespace = Namespace(registry.url)
+        for _ in range(5):
+            boot = namespace.boot("p0")
+        namespace.put("p0", boot | {"ready": False, "unready_reason": "it hangs"})
+        registry.stop()
+        registry.start()
+        visit(page, namespace)
+        expect(page.locator(".timeline li")).to_contain_text(
+            ["The registry was out for", "p0 turned unready: it hangs"]
+        )
+        shows(page, ".gap", "Events of p0 from")

@@ -2,7 +2,7 @@
 
 import pytest
 from playwright.sync_api import Error, expect
-from screen import names, press, shows, visit
+from screen import enter_token, names, press, shows, visit
 from stand_ins import Namespace, make_token
 
 from registry_process import RegistryProcess
@@ -16,20 +16,17 @@ def test_token_is_asked_for_kept_out_of_urls_and_forgotten(page, tmp_path):
     urls = []
     page.on("request", lambda request: urls.append(request.url))
 
-    def enter(token):
-        page.locator("[name=token]").fill(token)
-        page.keyboard.press("Enter")
-
     with RegistryProcess(tmp_path / "data", "--tokens", file) as registry:
         Namespace(registry.url, "team", admin).boot("p0")
-        page.goto(f"{registry.url}/#engine=p0")
+        page.goto(registry.url)
         shows(page, "#banner", "This registry needs a token")
-        enter("kvr_wrong")
+        enter_token(page, "kvr_wrong")
         shows(page, "#banner", "not in this registry's token file")
         press(page, "Enter a token")
-        enter(f" {router} ")
+        enter_token(page, f" {router} ")
         # The token does not cover the default namespace, so the page opens the one that it does.
         expect(names(page)).to_have_text(["p0"])
+        names(page).click()
         page.reload()
         press(page, "Evict…")
         press(page, "Evict")
@@ -37,7 +34,7 @@ def test_token_is_asked_for_kept_out_of_urls_and_forgotten(page, tmp_path):
         press(page, "Cancel")
 
         press(page, "Token")
-        enter(admin)
+        enter_token(page, admin)
         press(page, "Drain…")
         press(page, "Drain")
         shows(page, "#panel .notice", "by ops")
