@@ -84,10 +84,10 @@ func (f *coldFleet) finish() (seconds float64, text string) {
 	return seconds, span(seconds)
 }
 
-// renewedSince reports whether every member has had a renewal answered that it sent after the given time.
+// renewedSince reports whether every member that has registered has had an answer about its lease since the given time.
 func (f *coldFleet) renewedSince(t time.Time) bool {
 	for _, m := range f.members {
-		if m.renewed.Load() < t.UnixNano() {
+		if last := m.renewed.Load(); last != 0 && last < t.UnixNano() {
 			return false
 		}
 	}
@@ -151,6 +151,7 @@ func (m *coldMember) step(ctx context.Context, renews bool) (err error) {
 		err = m.register(ctx)
 		if err == nil {
 			m.held, m.due = true, time.Now().Add(jitter(renewalInterval))
+			m.renewed.Store(sent.UnixNano())
 			m.fleet.registered.Add(1)
 		}
 	}

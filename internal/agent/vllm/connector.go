@@ -126,13 +126,13 @@ func (t *transfer) ours(key string) string {
 	return strings.TrimSpace(text)
 }
 
-// describeOurs follows the plug-in's settings.Settings, so that an engine has one spec whether or not the plug-in runs.
+// describeOurs follows the plug-in's settings, so that an engine has one spec whether or not the plug-in runs.
 func (e *instance) describeOurs(given *engine.Spec, f facts.Facts) {
 	t, source := &e.transfer, e.Settings.Source(transferKey)
 	if role, err := engine.ParseRole("role", t.ours("role")); err == nil {
 		f.Set("role", role, source)
 	}
-	f.Set("kv.fabric", cmp.Or(e.Getenv("KVREGISTRY_FABRIC"), t.ours("fabric")), "the plug-in's settings.Settings")
+	f.Set("kv.fabric", cmp.Or(e.Getenv("KVREGISTRY_FABRIC"), t.ours("fabric")), "the plug-in's settings")
 	ours, _ := t.Extra.Ours.(map[string]any)
 	labels, _ := ours["labels"].(map[string]any)
 	for key, value := range labels {
