@@ -58,7 +58,7 @@ func Run(ctx context.Context, config Config, listening func(url string)) error {
 		return err
 	}
 	config.Registry.Settle = cmp.Or(config.Registry.Settle, registry.NoSettle) // The flag's 0s is no default.
-	hostname, _ := os.Hostname() // Without one, the address alone names the replica.
+	hostname, _ := os.Hostname()                                               // Without one, the address alone names the replica.
 	config.Registry.Name = strings.TrimSpace(hostname + " " + listener.Addr().String())
 	// Open may migrate the stored data, so all that can fail comes before it.
 	reg, err := registry.Open(ctx, config.Registry)
