@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"regexp"
 	"strings"
 	"sync"
 	"testing"
@@ -59,17 +60,17 @@ func (f *liveFleet) unconfirmed() (n int) {
 	return n
 }
 
-// expectNoLapse goes by the events, as a boot that has lapsed either stays down or has one for its return.
 func (f *liveFleet) expectNoLapse() {
 	f.t.Helper()
 	testkit.Eventually(f.t, "every lease is confirmed", func() bool { return f.unconfirmed() == 0 })
 	c := enginetest.Connect(f.t, client.Options{Servers: []string{f.url}})
-	events, _, err := c.FleetEvents(f.t.Context(), client.FleetEventQuery{Kinds: []engine.FleetEventKind{engine.KindReturned}, Limit: 1000})
-	testkit.Check(f.t, err)
 	ready, _, err := c.List(f.t.Context(), client.ListQuery{State: engine.Ready})
 	testkit.Check(f.t, err)
-	if len(events.Events) > 0 || len(ready.Engines) < len(f.registrations) {
-		f.t.Errorf("%d leases have lapsed and returned, and %d of %d are there", len(events.Events), len(ready.Engines), len(f.registrations))
+	metrics, err := testkit.Get(f.t.Context(), f.url+"/metrics")
+	testkit.Check(f.t, err)
+	lapsed := regexp.MustCompile(`(?m)^kvregistry_lease_expiries_total .*`).FindString(metrics)
+	if lapsed != "kvregistry_lease_expiries_total 0" || len(ready.Engines) < len(f.registrations) {
+		f.t.Errorf("%q, and %d of %d engines are there", lapsed, len(ready.Engines), len(f.registrations))
 	}
 }
 
