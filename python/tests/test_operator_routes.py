@@ -1,12 +1,36 @@
 """The routes for operators, and many lookups in one request."""
 
+import dataclasses
 import json
 from datetime import datetime, timedelta
 
 import pytest
 
 import kvregistry as k
+from registry_process import ROOT
 from samples import Boot
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [
+        k.Finding,
+        k.Findings,
+        k.Restart,
+        k.Rollout,
+        k.FleetEvent,
+        k.FleetEvents,
+        k.EventGap,
+        k.EngineMatch,
+        k.EngineMatches,
+        k.Imported,
+    ],
+)
+def test_a_reply_has_the_fields_of_its_schema_and_needs_no_optional_one(cls):
+    schemas = json.loads((ROOT / "api" / "openapi.json").read_text())["components"]["schemas"]
+    schema, fields = schemas[cls.__name__.removeprefix("Engine")], dataclasses.fields(cls)
+    assert {field.name for field in fields} - {"settled"} == set(schema["properties"])
+    assert {field.name for field in fields if field.default is dataclasses.MISSING} <= set(schema["required"])
 
 
 def test_many_lookups_give_each_engine_or_its_own_error(client):

@@ -4,7 +4,17 @@ from ._fleet import Change
 from ._stream import Watch
 from .aio import AsyncTable
 from .client import Client
-from .diagnosis import EngineMatch, EngineMatches, Finding, Findings, FleetEvent, FleetEvents, Restart
+from .diagnosis import (
+    EngineMatch,
+    EngineMatches,
+    EventGap,
+    Finding,
+    Findings,
+    FleetEvent,
+    FleetEvents,
+    Restart,
+    Rollout,
+)
 from .engine import KV, Cordon, Drain, HostPort, Mismatch, Model, Node, Parallel, Rank, Replica, Spec, Summary, Worker
 from .errors import (
     Down,
@@ -69,6 +79,7 @@ __all__ = [
     "EngineMatch",
     "EngineMatches",
     "Event",
+    "EventGap",
     "Finding",
     "Findings",
     "FleetEvent",
@@ -110,6 +121,7 @@ __all__ = [
     "Renewed",
     "Replica",
     "Restart",
+    "Rollout",
     "Spec",
     "SpecConflict",
     "StoreFull",

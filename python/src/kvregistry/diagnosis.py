@@ -14,6 +14,8 @@ class Finding:
     """One of "critical", "warning" and "info"."""
     detail: str
     advice: str
+    namespace: str = ""
+    """Empty for a finding about the registry itself."""
     engines: tuple[str, ...] = ()
     model: str = ""
     revision: str = ""
@@ -31,6 +33,20 @@ class Restart:
     times: int
     last_at: str
     after: str = ""
+    namespace: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollout:
+    """How far a model's engines have gone over to the revision, weights or engine version that came in last."""
+
+    namespace: str
+    model: str
+    release: str
+    engines: int
+    updated: int
+    ready: int
+    """Counts the updated engines that are ready."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +54,7 @@ class Findings:
     findings: tuple[Finding, ...] = ()
     """The gravest first."""
     restarts: tuple[Restart, ...] = ()
+    rollouts: tuple[Rollout, ...] = ()
     settled: bool = True
     """If false, live engines may look absent, incomplete or expired."""
 
@@ -48,6 +65,8 @@ class FleetEvent:
 
     at: str
     kind: str
+    until: str = ""
+    """The end of an outage."""
     engine: str = ""
     boot_id: str = ""
     hosts: tuple[str, ...] = ()
@@ -61,6 +80,18 @@ class FleetEvent:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EventGap:
+    """A time of which events are missing."""
+
+    cause: str
+    """Either "age" or "room"."""
+    until: str
+    since: str = ""
+    engine: str = ""
+    """Set if only that engine's are missing."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class FleetEvents:
     """One page of events."""
 
@@ -69,6 +100,7 @@ class FleetEvents:
     """Asks any replica for what comes after this page, now or later."""
     more: bool = False
     kept_since: str = ""
+    gaps: tuple[EventGap, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
