@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/http"
+	"os"
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
@@ -58,7 +59,7 @@ func (m *registryMember) ask(request []byte) (r reply, err error) {
 	for range m.set {
 		m.conn.address = m.set[m.replica].address
 		r, err = m.conn.do(request)
-		if err == nil {
+		if err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
 			break
 		}
 		m.replica = (m.replica + 1) % len(m.set)
@@ -86,6 +87,9 @@ func (m *registryMember) renew(context.Context) (held bool, err error) {
 }
 
 func (m *registryMember) meet(_ context.Context, prefills []int, until time.Time) ([]int, error) {
+	// A real client renews beside its other requests. This one must hang up on a slow one instead.
+	m.conn.deadline = until.Add(2 * time.Second)
+	defer func() { m.conn.deadline = time.Time{} }()
 	if m.node {
 		return m.fetchAll(prefills)
 	}

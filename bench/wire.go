@@ -39,6 +39,8 @@ type conn struct {
 	reader  *bufio.Reader
 	used    time.Time
 	body    []byte
+	// deadline, if set, takes the place of waitTimeout.
+	deadline time.Time
 }
 
 // reply's body is good until the connection's next request.
@@ -126,7 +128,7 @@ func (c *conn) send(request []byte) (err error) {
 		}
 		c.reader = bufio.NewReaderSize(c.socket, 8<<10)
 	}
-	if err := c.socket.SetDeadline(now.Add(waitTimeout)); err != nil {
+	if err := c.socket.SetDeadline(cmp.Or(c.deadline, now.Add(waitTimeout))); err != nil {
 		return err
 	}
 	_, err = c.socket.Write(request)
