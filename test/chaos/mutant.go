@@ -3,9 +3,11 @@ package chaos
 import (
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/test/chaos/faults"
+	"github.com/kvregistry/kvregistry/test/chaos/history"
 	"github.com/kvregistry/kvregistry/test/chaos/validate"
 )
 
@@ -16,8 +18,9 @@ type Mutant struct {
 	// Expect is what the checker must find.
 	Expect []validate.Breach
 
-	// Fault is the one under which the safeguard matters.
-	Fault string
+	// Fault is the one under which the safeguard matters, and MaxHold the longest that it lasts.
+	Fault   string
+	MaxHold time.Duration
 
 	file, from, to string
 }
@@ -25,31 +28,35 @@ type Mutant struct {
 // Mutants returns them all.
 func Mutants() []Mutant {
 	return []Mutant{{
-		Name:   "no-fence",
-		Expect: []validate.Breach{validate.OldBootServed, validate.NotLinearizable},
-		Fault:  faults.SlowReplica,
-		file:   "registry/internal/store/commit.go",
-		from:   `clientv3.Compare(clientv3.ModRevision(keys.fence(at)), "=", fence),`,
+		Name:    "no-fence",
+		Expect:  []validate.Breach{validate.OldBootServed, validate.NotLinearizable},
+		Fault:   faults.SlowReplica,
+		MaxHold: history.TTL,
+		file:    "registry/internal/store/commit.go",
+		from:    `clientv3.Compare(clientv3.ModRevision(keys.fence(at)), "=", fence),`,
 	}, {
-		Name:   "no-freshness-read",
-		Expect: []validate.Breach{validate.OldBootServed, validate.NotLinearizable},
-		Fault:  faults.SlowReplica,
-		file:   "registry/reader.go",
-		from:   `return !r.barrier.SyncPromptly()`,
-		to:     `return false`,
+		Name:    "no-freshness-read",
+		Expect:  []validate.Breach{validate.OldBootServed, validate.NotLinearizable},
+		Fault:   faults.SlowReplica,
+		MaxHold: history.TTL,
+		file:    "registry/reader.go",
+		from:    `return !r.barrier.SyncPromptly()`,
+		to:      `return false`,
 	}, {
-		Name:   "no-refusal-of-old-boots",
-		Expect: []validate.Breach{validate.OldBootReturned, validate.NotLinearizable},
-		Fault:  faults.SlowReplica,
-		file:   "registry/checks.go",
-		from:   `return superseded(b, reg.BootID)`,
+		Name:    "no-refusal-of-old-boots",
+		Expect:  []validate.Breach{validate.OldBootReturned, validate.NotLinearizable},
+		Fault:   faults.SlowReplica,
+		MaxHold: history.TTL,
+		file:    "registry/checks.go",
+		from:    `return superseded(b, reg.BootID)`,
 	}, {
-		Name:   "no-doubt-of-expiries",
-		Expect: []validate.Breach{validate.FalseExpiry},
-		Fault:  faults.SqueezeAll,
-		file:   "registry/internal/view/health.go",
-		from:   `func (v *View) markUnsettled(reason string, now time.Time) {`,
-		to:     `func (v *View) markUnsettled(reason string, now time.Time) { if reason != reasonStarted { return }`,
+		Name:    "no-doubt-of-expiries",
+		Expect:  []validate.Breach{validate.FalseExpiry},
+		Fault:   faults.KillAll,
+		MaxHold: 2 * history.TTL,
+		file:    "registry/internal/view/health.go",
+		from:    `func (v *View) markUnsettled(reason string, now time.Time) {`,
+		to:      `func (v *View) markUnsettled(reason string, now time.Time) { return`,
 	}}
 }
 

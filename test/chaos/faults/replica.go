@@ -12,15 +12,15 @@ import (
 const (
 	// SlowReplica makes one replica's view lag, which is when the safeguards of order matter most.
 	SlowReplica = "slow a replica's links"
-	// SqueezeAll leaves the replicas too little CPU to keep every lease.
-	SqueezeAll = "squeeze every replica's CPU"
+	// KillAll lets every lease lapse, if it lasts.
+	KillAll = "kill -9 every replica"
 )
 
 func (in *Injector) replicaFaults() []fault {
 	type replica = *testcluster.Replica
 	return []fault{
 		{name: "kill -9 a replica", inject: in.onReplica(replica.Kill)},
-		{name: "kill -9 every replica", inject: onAll(func(context.Context) error {
+		{name: KillAll, inject: onAll(func(context.Context) error {
 			for _, r := range in.Cluster.Replicas {
 				r.Kill()
 			}
@@ -28,7 +28,7 @@ func (in *Injector) replicaFaults() []fault {
 		})},
 		{name: "SIGSTOP a replica", inject: in.onReplica(replica.Freeze)},
 		{name: "squeeze a replica's CPU", inject: in.onReplica(func(r replica) { in.releases = append(in.releases, r.Squeeze(0.02)) })},
-		{name: SqueezeAll, inject: onAll(func(context.Context) error {
+		{name: "squeeze every replica's CPU", inject: onAll(func(context.Context) error {
 			for _, r := range in.Cluster.Replicas {
 				in.releases = append(in.releases, r.Squeeze(0.001))
 			}
