@@ -170,7 +170,7 @@ func (p *Proxy) pump(f *flow, from, to net.Conn) {
 			f.close()
 			delete(p.flows, f)
 		})
-		for range pieces { //nolint:revive // The reader ends once its connection is closed.
+		for range pieces { // The reader ends once its connection is closed.
 		}
 	}()
 	for piece := range pieces {
