@@ -61,6 +61,8 @@ class TestSGLang(Scenarios):
             more += ["--dist-init-addr", f"{nodes[0].fabric}:5000"]
         command, own = site.sglang.launch(role)
         own |= {"SGLANG_HOST_IP": host.fabric, "MC_TCP_BIND_ADDRESS": host.fabric, "GLOO_SOCKET_IFNAME": "ib0"}
+        # The hosts share /dev/shm, from which the nodes of an engine would conclude that they share loopback too.
+        own |= {"SGLANG_USE_MESSAGE_QUEUE_BROADCASTER": "0"}
         own |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"} | site.env("worker") | (env or {})
         return Engine(site, host, host.run("agent", [binary(), "agent", *flags, "--", *command, *more], own), own)
 
