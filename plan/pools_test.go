@@ -232,7 +232,7 @@ func TestNoPoolHasTwoValuesOfWhatDecidesTheMeaningOfKV(t *testing.T) {
 				for _, b := range members {
 					vouched := a.Model.Revision != "" && a.Model.Revision == b.Model.Revision
 					permuted := a.Connector == engine.NIXL && slices.ContainsFunc(members, func(d *engine.Summary) bool {
-						return d.Role.Consumes() && d.KV.Layout == "NHD" && len(d.Features) > 0
+						return d.Role.Consumes() && d.KV.Layout == "NHD" && slices.Contains(d.Features, "permute_local_kv")
 					})
 					if a.KV.DType == "x" && b.KV.DType == "y" || a.Model.Weights == "m:1" && b.Model.Weights == "m:2" && !vouched ||
 						permuted && a.Role.Produces() && b.Role.Produces() && a.KV.Layout == "HND" && b.KV.Layout == "NHD" {
