@@ -218,8 +218,8 @@ func TestTheHealthRoutesFollowTheEngineAndNeverTheRegistry(t *testing.T) {
 	}
 	v := newVLLMFront(t)
 	v.coreDead.Store(true)
-	agent := fleet.Agent("d0", decoder("--endpoint", v.URL, "--health-listen", listen, "--hung-after", "1ns", "--drain-delay", "1h"),
-		untilSIGTERM)
+	agent := fleet.Agent("d0", decoder("--endpoint", v.URL, "--health-listen", listen, "--hung-after", "1ns"),
+		shell(`trap '' TERM; while kill -0 $PPID; do sleep 0.05; done`))
 	agent.Await("the engine is not ready")
 	expect("a start of any length is no hang", 200, 503)
 	v.coreDead.Store(false)
