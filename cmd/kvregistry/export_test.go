@@ -63,3 +63,18 @@ func TestImportRefusesWhatNoRegistryWrote(t *testing.T) {
 	text := strings.Replace(sh.run(0, "export").stdout, generation, "9007199254740991", 1)
 	sh.start(strings.ReplaceAll(text, `"p"`, `"q"`), "import", "-").wait().exited(1).remarks("later boots could not follow it")
 }
+
+func TestAnExportToATerminalEscapesControlCharactersAndStillImports(t *testing.T) {
+	const reason = "\u009b2J\u202eold"
+	sh := newShell(t)
+	sh.run(0, "cordon", "192.0.2.11", "--reason", reason)
+	shown := sh.with("COLUMNS=80").run(0, "export").stdout
+	if strings.ContainsAny(shown, "\u009b\u202e") {
+		t.Errorf("the terminal got %q", shown)
+	}
+	other := shellOn(t, registrytest.Start(t, registrytest.Options{}))
+	other.start(shown, "import", "-").wait().exited(0)
+	if exported := other.run(0, "export").stdout; !strings.Contains(exported, reason) {
+		t.Errorf("the reason has changed: %q", exported)
+	}
+}
