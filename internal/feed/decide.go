@@ -88,9 +88,11 @@ type Report struct {
 type Exclusion struct {
 	Engine, URL string
 	Kind        ExclusionKind
-	// Against names the worker that a Held engine cannot be with.
+	// Against names the worker that a Held engine cannot be with, or that a Failed one was tried with.
 	Against string
-	Reason  string
+	// Leg is the leg of a Failed engine's probe that went wrong.
+	Leg    engine.Role
+	Reason string
 }
 
 // ExclusionKind says what would let an engine in.
@@ -101,6 +103,8 @@ const (
 	Held ExclusionKind = "held"
 	// Refused engines have a fault of their own.
 	Refused ExclusionKind = "refused"
+	// Failed engines cannot serve a request that those in the router can.
+	Failed ExclusionKind = "failed"
 	// Waiting engines will be added without anyone's help.
 	Waiting ExclusionKind = "waiting"
 )
