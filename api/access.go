@@ -7,6 +7,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
 )
@@ -30,6 +31,10 @@ func (s *Server) checkToken(c *call, role Role, operation string) error {
 	case g == nil:
 		return engine.Errorf(engine.CodeUnauthenticated,
 			"the token is not in this registry's token file: ask its operator for one from `kvregistry token`")
+	case g.Refusal != nil:
+		return g.Refusal
+	case !g.Expires.IsZero() && !time.Now().Before(g.Expires):
+		return engine.Errorf(engine.CodeUnauthenticated, "token %s expired at %s", g.Name, g.Expires.UTC().Format(time.RFC3339))
 	case c.namespace != "" && !g.covers(c.namespace):
 		return c.checkCovers(c.namespace)
 	case !g.Role.Includes(role) && (operation == "drain" || operation == "undrain"):

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/kvregistry/kvregistry/api"
 	"github.com/kvregistry/kvregistry/engine"
@@ -137,6 +138,22 @@ func TestTokensChangeWithoutARestart(t *testing.T) {
 	})
 	g.router.get("engines").refused(http.StatusUnauthorized, engine.CodeUnauthenticated)
 	same(t, "how the withdrawn token's watch ended", w.end(), nil)
+}
+
+func TestATokenExpiresUnderAnOpenWatch(t *testing.T) {
+	g := newGuarded(t)
+	secret, err := token.Add(g.file, api.Grant{
+		Name: "guest", Role: api.Router, Namespaces: []string{"default"}, Expires: time.Date(2999, 1, 31, 0, 0, 0, 0, time.UTC),
+	})
+	testkit.Check(t, err)
+	guest := g.nobody.with("Authorization", "Bearer "+secret)
+	testkit.Eventually(t, "the token works", func() bool { return guest.get("engines").status == http.StatusOK })
+	w := guest.watch("")
+
+	testkit.Check(t, os.WriteFile(g.file, []byte(strings.Replace(testkit.ReadFile(t, g.file), "2999-", "2001-", 1)), 0o600))
+	same(t, "how the expired token's watch ended", w.end(), nil)
+	guest.get("engines").refused(http.StatusUnauthorized, engine.CodeUnauthenticated, "guest expired at 2001-01-31T00:00:00Z")
+	g.router.get("engines").is(http.StatusOK)
 }
 
 func TestWithoutTokensForeignPagesAreRefused(t *testing.T) {

@@ -1,6 +1,9 @@
 package api
 
-import "slices"
+import (
+	"slices"
+	"time"
+)
 
 // Role says what a token may do. Each includes those before it.
 type Role string
@@ -27,6 +30,10 @@ type Grant struct {
 	Name       string
 	Role       Role
 	Namespaces []string
+	// Expires, unless it is zero, is when the token stops working. Its open watches then end.
+	Expires time.Time
+	// Refusal, if set, refuses every request. It is an *engine.Error that tells the bearer why.
+	Refusal error
 }
 
 func (g *Grant) covers(namespace string) bool {

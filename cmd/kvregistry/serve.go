@@ -12,6 +12,7 @@ import (
 
 	"github.com/kvregistry/kvregistry/internal/cli/logging"
 	"github.com/kvregistry/kvregistry/internal/server"
+	"github.com/kvregistry/kvregistry/internal/token/serviceaccount"
 	"github.com/kvregistry/kvregistry/registry"
 )
 
@@ -26,7 +27,7 @@ func serveCommand() *cobra.Command {
 		Long: `Run the registry, on an embedded etcd that opens no ports, or with --etcd-endpoints
 as one of any number of stateless replicas. SIGTERM stops it, and revokes no lease.`,
 		Example: `  kvregistry serve
-  kvregistry serve --listen 0.0.0.0:7600 --tokens tokens.yaml --data-dir /var/lib/kvregistry
+  kvregistry serve --listen 0.0.0.0:7600 --tokens tokens.yaml --tls-cert tls/tls.crt --tls-key tls/tls.key
   kvregistry serve --etcd-endpoints etcd-0:2379,etcd-1:2379,etcd-2:2379`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
@@ -48,7 +49,7 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
 	f := cmd.Flags()
 	f.SortFlags = false
 	f.StringVar(&c.Listen, "listen", "127.0.0.1:7600", "`address` to serve on")
-	f.StringVar(&c.Registry.DataDir, "data-dir", "kvregistry-data", "`directory` of the embedded etcd")
+	f.StringVar(&c.Registry.DataDir, "data-dir", "kvregistry-data", "`directory` of the embedded etcd, and of the keys for --service-accounts")
 	f.Var(size(&c.Registry.QuotaBytes), "quota-bytes", "size limit of the embedded etcd")
 	f.Var(size(&c.Registry.MinFreeBytes), "min-free-bytes", "disk of --data-dir that registrations leave free")
 
@@ -63,9 +64,13 @@ as one of any number of stateless replicas. SIGTERM stops it, and revokes no lea
 	f.Var(size(&c.EtcdQuotaBytes), "etcd-quota-bytes", "quota of an etcd before 3.6, which does not report it (default 2GiB)")
 
 	f.StringVar(&c.TokenFile, "tokens", "", "`file` from kvregistry token; changes apply within a second")
-	f.BoolVar(&c.Insecure, "insecure", false, "serve other machines without tokens")
+	f.StringVar(&c.ServiceAccounts, "service-accounts", "", "`file` of the Kubernetes service accounts whose tokens count; reloaded")
+	f.StringVar(&c.KubernetesCredentials, "kubernetes-credentials", serviceaccount.PodCredentials,
+		"`directory` with the ca.crt and token that open the API server at $KUBERNETES_SERVICE_HOST")
+	f.BoolVar(&c.PlainHTTP, "plain-http", false, "serve other machines without TLS")
+	f.BoolVar(&c.Insecure, "insecure", false, "serve other machines without tokens or TLS")
 	f.StringSliceVar(&c.API.Hosts, "allow-hosts", nil, "DNS `names` to answer to without tokens; * is a wildcard")
-	f.StringVar(&c.TLSCert, "tls-cert", "", "certificate `file`, which turns on HTTPS; reloaded")
+	f.StringVar(&c.TLSCert, "tls-cert", "", "certificate `file`, as from kvregistry cert, which turns on HTTPS; reloaded")
 	f.StringVar(&c.TLSKey, "tls-key", "", "key `file` of --tls-cert")
 	f.StringVar(&c.TLSClientCA, "tls-client-ca", "", "CA `file` that every client's certificate must come from")
 

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
+
+	"github.com/kvregistry/kvregistry/internal/cli/operate"
 )
 
 // checked is a flag that refuses values which would switch a limit off.
@@ -68,5 +70,16 @@ func period(d *time.Duration, least time.Duration) checked[time.Duration] {
 			return "" // The help then shows no default.
 		}
 		return d.String()
+	}}
+}
+
+func expiry(t *time.Time) checked[time.Time] {
+	return checked[time.Time]{t, "time", func(text string) (time.Time, error) {
+		return operate.ParseExpiry(text, time.Now())
+	}, func(t time.Time) string {
+		if t.IsZero() {
+			return "" // The help then shows no default.
+		}
+		return t.Format(time.RFC3339)
 	}}
 }

@@ -20,7 +20,9 @@ import (
 type Config struct {
 	Listen    string
 	TokenFile string
-	Insecure  bool
+	// ServiceAccounts is a file of rules, and KubernetesCredentials the directory that opens the API server.
+	ServiceAccounts, KubernetesCredentials string
+	Insecure, PlainHTTP                    bool
 	// TLSClientCA, if given, makes every client present a certificate.
 	TLSCert, TLSKey, TLSClientCA string
 	// Pprof is the loopback address of Go's profiler, if it is wanted.
@@ -44,6 +46,8 @@ func (c *Config) check() error {
 		return errors.New("--tls-cert and --tls-key go together")
 	case c.TLSClientCA != "" && c.TLSCert == "":
 		return errors.New("--tls-client-ca needs --tls-cert and --tls-key")
+	case c.PlainHTTP && c.TLSCert != "":
+		return errors.New("--plain-http contradicts --tls-cert: leave one out")
 	case (c.EtcdCert == "") != (c.EtcdKey == ""):
 		return errors.New("--etcd-cert and --etcd-key go together")
 	case (c.EtcdUser != "") != hasPassword:
@@ -54,6 +58,25 @@ func (c *Config) check() error {
 		return errors.New("--etcd-quota-bytes needs --etcd-endpoints: the embedded etcd has --quota-bytes")
 	}
 	return nil
+}
+
+// checkExposure refuses to serve other machines without tokens and TLS, unless the operator has said so.
+func (c *Config) checkExposure(listen net.IP) error {
+	if listen.IsLoopback() || c.Insecure {
+		return nil
+	}
+	var missing []string
+	if !c.hasTokens() {
+		missing = append(missing, "--tokens FILE (see `kvregistry token`)")
+	}
+	if c.TLSCert == "" && !c.PlainHTTP {
+		missing = append(missing, "--tls-cert and --tls-key (see `kvregistry cert`), or --plain-http where a proxy or the network encrypts")
+	}
+	if len(missing) == 0 {
+		return nil
+	}
+	return fmt.Errorf("--listen is %s, which other machines can reach, and the registry hands out memory addresses: give %s. "+
+		"On a network that you trust, --insecure needs neither tokens nor TLS", c.Listen, strings.Join(missing, ", and "))
 }
 
 // hosts are the DNS names that a server without tokens answers to. No web page

@@ -110,20 +110,21 @@ func TestBadFlagsAreRefusedWithTheWayOut(t *testing.T) {
 	running := registrytest.Serve(t, "--data-dir", taken)
 	for args, want := range map[string]string{
 		"--listen 0.0.0.0:0":  "--tokens FILE.*--insecure",
-		"--listen :0":         "--tokens FILE.*--insecure",
+		"--listen :0":         "--tls-cert.*--plain-http",
 		"--listen 7600":       "want HOST:PORT",
 		"--data-dir " + taken: "another kvregistry is using.*another --data-dir",
 		"--listen " + strings.TrimPrefix(running.URL, "http://"): "in use.*another --listen",
-		"--tokens absent.yaml": "absent.yaml",
-		"--tls-cert a.pem":     "--tls-key",
-		"--etcd-user me":       "--etcd-password-file",
-		"--cache-bytes 0":      "positive size",
-		"--cache-entries -1":   "whole number",
-		"--settle 15":          "with a unit",
-		"--log-level loud":     `"loud"`,
-		"--pprof 0.0.0.0:0":    "loopback",
-		"--etcd-ca a.pem":      "--etcd-endpoints",
-		"--etcd-quota-bytes 1": "--etcd-endpoints.*--quota-bytes",
+		"--tokens absent.yaml":                          "absent.yaml",
+		"--tls-cert a.pem":                              "--tls-key",
+		"--plain-http --tls-cert a.pem --tls-key a.key": "contradicts",
+		"--etcd-user me":                                "--etcd-password-file",
+		"--cache-bytes 0":                               "positive size",
+		"--cache-entries -1":                            "whole number",
+		"--settle 15":                                   "with a unit",
+		"--log-level loud":                              `"loud"`,
+		"--pprof 0.0.0.0:0":                             "loopback",
+		"--etcd-ca a.pem":                               "--etcd-endpoints",
+		"--etcd-quota-bytes 1":                          "--etcd-endpoints.*--quota-bytes",
 	} {
 		ctx, cancel := context.WithTimeout(t.Context(), testkit.Patience)
 		cmd := exec.CommandContext(ctx, registrytest.Binary(t), strings.Fields("serve --listen 127.0.0.1:0 "+args)...)

@@ -13,8 +13,6 @@ import (
 	"sync"
 
 	"github.com/kvregistry/kvregistry/api"
-	"github.com/kvregistry/kvregistry/internal/reload"
-	"github.com/kvregistry/kvregistry/internal/token"
 	"github.com/kvregistry/kvregistry/registry"
 )
 
@@ -31,16 +29,11 @@ func Run(ctx context.Context, config Config, listening func(url string)) error {
 	defer background.Wait()
 	defer cancel()
 
-	if config.TokenFile != "" {
-		tokens, err := keepReloaded(ctx, &background, log, reload.Source[token.Set]{
-			What: "tokens", Paths: []string{config.TokenFile},
-			Parse: func(files [][]byte) (token.Set, error) { return token.Parse(files[0]) },
-		})
-		if err != nil {
-			return err
-		}
-		config.API.Authenticate = func(secret string) *api.Grant { return tokens.Get().Find(secret) }
+	authenticate, err := config.authenticator(ctx, &background)
+	if err != nil {
+		return err
 	}
+	config.API.Authenticate = authenticate
 	listener, scheme, err := config.listen(ctx, &background)
 	if err != nil {
 		return err
@@ -70,7 +63,7 @@ func Run(ctx context.Context, config Config, listening func(url string)) error {
 	}
 	defer reg.Close()
 	url := scheme + "://" + listener.Addr().String()
-	log.Info().Str("url", url).Bool("embedded_etcd", len(config.EtcdEndpoints) == 0).Bool("tokens", config.TokenFile != "").
+	log.Info().Str("url", url).Bool("embedded_etcd", len(config.EtcdEndpoints) == 0).Bool("tokens", config.hasTokens()).
 		Msg("listening")
 	if listening != nil {
 		listening(url)
@@ -103,9 +96,8 @@ func (c *Config) listen(ctx context.Context, background *sync.WaitGroup) (l net.
 	if err != nil {
 		return nil, "", fmt.Errorf("--listen is %q: want HOST:PORT, such as 127.0.0.1:7600 (%w)", c.Listen, err)
 	}
-	if !addr.IP.IsLoopback() && c.TokenFile == "" && !c.Insecure {
-		return nil, "", fmt.Errorf("--listen is %s, which other machines can reach, and the registry hands out memory addresses: "+
-			"give --tokens FILE (see `kvregistry token`), or --insecure on a network that you trust", c.Listen)
+	if err := c.checkExposure(addr.IP); err != nil {
+		return nil, "", err
 	}
 	secure, err := c.listenerTLS(ctx, background)
 	if err != nil {

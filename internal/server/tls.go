@@ -6,9 +6,14 @@ import (
 	"crypto/x509"
 	"errors"
 	"sync"
+	"time"
 
 	"github.com/kvregistry/kvregistry/internal/reload"
+	"github.com/kvregistry/kvregistry/internal/retry"
 )
+
+// renewalNotice is how long before its end a certificate is warned of. cert-manager renews earlier by default.
+const renewalNotice = 21 * 24 * time.Hour
 
 // listenerTLS returns nil when the server speaks plain HTTP.
 func (c *Config) listenerTLS(ctx context.Context, background *sync.WaitGroup) (*tls.Config, error) {
@@ -23,6 +28,13 @@ func (c *Config) listenerTLS(ctx context.Context, background *sync.WaitGroup) (*
 	if err != nil {
 		return nil, err
 	}
+	background.Go(func() {
+		for again := true; again; again = retry.Sleep(ctx, time.Hour) {
+			if end := current.Get().Certificates[0].Leaf.NotAfter; time.Until(end) < renewalNotice {
+				c.Log.Warn().Time("expires", end).Msg("renew --tls-cert, as with `kvregistry cert`: clients refuse it once it has expired")
+			}
+		}
+	})
 	return &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) { return current.Get(), nil }}, nil
 }
 
