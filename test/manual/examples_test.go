@@ -53,7 +53,7 @@ kvregistry() {
 	"agent "*" -- "*) set -- agent --dry-run "${@:2}" ;;
 	"agent "* | "serve "* | "feed "*) set -- "$@" --help ;;
 	esac
-	KVREGISTRY_SERVER=$OLD KVREGISTRY_TOKEN= KVREGISTRY_TOKEN_FILE= "$BINARY" "$@" || echo "FAILED: kvregistry $*" >&2
+	KVREGISTRY_SERVER=$OLD KVREGISTRY_TOKEN= KVREGISTRY_TOKEN_FILE= KVREGISTRY_CA_CERT= "$BINARY" "$@" || echo "FAILED: kvregistry $*" >&2
 }
 kvregistry export backup-0.json
 `
