@@ -78,19 +78,27 @@ type jobReply struct {
 
 // New checks the router's URL.
 func New(o Options) (*Client, error) {
-	u, err := url.Parse(strings.TrimSpace(o.URL))
-	switch {
-	case err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" || u.RawQuery != "" || u.Fragment != "":
-		return nil, fmt.Errorf("the router's URL is %q: want one such as http://127.0.0.1:30000", o.URL)
-	case u.User != nil:
-		return nil, fmt.Errorf("the router's URL is %q: give the credentials as its API key", u.Redacted())
+	var err error
+	if o.URL, err = CleanURL(o.URL); err != nil {
+		return nil, err
 	}
-	o.URL = strings.TrimRight(u.String(), "/")
 	// No proxy from the environment, as for the registry.
 	client := &http.Client{Timeout: routerTimeout, Transport: &http.Transport{IdleConnTimeout: time.Minute}}
 	c := &Client{Options: o, router: Server{client, o.URL, o.APIKey}, changes: map[string]*change{}}
 	c.posts.SetLimit(maxPosts)
 	return c, nil
+}
+
+// CleanURL checks a router's URL as a user typed it, and returns it without a final slash.
+func CleanURL(typed string) (string, error) {
+	u, err := url.Parse(strings.TrimSpace(typed))
+	switch {
+	case err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" || u.RawQuery != "" || u.Fragment != "":
+		return "", fmt.Errorf("the router's URL is %q: want one such as http://127.0.0.1:30000", typed)
+	case u.User != nil:
+		return "", fmt.Errorf("the router's URL is %q: give the credentials as its API key", u.Redacted())
+	}
+	return strings.TrimRight(u.String(), "/"), nil
 }
 
 // Close waits for the additions that have had no reply, which end with their ctx.

@@ -22,6 +22,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/probe"
 	"github.com/kvregistry/kvregistry/internal/testkit"
 )
 
@@ -71,6 +72,10 @@ type Engine struct {
 	Options
 	// Unhealthy makes /health answer 503.
 	Unhealthy atomic.Bool
+	// CannotTransfer makes a request fail at the decoder, as a blocked transfer port on either side does.
+	CannotTransfer atomic.Bool
+	// Probed counts the legs of probes, which Served leaves out.
+	Probed atomic.Int64
 
 	// Running and Tokens are the counts of requests and of generated tokens in vLLM's recorded metrics.
 	Running, Tokens atomic.Int64
@@ -85,6 +90,18 @@ type Engine struct {
 }
 
 var starts atomic.Int64
+
+var errNoTransfer = errors.New("the transfer has failed")
+
+// blocked stands for the weights of a producer that cannot transfer.
+const blocked = "blocked"
+
+func (e *Engine) offer() string {
+	if e.CannotTransfer.Load() {
+		return blocked
+	}
+	return e.weights()
+}
 
 // Start runs a stand-in inside the test's process, until Stop or the test's end.
 func Start(t testing.TB, o Options) *Engine {
@@ -157,7 +174,11 @@ func reply(mux *http.ServeMux, pattern string, body func(*http.Request) any) {
 	mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 		v := body(r)
 		if err, failed := v.(error); failed {
-			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			status := http.StatusServiceUnavailable
+			if errors.Is(err, errNoTransfer) {
+				status = http.StatusInternalServerError
+			}
+			http.Error(w, err.Error(), status)
 			return
 		}
 		w.Header().Set("Content-Type", "application/json")
@@ -219,7 +240,11 @@ func (e *Engine) complete(r *http.Request) any {
 	if err := json.NewDecoder(r.Body).Decode(&l); err != nil {
 		return err
 	}
-	e.served.Add(1)
+	if r.UserAgent() == probe.UserAgent {
+		e.Probed.Add(1)
+	} else {
+		e.served.Add(1)
+	}
 	if l.Model != "" && l.Model != e.Model {
 		e.wrong.Add(1)
 		return fmt.Errorf("a request for %s has reached an engine of %s", l.Model, e.Model)
@@ -227,7 +252,7 @@ func (e *Engine) complete(r *http.Request) any {
 	time.Sleep(requestTime)
 	answer := object{"object": "text_completion", "model": e.Model, "choices": []object{{"index": 0, "text": string(e.Role)}}}
 	if e.Role != engine.Decode {
-		answer["kv_transfer_params"] = object{"remote_engine_id": e.id, "weights": e.weights()}
+		answer["kv_transfer_params"] = object{"remote_engine_id": e.id, "weights": e.offer()}
 	} else if err := e.findProducer(r.Context(), l); err != nil {
 		return fmt.Errorf("the decoder cannot find the request's KV: %w", err)
 	}
@@ -269,6 +294,9 @@ func (e *Engine) askWeights(ctx context.Context, bootstrap string) error {
 }
 
 func (e *Engine) checkWeights(producers string) error {
+	if producers == blocked || e.CannotTransfer.Load() {
+		return errNoTransfer
+	}
 	if producers == e.weights() {
 		return nil
 	}
@@ -278,7 +306,7 @@ func (e *Engine) checkWeights(producers string) error {
 
 func (e *Engine) bootstrap() http.Handler {
 	mux := http.NewServeMux()
-	reply(mux, "GET /weights", func(*http.Request) any { return e.weights() })
+	reply(mux, "GET /weights", func(*http.Request) any { return e.offer() })
 	reply(mux, "GET /health", func(*http.Request) any { return "OK" })
 	reply(mux, "GET /route", func(r *http.Request) any {
 		if dp, _ := strconv.Atoi(r.FormValue("prefill_dp_rank")); dp >= 0 {
