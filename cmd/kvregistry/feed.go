@@ -39,6 +39,10 @@ It never lets the router pair engines that are known to fail together, such as t
 revisions of a model. See --pairing, --switch-after, and "kvregistry pools". A router that
 ignores the model of a request keeps the model that it serves, unless --model names another.
 
+Before a new engine joins those that serve, the feed sends a tiny real request through it,
+as "kvregistry probe" does. It holds the engine back if that fails twice while the same
+request works on the others, and tries again later. It waits for 10 s at most.
+
 Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enable-igw.`,
 		Example: `  kvregistry feed sglang-router http://127.0.0.1:30000
   kvregistry feed vllm-router http://127.0.0.1:30000 --model qwen3-8b
@@ -67,6 +71,7 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 		"how long another pool must be larger before it replaces one that still has both sides")
 	flags.StringVar(&onExpiry, "on-expiry", "probe",
 		"the `action` on a worker whose leases have lapsed: probe keeps it while it answers, and remove never dials an engine")
+	verify := addChoiceFlag(cmd, "verify", "", "on", "whether to send a real request through each new engine before it is fed", "on", "off")
 	flags.StringVar(&options.Probe.Path, "health-path", "",
 		"the `path` that probes ask for (default: /health, or SGLang's /ready where it exists)")
 	flags.StringVar(&metricsAddress, "metrics-listen", "", "the `host:port` at which to serve /metrics and /healthz (default: none)")
@@ -90,6 +95,7 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 			return usageError(cmd, err)
 		}
 		options.Dials, options.Probe.APIKey = onExpiry == "probe", api.WorkerAPIKey
+		options.Verify = verify.value == "on"
 		options.Filter.Labels, err = operate.ParseLabels(labels)
 		if err == nil {
 			options.Pairing, err = feed.ParsePairing(pairing)

@@ -1,6 +1,6 @@
 // Package feed keeps the workers of a stock router equal to the engines that can serve.
 //
-// Each step of Run reads a Table from the registry, a Listing from the Router and the Probes' results. Decide turns
+// Each step of Run reads a Table from the registry, a Listing from the Router and what the engines have answered. Decide turns
 // them into Changes, and the Router applies those. Only Decide has rules, and it does no I/O. The subpackages
 // have the routers. test/feed checks Decide's invariants against a model router.
 package feed
@@ -15,6 +15,7 @@ import (
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/fleet"
+	"github.com/kvregistry/kvregistry/internal/probe"
 )
 
 // Pairing says how a feed keeps engines that fail together out of one request.
@@ -47,6 +48,8 @@ type Config struct {
 	SwitchAfter time.Duration
 	// Dials says that the feed may probe engines.
 	Dials bool
+	// Verify says that it also sends a real request through each new boot. It needs Dials.
+	Verify bool
 }
 
 // Input is all that one decision depends on, besides the Memory.
@@ -58,7 +61,9 @@ type Input struct {
 	Refused map[string]error
 	// Probes has the results for the last Decision.Probe, by Worker.Key.
 	Probes map[string]Probe
-	Now    time.Time
+	// Results has those of the last Decision.Send, by Request.ID.
+	Results map[string]probe.Result
+	Now     time.Time
 }
 
 // Decision is the outcome of one step.
@@ -66,6 +71,10 @@ type Decision struct {
 	Changes
 	// Probe lists the workers to probe from now on.
 	Probe []Worker
+	// Send lists the real requests that should be out or done. Others are called off.
+	Send []Request
+	// Verified has the boots whose trials have ended in this step.
+	Verified []Verified
 	// ListDown asks for the down engines and the cordons in the next Tables.
 	ListDown bool
 	// Recheck, unless zero, is how soon the next step is needed.
@@ -120,6 +129,8 @@ type Memory struct {
 	groups  map[groupKey]groupMemory
 	// failedAt has, by boot id, when a switch to the worker was last given up.
 	failedAt map[string]time.Time
+	// verified is by boot id.
+	verified map[string]verification
 	// blockedSince is when an addition began to wait for a removal.
 	blockedSince time.Time
 	labelling    bool
@@ -152,6 +163,9 @@ type step struct {
 	probed    map[string]Worker
 	// someAnswer shows that a failed probe is not the feed's own fault.
 	someAnswer bool
+	// ready has the ready engines by boot id, and trials counts the open ones. Only Verify sets them.
+	ready  map[string]*engine.Summary
+	trials int
 }
 
 // Decide says what the router should have. It changes neither of its arguments, and depends on nothing else.
@@ -165,6 +179,11 @@ func Decide(in Input, memory Memory) (Decision, Memory) {
 	s.next = Memory{
 		workers: map[string]remembered{}, specs: map[string]*engine.Spec{}, dpSpans: map[string]dpSpan{},
 		groups: map[groupKey]groupMemory{}, failedAt: map[string]time.Time{}, labelling: s.labelling,
+		verified: map[string]verification{},
+	}
+	s.Verify = in.Verify && in.Dials
+	if s.Verify {
+		s.recallVerifications()
 	}
 	s.readRouter()
 	groups := s.group(s.candidates())

@@ -1,6 +1,7 @@
 package feed
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/probe"
 )
 
 // Named reads a spec from a name such as "pA1": the role (p, d, or r for both), the
@@ -39,10 +41,13 @@ type bench struct {
 	// unreachable names the engines that the router cannot add.
 	unreachable string
 	removals    int
+	// answer gives the result of a real request, so long after it was sent. sentAt is by Request.ID.
+	answer func(r Request, age time.Duration) probe.Result
+	sentAt map[string]time.Time
 }
 
 func newBench(traits Traits) *bench {
-	b := &bench{probeErrors: map[string]error{}}
+	b := &bench{probeErrors: map[string]error{}, sentAt: map[string]time.Time{}}
 	b.Owner, b.Router.Traits, b.Now = Owner{Name: "us"}, traits, time.Unix(1e9, 0)
 	return b
 }
@@ -101,6 +106,11 @@ func (b *bench) step() {
 		p := b.Probes[w.Key()]
 		p.BootID = w.Boots.firstID()
 		probes[w.Key()] = p.With(b.probeErrors[w.Name()])
+	}
+	b.Results = map[string]probe.Result{}
+	for _, r := range b.last.Send {
+		b.sentAt[r.ID] = cmp.Or(b.sentAt[r.ID], b.Now)
+		b.Results[r.ID] = b.answer(r, b.Now.Add(time.Second).Sub(b.sentAt[r.ID]))
 	}
 	b.Now, b.Probes = b.Now.Add(time.Second), probes
 	b.last, b.memory = Decide(b.Input, b.memory)

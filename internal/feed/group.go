@@ -93,6 +93,9 @@ func (g *group) choose() {
 	if g.Router.MixesModels {
 		g.keepOneModel()
 	}
+	if g.Verify && !g.key.regular {
+		g.verify()
+	}
 	if g.labelling && !g.key.regular {
 		g.label()
 		return

@@ -33,6 +33,13 @@ func (j *journal) decision(d Decision) (problems []string) {
 		}
 		info(action+" a worker", append(details, more...)...)
 	}
+	for _, v := range d.Verified {
+		if v.Doubt == "" {
+			j.log.Info("a real request has worked", "engine", v.Engine, "with", v.With)
+		} else {
+			j.log.Warn("an engine goes unverified", "engine", v.Engine, "reason", v.Doubt)
+		}
+	}
 	for _, r := range d.Remove {
 		change("removing", r.Worker, "cause", r.Cause)
 	}
@@ -59,6 +66,8 @@ func (j *journal) decision(d Decision) (problems []string) {
 		switch e.Kind {
 		case Held:
 			mismatch("an engine is held back", e)
+		case Failed:
+			mismatch("an engine is held back, as it fails real requests", e)
 		case Waiting:
 			info("an engine is waiting", "engine", e.Engine, "url", e.URL, "reason", e.Reason)
 		case Refused:

@@ -37,7 +37,7 @@ func NewMetrics() *Metrics {
 	m := &Metrics{
 		Handler:   mux,
 		fed:       gauge("workers_fed", "Workers that the router should have, with those kept on probes."),
-		held:      gauge("workers_held", "Ready workers that are held back, as they cannot pair with those that are fed."),
+		held:      gauge("workers_held", "Ready workers that are held back, as they cannot pair with those that are fed, or fail real requests."),
 		kept:      gauge("workers_kept", "Workers whose leases have lapsed, and that stay while they answer probes."),
 		problems:  gauge("problems", "Warnings in the log that still hold."),
 		connected: gauge("registry_connected", "1 while the feed has a watch on the registry."),
@@ -74,7 +74,7 @@ func (m *Metrics) endStep(problems int) {
 func (m *Metrics) setWorkers(r Report) {
 	held := map[string]bool{}
 	for _, e := range r.LeftOut {
-		if e.Kind == Held {
+		if e.Kind == Held || e.Kind == Failed {
 			held[e.URL] = true
 		}
 	}

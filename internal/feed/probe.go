@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/url"
 	"strings"
@@ -15,12 +14,13 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/probe"
 	"github.com/kvregistry/kvregistry/internal/retry"
 )
 
 const (
-	// probeTimeout allows for a /health that generates a token. Connecting takes no such work.
-	probeTimeout, probeDialTimeout = 5 * time.Second, 2 * time.Second
+	// ProbeTimeout allows for a /health that generates a token.
+	ProbeTimeout = 5 * time.Second
 	// failuresToRemove keeps one slow or bad answer from being taken for a death.
 	failuresToRemove = 3
 	// refusedPause hurries the next probe of a closed port, as requests fail there meanwhile.
@@ -92,18 +92,8 @@ type followed struct {
 	result atomic.Pointer[Probe]
 }
 
-// NewEngineClient returns a client for short questions to engines. It follows no redirect,
-// and has no proxy. It makes a new connection each time, so that a closed port is seen as one.
-func NewEngineClient() *http.Client {
-	return &http.Client{
-		Timeout:       probeTimeout,
-		Transport:     &http.Transport{DialContext: (&net.Dialer{Timeout: probeDialTimeout}).DialContext, DisableKeepAlives: true},
-		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-	}
-}
-
 func newProber(o ProbeOptions, wake func()) *prober {
-	return &prober{ProbeOptions: o, wake: wake, slots: make(chan struct{}, maxProbes), client: NewEngineClient()}
+	return &prober{ProbeOptions: o, wake: wake, slots: make(chan struct{}, maxProbes), client: probe.NewClient(ProbeTimeout)}
 }
 
 // follow probes these workers and no others, until the next call or the end of ctx.

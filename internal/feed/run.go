@@ -26,6 +26,7 @@ type loop struct {
 	router  Router
 	source  *source
 	prober  *prober
+	sender  *sender
 	journal journal
 	memory  Memory
 }
@@ -42,10 +43,12 @@ func Run(ctx context.Context, c *client.Client, router Router, o Options) error 
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	l := &loop{Options: o, router: router, prober: newProber(o.Probe, wake), journal: journal{log: o.Log}}
+	l.sender = newSender(o.Probe.APIKey, wake)
 	l.source = startSource(ctx, c, o.Interval, wake, o.Metrics.setRegistry)
 	defer router.Close()
 	defer l.source.close()
 	defer l.prober.running.Wait()
+	defer l.sender.running.Wait()
 	defer cancel()
 	for {
 		if err := l.source.refusal(); err != nil {
@@ -77,11 +80,12 @@ func (l *loop) step(ctx context.Context) (recheck time.Duration, problems []stri
 	})
 	d, memory := Decide(Input{
 		Config: l.Config, Table: table, Router: listing,
-		Refused: l.router.Check(ctx, selected), Probes: l.prober.results(), Now: time.Now(),
+		Refused: l.router.Check(ctx, selected), Probes: l.prober.results(), Results: l.sender.results(), Now: time.Now(),
 	}, l.memory)
 	l.memory = memory
 	l.source.listDown.Store(d.ListDown)
 	l.prober.follow(ctx, d.Probe)
+	l.sender.follow(ctx, d.Send)
 	l.Metrics.setWorkers(d.Report)
 	problems = l.journal.decision(d)
 	for _, err := range append(l.router.Apply(ctx, d.Changes), tableErr) {

@@ -13,13 +13,17 @@ import (
 	"github.com/kvregistry/kvregistry/plan"
 )
 
-// The invariants, and two more things that Decide promises.
+// The invariants, the rules of --verify, and two more things that Decide promises.
 const (
 	wrongPair    = "the router never holds a pair that fails"
 	ownCause     = "a serving engine leaves only for a cause of its own, and then returns"
 	switchRule   = "a switch is at once if a side is lost, and otherwise to a reached pool that has been larger for long"
 	keepsModel   = "a router that serves one model keeps it"
 	givesReasons = "every ready engine that is left out has a reason"
+	needsProof   = "a boot is held for failed requests only if two failed while one worked on engines that serve"
+	keptOut      = "a boot that is proved unable to transfer is not fed while its pool serves without it"
+	triesSafely  = "a request is sent only through a pair whose verdict is pairs, and only while a pair serves"
+	waitsBriefly = "a boot waits at most 10 s for its trial"
 	pure         = "Decide is pure"
 	misuse       = "an endpoint gets one change at a time"
 )
@@ -34,6 +38,9 @@ type checker struct {
 	// model is the one that a router that mixes models has served.
 	model   string
 	history []moment
+	// waitingSince and evidenceOn are by boot id.
+	waitingSince map[string]time.Time
+	evidenceOn   map[string]*evidence
 	// counts shows that the runs reach the cases that the invariants are about.
 	counts map[string]int
 }
@@ -89,7 +96,7 @@ func (w *world) fed(in feed.Input, d feed.Decision) (engines []*engine.Summary) 
 		engines = append(engines, w.bootOf(worker).registered)
 	}
 	for _, e := range d.LeftOut {
-		if e.Kind == feed.Held || e.Kind == feed.Refused && in.Probes[engine.CanonicalEndpoint(e.URL)].Failed() && !in.Table.Settled {
+		if e.Kind == feed.Held || isOnTrial(e) || e.Kind == feed.Refused && in.Probes[engine.CanonicalEndpoint(e.URL)].Failed() && !in.Table.Settled {
 			continue
 		}
 		engines = append(engines, cmp.Or(w.seen[e.Engine], w.current[e.Engine].registered))
@@ -113,6 +120,10 @@ func sides(engines []*engine.Summary) []int {
 
 // hasCause reports whether the feed has been shown a cause for the worker to leave.
 func (w *world) hasCause(in feed.Input, worker feed.Worker) bool {
+	// checkVerify has seen the evidence.
+	if slices.ContainsFunc(w.last.LeftOut, func(e feed.Exclusion) bool { return e.Kind == feed.Failed && e.Engine == worker.Name() }) {
+		return true
+	}
 	if in.Probes[worker.Key()].Failed() && (!in.Table.Settled || w.bootOf(worker).registered.State != engine.Ready) {
 		return true
 	}
@@ -201,7 +212,9 @@ func (w *world) checkLostSide(in feed.Input, fed []*engine.Summary) {
 	if !w.plain || !in.Table.Settled || w.router.MixesModels && w.model == "" {
 		return
 	}
-	sound := only(in.Table.Engines, func(s *engine.Summary) bool { return !in.Probes[key(s)].Failed() })
+	sound := only(in.Table.Engines, func(s *engine.Summary) bool {
+		return !in.Probes[key(s)].Failed() && (w.evidenceOn[s.BootID] == nil || !w.evidenceOn[s.BootID].proves())
+	})
 	for _, pool := range plan.NewPools(sound).Pools {
 		ofModel := only(fed, func(s *engine.Summary) bool { return s.Model.Name == pool.Model })
 		if sides(ofModel)[0] == 0 && (!w.router.MixesModels || pool.Model == w.model) {

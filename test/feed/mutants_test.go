@@ -16,6 +16,10 @@ func TestTheSimulationCatchesPlantedFaults(t *testing.T) {
 		{"no wait before a switch", switchRule, "hold.go", `g.Now.Sub(since) >= g.SwitchAfter && `, ``},
 		{"a switch to an unreached pool", switchRule, "hold.go", `blind || g.probeResult(m.Worker).Answering()`, `true`},
 		{"no memory of the model", keepsModel, "group.go", `g.Filter.Model, g.memory.model,`, `g.Filter.Model,`},
+		{"no control", needsProof, "trial.go", `control.Done && !control.Worked() {`, `control.Done && !control.Worked() {
+			return failed, control.Failure
+		} else if false {`},
+		{"no hold for a failed boot", keptOut, "verify.go", `v.Now.Sub(s.provedAt) < proofLasts`, `false`},
 		{"no reason for a wait", givesReasons, "reconcile.go", `g.waitFor(obstacles[m], m)`, `_ = m`},
 	} {
 		t.Run(fault.name, func(t *testing.T) {

@@ -42,14 +42,15 @@ func TestDecideKeepsItsInvariants(t *testing.T) {
 	counts := map[string]int{}
 	for seed := *firstSeed; seed < *firstSeed+*runs; seed++ {
 		if w := simulate(seed, counts); w.broken != "" {
-			t.Fatalf("broken: %s: %s\nrepeat with -seed %d -runs 1: %s, --pairing %s, dials %v\n%s", w.broken, w.evidence,
-				seed, w.kind, w.config.Pairing, w.config.Dials, strings.Join(w.trace[max(0, len(w.trace)-traceLines):], "\n"))
+			t.Fatalf("broken: %s: %s\nrepeat with -seed %d -runs 1: %s, --pairing %s, dials %v, probe %d\n%s", w.broken, w.evidence,
+				seed, w.kind, w.config.Pairing, w.config.Dials, w.probeFault, strings.Join(w.trace[max(0, len(w.trace)-traceLines):], "\n"))
 		}
 	}
 	t.Logf("%d runs: %v", *runs, counts)
 	for _, what := range []string{
 		"engines that left in a switch to a larger pool", "hand-overs", "workers kept on probes",
-		"engines left out as held", "engines left out as refused", "engines left out as waiting",
+		"engines left out as held", "engines left out as refused", "engines left out as waiting", "engines left out as failed",
+		"boots that passed after a failure", "trials with a probe that is broken for everyone",
 	} {
 		if counts[what] == 0 && *runs >= 50 {
 			t.Errorf("the runs had no %s", what)

@@ -28,6 +28,8 @@ type boot struct {
 	closedToFeed, closedToRouter, sick, dead bool
 	// flaps turns it unready and ready again, every few seconds.
 	flaps bool
+	// blocked says how its transfers fail, until it is mended.
+	blocked blockage
 }
 
 func (b *boot) answers() bool { return !b.closedToFeed && !b.sick && !b.dead }
@@ -53,11 +55,14 @@ type world struct {
 	router *router
 	// registryAway freezes the feed's table.
 	registryAway bool
+	// probeFault is what happens to every real request of the feed's, for the whole run.
+	probeFault probeFault
 
 	// The rest is the feed's.
 	feedDownUntil time.Time
 	table         feed.Table
 	probes        map[string]feed.Probe
+	requests      map[string]*request
 	memory        feed.Memory
 	last          feed.Decision
 
@@ -72,10 +77,11 @@ func newWorld(seed uint64) *world {
 	w.config = feed.Config{
 		Owner: owner, SwitchAfter: switchAfter, Dials: random.IntN(6) > 0, Pairing: pick(random, feed.Hold, feed.Hold, feed.Label),
 	}
+	w.config.Verify, w.probeFault = random.IntN(5) > 0, pick(random, sound, sound, sound, sound, refusedByAll, failsForAll, silentForAll, slowForAll)
 	w.router = &router{Traits: routerKinds[w.kind], random: random, faulty: true, changed: w.checkRouter}
 	w.router.reaches = func(worker feed.Worker) bool { return !w.bootOf(worker).closedToRouter }
 	w.router.restart()
-	w.seen = map[string]*engine.Summary{}
+	w.seen, w.waitingSince, w.evidenceOn = map[string]*engine.Summary{}, map[string]time.Time{}, map[string]*evidence{}
 	return w
 }
 
@@ -132,6 +138,9 @@ var events = []struct {
 		b := w.start(name, w.randomSpec())
 		*pick(w.random, &b.closedToFeed, &b.closedToRouter) = true
 	}},
+	{"starts, and cannot transfer", 4, true, func(w *world, name string, _ *boot) {
+		w.start(name, w.randomSpec()).blocked = pick(w.random, rejects, drops)
+	}},
 	{"crashes", 4, false, func(_ *world, _ string, b *boot) {
 		b.dead = true
 		b.set(engine.Down, engine.ReasonCrashed)
@@ -152,11 +161,12 @@ var events = []struct {
 	// No router lists its queued jobs, so a feed that came back sooner could not know of them.
 	{"sees the feed restart", 1, true, func(w *world, _ string, _ *boot) {
 		w.feedDownUntil, w.table, w.probes, w.memory, w.last = w.now.Add(slowestJob), feed.Table{}, nil, feed.Memory{}, feed.Decision{}
+		w.requests, w.waitingSince, w.evidenceOn = nil, map[string]time.Time{}, map[string]*evidence{}
 	}},
 }
 
 func (b *boot) recover() {
-	b.sick, b.flaps = false, false
+	b.sick, b.flaps, b.blocked = false, false, open
 	b.set(engine.Ready, "")
 }
 
@@ -201,9 +211,10 @@ func (w *world) advance() {
 	}
 	w.readTable()
 	w.runProbes()
-	in := feed.Input{Config: w.config, Table: w.table, Router: w.router.list(w.now), Probes: w.probes, Now: w.now}
+	in := feed.Input{Config: w.config, Table: w.table, Router: w.router.list(w.now), Probes: w.probes, Results: w.runRequests(), Now: w.now}
 	w.last, w.memory = w.decideChecked(in)
 	w.logChanges(w.last.Changes)
+	w.checkVerify(in, w.last)
 	w.checkDecision(in, w.last)
 	if misused := w.router.apply(w.last.Changes, w.now); misused != nil {
 		w.breach(misuse, "changes that the router cannot take, for %v", misused)
@@ -265,7 +276,7 @@ func (w *world) calm() {
 			b.recover()
 		}
 	}
-	for range (hangFor + time.Minute) / tick {
+	for range (hangFor + 2*time.Minute) / tick {
 		w.advance()
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/feed"
 	"github.com/kvregistry/kvregistry/internal/feed/workerapi"
+	"github.com/kvregistry/kvregistry/internal/probe"
 )
 
 const (
@@ -38,7 +39,7 @@ func New(o workerapi.Options, dials bool) (feed.Router, error) {
 	c.RemovesByURL = true
 	r := &router{Client: c}
 	if dials {
-		r.engines = feed.NewEngineClient()
+		r.engines = probe.NewClient(feed.ProbeTimeout)
 	}
 	return r, nil
 }
