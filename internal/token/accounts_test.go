@@ -36,6 +36,7 @@ func TestBadRulesNameTheCause(t *testing.T) {
 		"[{name: engine, role: worker}]": "want NAMESPACE/NAME",
 		"[{name: 'system:serviceaccount:a:b', role: worker}]":    "want NAMESPACE/NAME",
 		"[{name: team-*/b, role: worker}]":                       "want NAMESPACE/NAME",
+		"[{name: */engine, role: worker}]":                       "needs quotes",
 		"[{name: a/b}]":                                          `role is ""`,
 		"[{name: a/b, role: worker, namespace: c}]":              "field namespace not found",
 		"[{name: a/b, role: worker, namespaces: []}]":            "namespaces is empty",

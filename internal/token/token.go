@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 	"strings"
 	"time"
 
@@ -108,7 +109,7 @@ func decodeList[T any](data []byte, key string) ([]T, error) {
 	dec := yaml.NewDecoder(bytes.NewReader(data))
 	dec.KnownFields(true)
 	if err := dec.Decode(&file); err != nil && !errors.Is(err, io.EOF) {
-		return nil, err
+		return nil, explain(err, data)
 	}
 	for other := range file {
 		if other != key {
@@ -123,4 +124,17 @@ func decodeList[T any](data []byte, key string) ([]T, error) {
 		return nil, fmt.Errorf("it has a second YAML document: put all %s in one list", key)
 	}
 	return *file[key], nil
+}
+
+var bareStar = regexp.MustCompile(`[:,\[-] *\*[^\w]`)
+
+// explain adds the way out to the decoder's errors that do not show it.
+func explain(err error, data []byte) error {
+	if bad, ok := errors.AsType[*time.ParseError](err); ok {
+		return fmt.Errorf("expires is %.64q: want RFC 3339, such as 2030-01-31T00:00:00Z", bad.Value)
+	}
+	if _, parsed := errors.AsType[*yaml.TypeError](err); !parsed && bareStar.Match(data) {
+		return fmt.Errorf("%w (a value that starts with * needs quotes)", err)
+	}
+	return err
 }

@@ -78,7 +78,7 @@ func TestBadFilesNameTheCauseAndNoSecret(t *testing.T) {
 		"tokens:":              "lists no tokens",
 		"kvr_pasted\n":         "a client's --token-file",
 		"service_accounts: []": `the key "service_accounts"`,
-		strings.Replace(entry, "role:", "expires: soon, role:", 1): `"soon"`,
+		strings.Replace(entry, "role:", "expires: soon, role:", 1): `expires is "soon"`,
 		strings.Replace(entry, "Admin", "root", 1):                 `role is "root"`,
 		strings.Replace(entry, "['*']", "[]", 1):                   "namespaces is empty",
 		strings.Replace(entry, "'*'", "a/b", 1):                    `"a/b"`,
