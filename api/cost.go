@@ -59,6 +59,15 @@ func (s *Server) namespaceCost(c *call) admission.Cost {
 	return built(size.ViewBytes + size.Cordons*itemBytes)
 }
 
+func (s *Server) feedsCost(c *call) admission.Cost {
+	return built(s.registry.Size(c.namespace).FeedBytes)
+}
+
+func (s *Server) findingsCost(c *call) admission.Cost {
+	size := s.registry.Size(c.namespace)
+	return built(size.ViewBytes + size.FeedBytes)
+}
+
 // searchCost is that of going through every engine for a bounded number of matches.
 func (s *Server) searchCost(c *call) admission.Cost {
 	return built(largeReply/2 + s.registry.Size(c.namespace).Engines*selectionBytes)

@@ -478,6 +478,74 @@ paths:
       summary: Lift a host's cordon
       security: [{token: [admin]}, {}]
       responses: {<<: *writeErrors, "204": {description: The host has no cordon now.}}
+  "/v1/namespaces/{namespace}/feeds":
+    parameters: [{$ref: "#/components/parameters/namespace"}]
+    get:
+      operationId: feeds
+      tags: [Operation]
+      summary: List the feeds, with what each router holds
+      security: [{token: [router]}, {}]
+      parameters: [{$ref: "#/components/parameters/consistency"}]
+      responses:
+        <<: *readErrors
+        "200":
+          description: The feeds, by the name of their router.
+          headers: *freshness
+          content: {application/json: {schema: {$ref: "#/components/schemas/Feeds"}}}
+  "/v1/namespaces/{namespace}/feeds/{feed}":
+    parameters:
+      - {$ref: "#/components/parameters/namespace"}
+      - {name: feed, in: path, required: true, schema: {$ref: "#/components/schemas/FeedID"}, example: 1f0c9e7d42c1d2a7}
+    delete:
+      operationId: forgetFeed
+      tags: [Operation]
+      summary: Forget a lost feed, which ends its finding
+      description: A feed that lives reports again.
+      security: [{token: [admin]}, {}]
+      responses: {<<: *writeErrors, "204": {description: The feed is forgotten.}, "404": {$ref: "#/components/responses/NotFound"}}
+  "/v1/namespaces/{namespace}/feed-leases/{lease}":
+    parameters: [{$ref: "#/components/parameters/namespace"}, {$ref: "#/components/parameters/lease"}]
+    put:
+      operationId: reportFeed
+      tags: [Operation]
+      summary: Store a feed's report under its lease
+      description: >-
+        The lease is the feed's own secret. The call renews it, and writes nothing if the report is the same as the last.
+        A report has at most 256 KiB, and the lengths of its texts are in bytes.
+      security: [{token: [router]}, {}]
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/FeedReport"}
+            example:
+              kind: sglang-router
+              router: "http://192.0.2.1:30000"
+              models: [{model: qwen3-8b, prefill: 1, decode: 1, both: 0, engines: [decode-0, prefill-0]}]
+              engines: [{name: prefill-1, status: failed, against: decode-0, leg: decode, reason: no answer in 10s}]
+      responses:
+        <<: *readErrors
+        "200": {description: The feed., content: {application/json: {schema: {$ref: "#/components/schemas/Feed"}}}}
+        "507": {$ref: "#/components/responses/StoreFull"}
+    delete:
+      operationId: releaseFeed
+      tags: [Operation]
+      summary: Remove the report of a feed that stops on purpose
+      security: [{token: [router]}, {}]
+      responses: {<<: *writeErrors, "204": {description: The lease has no report now.}}
+  "/v1/namespaces/{namespace}/feed-leases/{lease}/renew":
+    parameters: [{$ref: "#/components/parameters/namespace"}, {$ref: "#/components/parameters/lease"}]
+    post:
+      operationId: renewFeed
+      tags: [Operation]
+      summary: Renew a feed's lease
+      description: Call it at least every min(TTL/3, 3 s), and report again after a 404.
+      security: [{token: [router]}, {}]
+      responses:
+        <<: *accessErrors
+        "204": {description: The lease lives.}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "503": {$ref: "#/components/responses/Unavailable"}
   "/v1/namespaces/{namespace}/engines/{name}/drain":
     parameters: [{$ref: "#/components/parameters/namespace"}, {$ref: "#/components/parameters/name"}]
     put:
@@ -542,7 +610,7 @@ paths:
       parameters:
         - {name: since, in: query, description: Inclusive., schema: {type: string, format: date-time}}
         - {name: until, in: query, description: Exclusive., schema: {type: string, format: date-time}}
-        - {name: engine, in: query, description: With the cordons of its hosts., schema: {$ref: "#/components/schemas/Name"}}
+        - {name: engine, in: query, description: "With the cordons of its hosts, and what feeds did with it.", schema: {$ref: "#/components/schemas/Name"}}
         - {name: host, in: query, description: "An engine's, or a cordon's.", schema: {$ref: "#/components/schemas/Host"}}
         - name: kind
           in: query
@@ -552,7 +620,7 @@ paths:
         - {name: cursor, in: query, description: That of the page before., schema: {type: string, pattern: "^[0-9]+-[0-9]+$"}}
         - name: limit
           in: query
-          description: A page may have one more, as the events of one write stay together.
+          description: A page may have two more, as the events of one write stay together.
           schema: {type: integer, minimum: 1, maximum: 1000, default: 1000}
         - {$ref: "#/components/parameters/consistency"}
       responses:
@@ -904,6 +972,7 @@ components:
       additionalProperties: {type: integer}
       propertyNames: {$ref: "#/components/schemas/State"}
       description: Engines by state.
+    FeedID: {type: string, pattern: "^[0-7][0-9a-f]{15}$"}
     MismatchCode:
       type: string
       enum:

@@ -37,6 +37,7 @@ func TestOpenAPIMatchesRealExchanges(t *testing.T) {
 	for name, story := range map[string]func(*witness){
 		"a fleet's life": (*witness).life, "an agent": (*witness).agent, "pairing": (*witness).pairing, "access": (*witness).access,
 		"limits": (*witness).limits, "an outage of etcd": (*witness).outage, "a history": (*witness).history,
+		"a feed": (*witness).feed,
 	} {
 		stories.Go(func() { t.Run(name, func(t *testing.T) { story(&witness{t: t, contract: c}) }) })
 	}
@@ -60,7 +61,7 @@ type jsonObject = map[string]any
 func (w *witness) send(operation, target string, body []byte) *http.Response {
 	op := w.operations[operation]
 	name, query, _ := strings.Cut(target, "?")
-	path := strings.NewReplacer("{namespace}", "default", "{name}", name, "{lease}", name, "{host}", name, "{id}", name).Replace(op.template)
+	path := regexp.MustCompile(`{\w+}`).ReplaceAllLiteralString(strings.Replace(op.template, "{namespace}", "default", 1), name)
 	req, err := http.NewRequestWithContext(w.t.Context(), op.method, w.url+path+"?"+query, bytes.NewReader(body))
 	if err != nil {
 		w.t.Fatal(err)
@@ -284,6 +285,29 @@ func (w *witness) history() {
 		_, body := w.try("events", "", nil)
 		return bytes.Contains(body, []byte(engine.GapRoom)) && bytes.Contains(body, []byte(engine.KindOutage))
 	})
+}
+
+func (w *witness) feed() {
+	w.url = registrytest.Start(w.t, registrytest.Options{}).URL
+	lease := uuid.NewString()
+	w.want(404, "renewFeed", lease, nil)
+	w.want(200, "register", "prefill-1", w.boot("prefill", 1, 1, nil))
+	example := w.object(w.operations["reportFeed"].at + "/requestBody/content/application~1json/example")
+	w.want(200, "reportFeed", lease, example)
+	w.want(204, "renewFeed", lease, nil)
+	w.want(200, "findings", "", nil)
+	_, body := w.try("reportFeed", lease, w.with(example, jsonObject{
+		"host": "gateway", "selector": jsonObject{"role": "decode", "model": "m", "revision": "r", "labels": jsonObject{"zone": "a"}},
+		"error": "no answer", "mixes_models": true, "omitted": 1, "problems": []string{"refused"},
+		"switch": jsonObject{"number": 1, "old": []string{"a"}, "new": []string{"b"}},
+	}))
+	var feed engine.Feed
+	testkit.Check(w.t, json.Unmarshal(body, &feed))
+	w.want(200, "feeds", "", nil)
+	w.want(200, "events", "", nil)
+	w.want(204, "forgetFeed", feed.ID, nil)
+	w.want(404, "forgetFeed", feed.ID, nil)
+	w.want(204, "releaseFeed", lease, nil)
 }
 
 func (w *witness) wantNotModified(operation, target string) {

@@ -26,7 +26,8 @@ type route struct {
 
 // hasBody says whether the filter reads the body. Other routes ignore one.
 func (rt *route) hasBody() bool {
-	return rt.operation == "undrain" || rt.operation != "renew" && (rt.method == http.MethodPut || rt.method == http.MethodPost)
+	renews := rt.operation == "renew" || rt.operation == "renewFeed"
+	return rt.operation == "undrain" || !renews && (rt.method == http.MethodPut || rt.method == http.MethodPost)
 }
 
 func (s *Server) routes() []route {
@@ -52,6 +53,10 @@ func (s *Server) routes() []route {
 		{http.MethodDelete, named, "evict", Admin, exempt, nil, "boot_id reason", s.evict},
 		{http.MethodPut, ns + "/cordons/:host", "cordon", Admin, exempt, nil, "", s.cordon},
 		{http.MethodDelete, ns + "/cordons/:host", "uncordon", Admin, write, nil, "", s.uncordon},
+		{http.MethodPut, ns + "/feed-leases/:lease", "reportFeed", Router, write, writeCost, "", s.reportFeed},
+		{http.MethodPost, ns + "/feed-leases/:lease/renew", "renewFeed", Router, exempt, nil, "", s.renewFeed},
+		{http.MethodDelete, ns + "/feed-leases/:lease", "releaseFeed", Router, exempt, nil, "", s.releaseFeed},
+		{http.MethodDelete, ns + "/feeds/:feed", "forgetFeed", Admin, write, nil, "", s.forgetFeed},
 
 		{http.MethodGet, named + "/workers", "lookup", Worker, lookup, nil, pinned + "dp", s.lookup},
 		{http.MethodPost, ns + "/lookups", "lookups", Worker, lookup, nil, read + "lean", s.lookups},
@@ -67,7 +72,8 @@ func (s *Server) routes() []route {
 		{http.MethodPost, ns + "/subscriptions/:id", "subscribe", Router, lookup, nil, "", s.subscribe},
 		{http.MethodGet, ns + "/pools", "pools", Router, bulk, s.namespaceCost, spec + "without", s.pools},
 		{http.MethodGet, ns + "/cordons", "cordons", Router, bulk, s.namespaceCost, read, s.cordons},
-		{http.MethodGet, ns + "/findings", "findings", Router, diagnostic, s.namespaceCost, read, s.findings},
+		{http.MethodGet, ns + "/feeds", "feeds", Router, bulk, s.feedsCost, read, s.feeds},
+		{http.MethodGet, ns + "/findings", "findings", Router, diagnostic, s.findingsCost, read, s.findings},
 		{http.MethodGet, ns + "/events", "events", Router, bulk, eventsCost, period, s.events},
 		{http.MethodGet, ns + "/plan", "plan", Router, bulk, s.planCost, read + "producer consumer", s.plan},
 		{http.MethodPost, ns + "/transfers", "transfer", Router, lookup, nil, read, s.transfer},

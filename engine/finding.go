@@ -45,6 +45,8 @@ type Finding struct {
 	Producer string `json:"producer,omitzero" schema:"Name"`
 	// Consumer is the consumer of that pair.
 	Consumer string `json:"consumer,omitzero" schema:"Name"`
+	// Router is set where the finding comes from a feed's report.
+	Router string `json:"router,omitzero"`
 	// Since is when it began, where the registry knows that.
 	Since time.Time `json:"since,omitzero"`
 }

@@ -26,13 +26,21 @@ const (
 	KindUndrained  FleetEventKind = "undrained"
 	KindCordoned   FleetEventKind = "cordoned"
 	KindUncordoned FleetEventKind = "uncordoned"
+	// KindHeld means that a feed has begun to keep ready engines out of its router. Its Reason says why.
+	KindHeld FleetEventKind = "held"
+	// KindReleased means that the feed no longer does, while they are still ready.
+	KindReleased FleetEventKind = "released"
+	// KindSwitched means that a feed has replaced one pool by another.
+	KindSwitched FleetEventKind = "switched"
+	// KindFeedLost means that the last feed of a router has died, or cannot reach the registry.
+	KindFeedLost FleetEventKind = "feed_lost"
 )
 
 // FleetEventKinds lists every kind.
 func FleetEventKinds() []FleetEventKind {
 	return []FleetEventKind{
 		KindStarted, KindCompleted, KindReady, KindUnready, KindEnded, KindReturned, KindEvicted,
-		KindDrained, KindUndrained, KindCordoned, KindUncordoned, KindOutage,
+		KindDrained, KindUndrained, KindCordoned, KindUncordoned, KindHeld, KindReleased, KindSwitched, KindFeedLost, KindOutage,
 	}
 }
 
@@ -43,17 +51,21 @@ type FleetEvent struct {
 	Kind FleetEventKind `json:"kind"`
 	// Until is the end of an outage.
 	Until time.Time `json:"until,omitzero"`
-	// Engine is absent for a cordon and an outage.
+	// Engine is absent for a cordon, an outage and the events of a feed.
 	Engine string `json:"engine,omitzero" schema:"Name"`
 	// BootID is the engine's boot.
 	BootID string `json:"boot_id,omitzero" schema:"UUID"`
+	// Router is set for the events of a feed.
+	Router string `json:"router,omitzero"`
+	// Engines are those that a feed has held, released or switched, up to 64.
+	Engines []string `json:"engines,omitempty" schema:"Name"`
 	// Hosts are the engine's first 64 in canonical form, or the cordon's.
 	Hosts []string `json:"hosts,omitempty"`
 	// Revision is the model's, on a start or a completion.
 	Revision string `json:"revision,omitzero"`
 	// Restart marks the start of a name that had an earlier boot.
 	Restart bool `json:"restart,omitzero"`
-	// Reason is the cause of an end, an outage or a turn to unready, or the text that came with a drain, a cordon or an eviction.
+	// Reason is the cause of an end, an outage, a hold or a turn to unready, or the text that came with a drain, a cordon or an eviction.
 	Reason string `json:"reason,omitzero"`
 	// By is the name of the token that asked.
 	By string `json:"by,omitzero"`

@@ -12,9 +12,9 @@ import (
 func (r *Registry) Capacity() *admission.Capacity { return r.capacity }
 
 // Size is how much a namespace holds.
-type Size struct{ Engines, Cordons, ViewBytes int }
+type Size struct{ Engines, Cordons, ViewBytes, FeedBytes int }
 
-// Size returns that of a namespace or, for "", of all together.
+// Size returns that of a namespace or, for "", of all together, without their feeds.
 func (r *Registry) Size(namespace string) (size Size) {
 	r.view.Read(func(s *view.EtcdState) {
 		spaces, cordons := s.Namespaces, len(s.Cordons[namespace])
@@ -25,7 +25,7 @@ func (r *Registry) Size(namespace string) (size Size) {
 				cordons += len(inNamespace)
 			}
 		}
-		size.Cordons = cordons
+		size.Cordons, size.FeedBytes = cordons, int(s.Feeds[namespace].Bytes)
 		for _, n := range spaces {
 			if n != nil {
 				size.Engines, size.ViewBytes = size.Engines+n.Len(), size.ViewBytes+int(n.ViewBytes)

@@ -24,7 +24,7 @@ type EventQuery struct {
 	NewestFirst  bool
 	// Cursor is that of the page before, which had the same order.
 	Cursor string
-	// Limit may be passed by one, as the events of one write stay on one page.
+	// Limit may be passed by two, as the events of one write stay on one page.
 	Limit int
 
 	// cordons are the events of those that held for Engine.
@@ -36,7 +36,8 @@ func (q *EventQuery) overlaps(since, until time.Time) bool {
 }
 
 func (q *EventQuery) fits(e *engine.FleetEvent) bool {
-	subject := (q.Engine == "" || e.Engine == q.Engine || q.cordons[e]) && (q.Host == "" || slices.Contains(e.Hosts, q.Host))
+	subject := (q.Engine == "" || e.Engine == q.Engine || slices.Contains(e.Engines, q.Engine) || q.cordons[e]) &&
+		(q.Host == "" || slices.Contains(e.Hosts, q.Host))
 	return (subject || e.Kind == engine.KindOutage) && (len(q.Kinds) == 0 || slices.Contains(q.Kinds, e.Kind)) &&
 		q.overlaps(e.At, cmp.Or(e.Until, e.At))
 }

@@ -56,8 +56,8 @@ func cutLog(log view.EventLog, most int, share int64, horizon time.Time) (cut st
 	return cut, bytes
 }
 
-// expendableFirst orders batches so that a crash loop pushes out its own past, and then the rest of the
-// routine, and what operators did last. Each part has its oldest first.
+// expendableFirst orders batches so that a crash loop or a flapping feed pushes out its own past, and then the rest
+// of the routine, and what operators did last. Each part has its oldest first.
 func expendableFirst(batches []*store.EventBatch) []*store.EventBatch {
 	var noise, routine, lasting []*store.EventBatch
 	newer := map[string]int{}
@@ -65,11 +65,11 @@ func expendableFirst(batches []*store.EventBatch) []*store.EventBatch {
 		switch e := &b.Events[len(b.Events)-1]; {
 		case isLasting(e) && len(lasting) <= len(batches)/2:
 			lasting = append(lasting, b)
-		case newer[e.Engine] > len(batches)/10:
+		case newer[e.Engine+e.Router] > len(batches)/10:
 			noise = append(noise, b)
 		default:
 			routine = append(routine, b)
-			newer[e.Engine]++
+			newer[e.Engine+e.Router]++
 		}
 	}
 	ordered := slices.Concat(lasting, routine, noise)

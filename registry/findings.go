@@ -40,11 +40,21 @@ type diagnosis struct {
 
 type diagnosed struct {
 	engine.Findings
-	// They are of this namespace after so many changes.
+	// They are of this namespace after so many changes, and of these feeds.
 	namespace *view.Namespace
 	changes   uint64
+	feeds     []*store.FeedRecord
 	began     time.Time
 	took      time.Duration
+}
+
+// isDiagnosed reports whether a namespace has engines or feeds, and so may have findings.
+func isDiagnosed(s *view.EtcdState, namespace string) bool {
+	return s.Namespaces[namespace] != nil || len(s.Feeds[namespace].Records) > 0
+}
+
+func diagnosedNamespaces(s *view.EtcdState) []string {
+	return view.Distinct(slices.AppendSeq(slices.Collect(maps.Keys(s.Namespaces)), maps.Keys(s.Feeds)))
 }
 
 func (d *diagnoses) of(namespace string) *diagnosis {
@@ -53,7 +63,7 @@ func (d *diagnoses) of(namespace string) *diagnosis {
 	if d.byNamespace[namespace] == nil {
 		// A new namespace is the time to forget those that have gone.
 		d.view.Read(func(s *view.EtcdState) {
-			maps.DeleteFunc(d.byNamespace, func(name string, _ *diagnosis) bool { return s.Namespaces[name] == nil })
+			maps.DeleteFunc(d.byNamespace, func(name string, _ *diagnosis) bool { return !isDiagnosed(s, name) })
 		})
 		d.byNamespace[namespace] = &diagnosis{mutex: make(chan struct{}, 1)}
 	}
@@ -80,7 +90,8 @@ func (d *diagnoses) current(ctx context.Context, namespace string) (engine.Findi
 		if next.namespace != nil {
 			next.changes = next.namespace.Changes
 		}
-		unchanged := last != nil && last.namespace == next.namespace && last.changes == next.changes
+		next.feeds = s.Feeds[namespace].InOrder()
+		unchanged := last != nil && last.namespace == next.namespace && last.changes == next.changes && slices.Equal(last.feeds, next.feeds)
 		if last != nil && last.began.After(asked) || unchanged && time.Since(last.began) < findingsAge {
 			next = last
 			return
@@ -88,7 +99,7 @@ func (d *diagnoses) current(ctx context.Context, namespace string) (engine.Findi
 		boots, events = s.AllBoots(namespace), s.Events[namespace].Batches
 	})
 	if next != last {
-		next.Findings = diagnose.Namespace(boots, d.pools.of(boots), events, store.Now())
+		next.Findings = diagnose.Namespace(boots, d.pools.of(boots), next.feeds, events, store.Now())
 		diagnose.Assign(&next.Findings, namespace)
 		next.took = time.Since(next.began)
 		own.last.Store(next)
@@ -182,7 +193,7 @@ type FindingKind struct {
 // FindingsByModel counts the findings of some namespaces. One about engines of several models counts for each.
 func (r *Registry) FindingsByModel(include func(namespace string) bool) map[FindingKind]int {
 	var names []string
-	r.view.Read(func(s *view.EtcdState) { names = slices.Collect(maps.Keys(s.Namespaces)) })
+	r.view.Read(func(s *view.EtcdState) { names = diagnosedNamespaces(s) })
 	counts := map[FindingKind]int{}
 	for _, f := range slices.Concat(r.diagnoses.recent(slices.DeleteFunc(names, func(name string) bool { return !include(name) }))...) {
 		var models []string
@@ -208,7 +219,7 @@ func (r *Registry) findingsByKind() map[diagnose.Kind]int {
 		stale time.Duration
 	)
 	r.view.Read(func(s *view.EtcdState) {
-		names, stale = slices.Collect(maps.Keys(s.Namespaces)), freshnessOf(*s.Health, false).Stale
+		names, stale = diagnosedNamespaces(s), freshnessOf(*s.Health, false).Stale
 	})
 	counts := map[diagnose.Kind]int{}
 	for _, kind := range diagnose.Kinds() {

@@ -121,10 +121,11 @@ func (r *Registry) Namespaces(c Consistency) ([]engine.Namespace, Freshness, err
 	return all, freshness, err
 }
 
-// Vacant returns the sorted names of the namespaces that hold no engine, but cordons or events.
+// Vacant returns the sorted names of the namespaces that hold no engine, but cordons, feeds or events.
 func (r *Registry) Vacant() (names []string) {
 	r.view.Read(func(s *view.EtcdState) {
 		names = slices.AppendSeq(slices.Collect(maps.Keys(s.Cordons)), maps.Keys(s.Events))
+		names = slices.AppendSeq(names, maps.Keys(s.Feeds))
 		names = slices.DeleteFunc(names, func(name string) bool { return name == store.OwnEvents || s.Namespaces[name] != nil })
 	})
 	return view.Distinct(names)

@@ -45,13 +45,21 @@ func (r *reaper) run(ctx context.Context) {
 	}
 }
 
+// reaps reports whether a replica has the lowest id.
+func reaps(s *view.EtcdState, self lease.ID) bool {
+	for id := range s.Replicas {
+		if id < self {
+			return false
+		}
+	}
+	return true
+}
+
 // due returns the names to reap and the namespaces' events, if it is this replica's job.
 func (r *reaper) due() (due []store.Ref, events map[string]view.EventLog) {
 	r.view.Read(func(s *view.EtcdState) {
-		for id := range s.Replicas {
-			if id < r.self {
-				return
-			}
+		if !reaps(s, r.self) {
+			return
 		}
 		events = maps.Clone(s.Events)
 		for namespace := range s.Namespaces {

@@ -115,6 +115,7 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 	r.diagnoses = &diagnoses{view: r.view, pools: newPoolCache(), byNamespace: map[string]*diagnosis{}}
 	prober := follow.Prober{Follower: follower, Barrier: r.barrier}
 	reaper := &reaper{committer: r.committer, view: r.view, self: self, opts: &r.opts}
+	feedReaper := &feedReaper{committer: r.committer, view: r.view, self: self, opts: &r.opts}
 	monitor := &usageMonitor{store: r.store, view: r.view, space: r.space, minFree: opts.MinFreeBytes}
 	r.roster = &rosterKeeper{store: r.store, view: r.view, self: store.Replica{ID: self, Name: opts.Name}, log: &r.opts.Log}
 	r.census = &censusTaker{conn: conn}
@@ -122,7 +123,7 @@ func start(conn *etcd.Conn, opts Options) *Registry {
 	var running sync.WaitGroup
 	for _, loop := range []func(context.Context){
 		r.view.Run, r.barrier.Run, prober.Run, presence.run, reaper.run, r.reclaimer.run, r.watchers.run, monitor.run,
-		r.roster.run, r.census.run,
+		r.roster.run, r.census.run, feedReaper.run,
 	} {
 		running.Go(func() { loop(life) })
 	}

@@ -25,14 +25,14 @@ var bodies = []any{
 	engine.List{}, engine.Subscription{}, engine.Bookmark{}, engine.Lookup{}, engine.Ranks{}, engine.History{}, engine.Findings{},
 	engine.FleetEvents{}, engine.Matches{}, engine.Export{}, engine.Imported{}, engine.Namespaces{}, engine.Status{},
 	client.Handshake{}, plan.Transfer{}, wire.TransferRequest{}, wire.Plan{}, wire.Pools{}, wire.TargetGroup{}, wire.Problem{},
-	engine.Names{}, engine.LookupRequests{}, engine.LookupResults{},
+	engine.Names{}, engine.LookupRequests{}, engine.LookupResults{}, engine.Feeds{},
 }
 
 // What the types cannot say. Generated clients depend on the schemas' names.
 var (
 	renamed = map[string]string{"Subscription": "Choice", "HostPort": "Bootstrap", "PeerWorker": "Peer"}
 	// An enum's values are the constants of its type.
-	namedEnums  = []string{"Role", "Connector", "State", "Severity", "FleetEventKind", "Action"}
+	namedEnums  = []string{"Role", "Connector", "State", "Severity", "FleetEventKind", "Action", "FeedState", "FeedStatus"}
 	inlineEnums = []string{"Code", "Work", "Order", "Outcome"}
 	// closed schemas refuse unknown fields. The others allow them, so that generated clients survive an upgrade.
 	closed = []string{
@@ -42,7 +42,7 @@ var (
 	// optional fields are always written, but a request may leave them out.
 	optional = map[string][]string{
 		"Registration": {"role", "model"}, "Spec": {"role", "model"}, "Worker": {"rank"}, "Rank": {"dp", "pp", "tp", "pcp"},
-		"Choice": {"engines"}, "Export": {"cordons", "engines"},
+		"Choice": {"engines"}, "Export": {"cordons", "engines"}, "RouterModel": {"prefill", "decode", "both"},
 	}
 )
 

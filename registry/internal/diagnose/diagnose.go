@@ -36,6 +36,15 @@ const (
 	overloaded      = "overloaded"
 	replicaLost     = "replica_lost"
 	memberLost      = "etcd_member_lost"
+
+	routerCannotServe = "router_cannot_serve"
+	routerUnreachable = "router_unreachable"
+	routerStuck       = "router_stuck"
+	wrongModel        = "wrong_model"
+	wrongPairs        = "wrong_pairs"
+	feedLost          = "feed_lost"
+	probeFailed       = "probe_failed"
+	engineHeld        = "engine_held"
 )
 
 // Kind is a code with one of the severities that it can have.
@@ -47,12 +56,13 @@ type Kind struct {
 // Kinds lists them all, so that a metric can be 0 before its first finding.
 func Kinds() (kinds []Kind) {
 	for severity, codes := range map[engine.Severity][]string{
-		engine.SeverityCritical: {peerUnreachable, cannotServe, storeFilling},
+		engine.SeverityCritical: {peerUnreachable, cannotServe, storeFilling, routerCannotServe, routerUnreachable, wrongModel},
 		engine.SeverityWarning: {
 			unpaired, doubtfulPairs, conflict, engineDown, crashLoop, missingRanks, stuckStarting, unready, storeFilling, withoutEtcd,
 			peerUnreachable, onLoopback, stillRunning, overloaded, replicaLost, memberLost,
+			routerStuck, wrongPairs, feedLost, probeFailed, engineHeld,
 		},
-		engine.SeverityInfo: {doubtfulPairs, uncheckedPairs, engineDown, engineWarning, replicaLost},
+		engine.SeverityInfo: {doubtfulPairs, uncheckedPairs, engineDown, engineWarning, replicaLost, feedLost, engineHeld},
 	} {
 		for _, code := range codes {
 			kinds = append(kinds, Kind{code, severity})
@@ -62,7 +72,10 @@ func Kinds() (kinds []Kind) {
 }
 
 // Namespace returns the findings and the restarts of one namespace's engines, which may come in any order and have those pools.
-func Namespace(boots []*view.Boot, pools plan.Pools, events []*store.EventBatch, now time.Time) engine.Findings {
+// Its feeds come in the order of their starts.
+func Namespace(
+	boots []*view.Boot, pools plan.Pools, feeds []*store.FeedRecord, events []*store.EventBatch, now time.Time,
+) engine.Findings {
 	summaries := make([]*engine.Summary, len(boots))
 	byName := make(map[string]*view.Boot, len(boots))
 	var findings []engine.Finding
@@ -72,6 +85,7 @@ func Namespace(boots []*view.Boot, pools plan.Pools, events []*store.EventBatch,
 	}
 	conflicts := ofClaims(boots, byName, now)
 	findings = slices.Concat(findings, ofPairing(summaries, pools, byName, conflicts), ofUnreachable(pools, byName), conflicts)
+	findings = append(findings, ofFeeds(feeds, byName, now)...)
 	Sort(findings)
 	return engine.Findings{Findings: findings, Restarts: restarts(events, byName, now), Rollouts: rollouts(boots)}
 }

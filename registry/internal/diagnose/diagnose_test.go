@@ -137,7 +137,7 @@ func TestFindings(t *testing.T) {
 			for _, b := range tc.boots {
 				engines = append(engines, &b.Summary)
 			}
-			if got := listed(t, Namespace(tc.boots, plan.NewPools(engines), nil, now).Findings); got != tc.want {
+			if got := listed(t, Namespace(tc.boots, plan.NewPools(engines), nil, nil, now).Findings); got != tc.want {
 				t.Errorf("%s: got %q, want %q", name, got, tc.want)
 			}
 			slices.Reverse(tc.boots)

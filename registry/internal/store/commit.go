@@ -27,6 +27,8 @@ type Change struct {
 	// CordonAt, if set, is a namespace and a host. It gets Cordon, or with nil loses its cordon.
 	CordonAt Ref
 	Cordon   *engine.Cordon
+	// Feeds is for a commit to FeedsOf a namespace.
+	Feeds *FeedChange
 	// Events say what the change means to an operator.
 	Events []engine.FleetEvent
 }
@@ -76,6 +78,12 @@ func (k Keys) operations(at Ref, c *Change) []clientv3.Op {
 		return []clientv3.Op{clientv3.OpDelete(k.fence(at)), clientv3.OpDelete(k.record(at))}
 	}
 	ops := []clientv3.Op{clientv3.OpPut(k.fence(at), "")}
+	if c.Feeds != nil {
+		if c.Feeds.Empties {
+			ops[0] = clientv3.OpDelete(k.fence(at))
+		}
+		ops = append(ops, k.feedOperations(at, c.Feeds)...)
+	}
 	if c.Record != nil {
 		ops = append(ops, clientv3.OpPut(k.record(at), pack(c.Record)))
 	}

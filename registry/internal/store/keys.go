@@ -23,6 +23,9 @@ const (
 	KindEvents      = "events"
 	KindEventGaps   = "event-gaps"
 	KindRoster      = "roster"
+	KindFeed        = "feed"
+	KindFeedLease   = "feed-lease"
+	KindFeedFence   = "feed-fence"
 )
 
 // Ref names an engine.
@@ -44,6 +47,9 @@ func (k Keys) record(r Ref) string { return k.Watched() + KindRecord + "/" + r.S
 func (k Keys) fence(r Ref) string {
 	if r == AllCordons {
 		return k.Watched() + KindCordonFence
+	}
+	if r == FeedsOf(r.Namespace) {
+		return k.Watched() + KindFeedFence + "/" + r.Namespace
 	}
 	return k.Watched() + KindFence + "/" + r.String()
 }
@@ -74,7 +80,7 @@ func (k Keys) chunk(l *LeaseRecord, worker, chunk int) string {
 
 func idText(id lease.ID) string { return strconv.FormatInt(int64(id), 16) }
 
-// Key is a watched key, taken apart. It has a Ref or a Lease, as its Kind needs.
+// Key is a watched key, taken apart. It has a Ref, a Lease or both, as its Kind needs.
 // The Name in a cordon's Ref is the host, and in that of events their id.
 type Key struct {
 	Kind  string
@@ -90,5 +96,9 @@ func (k Keys) Parse(key []byte) Key {
 		return Key{Kind: kind, Lease: lease.ID(id)}
 	}
 	namespace, name, _ := strings.Cut(rest, "/")
+	if kind == KindFeed || kind == KindFeedLease {
+		id, _ := strconv.ParseInt(name, 16, 64)
+		return Key{Kind: kind, Ref: FeedsOf(namespace), Lease: lease.ID(id)}
+	}
 	return Key{Kind: kind, Ref: Ref{namespace, name}}
 }

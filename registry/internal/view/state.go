@@ -46,8 +46,10 @@ type EtcdState struct {
 	Cordons map[string]map[string]*engine.Cordon
 	// Events are by namespace, with the registry's under store.OwnEvents.
 	Events map[string]EventLog
+	// Feeds are by namespace.
+	Feeds  map[string]Feeds
 	Roster store.Roster
-	// ViewBytes is the sum of the namespaces'.
+	// ViewBytes is the sum of the namespaces', and of their feeds'.
 	ViewBytes int64
 
 	keys         store.Keys
@@ -65,6 +67,7 @@ func NewEtcdState(ctx context.Context, keys store.Keys) *EtcdState {
 	s := &EtcdState{
 		Namespaces: map[string]*Namespace{}, Replicas: map[lease.ID]string{}, Cordons: map[string]map[string]*engine.Cordon{},
 		Events: map[string]EventLog{}, keys: keys, leases: map[lease.ID]*leaseState{}, dropped: map[string]map[string]bool{},
+		Feeds: map[string]Feeds{},
 	}
 	s.Following, s.Abandon = context.WithCancelCause(ctx)
 	return s
@@ -83,6 +86,7 @@ type write struct {
 	record      *store.Record
 	leaseRecord *store.LeaseRecord
 	cordon      *engine.Cordon
+	feed        *store.FeedRecord
 	events      *store.EventBatch
 	gaps        store.EventGaps
 	roster      store.Roster
@@ -102,6 +106,8 @@ func decode(keys store.Keys, event *mvccpb.Event, log *zerolog.Logger) write {
 	case w.Kind == store.KindCordon:
 		w.cordon = new(engine.Cordon)
 		err = store.Unpack(w.kv.Value, w.cordon)
+	case w.Kind == store.KindFeed:
+		w.feed, err = store.UnpackFeed(w.Lease, w.kv.Value)
 	case w.Kind == store.KindEvents:
 		w.events = &store.EventBatch{ID: w.Ref.Name, Revision: w.kv.ModRevision, Size: len(w.kv.Value)}
 		err = store.Unpack(w.kv.Value, w.events)
@@ -113,7 +119,7 @@ func decode(keys store.Keys, event *mvccpb.Event, log *zerolog.Logger) write {
 	}
 	if err != nil {
 		log.Error().Err(err).Bytes("key", w.kv.Key).Msg("ignoring a damaged value")
-		w.record, w.leaseRecord, w.cordon, w.events = nil, nil, nil, nil
+		w.record, w.leaseRecord, w.cordon, w.feed, w.events = nil, nil, nil, nil, nil
 	}
 	return w
 }
@@ -143,6 +149,8 @@ func (s *EtcdState) store(w write) {
 		s.cordonFence = w.kv.ModRevision
 	case w.Kind == store.KindCordon:
 		s.setCordon(w.Ref.Namespace, w.Ref.Name, w.cordon)
+	case w.Kind == store.KindFeed || w.Kind == store.KindFeedLease || w.Kind == store.KindFeedFence:
+		s.storeFeed(w)
 	case w.Kind == store.KindRoster:
 		s.Roster = w.roster
 	case w.Kind == store.KindEventGaps:
@@ -187,6 +195,9 @@ func (s *EtcdState) setCordon(namespace, host string, cordon *engine.Cordon) {
 func (s *EtcdState) Entry(at store.Ref) *Entry {
 	if at == store.AllCordons {
 		return &Entry{Fence: s.cordonFence}
+	}
+	if at == store.FeedsOf(at.Namespace) {
+		return &Entry{Fence: s.Feeds[at.Namespace].fence}
 	}
 	n := s.Namespaces[at.Namespace]
 	if n != nil && n.entries[at.Name] != nil {
