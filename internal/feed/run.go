@@ -17,6 +17,7 @@ type Options struct {
 	// Interval is how often the router is checked when nothing changes, and so how soon a restarted one is refilled.
 	Interval time.Duration
 	Probe    ProbeOptions
+	Report   ReportOptions
 	Metrics  *Metrics
 	Log      *slog.Logger
 }
@@ -29,6 +30,9 @@ type loop struct {
 	sender  *sender
 	journal journal
 	memory  Memory
+
+	observer *observer
+	reporter *reporter
 }
 
 // Run feeds the router until ctx ends, and then leaves it as it is. It fails only
@@ -50,6 +54,7 @@ func Run(ctx context.Context, c *client.Client, router Router, o Options) error 
 	defer l.prober.running.Wait()
 	defer l.sender.running.Wait()
 	defer cancel()
+	defer l.startReporting(ctx, c)()
 	for {
 		if err := l.source.refusal(); err != nil {
 			return err
@@ -72,6 +77,7 @@ func Run(ctx context.Context, c *client.Client, router Router, o Options) error 
 func (l *loop) step(ctx context.Context) (recheck time.Duration, problems []string) {
 	listing, err := l.router.List(ctx)
 	if err != nil {
+		l.reporter.latest.Store(new(l.observer.unreadable(err.Error())))
 		return 0, []string{err.Error()}
 	}
 	table, tableErr := l.source.read(ctx)
@@ -88,7 +94,10 @@ func (l *loop) step(ctx context.Context) (recheck time.Duration, problems []stri
 	l.sender.follow(ctx, d.Send)
 	l.Metrics.setWorkers(d.Report)
 	problems = l.journal.decision(d)
-	for _, err := range append(l.router.Apply(ctx, d.Changes), tableErr) {
+	refusals := l.router.Apply(ctx, d.Changes)
+	seen := Input{Config: l.Config, Table: table, Router: listing, Now: time.Now()}
+	l.reporter.latest.Store(new(l.observer.step(seen, d, memory, refusals)))
+	for _, err := range append(refusals, tableErr) {
 		if err != nil {
 			problems = append(problems, err.Error())
 		}

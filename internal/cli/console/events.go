@@ -28,6 +28,10 @@ func (p *Printer) FleetEvent(e NamespacedEvent) {
 		what = outcome(engine.Boot{Reason: e.Reason, ExitCode: e.ExitCode, Signal: e.Signal})
 	case engine.KindOutage:
 		subject, what = "the registry", "for "+shortDuration(e.Until.Sub(e.At))+": "+e.Reason
+	case engine.KindHeld, engine.KindReleased:
+		subject, what = joinFirst(e.Engines, 4), joinNonEmpty(either(e.Kind == engine.KindHeld, "out of ", "into ")+e.Router, what)
+	case engine.KindSwitched, engine.KindFeedLost:
+		subject, what = e.Router, e.Reason
 	}
 	p.Line("%s  %-10s  %s  %s", clockTime(e.At), e.Kind, p.Name(e.Namespace, subject), joinNonEmpty(
 		what, unlessZero("by %s", e.By), either(e.Sticky, "sticky", ""), either(e.Restart, "a restart", ""), boot, unlessZero("revision %s", e.Revision), hosts))
