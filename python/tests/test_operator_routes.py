@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import uuid
 from datetime import datetime, timedelta
 
 import pytest
@@ -24,13 +25,20 @@ from samples import Boot
         k.EngineMatch,
         k.EngineMatches,
         k.Imported,
+        k.Feed,
+        k.FeedReport,
+        k.FeedSelector,
+        k.FeedEngine,
+        k.RouterModel,
+        k.PoolSwitch,
     ],
 )
 def test_a_reply_has_the_fields_of_its_schema_and_needs_no_optional_one(cls):
     schemas = json.loads((ROOT / "api" / "openapi.json").read_text())["components"]["schemas"]
     schema, fields = schemas[cls.__name__.removeprefix("Engine")], dataclasses.fields(cls)
     assert {field.name for field in fields} - {"settled"} == set(schema["properties"])
-    assert {field.name for field in fields if field.default is dataclasses.MISSING} <= set(schema["required"])
+    needed = {field.name for field in fields if field.default is field.default_factory is dataclasses.MISSING}
+    assert needed <= set(schema.get("required", ()))
 
 
 def test_many_lookups_give_each_engine_or_its_own_error(client):
@@ -58,6 +66,30 @@ def test_events_are_selected_and_paged(client):
     assert (last.hosts, last.reason) == (("192.0.2.11",), "new driver")
     assert client.events(newest_first=True, limit=1).events == client.events(kinds="cordoned").events == (last,)
     assert client.events(kinds=kinds, until=first.events[0].at).events == ()
+
+
+def test_a_feed_reports_and_is_listed_until_it_is_released_or_forgotten(client):
+    Boot(client, "p")
+    lease = str(uuid.uuid4())
+    report = k.FeedReport(
+        kind="own",
+        router="http://gateway",
+        ttl_seconds=300,
+        selector=k.FeedSelector(labels={"zone": "a"}),
+        models=(k.RouterModel(model="m", prefill=1, decode=1, engines=("d", "q")),),
+        engines=(k.FeedEngine(name="p", status="refused", reason="too far away"),),
+    )
+    feed = client.report_feed(lease, report)
+    client.renew_feed(lease)
+    assert (client.feeds(), feed.report, feed.state) == ((feed,), report, "live")
+    assert [(f.code, f.engines) for f in client.findings().findings if f.router] == [("engine_held", ("p",))]
+    assert [(e.router, e.engines) for e in client.events(kinds="held").events] == [("http://gateway", ("p",))]
+    client.forget_feed(feed.id)
+    with pytest.raises(k.LeaseNotFound):
+        client.renew_feed(lease)
+    client.report_feed(lease, report)
+    client.release_feed(lease)
+    assert client.feeds() == ()
 
 
 def test_an_engine_id_resolves_to_its_boot(client):

@@ -37,6 +37,7 @@ from .errors import (
     Unavailable,
     VersionChanged,
 )
+from .feeds import Feed, FeedEngine, FeedReport, FeedSelector, PoolSwitch, RouterModel
 from .legs import apply_leg, transfer
 from .matcher import Match, Matcher, Ticket, TransferTimeout, Unmatched
 from .pairing import Verdict, failures, mismatches, verdict
@@ -80,6 +81,10 @@ __all__ = [
     "EngineMatches",
     "Event",
     "EventGap",
+    "Feed",
+    "FeedEngine",
+    "FeedReport",
+    "FeedSelector",
     "Finding",
     "Findings",
     "FleetEvent",
@@ -110,6 +115,7 @@ __all__ = [
     "PeerCache",
     "Plan",
     "Pool",
+    "PoolSwitch",
     "Pools",
     "Rank",
     "RankConflict",
@@ -122,6 +128,7 @@ __all__ = [
     "Replica",
     "Restart",
     "Rollout",
+    "RouterModel",
     "Spec",
     "SpecConflict",
     "StoreFull",

@@ -21,6 +21,7 @@ from ._wire import decode, encode, fields
 from .diagnosis import EngineMatches, Findings, FleetEvents
 from .engine import Cordon, Drain, Spec, Summary, Worker
 from .errors import Invalid, RegistryError, Unavailable, _from_problem
+from .feeds import Feed, FeedReport
 from .replies import (
     Boot,
     Handshake,
@@ -375,6 +376,26 @@ class Client:
         page = {"order": "newest" if newest_first else None, "cursor": cursor or None, "limit": limit}
         return self._call("GET", f"{self._root}/events", _as(FleetEvents), query | page)
 
+    def feeds(self, *, consistency: str | None = None) -> tuple[Feed, ...]:
+        """Returns each feed with its last report, as `kvregistry feeds` does."""
+        return self._call("GET", f"{self._root}/feeds", _as(tuple[Feed, ...], "feeds"), {"consistency": consistency})
+
+    def report_feed(self, lease: str, report: FeedReport) -> Feed:
+        """Stores a feed's report under its lease, a UUID that only this feed knows, and renews the lease."""
+        return self._call("PUT", self._feed_lease(lease), _as(Feed), body=fields(report))
+
+    def renew_feed(self, lease: str) -> None:
+        """Renews a feed's lease once. LeaseNotFound means "report again"."""
+        self._call("POST", f"{self._feed_lease(lease)}/renew", _nothing)
+
+    def release_feed(self, lease: str) -> None:
+        """Says that a feed stops on purpose, and removes its report."""
+        self._call("DELETE", self._feed_lease(lease), _nothing)
+
+    def forget_feed(self, feed_id: str) -> None:
+        """Removes a feed by its id, which ends the finding of a lost one. It needs an admin token."""
+        self._call("DELETE", f"{self._root}/feeds/{check_name('feed_id', feed_id)}", _nothing)
+
     def resolve(self, text: str) -> EngineMatches:
         """Finds the namespace's engines by a name, an engine id, a boot id, a host, a host:port or a URL."""
         return self._call("GET", "/v1/resolve", _as(EngineMatches), {"q": text, "namespace": self.namespace})
@@ -423,6 +444,9 @@ class Client:
 
     def _lease(self, lease: str) -> str:
         return f"{self._root}/leases/{quote(lease, safe='')}"
+
+    def _feed_lease(self, lease: str) -> str:
+        return f"{self._root}/feed-leases/{check_name('lease', lease)}"
 
     def _look_up(self, cls: type[L], path: str, query: Mapping[str, Any], wait: float, etag: str | None) -> L:
         if not 0 <= wait <= 60:

@@ -22,6 +22,8 @@ class Finding:
     producer: str = ""
     consumer: str = ""
     """With producer, a pair that shows the problem."""
+    router: str = ""
+    """Set where the finding comes from a feed's report."""
     since: str = ""
 
 
@@ -69,6 +71,9 @@ class FleetEvent:
     """The end of an outage."""
     engine: str = ""
     boot_id: str = ""
+    router: str = ""
+    engines: tuple[str, ...] = ()
+    """With router, those that a feed has held, released or switched."""
     hosts: tuple[str, ...] = ()
     revision: str = ""
     restart: bool = False
