@@ -84,10 +84,11 @@ func (l *loop) step(ctx context.Context) (recheck time.Duration, problems []stri
 	selected := slices.DeleteFunc(slices.Clone(table.Engines), func(e *engine.Summary) bool {
 		return e.Endpoint == "" || !l.selectsButForRole(&e.Spec)
 	})
-	d, memory := Decide(Input{
+	in := Input{
 		Config: l.Config, Table: table, Router: listing,
 		Refused: l.router.Check(ctx, selected), Probes: l.prober.results(), Results: l.sender.results(), Now: time.Now(),
-	}, l.memory)
+	}
+	d, memory := Decide(in, l.memory)
 	l.memory = memory
 	l.source.listDown.Store(d.ListDown)
 	l.prober.follow(ctx, d.Probe)
@@ -95,8 +96,7 @@ func (l *loop) step(ctx context.Context) (recheck time.Duration, problems []stri
 	l.Metrics.setWorkers(d.Report)
 	problems = l.journal.decision(d)
 	refusals := l.router.Apply(ctx, d.Changes)
-	seen := Input{Config: l.Config, Table: table, Router: listing, Now: time.Now()}
-	l.reporter.latest.Store(new(l.observer.step(seen, d, memory, refusals)))
+	l.reporter.latest.Store(new(l.observer.step(in, d, memory, refusals)))
 	for _, err := range append(refusals, tableErr) {
 		if err != nil {
 			problems = append(problems, err.Error())
