@@ -55,19 +55,25 @@ type FeedReport struct {
 
 // FeedSelector says which engines a feed takes. An absent field selects all.
 type FeedSelector struct {
-	Role     Role              `json:"role,omitzero"`
-	Model    string            `json:"model,omitzero" jsonschema:"maxLength=512"`
-	Revision string            `json:"revision,omitzero" jsonschema:"maxLength=512"`
-	Labels   map[string]string `json:"labels,omitempty"`
+	Role Role `json:"role,omitzero"`
+	// Model is the model's served name.
+	Model string `json:"model,omitzero" jsonschema:"maxLength=512"`
+	// Revision is the model's.
+	Revision string `json:"revision,omitzero" jsonschema:"maxLength=512"`
+	// Labels must all be an engine's.
+	Labels map[string]string `json:"labels,omitempty"`
 }
 
 // RouterModel counts one model's workers in a router. The engines that share an endpoint are one worker.
 type RouterModel struct {
 	// Model is absent for workers that were added by hand, and that the registry does not know.
-	Model   string `json:"model,omitzero" jsonschema:"maxLength=512"`
-	Prefill int    `json:"prefill" jsonschema:"minimum=0"`
-	Decode  int    `json:"decode" jsonschema:"minimum=0"`
-	Both    int    `json:"both" jsonschema:"minimum=0"`
+	Model string `json:"model,omitzero" jsonschema:"maxLength=512"`
+	// Prefill counts the prefill workers.
+	Prefill int `json:"prefill" jsonschema:"minimum=0"`
+	// Decode counts the decode workers.
+	Decode int `json:"decode" jsonschema:"minimum=0"`
+	// Both counts the workers of the role both, which serve alone.
+	Both int `json:"both" jsonschema:"minimum=0"`
 	// Adding counts the workers that are on their way in, and not yet stuck.
 	Adding int `json:"adding,omitzero" jsonschema:"minimum=0"`
 	// Engines names the first engine of each worker, for up to 256 workers of a report.
@@ -103,13 +109,15 @@ func (s FeedStatus) Holds() bool { return s == FeedFailed || s == FeedRefused ||
 
 // FeedEngine is an engine that is not fed as it should be, and why.
 type FeedEngine struct {
-	Name   string     `json:"name" schema:"Name"`
+	Name string `json:"name" schema:"Name"`
+	// BootID is the boot that the entry is about. Without it, the entry holds for any.
 	BootID string     `json:"boot_id,omitzero" schema:"UUID"`
 	Status FeedStatus `json:"status"`
 	// Against names the worker that a held engine cannot be with, or that a failed one was tried with.
 	Against string `json:"against,omitzero" jsonschema:"maxLength=512"`
 	// Leg is the leg of a failed engine's request that went wrong.
-	Leg    Role   `json:"leg,omitzero"`
+	Leg Role `json:"leg,omitzero"`
+	// Reason says why, in the feed's words.
 	Reason string `json:"reason,omitzero" jsonschema:"maxLength=512"`
 	// Since is when it got this status, by the feed's clock.
 	Since time.Time `json:"since,omitzero"`
