@@ -53,8 +53,8 @@ type Options struct {
 	Recorded map[string]any
 	// Rust takes the recorded replies from vLLM's Rust frontend.
 	Rust bool
-	// HealthTime is how long /health takes.
-	HealthTime time.Duration
+	// HealthTime is how long /health takes, and RequestTime how long a completion does.
+	HealthTime, RequestTime time.Duration
 }
 
 // weights is what a producer and a decoder must agree on.
@@ -249,7 +249,7 @@ func (e *Engine) complete(r *http.Request) any {
 		e.wrong.Add(1)
 		return fmt.Errorf("a request for %s has reached an engine of %s", l.Model, e.Model)
 	}
-	time.Sleep(requestTime)
+	time.Sleep(cmp.Or(e.RequestTime, requestTime))
 	answer := object{"object": "text_completion", "model": e.Model, "choices": []object{{"index": 0, "text": string(e.Role)}}}
 	if e.Role != engine.Decode {
 		answer["kv_transfer_params"] = object{"remote_engine_id": e.id, "weights": e.offer()}
