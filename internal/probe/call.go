@@ -80,12 +80,16 @@ func (r *Request) models(ctx context.Context, to target) (models []string, failu
 	case status == http.StatusUnauthorized || status == http.StatusForbidden:
 		return nil, refusal(to, status, body)
 	}
-	var list struct{ Data []struct{ ID string } }
+	var list struct {
+		Data []struct{ ID string }
+		// Models is vllm-router's form.
+		Models []string
+	}
 	_ = json.Unmarshal(body, &list) // The request itself will show what is wrong.
 	for _, model := range list.Data {
 		models = append(models, model.ID)
 	}
-	return models, nil
+	return append(models, list.Models...), nil
 }
 
 // complete sends one leg, and returns its reply.

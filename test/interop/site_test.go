@@ -45,13 +45,17 @@ func newSite(t *testing.T, c routerCase) *site {
 // start runs stand-ins with names such as pA1: the role (p, d, or r for both), the revision and anything.
 func (s *site) start(names string) {
 	for name := range strings.FieldsSeq(names) {
-		role := map[byte]engine.Role{'p': engine.Prefill, 'd': engine.Decode, 'r': engine.Both}[name[0]]
-		o := enginetest.NewOptions(s.t, role, s.options.Connector)
-		o.Model, o.Revision, o.APIKey, o.HealthTime = s.options.Model, name[1:2], s.options.APIKey, s.options.HealthTime
-		s.running[name] = enginetest.Start(s.t, o)
-		s.all = append(s.all, s.running[name])
-		s.register(name, specOf(o))
+		s.register(name, specOf(s.startUnregistered(name).Options))
 	}
+}
+
+func (s *site) startUnregistered(name string) *enginetest.Engine {
+	role := map[byte]engine.Role{'p': engine.Prefill, 'd': engine.Decode, 'r': engine.Both}[name[0]]
+	o := enginetest.NewOptions(s.t, role, s.options.Connector)
+	o.Model, o.Revision, o.APIKey, o.HealthTime = s.options.Model, name[1:2], s.options.APIKey, s.options.HealthTime
+	s.running[name] = enginetest.Start(s.t, o)
+	s.all = append(s.all, s.running[name])
+	return s.running[name]
 }
 
 func specOf(o enginetest.Options) engine.Spec {
