@@ -118,6 +118,7 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 		if err != nil {
 			return usageError(cmd, err)
 		}
+		options.Report = feed.ReportOptions{Kind: args[0], Router: args[1], Secrets: []string{api.APIKey, api.WorkerAPIKey}}
 		stopMetrics, err := serveFeedMetrics(metricsAddress, options.Metrics, options.Log)
 		if err != nil {
 			return usageError(cmd, err)
