@@ -52,7 +52,7 @@ are, and which of them can pair. It tells everyone when an engine's boot is over
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error { return readVariables(cmd) },
 	}
 	root.SetFlagErrorFunc(usageError)
-	addGroup(root, "Run the registry:", serveCommand(), tokenCommand(), exportCommand(), importCommand())
+	addGroup(root, "Run the registry:", serveCommand(), tokenCommand(), certCommand(), exportCommand(), importCommand())
 	addGroup(root, "Connect engines and routers:", registerCommand(), agentCommand(), feedCommand())
 	addGroup(root, "Look:", doctorCommand(), eventsCommand(), lsCommand(), getCommand(), describeCommand(), explainCommand(), probeCommand(), poolsCommand(), feedsCommand(), cordonsCommand(), waitCommand(), watchCommand(), statusCommand())
 	addGroup(root, "Act:", drainCommand(), undrainCommand(), cordonCommand(), uncordonCommand(), evictCommand())
