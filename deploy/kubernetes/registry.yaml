@@ -35,6 +35,7 @@ spec:
             - --listen=:7600
             - --etcd-endpoints=etcd-0.etcd:2379,etcd-1.etcd:2379,etcd-2.etcd:2379
             - --tokens=/etc/kvregistry/tokens.yaml
+            - --plain-http
           ports:
             - {name: http, containerPort: 7600}
           # Neither probe fails when etcd goes away: a replica then answers from its memory, which a restart would lose.

@@ -3,6 +3,9 @@ rule_files: [alerts.yaml]
 scrape_configs:
   # List each replica, and not their load balancer. The alerts expect this job name.
   - job_name: kvregistry
+    # For a registry with TLS, which is any that serves other machines, in this job and the next:
+    # scheme: https
+    # tls_config: {ca_file: /etc/prometheus/kvregistry-ca.crt}
     static_configs:
       - targets: [127.0.0.1:7600]
 
@@ -21,6 +24,8 @@ scrape_configs:
     http_sd_configs:
       - url: http://127.0.0.1:7600/v1/namespaces/default/targets
         refresh_interval: 15s
+        # For a registry with TLS, an https:// URL and:
+        # tls_config: {ca_file: /etc/prometheus/kvregistry-ca.crt}
         # For a registry with tokens, a router token:
         # authorization: {credentials_file: /etc/prometheus/kvregistry.token}
     relabel_configs:
