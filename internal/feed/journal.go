@@ -67,7 +67,7 @@ func (j *journal) decision(d Decision) (problems []string) {
 		case Held:
 			mismatch("an engine is held back", e)
 		case Failed:
-			mismatch("an engine is held back, as it fails real requests", e)
+			mismatch(fmt.Sprintf("an engine is held back, as it fails real requests on the %s leg", e.Leg), e)
 		case Waiting:
 			info("an engine is waiting", "engine", e.Engine, "url", e.URL, "reason", e.Reason)
 		case Refused:

@@ -17,6 +17,8 @@ const (
 	proofLasts = 10 * time.Minute
 	// maxTrials bounds the load that a large scale-up puts on the engines that serve.
 	maxTrials = 32
+	// evidence follows what happened to the leg that failed.
+	evidence = " (two requests failed, and the same one worked on engines that serve)"
 )
 
 // verification is what real requests have shown of one boot.
@@ -62,7 +64,7 @@ func (g *group) verify() {
 		if exclusion.Kind == "" {
 			continue
 		}
-		out[m], g.departures[m.Boots.firstID()] = true, departure{cause: exclusion.Reason}
+		out[m], g.departures[m.Boots.firstID()] = true, departure{cause: "it fails real requests"}
 		if m.mine {
 			g.leaveOut(m.Worker, exclusion)
 		}
@@ -105,8 +107,7 @@ func (v verifier) advance(m *member) (verification, Exclusion) {
 		return verification{cleared: true, passed: true}, Exclusion{}
 	case failed:
 		s.suspect, s.provedAt = true, v.Now
-		s.proof = Exclusion{Kind: Failed, Against: s.trial.partner, Leg: failure.Leg, Reason: fmt.Sprintf(
-			"two requests with %s failed, while one worked on engines that serve: %v", s.trial.partner, failure)}
+		s.proof = Exclusion{Kind: Failed, Against: s.trial.partner, Leg: failure.Leg, Reason: "it " + failure.How + evidence}
 		fallthrough
 	case unproved:
 		s.retryAt, s.rounds = v.Now.Add(min(retryFirst<<min(s.rounds, 8), retryLongest)), s.rounds+1
