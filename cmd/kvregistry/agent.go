@@ -64,6 +64,8 @@ An engine that tells no role is taken to register itself under KVREGISTRY_BOOT_I
 	flags.StringVar(&config.OnSuperseded, "on-superseded", agent.Stay,
 		"the `action` when a successor has the engine's name: stay, or exit to drain and stop it")
 	flags.StringVar(&config.Node, "node", "", "this machine's `name`, for cordons (default: the host name)")
+	flags.StringVar(&config.Pod, "pod", "", "the Kubernetes pod that routers dial, as `namespace/name`, for feed kubernetes")
+	flags.StringVar(&config.PodUID, "pod-uid", "", "that pod's `UID`")
 	flags.StringVar(&config.Interface, "interface", "",
 		"the interface's `name` or the subnet of the endpoint (default: the one on the route to the registry)")
 	flags.StringVar(&config.BootID, "boot-id", "",

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net"
 	"net/url"
 	"os"
@@ -24,6 +25,7 @@ import (
 	"github.com/kvregistry/kvregistry/internal/agent/sglang"
 	"github.com/kvregistry/kvregistry/internal/agent/stock"
 	"github.com/kvregistry/kvregistry/internal/agent/vllm"
+	"github.com/kvregistry/kvregistry/internal/podref"
 )
 
 // NoHealthURL is the HealthURL of an engine that is always ready.
@@ -78,6 +80,8 @@ type Config struct {
 	// Node defaults to the host name, and Interface to the one on the route to RegistryHosts.
 	Node, Interface string
 	RegistryHosts   []string
+	// Pod, as NAMESPACE/NAME, and PodUID become labels of the spec.
+	Pod, PodUID string
 	// Secret is the agent's credential, from which a sidecar derives its lease.
 	Secret string
 	Log    *slog.Logger
@@ -137,7 +141,7 @@ func (c *Config) logOnce(warnings []string) {
 func (c *Config) Prepare() error {
 	c.logged, c.env = map[string]bool{}, map[string]string{}
 	for _, step := range []func() error{
-		c.checkFlags, c.readCommand, c.prepareBoot, c.prepareEndpoint, c.prepareGiven, c.prepareName, c.prepareHealth,
+		c.checkFlags, c.readCommand, c.prepareBoot, c.preparePod, c.prepareEndpoint, c.prepareGiven, c.prepareName, c.prepareHealth,
 		c.prepareNode, c.prepareRankAddress, c.preparePlugins, c.checkSpec,
 	} {
 		if err := step(); err != nil {
@@ -231,6 +235,22 @@ func (c *Config) prepareBoot() error {
 		return fmt.Errorf("node %d would supersede node 0 with a boot of its own: give all nodes one --boot-id, or --rendezvous",
 			c.NodeRank)
 	}
+	return nil
+}
+
+// preparePod names only node 0's pod, which has the endpoint, so that all nodes can share one command line.
+func (c *Config) preparePod() error {
+	if c.Pod == "" && c.PodUID == "" {
+		return nil
+	}
+	pod, err := podref.Parse(c.Pod, c.PodUID)
+	if err != nil || c.NodeRank > 0 {
+		return err
+	}
+	labels := map[string]string{}
+	maps.Copy(labels, c.Spec.Labels)
+	maps.Copy(labels, pod.Labels())
+	c.Spec.Labels, c.Sources["labels."+podref.LabelName], c.Sources["labels."+podref.LabelUID] = labels, "--pod", "--pod-uid"
 	return nil
 }
 

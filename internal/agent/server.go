@@ -13,6 +13,7 @@ import (
 	"github.com/kvregistry/kvregistry/internal/agent/probe"
 	"github.com/kvregistry/kvregistry/internal/agent/socket"
 	"github.com/kvregistry/kvregistry/internal/agent/stock"
+	"github.com/kvregistry/kvregistry/internal/podref"
 )
 
 // probesBeforeWarning is for how many probes a healthy engine may lack its spec, or some of its plug-in's ranks.
@@ -305,11 +306,13 @@ func (s *server) standDown(body engine.Registration) {
 	}
 }
 
-// markerOf claims nothing that the successor has.
+// markerOf claims nothing that the successor has. It names its pod, which a feed that was away may have left serving.
 func (s *server) markerOf(body engine.Registration) engine.Registration {
+	labels := podref.Of(s.Spec.Labels).Labels()
+	labels[engine.LabelSuperseded] = s.Name
 	return engine.Registration{
 		Provisional: true, Ready: new(false), TTLSeconds: body.TTLSeconds, WatchesWork: body.WatchesWork, Node: &s.node,
-		Spec: engine.Spec{Labels: map[string]string{engine.LabelSuperseded: s.Name}},
+		Spec: engine.Spec{Labels: labels},
 	}
 }
 

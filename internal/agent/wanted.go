@@ -97,6 +97,10 @@ func (s *server) finalSpec(now *draft) (spec engine.Spec, final bool) {
 	case !now.isWhole():
 	case s.plugin != nil:
 		final = now.weights != nil || !s.takesWeights(s.plugin)
+	case s.isLiteral() && s.NodeRank > 0 && s.Pod != "": // Only node 0 knows the pod in the spec.
+		if own := s.agent.nodes.of(b.id); own != nil && !own.Provisional && !isSibling(s.agent.bootID, b.id) {
+			return own.Spec, true
+		}
 	case s.isLiteral():
 		final = s.NodeRank == 0 || !isSibling(s.agent.bootID, b.id)
 	case s.NodeRank > 0 || !l.asked:
