@@ -1,0 +1,199 @@
+// Package kubernetes feeds the routers that find pods by label. It sets two labels on the pod that each agent has named.
+package kubernetes
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/klog/v2"
+
+	"github.com/kvregistry/kvregistry/client"
+	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/feed"
+	"github.com/kvregistry/kvregistry/internal/podref"
+	"github.com/kvregistry/kvregistry/plan"
+)
+
+const maxPatches = 16
+
+// Options configure the labels.
+type Options struct {
+	feed.Config
+	Cluster *rest.Config
+	// Namespaces are those of Kubernetes.
+	Namespaces    []string
+	FollowCordons bool
+	// Registry tells a new feed which engines are behind the labels that it finds.
+	Registry     *client.Client
+	OnFailedCall func(method string)
+	Log          *slog.Logger
+}
+
+type router struct {
+	Options
+	cluster *cluster
+	// pods is from the last List, and registered from the last Check.
+	pods       map[podref.Ref]*object
+	registered map[podref.Ref][]feed.Worker
+	// fed has the workers that each pod's label stands for, which the pod itself does not show. It is nil until recall has worked.
+	fed map[podref.Ref][]feed.Worker
+	// servingPools has, by model, the pool's id under --pairing hold.
+	servingPools map[string]string
+}
+
+// FindCluster returns the API server and the namespace that kubectl would use: those of KUBECONFIG,
+// ~/.kube/config or the pod. It also silences client-go's log, since the feed reports each failure itself.
+func FindCluster() (config *rest.Config, namespace string, err error) {
+	klog.SetSlogLogger(slog.New(slog.DiscardHandler))
+	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(clientcmd.NewDefaultClientConfigLoadingRules(), nil)
+	config, err = loader.ClientConfig()
+	if clientcmd.IsEmptyConfig(err) {
+		return nil, "", errors.New("no Kubernetes cluster is configured: set KUBECONFIG, or run in a pod that has its account's token")
+	}
+	if err == nil {
+		namespace, _, err = loader.Namespace()
+	}
+	if err != nil {
+		return nil, "", fmt.Errorf("the Kubernetes configuration: %w", err)
+	}
+	return config, namespace, nil
+}
+
+// New returns a Router that labels pods.
+func New(o Options) (feed.Router, error) {
+	o.Namespaces = slices.Compact(slices.Sorted(slices.Values(o.Namespaces)))
+	for _, namespace := range o.Namespaces {
+		if len(validation.IsDNS1123Label(namespace)) > 0 {
+			return nil, fmt.Errorf("the Kubernetes namespace is %q: want a name, or several with commas", namespace)
+		}
+	}
+	config := rest.CopyConfig(o.Cluster)
+	// client-go's default of 5 calls a second would stretch a switch of pools into an outage.
+	config.QPS, config.UserAgent = -1, "kvregistry-feed"
+	api, err := dynamic.NewForConfig(config)
+	if err != nil {
+		return nil, fmt.Errorf("the Kubernetes configuration: %w", err)
+	}
+	o.Log.Info("labelling pods", "api_server", config.Host, "namespaces", strings.Join(o.Namespaces, ","))
+	return &router{Options: o, cluster: newCluster(api, o.Namespaces, o.FollowCordons)}, nil
+}
+
+func (r *router) Close() { r.cluster.running.Wait() }
+
+// List leaves out the pods that no engine has named, whatever their labels. It takes
+// each router's own selector to keep models apart, and pools if the feed labels them all.
+func (r *router) List(ctx context.Context) (feed.Listing, error) {
+	listing := feed.Listing{Traits: feed.Traits{PairsBoth: true, ObeysLabels: r.Pairing == feed.Label, PairsLoneDecoders: true}}
+	if err := r.cluster.sync(ctx); err != nil {
+		return listing, err
+	}
+	r.pods = r.cluster.pods()
+	if r.fed == nil {
+		if err := r.recall(ctx); err != nil {
+			return listing, err
+		}
+	}
+	for _, ref := range sortedRefs(r.pods) {
+		for _, has := range r.cluster.possibleLabels(ref, r.pods[ref]) {
+			if !has.serving {
+				continue
+			}
+			if r.fed[ref] == nil && r.registered[ref] != nil { // The pod's template or an operator has set the label.
+				r.fed[ref] = r.registered[ref]
+			}
+			for _, w := range r.fed[ref] {
+				w.Pool = has.pool
+				listing.Workers = append(listing.Workers, feed.Listed{Worker: w, Owner: r.Owner, Healthy: true})
+			}
+		}
+	}
+	return listing, nil
+}
+
+func sortedRefs(pods map[podref.Ref]*object) []podref.Ref {
+	return slices.SortedFunc(maps.Keys(pods), func(a, b podref.Ref) int { return cmp.Compare(a.UID, b.UID) })
+}
+
+// Apply labels each pod that has a wanted worker, after it has taken the labels off the feed's other pods.
+func (r *router) Apply(ctx context.Context, changes feed.Changes) []error {
+	workers := slices.Concat(changes.Keep, changes.Relabel, feed.AlternateRoles(changes.Add))
+	if len(changes.Add)+len(changes.Remove) > 0 || r.servingPools == nil {
+		r.servingPools = r.poolsOf(workers)
+	}
+	var on, off []change
+	wanted := map[podref.Ref][]feed.Worker{}
+	for _, w := range workers {
+		ref := podref.Of(w.Labels)
+		if wanted[ref] == nil {
+			on = append(on, change{ref, labels{serving: true, pool: cmp.Or(w.Pool, r.servingPools[w.Model])}})
+		}
+		wanted[ref] = append(wanted[ref], w)
+	}
+	for ref := range r.fed {
+		if c := (change{ref: ref}); wanted[ref] == nil && r.isDone(c) {
+			delete(r.fed, ref)
+		} else if wanted[ref] == nil {
+			off = append(off, c)
+		}
+	}
+	maps.Copy(r.fed, wanted)
+	ctx, cancel := context.WithTimeout(ctx, apiTimeout)
+	defer cancel()
+	return slices.Concat(r.cluster.problems(), r.patch(ctx, off), r.patch(ctx, on))
+}
+
+type change struct {
+	ref podref.Ref
+	to  labels
+}
+
+func (r *router) isDone(c change) bool {
+	pod := r.pods[c.ref]
+	return pod == nil || slices.Equal(r.cluster.possibleLabels(c.ref, pod), []labels{c.to})
+}
+
+func (r *router) patch(ctx context.Context, changes []change) []error {
+	changes = slices.DeleteFunc(changes, r.isDone)
+	problems := make([]error, len(changes))
+	var patches errgroup.Group
+	patches.SetLimit(maxPatches)
+	for i, c := range changes {
+		patches.Go(func() error {
+			problems[i] = r.cluster.setLabels(ctx, c.ref, c.to)
+			if problems[i] != nil {
+				r.OnFailedCall(http.MethodPatch)
+			}
+			return nil
+		})
+	}
+	_ = patches.Wait()
+	return problems
+}
+
+// poolsOf names the one pool of each model that serves under hold, where Decide gives the workers none.
+func (r *router) poolsOf(workers []feed.Worker) map[string]string {
+	ids := map[string]string{}
+	if r.Pairing == feed.Label || r.Pairing == feed.Warn {
+		return ids
+	}
+	var engines []*engine.Summary
+	for _, w := range workers {
+		engines = append(engines, &engine.Summary{Name: w.Name(), State: engine.Ready, Spec: *w.Spec})
+	}
+	for _, pool := range plan.NewPools(engines).Pools {
+		ids[pool.Model] = cmp.Or(ids[pool.Model], pool.ID)
+	}
+	return ids
+}
