@@ -16,4 +16,5 @@ USER 65532:65532
 WORKDIR /var/lib/kvregistry
 EXPOSE 7600
 ENTRYPOINT ["kvregistry"]
-CMD ["serve", "--listen", "0.0.0.0:7600", "--tokens", "/etc/kvregistry/tokens.yaml"]
+CMD ["serve", "--listen", "0.0.0.0:7600", "--tokens", "/etc/kvregistry/tokens.yaml", \
+     "--tls-cert", "/etc/kvregistry/tls/tls.crt", "--tls-key", "/etc/kvregistry/tls/tls.key"]

@@ -1,10 +1,12 @@
-# Three etcd members and two replicas, which need a token before they start:
+# Three etcd members and two replicas, which need a certificate and a token before they start:
 #
+#   docker compose run --rm cert
 #   export KVREGISTRY_TOKEN=$(docker compose run --rm -T token --name ops --role admin --namespace '*')
 #   docker compose up --wait
-#   KVREGISTRY_SERVER=http://127.0.0.1:7600,http://127.0.0.1:7601 kvregistry status
+#   docker compose cp registry-0:/etc/kvregistry/tls/ca.crt .
+#   KVREGISTRY_CA_CERT=ca.crt KVREGISTRY_SERVER=https://127.0.0.1:7600,https://127.0.0.1:7601 kvregistry status
 #
-# etcd has no password here, and only the replicas can reach it.
+# etcd has no password or TLS here, and only the replicas can reach it.
 name: kvregistry
 
 x-etcd: &etcd
@@ -41,13 +43,16 @@ x-replica: &replica
     - --listen=0.0.0.0:7600
     - --etcd-endpoints=http://etcd-0:2379,http://etcd-1:2379,http://etcd-2:2379
     - --tokens=/etc/kvregistry/tokens.yaml
+    - --tls-cert=/etc/kvregistry/tls/tls.crt
+    - --tls-key=/etc/kvregistry/tls/tls.key
   volumes: ["tokens:/etc/kvregistry:ro"]
   depends_on:
     etcd-0: {condition: service_healthy}
     etcd-1: {condition: service_healthy}
     etcd-2: {condition: service_healthy}
   healthcheck:
-    test: [CMD, wget, -q, -O, "-", "http://127.0.0.1:7600/readyz"]
+    # Alpine's wget takes no CA file, and this request has no secret.
+    test: [CMD, wget, -q, -O, "-", --no-check-certificate, "https://127.0.0.1:7600/readyz"]
     interval: 5s
     timeout: 3s
     start_period: 30s
@@ -77,6 +82,13 @@ services:
     profiles: [tools]
     network_mode: none
     entrypoint: [kvregistry, token, --file=/etc/kvregistry/tokens.yaml]
+    volumes: ["tokens:/etc/kvregistry"]
+  # Makes or renews the certificate. Its arguments are further names by which clients reach the replicas.
+  cert:
+    <<: *image
+    profiles: [tools]
+    network_mode: none
+    entrypoint: [kvregistry, cert, --dir=/etc/kvregistry/tls, registry-0, registry-1]
     volumes: ["tokens:/etc/kvregistry"]
 
 networks:

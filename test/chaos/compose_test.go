@@ -2,8 +2,10 @@ package chaos
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -20,7 +22,6 @@ import (
 	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/enginetest"
 	"github.com/kvregistry/kvregistry/internal/testkit/registrytest"
-	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
 )
 
 type composeService struct {
@@ -105,9 +106,14 @@ func checkHealth(ctx context.Context, command []string) error {
 	cmd.Env = []string{}
 	out, err := cmd.CombinedOutput()
 	if errors.Is(err, exec.ErrNotFound) {
-		url := regexp.MustCompile(`http://\S+`).FindString(strings.Join(command, " "))
-		path := map[string]string{"etcdctl": "/health"}[command[0]]
-		return (&testcluster.Replica{URL: url}).Probe(ctx, path)
+		url := regexp.MustCompile(`https?://\S+`).FindString(strings.Join(command, " "))
+		url += map[string]string{"etcdctl": "/health"}[command[0]]
+		unchecked := &http.Transport{TLSClientConfig: &tls.Config{InsecureSkipVerify: true}, DisableKeepAlives: true}
+		resp, err := (&http.Client{Transport: unchecked, Timeout: time.Second}).Get(url)
+		if err == nil && resp.Body.Close() == nil && resp.StatusCode != http.StatusOK {
+			err = fmt.Errorf("%s answered %s", url, resp.Status)
+		}
+		return err
 	}
 	if err != nil {
 		return fmt.Errorf("%v: %w: %s", command, err, out)
@@ -122,7 +128,9 @@ func TestComposeFilesCommandLinesMakeAWorkingCluster(t *testing.T) {
 	c.must(yaml.Unmarshal([]byte(testkit.ReadFile(t, "../../docker-compose.yml")), &file))
 	c.services = file.Services
 
-	path, args := c.commandLine("token")
+	path, args := c.commandLine("cert")
+	c.must(exec.Command(path, args...).Run())
+	path, args = c.commandLine("token")
 	token, err := exec.Command(path, append(args, "--name", "ops", "--role", "admin", "--namespace", "*")...).Output()
 	c.must(err)
 	var cancel context.CancelFunc
@@ -133,11 +141,13 @@ func TestComposeFilesCommandLinesMakeAWorkingCluster(t *testing.T) {
 	var urls []string
 	for _, service := range []string{"registry-0", "registry-1"} {
 		published := strings.Split(c.services[service].Ports[0], ":")
-		urls = append(urls, "http://"+c.address(service, published[len(published)-1]))
+		urls = append(urls, "https://"+c.address(service, published[len(published)-1]))
 	}
-	_, _, err = c.connect(urls...).List(c.ctx, client.ListQuery{})
+	options := client.Options{Servers: urls, CACert: c.translate("registry-0", []string{"/etc/kvregistry/tls/ca.crt"})[0]}
+	_, _, err = enginetest.Connect(t, options).List(c.ctx, client.ListQuery{})
 	c.expectCode(err, engine.CodeUnauthenticated)
-	admin := enginetest.Connect(t, client.Options{Servers: urls, Token: string(token)})
+	options.Token = string(token)
+	admin := enginetest.Connect(t, options)
 	boot := newBoot(2, longTTL)
 	c.publish(admin, "p", boot)
 	eventually(t, "the status shows three members and two replicas", func() bool {

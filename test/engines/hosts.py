@@ -14,7 +14,6 @@ import kvregistry
 from registry_process import ROOT, binary, clean_environment
 
 PORT = 30000
-CERTIFICATE = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=registry"
 
 
 class Site(contextlib.ExitStack):
@@ -44,9 +43,9 @@ class Site(contextlib.ExitStack):
         flags = ["--data-dir", self.directory / "etcd", "--listen-client-urls", url, "--advertise-client-urls", url]
         etcd.run("etcd", [ROOT / "bin" / "etcd", *flags], {})
 
-        self._cert, key, tokens = (self.directory / name for name in ("cert.pem", "key.pem", "tokens.yaml"))
-        names = "subjectAltName=" + ",".join(f"IP:{replica.front}" for replica in self.replicas)
-        subprocess.run([*CERTIFICATE.split(), "-addext", names, "-keyout", key, "-out", self._cert], check=True)
+        self._ca, cert, key, tokens = (self.directory / f for f in ("ca.crt", "tls.crt", "tls.key", "tokens.yaml"))
+        command = [binary(), "cert", "--dir", self.directory, *(replica.front for replica in self.replicas)]
+        subprocess.check_output(command, env=clean_environment())
         self._tokens = {}
         for role in ("admin", "worker", "router"):
             command = [binary(), "token", "--file", tokens, "--name", role, "--role", role, "--namespace", "default"]
@@ -54,14 +53,14 @@ class Site(contextlib.ExitStack):
 
         flags = ["--listen", "0.0.0.0:7600", "--etcd-endpoints", url, "--tokens", tokens]
         for replica in self.replicas:
-            serve = replica.run("serve", [binary(), "serve", *flags, "--tls-cert", self._cert, "--tls-key", key], {})
+            serve = replica.run("serve", [binary(), "serve", *flags, "--tls-cert", cert, "--tls-key", key], {})
             serve.eventually(lambda serve=serve: "listening" in serve.log())
         self._servers = ",".join(f"https://{replica.front}:7600" for replica in self.replicas)
-        client = kvregistry.Client(self._servers, token=self._tokens["admin"], ca_cert=self._cert, timeout=30)
+        client = kvregistry.Client(self._servers, token=self._tokens["admin"], ca_cert=self._ca, timeout=30)
         self.client = self.enter_context(client)
 
     def env(self, role):
-        settings = {"SERVER": self._servers, "TOKEN": self._tokens[role], "CA_CERT": str(self._cert)}
+        settings = {"SERVER": self._servers, "TOKEN": self._tokens[role], "CA_CERT": str(self._ca)}
         return {f"KVREGISTRY_{name}": value for name, value in settings.items()}
 
     def operate(self, *arguments):
