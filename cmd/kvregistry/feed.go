@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/cli/operate"
 	"github.com/kvregistry/kvregistry/internal/feed"
@@ -27,7 +28,7 @@ func feedCommand() *cobra.Command {
 		labels                                  []string
 	)
 	cmd := &cobra.Command{
-		Use:   "feed sglang-router|smg|vllm-router URL | llm-d FILE",
+		Use:   "feed sglang-router|smg|vllm-router URL | llm-d FILE | kubernetes [NAMESPACE,...]",
 		Short: "Keep a stock router's workers equal to the ready engines",
 		Long: `The feed adds each ready engine to the router, and removes it when it drains or ends. It
 replaces a worker whose engine has restarted, refills a router that has restarted, and
@@ -43,15 +44,18 @@ Before a new engine joins those that serve, the feed sends a tiny real request t
 as "kvregistry probe" does. It holds the engine back if that fails twice while the same
 request works on the others, and tries again later. It waits for 10 s at most.
 
-Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enable-igw.`,
+Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enable-igw.
+For a router that finds pods by label, feed kubernetes sets kvregistry_serving=true on the
+pods that agents name with --pod. Add that label to the router's selector.`,
 		Example: `  kvregistry feed sglang-router http://127.0.0.1:30000
   kvregistry feed vllm-router http://127.0.0.1:30000 --model qwen3-8b
-  kvregistry feed llm-d /etc/llm-d/endpoints.yaml`,
+  kvregistry feed llm-d /etc/llm-d/endpoints.yaml
+  kvregistry feed kubernetes llm --follow-cordons`,
 		ValidArgsFunction: func(_ *cobra.Command, args []string, _ string) ([]cobra.Completion, cobra.ShellCompDirective) {
 			if len(args) > 0 {
 				return nil, cobra.ShellCompDirectiveDefault
 			}
-			return []cobra.Completion{"sglang-router", "smg", "vllm-router", "llm-d"}, cobra.ShellCompDirectiveNoFileComp
+			return []cobra.Completion{"sglang-router", "smg", "vllm-router", "llm-d", "kubernetes"}, cobra.ShellCompDirectiveNoFileComp
 		},
 	}
 	flags := cmd.Flags()
@@ -75,10 +79,15 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 	flags.StringVar(&options.Probe.Path, "health-path", "",
 		"the `path` that probes ask for (default: /health, or SGLang's /ready where it exists)")
 	flags.StringVar(&metricsAddress, "metrics-listen", "", "the `host:port` at which to serve /metrics and /healthz (default: none)")
+	kube := addKubernetesFlags(cmd)
 	scopeVariables(cmd)
 	conn, openLog := addConnectionFlags(cmd), addLogFlags(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		args, err = kube.prepare(args)
+		if err != nil {
+			return usageError(cmd, err)
+		}
 		if len(args) != 2 {
 			return usageError(cmd, errors.New("want a kind of router, and its URL or file"))
 		}
@@ -114,7 +123,7 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 			return err
 		}
 		defer c.Close()
-		router, err := openRouter(args[0], args[1], c.Namespace(), &options, api)
+		router, err := openRouter(args[0], args[1], c, &options, api, kube)
 		if err != nil {
 			return usageError(cmd, err)
 		}
@@ -132,7 +141,8 @@ Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enab
 }
 
 // openRouter also completes the owner. Only feeds that take the default name, and share a router's API, need their filter's mark.
-func openRouter(kind, where, namespace string, o *feed.Options, api workerapi.Options) (feed.Router, error) {
+func openRouter(kind, where string, c *client.Client, o *feed.Options, api workerapi.Options, kube *kubernetesFeed) (feed.Router, error) {
+	namespace := c.Namespace()
 	if o.Owner.Name == "" && kind != "llm-d" {
 		o.Owner.Filter = feed.FilterMark(o.Filter)
 	}
@@ -145,7 +155,9 @@ func openRouter(kind, where, namespace string, o *feed.Options, api workerapi.Op
 		return vllmrouter.New(api, o.Dials)
 	case "llm-d":
 		return llmd.New(llmd.Options{Path: where, Namespace: namespace, Owner: o.Owner.Name, Log: o.Log})
+	case "kubernetes":
+		return kube.open(where, c, o)
 	default:
-		return nil, fmt.Errorf("the kind of router is %q: want sglang-router, smg, vllm-router or llm-d", kind)
+		return nil, fmt.Errorf("the kind of router is %q: want sglang-router, smg, vllm-router, llm-d or kubernetes", kind)
 	}
 }

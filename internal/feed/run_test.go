@@ -244,7 +244,7 @@ func TestMistakesEndTheCommand(t *testing.T) {
 	config := testkit.WriteFile(t, t.TempDir(), "config.yaml", "plugins: []\n")
 	for args, want := range map[string]string{
 		"sglang-router":                                  "want a kind of router",
-		"envoy " + r.router.URL:                          "want sglang-router, smg, vllm-router or llm-d",
+		"envoy " + r.router.URL:                          "want sglang-router, smg, vllm-router, llm-d or kubernetes",
 		"vllm-router " + hostOf(r.router.URL):            "want one such as http://",
 		"smg " + r.router.URL + " --role x":              "want prefill, decode or both",
 		"smg " + r.router.URL + " --label zone":          "key=value",
