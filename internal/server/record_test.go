@@ -44,6 +44,7 @@ func record(t *testing.T, binary string) {
 		r.storeFormat2()
 		if format >= 3 {
 			r.storeFormat3()
+			paths = append(paths, team+"/feeds")
 		}
 		paths = append(paths, team+"/cordons", team+"/events?limit=1000", team+"-2/events")
 		run(t, binary, "export", filepath.Join(dir, "export.json"), "--server", r.url, "--token", r.token)
@@ -191,6 +192,12 @@ func (r *recorder) storeFormat3() {
 			"name": "gpu-1", "rank": 1, "addresses": []string{"192.0.2.1", "2001:db8::2"},
 			"port": 7601, "side_channels": []object{{"host": "192.0.2.1", "port": 5600}},
 		},
+	})
+	r.call(http.StatusOK, http.MethodPut, team+"/feed-leases/"+uuid.NewString(), object{
+		"kind": "smg", "router": "http://127.0.0.1:30000", "host": "gateway", "selector": object{"model": "org/model"}, "ttl_seconds": 300,
+		"models":  []object{{"model": "org/model", "prefill": 1, "decode": 1, "engines": []string{"d", "p"}}},
+		"engines": []object{{"name": "large", "status": "failed", "against": "d", "leg": "decode", "reason": "no answer"}},
+		"switch":  object{"number": 1, "old": []string{"wide"}, "new": []string{"p"}},
 	})
 	// It returns as after a wipe.
 	then := "2026-01-01T00:00:00Z"
