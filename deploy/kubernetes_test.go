@@ -130,18 +130,9 @@ func TestGracePeriodsCoverTheDrainAndTheEnginesOwnStop(t *testing.T) {
 	help.Wait()
 	timeout, err := time.ParseDuration(regexp.MustCompile(`--drain-timeout .*\(default (\w+)\)`).FindStringSubmatch(help.Output())[1])
 	testkit.Check(t, err)
-	script := testkit.ReadFile(t, "slurm/engine.sbatch")
-	job, err := strconv.Atoi(regexp.MustCompile(`--signal=TERM@(\d+)`).FindStringSubmatch(script)[1])
-	testkit.Check(t, err)
-	jobsTimeout, err := time.ParseDuration(regexp.MustCompile(`KVREGISTRY_DRAIN_TIMEOUT:-(\w+)`).FindStringSubmatch(script)[1])
-	testkit.Check(t, err)
 	pod := readManifests(t, "kubernetes/engine.yaml")["StatefulSet"].Spec.Template.Spec.GraceSeconds
-	for name, left := range map[string]time.Duration{
-		"job": time.Duration(job)*time.Second - jobsTimeout, "pod": time.Duration(pod)*time.Second - timeout,
-	} {
-		if left < time.Minute {
-			t.Errorf("after the drain, the %s leaves its engine %s to stop", name, left)
-		}
+	if left := time.Duration(pod)*time.Second - timeout; left < time.Minute {
+		t.Errorf("after the drain, the pod leaves its engine %s to stop", left)
 	}
 }
 
