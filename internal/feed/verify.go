@@ -130,6 +130,10 @@ func (v verifier) advance(m *member) (verification, Exclusion) {
 	if m.seated() {
 		return s, Exclusion{}
 	}
+	// Passing would not let it in.
+	if c := v.serving.conflict(m); c != nil && !v.labelling && v.Pairing != Warn {
+		return s, Exclusion{Kind: Held, Against: c.with.Name(), Reason: c.reason}
+	}
 	return s, Exclusion{Kind: Waiting, Reason: "a real request is being sent through it"}
 }
 

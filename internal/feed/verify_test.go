@@ -151,6 +151,9 @@ func TestNoSwitchToAPoolThatCannotTransfer(t *testing.T) {
 	b := verifyingBench("+pA1 +dA1 pB1 pB2 dB1 dB2")
 	b.SwitchAfter = 0
 	b.answerWith("dB1 dB2", works(time.Hour), works(0))
+	if b.after(2); b.last.LeftOut[0].Kind != Held {
+		t.Errorf("an engine of another pool is said to wait: %+v", b.last.LeftOut)
+	}
 	if got := b.after(200); got != "dA1 pA1" || b.removals > 0 {
 		t.Fatalf("the router has %q after %d removals", got, b.removals)
 	}

@@ -75,6 +75,15 @@ class LlmD(Fleet):
     def await_fed(self, names):
         self.feed.eventually(lambda: set(self.pools()) == set(names.split()))
 
+    def await_verified(self, name):
+        """Waits until the feed's own requests for a new boot are over, as engines count them with the test's."""
+        subject = f'"engine":"{self.engines[name].summary().name}"'
+        ends = ("a real request has worked", "goes unverified")
+        self.feed.eventually(
+            lambda: any(subject in line and end in line for line in self.feed.log().splitlines() for end in ends)
+        )
+        time.sleep(3)  # One that is called off may run on for two seconds.
+
     def ask(self, body, headers=None):
         """Returns the text of the answer, and raises OSError for a refusal."""
         with send(f"{self.router}/v1/completions", body, headers) as reply:
@@ -131,6 +140,7 @@ class Scenarios:
     def test_hold_keeps_a_second_pool_out(self, fleet):
         self.add(fleet, "pB dB")
         for name in ("pB", "dB"):
+            fleet.await_verified(name)
             fleet.await_held_back(fleet.engines[name])
         assert self.shares(fleet) == {"pA": self.requests, "dA": self.requests}
 
@@ -159,6 +169,7 @@ class Scenarios:
         self.await_serving(fleet, "B")
         fleet.engines["pA"] = dead.again()
         fleet.engines["pA"].await_state("ready", timeout=START_PATIENCE)
+        fleet.await_verified("pA")
         self.await_serving(fleet, "A", {"x-llm-d-disagg-revision": pool})
 
     def test_an_outage_of_the_registry_fails_no_request(self, fleet):
