@@ -48,7 +48,7 @@ func connect(t *testing.T, url, secret string) *enginetest.Fleet {
 	return fleet
 }
 
-// standInEnv puts the real kvregistry on the PATH, with stand-ins for SGLang and Slurm.
+// standInEnv puts the real kvregistry on the PATH, with a stand-in for SGLang.
 func standInEnv(t *testing.T, o enginetest.Options) []string {
 	bin := t.TempDir()
 	testkit.Check(t, os.Symlink(registrytest.Binary(t), filepath.Join(bin, "kvregistry")))
