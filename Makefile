@@ -14,7 +14,7 @@ RACE ?=
 # The tests that start real processes all use this one build.
 export KVREGISTRY_TEST_BINARY := $(CURDIR)/bin/kvregistry
 
-.PHONY: build run dist lint clean test test-go test-python test-transfer test-connectors test-vllm test-sglang test-upstream test-llm-d test-hosts standin \
+.PHONY: build run dist lint clean test test-go test-python test-transfer test-connectors test-vllm test-sglang test-upstream test-llm-d test-hosts test-slurm standin \
 	test-dist test-dashboard test-openapi test-deploy test-interop test-interop-ci test-cluster test-stress test-recovery \
 	test-properties test-feed-simulation test-mutants chaos bench bench-smoke
 
@@ -81,6 +81,9 @@ test-hosts: build standin test/interop/.venv/ready
 	go build -o bin/etcd ./internal/testkit/testcluster/etcd
 	$(MAKE) -C python $@
 
+test-slurm: build standin test/interop/.venv/ready
+	$(MAKE) -C python $@
+
 test-llm-d: build standin $(LLM_D)/epp test/engines/.venv/ready
 	KVREGISTRY_TEST_LLM_D=$(CURDIR)/$(LLM_D) $(MAKE) -C python $@
 
@@ -100,7 +103,7 @@ test-deploy: build deploy/.venv/ready
 	promtool check rules deploy/prometheus/alerts.yaml
 	promtool test rules deploy/prometheus/alerts_test.yaml
 	deploy/.venv/bin/kubernetes-validate --strict --kubernetes-version $(KUBERNETES_VERSION) deploy/kubernetes/*.yaml
-	shellcheck deploy/slurm/engine.sbatch deploy/testdata/*
+	shellcheck deploy/slurm/*.sbatch test/slurm/isolated deploy/testdata/*
 	$(GO_TEST) -count=1 -parallel 8 -tags deploy ./deploy
 
 deploy/.venv/ready test/interop/.venv/ready test/engines/.venv/ready: %/.venv/ready: %/requirements.txt

@@ -14,7 +14,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-stress, test-properties, test-feed-simulation, test-openapi, test-transfer, test-interop, test-dist]
+        target: [test-stress, test-properties, test-feed-simulation, test-openapi, test-transfer, test-interop, test-slurm, test-dist]
     runs-on: ubuntu-24.04
     # The Debian packages that .ci/run installs are Debian 12's. The options let tests make a network namespace and mount a tmpfs.
     container:
