@@ -116,16 +116,27 @@ func TestWhatAFeedReportsBecomesFindings(t *testing.T) {
 		},
 		"two models, mixed": {
 			with(func(r *engine.FeedReport) {
-				r.MixesModels, r.Models = true, append(r.Models, engine.RouterModel{Model: "other", Both: 1})
+				r.MixesModels, r.Models = true, append(r.Models, engine.RouterModel{Model: "other", Prefill: 1, Decode: 1})
 			}),
 			"critical wrong_model: " + router + "ignores the model of a request, and has engines of org/model, other",
 		},
 		"two models, apart": {with(func(r *engine.FeedReport) { r.Models = append(r.Models, engine.RouterModel{Model: "other", Both: 1}) }), ""},
+		"a regular worker that gets no paired request": {with(func(r *engine.FeedReport) {
+			r.MixesModels, r.Models = true, append(r.Models, engine.RouterModel{Model: "other", Both: 1})
+		}), ""},
+		"no watch": {
+			with(func(r *engine.FeedReport) { r.NoWatch = true }),
+			"warning feed_without_watch: the feed of " + router + "reports, but has no watch, so the router follows no restart or drain",
+		},
 		"stuck on an engine that has gone": {
 			with(func(r *engine.FeedReport) {
 				r.Engines, r.Problems = []engine.FeedEngine{{Name: "gone", Status: engine.FeedStuck, Reason: "it stays"}}, []string{"500"}
 			}),
 			"warning router_stuck: " + router + "is stuck on gone: it stays (500)",
+		},
+		"a refused change": {
+			with(func(r *engine.FeedReport) { r.Problems = []string{"adding p2: 500"} }),
+			"warning router_problem: the feed has trouble with the router http://gateway:30000: adding p2: 500",
 		},
 		"held in a rollout": {
 			servingRouter(held("p2", time.Minute), held("p3", 0)),
@@ -349,7 +360,7 @@ func TestHoldsAndSwitchesAreEvents(t *testing.T) {
 	held := func(name, reason string) engine.FeedEngine {
 		return engine.FeedEngine{Name: name, Status: engine.FeedHeld, Reason: reason}
 	}
-	c.newFeed().report(servingRouter(held("leaving", "a revision"), held("new", "a revision")))
+	c.newFeed().report(servingRouter(held("leaving", "a dtype"), held("new", "a revision")))
 	restarted := c.newFeed()
 	restarted.report(servingRouter(held("leaving", "a revision"), held("new", "other words")))
 	c.release(leaving, "stopped")
@@ -359,7 +370,7 @@ func TestHoldsAndSwitchesAreEvents(t *testing.T) {
 	switched.Models[0].Prefill++
 	restarted.report(switched)
 	same(t, "the events", c.feedEvents(""),
-		"held [leaving new] a revision\nswitched [new old] from old to new\nheld [old] a revision\nreleased [new]")
+		"held [leaving new] leaving: a dtype; new: a revision\nswitched [new old] from old to new\nheld [old] a revision\nreleased [new]")
 	same(t, "one engine's", c.feedEvents("engine=old"), "switched [new old] from old to new\nheld [old] a revision")
 }
 

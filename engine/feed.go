@@ -39,15 +39,19 @@ type FeedReport struct {
 	TTLSeconds int `json:"ttl_seconds,omitzero" jsonschema:"minimum=2,maximum=300,default=10"`
 	// Error says why the feed cannot read the router. The rest is then what it last saw.
 	Error string `json:"error,omitzero" jsonschema:"maxLength=512"`
+	// NoWatch says that the feed has long had no watch on the registry, although it could report.
+	NoWatch bool `json:"no_watch,omitzero"`
 	// MixesModels says that the router picks its workers whatever model a request names.
 	MixesModels bool `json:"mixes_models,omitzero"`
+	// WantedModel is the one model that such a router should serve, as far as the feed can tell.
+	WantedModel string `json:"wanted_model,omitzero" jsonschema:"maxLength=512"`
 	// Models has the workers that get requests, whoever added them.
 	Models []RouterModel `json:"models,omitempty" jsonschema:"maxItems=64"`
 	// Engines has those that are not fed as they should be, the gravest first.
 	Engines []FeedEngine `json:"engines,omitempty" jsonschema:"maxItems=64"`
 	// Omitted counts the entries that Engines has no room for.
 	Omitted int `json:"omitted,omitzero" jsonschema:"minimum=0"`
-	// Problems are the changes that the router has lately refused, or not finished.
+	// Problems are the feed's troubles with the router in the last 10 s, such as changes that it has refused.
 	Problems []string `json:"problems,omitempty" jsonschema:"maxItems=4"`
 	// Switch is the feed's last switch of pool.
 	Switch *PoolSwitch `json:"switch,omitzero"`

@@ -29,6 +29,7 @@ func (r *FeedReport) Normalize() error {
 		CheckName("kind", r.Kind), r.normalizeRouter(),
 		checkIdentifier("host", r.Host, MaxFeedText), within("selector", r.Selector.normalize()),
 		checkRange("ttl_seconds", r.TTLSeconds, MinTTL, MaxTTL), normalizeFeedText("error", &r.Error), checkCounts("omitted", r.Omitted),
+		checkLength("wanted_model", r.WantedModel, MaxFeedText),
 		normalizeEach("models", r.Models, MaxFeedModels, (*RouterModel).check),
 		normalizeEach("engines", r.Engines, MaxFeedFaults, (*FeedEngine).normalize),
 		normalizeEach("problems", r.Problems, MaxFeedProblems, func(text *string) error { return normalizeFeedText("the text", text) }),

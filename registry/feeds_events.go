@@ -39,9 +39,15 @@ func feedEvents(s *view.EtcdState, namespace string, before, next *store.FeedRec
 	}
 
 	var held, reasons, released []string
+	heldFor := map[string][]string{}
 	for _, e := range holdsOnlyIn(now, was) {
-		held = append(held, e.Name)
-		reasons = append(reasons, e.Why())
+		held, heldFor[e.Why()] = append(held, e.Name), append(heldFor[e.Why()], e.Name)
+	}
+	for reason, names := range heldFor {
+		if len(heldFor) > 1 {
+			reason = diagnose.FirstFew(names, len(names)) + ": " + reason
+		}
+		reasons = append(reasons, reason)
 	}
 	for _, e := range holdsOnlyIn(was, now) {
 		// One that has left, or that the report has no room for, was not let in.

@@ -48,9 +48,11 @@ func (o *observer) unreadable(reason string) engine.FeedReport {
 // step returns the report after a decision. problems are what the router made of it.
 func (o *observer) step(in Input, d Decision, memory Memory, problems []error) engine.FeedReport {
 	r := o.identity
-	r.MixesModels = in.Router.MixesModels
+	if in.Router.MixesModels {
+		r.MixesModels, r.WantedModel = true, engine.FeedText(wantedModel(in, d, memory))
+	}
 	census := o.count(in)
-	faults := slices.Concat(o.followChanges(in, d, census), o.exclusions(in, d, census))
+	faults := slices.Concat(o.followChanges(in, d, census), exclusions(in, d, census))
 	r.Models = census.models()
 	r.Engines, r.Omitted = o.rank(faults, in.Now)
 	r.Switch = o.switches.step(in, d, memory)
@@ -68,6 +70,19 @@ func (o *observer) step(in Input, d Decision, memory Memory, problems []error) e
 	}
 	o.last = r
 	return r
+}
+
+// wantedModel is the one that the feed keeps the router to or, if others' workers have kept out all of its own, theirs.
+func wantedModel(in Input, d Decision, memory Memory) string {
+	model := cmp.Or(in.Filter.Model, memory.groups[groupKey{}].model)
+	if i := slices.IndexFunc(d.LeftOut, func(e Exclusion) bool { return e.Kind == Held }); model == "" && d.Fed == 0 && i >= 0 {
+		for _, e := range in.Table.Engines {
+			if e.Name == d.LeftOut[i].Engine {
+				return e.Model.Name
+			}
+		}
+	}
+	return model
 }
 
 func first[T any](items []T, most int) []T { return items[:min(len(items), most)] }
@@ -97,7 +112,8 @@ func (c census) of(model string) *engine.RouterModel {
 
 func (o *observer) count(in Input) census {
 	c := census{map[string]*engine.RouterModel{}, map[string]string{}, map[string]string{}}
-	o.checksHealth = o.checksHealth || in.Router.BlamesBothSides || slices.ContainsFunc(in.Router.Workers, func(w Listed) bool { return w.Healthy })
+	o.checksHealth = o.checksHealth || in.Router.BlamesBothSides ||
+		slices.ContainsFunc(in.Router.Workers, func(w Listed) bool { return w.Healthy })
 	var registered map[string]*engine.Summary
 	for _, w := range in.Router.Workers {
 		key := w.Key()
@@ -166,10 +182,18 @@ func (o *observer) followChanges(in Input, d Decision, c census) (stuck []engine
 		}
 		since := cmp.Or(before[change], in.Now)
 		o.pending[change] = since
-		if in.Now.Sub(since) >= StuckAfter {
-			stuck = append(stuck, engine.FeedEngine{Name: w.Name(), BootID: change.bootID, Status: engine.FeedStuck, Reason: reason, Since: since})
-		} else if !removal {
-			c.of(w.Model).Adding++
+		overdue := in.Now.Sub(since) >= StuckAfter
+		if overdue {
+			stuck = append(stuck, engine.FeedEngine{
+				Name: w.Name(), BootID: change.bootID, Status: engine.FeedStuck, Reason: reason, Since: since,
+			})
+		}
+		// A model whose additions are all stuck is listed too, with no worker.
+		if !removal {
+			m := c.of(w.Model)
+			if !overdue {
+				m.Adding++
+			}
 		}
 	}
 	const notAdded, notRemoved = "it has not added it", "it has not removed it"
@@ -208,8 +232,7 @@ var feedStatuses = map[ExclusionKind]engine.FeedStatus{
 	Held: engine.FeedHeld, Refused: engine.FeedRefused, Failed: engine.FeedFailed, Waiting: engine.FeedWaiting,
 }
 
-// exclusions also gives the census the models that the router should serve, and has no worker of.
-func (o *observer) exclusions(in Input, d Decision, c census) (faults []engine.FeedEngine) {
+func exclusions(in Input, d Decision, c census) (faults []engine.FeedEngine) {
 	if len(d.LeftOut)+len(d.Mismatched) == 0 {
 		return nil
 	}
@@ -221,14 +244,14 @@ func (o *observer) exclusions(in Input, d Decision, c census) (faults []engine.F
 		fault := engine.FeedEngine{Name: e.Engine, Status: status, Against: e.Against, Leg: e.Leg, Reason: e.Reason}
 		if s := byName[e.Engine]; s != nil {
 			fault.BootID = s.BootID
-			if !in.Router.MixesModels && status.Holds() {
-				c.of(s.Model.Name)
-			}
 		}
 		faults = append(faults, fault)
 	}
 	for _, e := range d.LeftOut {
-		add(e, feedStatuses[e.Kind])
+		// Someone else may have added an engine that the feed holds back.
+		if _, routed := c.routed[engine.CanonicalEndpoint(e.URL)]; !routed || e.Kind != Held {
+			add(e, feedStatuses[e.Kind])
+		}
 	}
 	for _, e := range d.Mismatched {
 		add(e, engine.FeedMismatched)
@@ -240,7 +263,8 @@ func (o *observer) exclusions(in Input, d Decision, c census) (faults []engine.F
 func (o *observer) rank(faults []engine.FeedEngine, now time.Time) (kept []engine.FeedEngine, omitted int) {
 	gravity := engine.FeedStatuses()
 	slices.SortFunc(faults, func(a, b engine.FeedEngine) int {
-		return cmp.Or(slices.Index(gravity, a.Status)-slices.Index(gravity, b.Status), cmp.Compare(a.Name, b.Name), cmp.Compare(a.BootID, b.BootID))
+		return cmp.Or(slices.Index(gravity, a.Status)-slices.Index(gravity, b.Status),
+			cmp.Compare(a.Name, b.Name), cmp.Compare(a.BootID, b.BootID))
 	})
 	before := o.faults
 	o.faults = map[faultKey]engine.FeedEngine{}

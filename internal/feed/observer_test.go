@@ -155,6 +155,23 @@ func TestWorkersOfOthersCountAndAFileHasNoHealth(t *testing.T) {
 	}
 }
 
+func TestANewFeedWantsItsOwnModelInARouterThatOthersHaveFilled(t *testing.T) {
+	o := newObserved(t)
+	o.in.Router.MixesModels = true
+	o.start("a", "p", "d", "p-other", "d-other")
+	for _, e := range o.in.Table.Engines[2:] {
+		e.Model.Name = "other"
+		o.in.Router.Workers = append(o.in.Router.Workers, Listed{Worker: Worker{URL: e.Endpoint, Role: e.Role}, Healthy: true})
+	}
+	o.in.Filter.Labels = map[string]string{"team": "ours"}
+	for _, e := range o.in.Table.Engines[:2] {
+		e.Labels = o.in.Filter.Labels
+	}
+	if r := o.settle(); r.WantedModel != "m" || len(r.Models) != 1 || r.Models[0].Model != "other" {
+		t.Errorf("the report is %+v", r)
+	}
+}
+
 func TestAFailedEngineKeepsItsTimeWhileItIsTriedWithOthers(t *testing.T) {
 	o := newObserved(t)
 	o.start("a", "p")

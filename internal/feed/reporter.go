@@ -28,6 +28,8 @@ const (
 	changeBurst = 10
 	// A report that differs only in its wording waits for so many TTLs.
 	rewordingTTLs = 6
+	// A feed says that it has no watch after so many TTLs in which it could report.
+	noWatchTTLs = 3
 	// hungAfter is how long a step may take before the router counts as unreadable.
 	hungAfter = time.Minute
 	// goodbyeTimeout is how long the registry may hold up a feed's exit, for the last report and again for the release.
@@ -59,7 +61,7 @@ func newObserver(o Options) *observer {
 
 // startReporting returns the function that removes the report, which takes two goodbyeTimeouts at most.
 func (l *loop) startReporting(ctx context.Context, c *client.Client) (stop func()) {
-	l.observer, l.reporter = newObserver(l.Options), &reporter{client: c, log: l.Log, metrics: l.Metrics}
+	l.observer, l.reporter = newObserver(l.Options), &reporter{client: c, log: l.Log, metrics: l.Metrics, table: l.source.table}
 	ctx, cancel := context.WithCancel(ctx)
 	var running sync.WaitGroup
 	if l.Report.Kind != "" {
@@ -76,6 +78,7 @@ type reporter struct {
 	client  *client.Client
 	log     *slog.Logger
 	metrics *Metrics
+	table   *client.Table
 	latest  atomic.Pointer[engine.FeedReport]
 
 	lease string
@@ -84,6 +87,8 @@ type reporter struct {
 	tried, leased bool
 	calledAt      time.Time
 	failure       engine.Code
+	// watchedAt is when the feed last had a watch, or could not report either.
+	watchedAt time.Time
 }
 
 // run removes the report when ctx ends.
@@ -94,7 +99,7 @@ func (r *reporter) run(ctx context.Context, ttl time.Duration) {
 	defer cancel()
 	context.AfterFunc(ctx, func() { time.AfterFunc(goodbyeTimeout, cancel) })
 	for retry.Sleep(ctx, ttl/looksPerTTL) {
-		if report := r.current(); report != nil {
+		if report := r.current(ttl); report != nil {
 			r.sync(calls, report, engine.RenewalInterval(ttl)-ttl/looksPerTTL)
 		}
 	}
@@ -108,14 +113,21 @@ func (r *reporter) run(ctx context.Context, ttl time.Duration) {
 	}
 }
 
-func (r *reporter) current() *engine.FeedReport {
-	report := r.latest.Load()
-	if started := r.metrics.stepStarted.Load(); report != nil && started != nil && time.Since(*started) > hungAfter {
-		hung := *report
-		hung.Error = fmt.Sprintf("one check of it has taken over %v", hungAfter)
-		return &hung
+// current adds to the latest report what the loop cannot say of itself. It is nil until the first step is over.
+func (r *reporter) current(ttl time.Duration) *engine.FeedReport {
+	latest := r.latest.Load()
+	if latest == nil {
+		return nil
 	}
-	return report
+	report := *latest
+	if started := r.metrics.stepStarted.Load(); started != nil && time.Since(*started) > hungAfter {
+		report.Error = fmt.Sprintf("one check of it has taken over %v", hungAfter)
+	}
+	if r.table.Status().Connected || !r.leased || r.failure != "" {
+		r.watchedAt = time.Now()
+	}
+	report.NoWatch = time.Since(r.watchedAt) > noWatchTTLs*ttl
+	return &report
 }
 
 // sync makes the calls that are due. After a failure, none is due for an interval.

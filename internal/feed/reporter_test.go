@@ -122,13 +122,30 @@ func TestTheRegistryHearsWhatTheRouterHasAndLacks(t *testing.T) {
 	r.router.locked(func() { r.router.refuse = "http://mp" })
 	r.router.restart()
 	down.Store(false)
-	r.awaitReport("live md")
+	r.awaitReport("live md router_problem")
 	time.Sleep(feed.StuckAfter / 2)
 	r.awaitReport("live md router_cannot_serve router_stuck")
 	r.router.locked(func() { r.router.refuse = "" })
 	r.awaitReport("live md mp")
 	stop()
 	r.awaitReport("")
+}
+
+func TestAFeedThatReportsButCannotWatchIsAFinding(t *testing.T) {
+	r := newRig(t)
+	var mended atomic.Bool
+	r.startReporting(intercept(t, r.registry.URL, func(w http.ResponseWriter, req *http.Request) bool {
+		taken := strings.HasSuffix(req.URL.Path, "/watch") && !mended.Load()
+		if taken {
+			w.WriteHeader(http.StatusTooManyRequests)
+		}
+		return taken
+	}), r.router.URL)
+	r.awaitReport("live")
+	time.Sleep(5 * time.Second) // Of the three TTLs that it takes.
+	r.awaitReport("live feed_without_watch")
+	mended.Store(true)
+	r.awaitReport("live")
 }
 
 func TestAFeedThatCannotReportFeedsAsBefore(t *testing.T) {

@@ -28,6 +28,7 @@ func (p *Printer) feed(f *engine.Feed) {
 		unlessZero("by %s", f.By), "started "+ago(f.StartedAt)))
 	p.field("  selects", joinNonEmpty(unlessZero("role %s", r.Selector.Role), unlessZero("model %s", r.Selector.Model),
 		unlessZero("revision %s", r.Selector.Revision), keyValues(r.Selector.Labels)))
+	p.field("  watch", either(r.NoWatch, "none, so the feed hears of no restart or drain", ""))
 	p.field("  error", r.Error)
 	title := either(r.Error == "" && f.State != engine.FeedLost, "  has", "  last had")
 	for _, m := range r.Models {

@@ -63,7 +63,9 @@ class FeedReport:
     ttl_seconds: int = 10
     error: str = ""
     """Why the feed cannot read the router. The rest is then what it last saw."""
+    no_watch: bool = False
     mixes_models: bool = False
+    wanted_model: str = ""
     models: tuple[RouterModel, ...] = ()
     engines: tuple[FeedEngine, ...] = ()
     omitted: int = 0

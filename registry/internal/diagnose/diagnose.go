@@ -40,9 +40,11 @@ const (
 	routerCannotServe = "router_cannot_serve"
 	routerUnreachable = "router_unreachable"
 	routerStuck       = "router_stuck"
+	routerProblem     = "router_problem"
 	wrongModel        = "wrong_model"
 	wrongPairs        = "wrong_pairs"
 	feedLost          = "feed_lost"
+	feedWithoutWatch  = "feed_without_watch"
 	probeFailed       = "probe_failed"
 	engineHeld        = "engine_held"
 )
@@ -60,7 +62,7 @@ func Kinds() (kinds []Kind) {
 		engine.SeverityWarning: {
 			unpaired, doubtfulPairs, conflict, engineDown, crashLoop, missingRanks, stuckStarting, unready, storeFilling, withoutEtcd,
 			peerUnreachable, onLoopback, stillRunning, overloaded, replicaLost, memberLost,
-			routerStuck, wrongPairs, feedLost, probeFailed, engineHeld,
+			routerStuck, routerProblem, wrongPairs, feedLost, feedWithoutWatch, probeFailed, engineHeld,
 		},
 		engine.SeverityInfo: {doubtfulPairs, uncheckedPairs, engineDown, engineWarning, replicaLost, feedLost, engineHeld},
 	} {

@@ -19,18 +19,18 @@ func ofFeeds(feeds []*store.FeedRecord, boots map[string]*view.Boot, now time.Ti
 	for i, f := range feeds {
 		var found []engine.Finding
 		standsIn := func(other *store.FeedRecord) bool { return lives(other) && other.SharesJobWith(f) }
-		switch {
+		switch r := &f.Report; {
 		case !lives(f) && !slices.ContainsFunc(feeds, standsIn):
 			found = []engine.Finding{ofLostFeed(f, feeds)}
 		case !lives(f) || slices.ContainsFunc(feeds[i+1:], standsIn): // A feed that was killed keeps its lease for a while.
-		case f.Report.Error != "":
+		case r.Error != "":
 			found = []engine.Finding{{
-				Code: routerUnreachable, Severity: engine.SeverityCritical, Since: f.FaultAt, Model: f.Report.Selector.Model,
-				Detail: fmt.Sprintf("the feed cannot read the router %s: %s", f.Report.RouterName(), f.Report.Error),
+				Code: routerUnreachable, Severity: engine.SeverityCritical, Since: f.FaultAt, Model: r.Selector.Model,
+				Detail: fmt.Sprintf("the feed cannot read the router %s: %s", r.RouterName(), r.Error),
 				Advice: "Check the router, and the URL and the key that its feed has. If the router is meant to be gone, stop its feed.",
 			}}
 		default:
-			found = slices.Concat(ofSides(f, boots), ofModels(&f.Report), ofFeedEngines(&f.Report, boots, now))
+			found = slices.Concat(ofWatch(r), ofProblems(r), ofSides(f, boots), ofModels(r), ofFeedEngines(r, boots, now))
 		}
 		// The feeds of one router's two roles say the same of it.
 		for _, finding := range found {
@@ -54,13 +54,37 @@ func ofLostFeed(f *store.FeedRecord, feeds []*store.FeedRecord) engine.Finding {
 	// A pod holds a router and its feed, and its successor has another host name.
 	lastAlive := f.LostAt.Add(-time.Duration(r.TTLSeconds) * time.Second)
 	for _, other := range feeds {
-		if o := &other.Report; other.LostAt.IsZero() && other.StartedAt.After(lastAlive) && o.Router == r.Router && o.Selector.Overlaps(&r.Selector) {
+		o := &other.Report
+		if other.LostAt.IsZero() && other.StartedAt.After(lastAlive) && o.Router == r.Router && o.Selector.Overlaps(&r.Selector) {
 			finding.Severity = engine.SeverityInfo
 			finding.Detail += ". A feed on " + o.Host + " has started since, and may have replaced it"
 			break
 		}
 	}
 	return finding
+}
+
+func ofWatch(r *engine.FeedReport) []engine.Finding {
+	if !r.NoWatch {
+		return nil
+	}
+	return []engine.Finding{{
+		Code: feedWithoutWatch, Severity: engine.SeverityWarning, Model: r.Selector.Model,
+		Detail: fmt.Sprintf("the feed of the router %s reports, but has no watch, so the router follows no restart or drain", r.RouterName()),
+		Advice: "The feed's log has the cause, such as --max-watches, or a proxy that buffers the stream.",
+	}}
+}
+
+// ofProblems leaves them to the finding of a stuck engine, if there is one.
+func ofProblems(r *engine.FeedReport) []engine.Finding {
+	if len(r.Problems) == 0 || slices.ContainsFunc(r.Engines, func(e engine.FeedEngine) bool { return e.Status == engine.FeedStuck }) {
+		return nil
+	}
+	return []engine.Finding{{
+		Code: routerProblem, Severity: engine.SeverityWarning, Model: r.Selector.Model,
+		Detail: fmt.Sprintf("the feed has trouble with the router %s: %s", r.RouterName(), strings.Join(r.Problems, "; ")),
+		Advice: "Read the logs of the feed and of the router.",
+	}}
 }
 
 // lacks returns, by model, what the router needs before it can serve that. An empty router lacks it for "".
@@ -129,12 +153,14 @@ func nothingToFeed(model string, boots map[string]*view.Boot) bool {
 // ofModels finds a router that answers a request for one model with another.
 func ofModels(r *engine.FeedReport) []engine.Finding {
 	var models, engines []string
+	// Some routers that have pairs send no request to a regular worker.
+	hasPairs := slices.ContainsFunc(r.Models, func(m engine.RouterModel) bool { return m.Prefill+m.Decode > 0 })
 	for _, m := range r.Models {
-		if m.Model != "" && m.Prefill+m.Decode+m.Both > 0 {
+		if m.Model != "" && (m.Prefill+m.Decode > 0 || !hasPairs && m.Both > 0) {
 			models, engines = append(models, m.Model), append(engines, m.Engines...)
 		}
 	}
-	asked := r.Selector.Model
+	asked := cmp.Or(r.WantedModel, r.Selector.Model)
 	if !r.MixesModels || len(models) == 0 || len(models) == 1 && (asked == "" || asked == models[0]) {
 		return nil
 	}
@@ -144,7 +170,8 @@ func ofModels(r *engine.FeedReport) []engine.Finding {
 	}
 	return []engine.Finding{{
 		Code: wrongModel, Severity: engine.SeverityCritical, Model: asked, Engines: view.Distinct(engines), Detail: detail,
-		Advice: "Remove from the router the workers that its feed did not add, or stop the feed that adds them. Each model needs a router of its own.",
+		Advice: "Remove from the router the workers that its feed did not add, or stop the feed that adds them. " +
+			"Each model needs a router of its own.",
 	}}
 }
 
