@@ -93,3 +93,11 @@ export const uncordon = (namespace, { host, at }) => ({
   effect: "Routers send requests to every engine on this host again, once it is otherwise ready.",
   send: () => call("DELETE", `${namespacePath(namespace)}/cordons/${encodeURIComponent(host)}`),
 });
+
+export const forgetFeed = ({ namespace, id, name, lost_at }) => ({
+  verb: "Forget",
+  title: `Forget the feed of ${name}?`,
+  about: ["Lost at ", moment(lost_at), `, in namespace ${namespace}`],
+  effect: "Its finding ends. Do this if the router is gone too: one that still runs follows no restart or drain without a feed.",
+  send: () => call("DELETE", `${namespacePath(namespace)}/feeds/${id}`),
+});

@@ -41,7 +41,7 @@ function item(view, { code, severity, detail, advice, engines, model, producer, 
     h("div", named ? `${detail}.` : sentence(detail)),
     h("div.quiet", withCommands(advice)),
     h("div.quiet.meta",
-      h("span", inlineList(view, key, engines, 3, (name) => engineAnchor(view, { name }))),
+      engines.length > 0 && h("span", inlineList(view, key, engines, 3, (name) => engineAnchor(view, { name }))),
       producer && h("a", { href: pairLink(view.route, producer, consumer) }, `${producer} → ${consumer}`),
       since && moment(since)));
 }

@@ -9,6 +9,7 @@ import { TONES, findingList } from "./findings.js";
 import { count, number } from "./format.js";
 import { poolList } from "./pools.js";
 import { filterLink, link, subjectOf } from "./route.js";
+import { routerList } from "./routers.js";
 import { timeline } from "./timeline.js";
 
 const SHOWN = 6;
@@ -23,6 +24,7 @@ export function overview(view) {
   return [
     section("Needs attention", answered(session.findings(), () => problems(view))),
     optional("Rollouts", rollouts(view)),
+    optional("Routers", routerList(view), session.feeds()),
     section("Pools", poolList(view)),
     optional("Cordons", cordons(view), session.cordons()),
     optional("Other namespaces", elsewhere(view), session.namespaces()),

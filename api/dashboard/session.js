@@ -96,6 +96,10 @@ export class Session {
     return this.#ofFleet("cordons");
   }
 
+  feeds() {
+    return this.#ofFleet("feeds");
+  }
+
   events(engine, limit) {
     return this.#ofFleet(`events?order=newest&limit=${limit}${engine ? `&engine=${engine.name}` : ""}`);
   }

@@ -9,14 +9,15 @@ import { clockTime, duration, exitNote, number } from "./format.js";
 const FEW = 12;
 const MANY = 1000;
 const TONES = {
-  started: "good", completed: "good", returned: "good", ready: "good",
-  unready: "warn", superseded: "warn",
-  evicted: "bad", crashed: "bad", expired: "bad", outage: "bad",
+  started: "good", completed: "good", returned: "good", ready: "good", released: "good",
+  unready: "warn", superseded: "warn", held: "warn",
+  evicted: "bad", crashed: "bad", expired: "bad", outage: "bad", feed_lost: "bad",
 };
 const WORDS = {
   completed: "got all its ranks", ready: "turned ready", unready: "turned unready",
   superseded: "was replaced while it still held a lease", evicted: "was evicted",
   drained: "was drained", undrained: "was undrained", cordoned: "was cordoned", uncordoned: "was uncordoned",
+  held: "holds back", released: "no longer holds back", switched: "switched pools", feed_lost: "was lost",
 };
 
 /** The namespace's events, or one engine's. */
@@ -35,20 +36,22 @@ export function timeline(view, engine) {
 const gapNote = ({ engine, since, until }) =>
   h("p.notice.gap", `Events${engine ? ` of ${engine}` : ""} from ${clockTime(since)} to ${clockTime(until)} were dropped for room.`);
 
-function subjectOf(view, { kind, engine, hosts }) {
+function subjectOf(view, { kind, engine, hosts, router }) {
+  if (router) return ["The feed of ", quoted(router)];
   if (kind === "outage") return "The registry";
   return engine ? engineAnchor(view, { name: engine }) : `Host ${hosts?.[0]}`;
 }
 
 function entry(view, event) {
-  const { at, until, kind, engine, hosts = [], reason, by, sticky, restart, revision } = event;
+  const { at, until, kind, engine, engines = [], router, hosts = [], reason, by, sticky, restart, revision } = event;
   const what = kind === "ended" ? reason : kind;
-  const key = `${at} ${kind} ${engine ?? hosts[0]}`;
+  const key = `${at} ${kind} ${engine ?? router ?? hosts[0]}`;
   const words = until ? `was out for ${duration(Date.parse(until) - Date.parse(at))}` : restart ? "restarted" : (WORDS[what] ?? what);
   return h("li", { key, class: TONES[what] ?? "info" },
     h("time.quiet", { datetime: at }, clockTime(at)),
     h("div",
       subjectOf(view, event), ` ${words}`, exitNote(event), by && ` by ${by}`, sticky && ", across restarts",
+      kind !== "switched" && engines.length > 0 && [" ", inlineList(view, key, engines, 3, (name) => engineAnchor(view, { name }))],
       kind !== "ended" && reason && [": ", quoted(reason)],
       h("span.quiet", revision && ` with ${revision}`, engine && hosts.length > 0 && [" on ", inlineList(view, key, hosts, 1)])));
 }

@@ -3,6 +3,7 @@
 import sys
 import tempfile
 import time
+import uuid
 
 from chromium import chromium
 from stand_ins import Namespace
@@ -35,6 +36,16 @@ def populate(namespace: Namespace) -> None:
         time.sleep(1)
     boot("prefill-1", "prefill", 11, tp=2)
     boot("ds-decode-1", "decode", 41, absent=[13], **large)
+    held = {"status": "held", "against": "decode-0", "reason": "model.revision differs: they must be equal"}
+    report = {
+        "kind": "sglang-router",
+        "router": "http://192.0.2.1:30000",
+        "ttl_seconds": 300,
+        "selector": {"model": "qwen3-8b"},
+        "models": [{"model": "qwen3-8b", "prefill": 2, "decode": 1, "engines": ["decode-0", "prefill-0", "prefill-1"]}],
+        "engines": [held | {"name": "prefill-canary"}],
+    }
+    namespace.call("PUT", f"/feed-leases/{uuid.uuid4()}", report)
     time.sleep(3)
 
 
