@@ -19,7 +19,7 @@ type kubernetesFeed struct {
 }
 
 func addKubernetesFlags(cmd *cobra.Command) *kubernetesFeed {
-	k := &kubernetesFeed{cmd: cmd}
+	k := &kubernetesFeed{Options: kubernetes.Options{RelabelAfter: kubernetes.RelabelAfter}, cmd: cmd}
 	cmd.Flags().BoolVar(&k.FollowCordons, "follow-cordons", false, "for kubernetes, take out the engines on nodes that kubectl has cordoned")
 	return k
 }

@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	"k8s.io/apimachinery/pkg/util/validation"
@@ -26,7 +27,11 @@ import (
 	"github.com/kvregistry/kvregistry/plan"
 )
 
-const maxPatches = 16
+const (
+	maxPatches = 16
+	// RelabelAfter outlasts SMG's drain of a pod that has lost its label. SMG misses a return during that drain for up to a minute.
+	RelabelAfter = 7 * time.Second
+)
 
 // Options configure the labels.
 type Options struct {
@@ -35,6 +40,8 @@ type Options struct {
 	// Namespaces are those of Kubernetes.
 	Namespaces    []string
 	FollowCordons bool
+	// RelabelAfter is the least time for which a label stays off.
+	RelabelAfter time.Duration
 	// Registry tells a new feed which engines are behind the labels that it finds.
 	Registry     *client.Client
 	OnFailedCall func(method string)
@@ -49,6 +56,8 @@ type router struct {
 	registered map[podref.Ref][]feed.Worker
 	// fed has the workers that each pod's label stands for, which the pod itself does not show. It is nil until recall has worked.
 	fed map[podref.Ref][]feed.Worker
+	// unlabelledAt is for the pods in fed that have lost their labels.
+	unlabelledAt map[podref.Ref]time.Time
 	// servingPools has, by model, the pool's id under --pairing hold.
 	servingPools map[string]string
 }
@@ -87,7 +96,7 @@ func New(o Options) (feed.Router, error) {
 		return nil, fmt.Errorf("the Kubernetes configuration: %w", err)
 	}
 	o.Log.Info("labelling pods", "api_server", config.Host, "namespaces", strings.Join(o.Namespaces, ","))
-	return &router{Options: o, cluster: newCluster(api, o.Namespaces, o.FollowCordons)}, nil
+	return &router{Options: o, cluster: newCluster(api, o.Namespaces, o.FollowCordons), unlabelledAt: map[podref.Ref]time.Time{}}, nil
 }
 
 func (r *router) Close() { r.cluster.running.Wait() }
@@ -106,20 +115,30 @@ func (r *router) List(ctx context.Context) (feed.Listing, error) {
 		}
 	}
 	for _, ref := range sortedRefs(r.pods) {
-		for _, has := range r.cluster.possibleLabels(ref, r.pods[ref]) {
-			if !has.serving {
-				continue
-			}
-			if r.fed[ref] == nil && r.registered[ref] != nil { // The pod's template or an operator has set the label.
-				r.fed[ref] = r.registered[ref]
-			}
-			for _, w := range r.fed[ref] {
-				w.Pool = has.pool
-				listing.Workers = append(listing.Workers, feed.Listed{Worker: w, Owner: r.Owner, Healthy: true})
+		listing.Workers = append(listing.Workers, r.listed(ref)...)
+	}
+	return listing, nil
+}
+
+func (r *router) listed(ref podref.Ref) (workers []feed.Listed) {
+	for _, has := range r.cluster.possibleLabels(ref, r.pods[ref]) {
+		if has.serving && r.fed[ref] == nil && r.registered[ref] != nil { // The pod's template or an operator has set the label.
+			r.fed[ref] = r.registered[ref]
+		}
+		for _, w := range r.fed[ref] {
+			w.Pool = has.pool
+			if has.serving {
+				workers = append(workers, feed.Listed{Worker: w, Owner: r.Owner, Healthy: true})
+			} else if r.isRetired(ref) && !r.pods[ref].labels.serving {
+				workers = append(workers, feed.Listed{Worker: w, Owner: r.Owner, Phase: feed.Retired})
 			}
 		}
 	}
-	return listing, nil
+	return workers
+}
+
+func (r *router) isRetired(ref podref.Ref) bool {
+	return time.Since(r.unlabelledAt[ref]) < r.RelabelAfter
 }
 
 func sortedRefs(pods map[podref.Ref]*object) []podref.Ref {
@@ -142,10 +161,14 @@ func (r *router) Apply(ctx context.Context, changes feed.Changes) []error {
 		wanted[ref] = append(wanted[ref], w)
 	}
 	for ref := range r.fed {
-		if c := (change{ref: ref}); wanted[ref] == nil && r.isDone(c) {
+		switch c := (change{ref: ref}); {
+		case wanted[ref] != nil:
+			delete(r.unlabelledAt, ref)
+		case !r.isDone(c):
+			off, r.unlabelledAt[ref] = append(off, c), time.Now()
+		case !r.isRetired(ref):
 			delete(r.fed, ref)
-		} else if wanted[ref] == nil {
-			off = append(off, c)
+			delete(r.unlabelledAt, ref)
 		}
 	}
 	maps.Copy(r.fed, wanted)

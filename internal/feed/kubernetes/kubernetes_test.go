@@ -214,6 +214,23 @@ func TestPairingLabelGivesEachPoolItsOwn(t *testing.T) {
 	}
 }
 
+func TestALabelStaysOffUntilSMGWouldSeeItsReturn(t *testing.T) {
+	r := newRig(t)
+	r.options.RelabelAfter = time.Second
+	r.start("pA1 pA2 dA")
+	r.startFeed()
+	r.expect("da pa1 pa2")
+	drained := time.Now()
+	r.drain("pA1")
+	testkit.Eventually(t, "the label is off", func() bool { return r.serving() == "da pa2" })
+	_, err := r.fleet.Undrain(t.Context(), "pA1", "")
+	testkit.Check(t, err)
+	testkit.Eventually(t, "the label is back", func() bool { return r.serving() == "da pa1 pa2" })
+	if off := time.Since(drained); off < time.Second || len(r.patches()) != 5 {
+		t.Errorf("it was off for %v, and the patches left %q", off, r.patches())
+	}
+}
+
 func TestEachModelHasAPoolThatServes(t *testing.T) {
 	r := newRig(t)
 	r.start("pA dA")
