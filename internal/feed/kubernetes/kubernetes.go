@@ -58,8 +58,6 @@ type router struct {
 	fed map[podref.Ref][]feed.Worker
 	// unlabelledAt is for the pods in fed that have lost their labels.
 	unlabelledAt map[podref.Ref]time.Time
-	// servingPools has, by model, the pool's id under --pairing hold.
-	servingPools map[string]string
 }
 
 // FindCluster returns the API server and the namespace that kubectl would use: those of KUBECONFIG,
@@ -148,15 +146,13 @@ func sortedRefs(pods map[podref.Ref]*object) []podref.Ref {
 // Apply labels each pod that has a wanted worker, after it has taken the labels off the feed's other pods.
 func (r *router) Apply(ctx context.Context, changes feed.Changes) []error {
 	workers := slices.Concat(changes.Keep, changes.Relabel, feed.AlternateRoles(changes.Add))
-	if len(changes.Add)+len(changes.Remove) > 0 || r.servingPools == nil {
-		r.servingPools = r.poolsOf(workers)
-	}
+	pools := r.servingPools(changes)
 	var on, off []change
 	wanted := map[podref.Ref][]feed.Worker{}
 	for _, w := range workers {
 		ref := podref.Of(w.Labels)
 		if wanted[ref] == nil {
-			on = append(on, change{ref, labels{serving: true, pool: cmp.Or(w.Pool, r.servingPools[w.Model])}})
+			on = append(on, change{ref, labels{serving: true, pool: cmp.Or(w.Pool, pools[w.Model])}})
 		}
 		wanted[ref] = append(wanted[ref], w)
 	}
@@ -205,17 +201,25 @@ func (r *router) patch(ctx context.Context, changes []change) []error {
 	return problems
 }
 
-// poolsOf names the one pool of each model that serves under hold, where Decide gives the workers none.
-func (r *router) poolsOf(workers []feed.Worker) map[string]string {
+// servingPools names, by model, the one pool that serves under hold, where Decide gives the workers none. A label
+// outlasts a change of its pool's id: pods are patched one by one, and llm-d may need both sides under one label.
+func (r *router) servingPools(changes feed.Changes) map[string]string {
 	ids := map[string]string{}
 	if r.Pairing == feed.Label || r.Pairing == feed.Warn {
 		return ids
 	}
-	var engines []*engine.Summary
-	for _, w := range workers {
-		engines = append(engines, &engine.Summary{Name: w.Name(), State: engine.Ready, Spec: *w.Spec})
+	for _, w := range changes.Keep {
+		if pod := r.pods[podref.Of(w.Labels)]; pod != nil {
+			ids[w.Model] = cmp.Or(ids[w.Model], pod.labels.pool)
+		}
 	}
-	for _, pool := range plan.NewPools(engines).Pools {
+	var unnamed []*engine.Summary
+	for _, w := range slices.Concat(changes.Keep, changes.Add) {
+		if ids[w.Model] == "" {
+			unnamed = append(unnamed, &engine.Summary{Name: w.Name(), State: engine.Ready, Spec: *w.Spec})
+		}
+	}
+	for _, pool := range plan.NewPools(unnamed).Pools {
 		ids[pool.Model] = cmp.Or(ids[pool.Model], pool.ID)
 	}
 	return ids

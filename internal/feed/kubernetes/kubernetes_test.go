@@ -231,6 +231,23 @@ func TestALabelStaysOffUntilSMGWouldSeeItsReturn(t *testing.T) {
 	}
 }
 
+func TestAServingPoolKeepsItsLabelWhenItsIDChanges(t *testing.T) {
+	r := newRig(t)
+	r.start("pA1 dA")
+	r.startFeed()
+	r.expect("da pa1")
+	before := r.labels("da")["kvregistry_pool"]
+	r.start("pA2", func(reg *engine.Registration) { reg.Parallel.TP = 2 })
+	r.expect("da pa1 pa2")
+	r.drain("pA1")
+	r.expect("da pa2")
+	pools, _, err := r.fleet.Pools(t.Context(), client.Filter{})
+	testkit.Check(t, err)
+	if pools.Pools[0].ID == before || r.labels("da")["kvregistry_pool"] != before || r.labels("pa2")["kvregistry_pool"] != before {
+		t.Errorf("the label was %s; now there are %v, %v and %+v", before, r.labels("da"), r.labels("pa2"), pools.Pools)
+	}
+}
+
 func TestEachModelHasAPoolThatServes(t *testing.T) {
 	r := newRig(t)
 	r.start("pA dA")
