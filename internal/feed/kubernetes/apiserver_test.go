@@ -29,12 +29,17 @@ type pod struct {
 }
 
 func (p *pod) object() object {
-	metadata := object{"namespace": p.Namespace, "name": p.Name, "uid": p.UID, "labels": maps.Clone(p.labels), "resourceVersion": strconv.Itoa(p.version)}
+	metadata := object{
+		"namespace": p.Namespace, "name": p.Name, "uid": p.UID, "labels": maps.Clone(p.labels), "resourceVersion": strconv.Itoa(p.version),
+	}
 	if p.deleting {
 		metadata["deletionTimestamp"] = "2030-01-01T00:00:00Z"
 	}
 	ready := object{"type": "ContainersReady", "status": map[bool]string{false: "True", true: "False"}[p.unready]}
-	return object{"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": object{"nodeName": p.node}, "status": object{"conditions": []object{ready}}}
+	return object{
+		"apiVersion": "v1", "kind": "Pod", "metadata": metadata,
+		"spec": object{"nodeName": p.node}, "status": object{"conditions": []object{ready}},
+	}
 }
 
 type event struct {

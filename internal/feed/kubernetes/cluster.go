@@ -161,7 +161,8 @@ func (c *cluster) setLabels(ctx context.Context, ref podref.Ref, to labels) erro
 		values[labelPool] = to.pool
 	}
 	patch, _ := json.Marshal(map[string]any{"metadata": map[string]any{"uid": ref.UID, "labels": values}}) // It is all text.
-	reply, err := c.client.Resource(podResource).Namespace(ref.Namespace).Patch(ctx, ref.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+	pods := c.client.Resource(podResource).Namespace(ref.Namespace)
+	reply, err := pods.Patch(ctx, ref.Name, types.MergePatchType, patch, metav1.PatchOptions{})
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
