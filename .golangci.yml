@@ -1,7 +1,7 @@
 version: "2"
 run:
   timeout: 10m
-  build-tags: [interop, deploy, stress]
+  build-tags: [interop, deploy, kubernetes, stress]
   allow-serial-runners: true
 linters:
   default: standard

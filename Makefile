@@ -4,7 +4,10 @@ GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT := bin/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 LLM_D_VERSION := v1.0.0
 LLM_D := bin/llm-d-$(LLM_D_VERSION)
-KUBERNETES_VERSION := 1.33
+HELM_VERSION := 4.2.0
+HELM := bin/helm-$(HELM_VERSION)/bin
+KUBERNETES_VERSION := 1.34.3
+KUBERNETES := bin/kubernetes-$(KUBERNETES_VERSION)/bin
 PIP := pip -q --disable-pip-version-check
 # `make lint` runs vet, which would analyse every dependency again here.
 GO_TEST := go test -vet=off
@@ -15,7 +18,7 @@ RACE ?=
 export KVREGISTRY_TEST_BINARY := $(CURDIR)/bin/kvregistry
 
 .PHONY: build run dist lint clean test test-go test-python test-transfer test-connectors test-vllm test-sglang test-upstream test-llm-d test-hosts test-slurm standin \
-	test-dist test-dashboard test-openapi test-deploy test-interop test-interop-ci test-cluster test-stress test-recovery \
+	test-kubernetes test-dist test-dashboard test-openapi test-deploy test-interop test-interop-ci test-cluster test-stress test-recovery \
 	test-properties test-feed-simulation test-mutants chaos bench bench-smoke
 
 build:
@@ -98,13 +101,24 @@ test-dist: dist
 test-dashboard test-openapi: build
 	$(MAKE) -C test/acceptance $@
 
-test-deploy: build deploy/.venv/ready
+test-deploy: build deploy/.venv/ready $(HELM)/helm
 	promtool check config --syntax-only deploy/prometheus/prometheus.yaml
 	promtool check rules deploy/prometheus/alerts.yaml
 	promtool test rules deploy/prometheus/alerts_test.yaml
-	deploy/.venv/bin/kubernetes-validate --strict --kubernetes-version $(KUBERNETES_VERSION) deploy/kubernetes/*.yaml
-	shellcheck deploy/slurm/*.sbatch test/slurm/isolated deploy/testdata/*
-	$(GO_TEST) -count=1 -parallel 8 -tags deploy ./deploy
+	shellcheck deploy/slurm/*.sbatch test/slurm/isolated
+	PATH="$(CURDIR)/$(HELM):$$PATH" $(GO_TEST) -count=1 -parallel 8 -tags deploy ./deploy
+
+# ARGS=-artifacts keeps the containers' logs.
+test-kubernetes: build standin $(HELM)/helm $(KUBERNETES)/kubectl $(LLM_D)/epp test/interop/.venv/ready test/engines/.venv/ready
+	go build -o bin/etcd ./internal/testkit/testcluster/etcd
+	KVREGISTRY_TEST_ETCD=$(CURDIR)/bin/etcd PATH="$(CURDIR)/$(HELM):$(CURDIR)/$(KUBERNETES):$(CURDIR)/$(LLM_D):$$PATH" \
+	  $(GO_TEST) -count=1 -tags kubernetes -timeout 30m -v -outputdir $(CURDIR)/bin $(ARGS) ./test/kubernetes
+
+$(HELM)/helm:
+	micromamba create -q -y -p $(abspath $(@D)/..) -c conda-forge kubernetes-helm=$(HELM_VERSION)
+
+$(KUBERNETES)/kubectl:
+	micromamba create -q -y -p $(abspath $(@D)/..) -c conda-forge $(foreach part,server client,kubernetes-$(part)=$(KUBERNETES_VERSION))
 
 deploy/.venv/ready test/interop/.venv/ready test/engines/.venv/ready: %/.venv/ready: %/requirements.txt
 	$(PYTHON) -m venv --clear $(@D)

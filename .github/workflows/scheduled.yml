@@ -14,16 +14,19 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-stress, test-properties, test-feed-simulation, test-openapi, test-transfer, test-interop, test-slurm, test-dist]
+        target: [test-stress, test-properties, test-feed-simulation, test-openapi, test-transfer, test-interop, test-slurm, test-kubernetes, test-dist]
     runs-on: ubuntu-24.04
-    # The Debian packages that .ci/run installs are Debian 12's. The options let tests make a network namespace and mount a tmpfs.
+    # The Debian packages that .ci/run installs are Debian 12's. The options let tests make namespaces and mounts.
     container:
       image: golang:1.26-bookworm
-      options: --cap-add SYS_ADMIN --cap-add NET_ADMIN --security-opt apparmor=unconfined
+      options: --cap-add SYS_ADMIN --cap-add NET_ADMIN --security-opt apparmor=unconfined --security-opt seccomp=unconfined --security-opt systempaths=unconfined
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory "$PWD"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: bash .ci/run ${{ matrix.target }}
 
   engines:
