@@ -208,18 +208,19 @@ def test_a_requeued_job_is_a_new_boot_of_its_engine(user: User, registry: Client
     job = user.sbatch("--nodes 2", "engine.sbatch decode stand-in --tp-size 16")
     name = f"engine-{job.id}"
 
-    def requeue() -> str:
+    def requeue(*reasons: str) -> str:
         user.cluster.run("scontrol", "requeue", job.id)
-        assert await_state(registry, name, "down").reason == "stopped"
+        assert await_state(registry, name, "down").reason in reasons
         eventually(lambda: job.field("State") == "PENDING")
         # Slurm refuses a start in the same second as the last end.
         user.cluster.run("scontrol", "update", f"job={job.id}", "starttime=now+5")
         return await_state(registry, name, "ready").boot_id
 
-    boots = {await_state(registry, name, "ready").boot_id, requeue()}
+    # Slurm's SIGTERM can end an engine before it reaches the agent.
+    boots = {await_state(registry, name, "ready").boot_id, requeue("stopped", "crashed")}
     job.drain()
     assert job.await_end() == DONE
-    assert len(boots | {requeue()}) == 3
+    assert len(boots | {requeue("stopped")}) == 3
 
 
 def test_a_job_drains_and_ends_while_the_registry_is_away(user: User, registry: Client) -> None:
