@@ -103,8 +103,8 @@ func TestWhatAFeedReportsBecomesFindings(t *testing.T) {
 		}), ""},
 		"only regular workers": {with(func(r *engine.FeedReport) { r.Models[0] = engine.RouterModel{Model: "org/model", Both: 1} }), ""},
 		"a mistyped filter": {
-			with(func(r *engine.FeedReport) { r.Models, r.Selector.Model = nil, "org/modle" }),
-			"critical router_cannot_serve: " + router + "has no engine of org/modle",
+			with(func(r *engine.FeedReport) { r.Models, r.Selector.Model = nil, "org/model2" }),
+			"critical router_cannot_serve: " + router + "has no engine of org/model2",
 		},
 		"out of reach": {
 			with(func(r *engine.FeedReport) { r.Error, r.Models = "connection refused", nil }),

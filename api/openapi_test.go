@@ -182,6 +182,8 @@ func (w *witness) life() {
 	w.want(409, "lookup", "p?version=other", nil)
 	w.wantNotModified("lookup", "p")
 	w.want(200, "lookups", "?lean=true", jsonObject{"lookups": []jsonObject{{"name": "p", "dp": 0}, {"name": "nobody"}}})
+	w.want(400, "lookups", "", jsonObject{})
+	w.want(200, "lookups", "", jsonObject{"lookups": []jsonObject{}})
 	id := uuid.NewString()
 	subscription, _ := json.Marshal(engine.Subscription{ID: id, Engines: []string{"d"}, MaxPeers: 1, Self: "d"})
 	subscribed := w.send("follow", "?lean=true", subscription)

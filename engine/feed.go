@@ -11,8 +11,10 @@ import (
 
 // The bounds of a FeedReport.
 const (
-	// MaxFeedModels bounds its Models, and MaxFeedNames all their Engines together.
-	MaxFeedModels, MaxFeedNames = 64, 256
+	// MaxFeedModels bounds its Models.
+	MaxFeedModels = 64
+	// MaxFeedNames bounds the Engines of all its Models together.
+	MaxFeedNames = 256
 	// MaxFeedFaults bounds its Engines.
 	MaxFeedFaults = 64
 	// MaxFeedProblems bounds its Problems.
@@ -114,8 +116,8 @@ func (s FeedStatus) Holds() bool { return s == FeedFailed || s == FeedRefused ||
 // FeedEngine is an engine that is not fed as it should be, and why.
 type FeedEngine struct {
 	Name string `json:"name" schema:"Name"`
-	// BootID is the boot that the entry is about. Without it, the entry holds for any.
-	BootID string     `json:"boot_id,omitzero" schema:"UUID"`
+	// BootID is the UUID of the boot that the entry is about. If it is absent or empty, the entry holds for any boot.
+	BootID string     `json:"boot_id,omitzero"`
 	Status FeedStatus `json:"status"`
 	// Against names the worker that a held engine cannot be with, or that a failed one was tried with.
 	Against string `json:"against,omitzero" jsonschema:"maxLength=512"`

@@ -19,14 +19,17 @@ type LookupRequest struct {
 	Name string `json:"name" schema:"Name"`
 	// DP picks one DP rank.
 	DP *int `json:"dp,omitzero" jsonschema:"minimum=0"`
-	// BootID, if given, must be the current boot.
-	BootID string `json:"boot_id,omitzero" schema:"UUID"`
+	// BootID, unless it is absent or empty, must be the UUID of the current boot.
+	BootID string `json:"boot_id,omitzero"`
 	// Version, if given, must be the current one.
 	Version string `json:"version,omitzero"`
 }
 
 // Normalize checks the requests, and makes their boot ids canonical.
 func (r *LookupRequests) Normalize() error {
+	if r.Lookups == nil {
+		return Errorf(CodeInvalid, "lookups is absent: want an array of the engines to look up")
+	}
 	if len(r.Lookups) > MaxLookups {
 		return Errorf(CodeInvalid, "lookups has %d entries: want at most %d", len(r.Lookups), MaxLookups)
 	}

@@ -19,6 +19,7 @@ def test_generated_requests_get_documented_replies(tmp_path):
         namespace = Namespace(registry.url, token=token)
         namespace.boot("prefill-0", "prefill", tp=2)
         lease = namespace.boot("decode-0", "decode", tp=4)["lease"]
+        namespace.call("PUT", f"/feed-leases/{lease}", {"kind": "smg", "router": "http://gateway", "ttl_seconds": 300})
         run = subprocess.run(
             [
                 *[Path(sys.executable).with_name("schemathesis"), "--config-file", HERE / "schemathesis.toml"],
