@@ -34,18 +34,24 @@ func (s *site) registerControl(c *client.Client, ttl int) error {
 // checkNoLapse waits until a lease that nobody renews has lapsed, by when the engines' shorter ones would have too.
 func (s *site) checkNoLapse() {
 	s.eventually("the control is registered", func() bool { return s.registerControl(s.admin, 20) == nil })
-	var events string
 	s.eventually("the control has expired", func() bool {
 		control, _, err := s.admin.Get(s.t.Context(), "control")
-		if err == nil && control.State == engine.Down {
-			events = s.operate("kvregistry events --kind ended,returned 2> /dev/null")
-		}
-		return strings.Contains(events, "control")
+		return err == nil && control.State == engine.Down
 	})
-	ready, _, err := s.admin.List(s.t.Context(), client.ListQuery{State: engine.Ready})
-	testkit.Check(s.t, err)
-	if strings.Contains(events, "qwen") || len(ready.Engines) != len(s.engines()) {
-		s.t.Errorf("%d engines are ready, after:\n%s", len(ready.Engines), events)
+	for name := range s.engines() {
+		now, _, err := s.admin.Get(s.t.Context(), "qwen-"+name)
+		testkit.Check(s.t, err)
+		if now.State != engine.Ready {
+			s.t.Errorf("%s is %s: %s", name, now.State, now.Reason)
+		}
+	}
+	// A lease that had lapsed and was taken again would show only in the log.
+	for _, p := range s.kubelet.all() {
+		for line := range strings.Lines(p.containers[0].process.Log()) {
+			if p.Namespace == "kvregistry" && strings.Contains(line, `"expired"`) && !strings.Contains(line, `"control"`) {
+				s.t.Error(line)
+			}
+		}
 	}
 }
 

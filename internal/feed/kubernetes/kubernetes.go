@@ -97,6 +97,13 @@ func New(o Options) (feed.Router, error) {
 	return &router{Options: o, cluster: newCluster(api, o.Namespaces, o.FollowCordons), unlabelledAt: map[podref.Ref]time.Time{}}, nil
 }
 
+// Notify shortens the gap in a rollout, as routers drop a pod at its deletion, before its agent has a signal.
+func (r *router) Notify(wake func()) {
+	for _, list := range r.cluster.lists() {
+		list.notify(wake)
+	}
+}
+
 func (r *router) Close() { r.cluster.running.Wait() }
 
 // List leaves out the pods that no engine has named, whatever their labels. It takes

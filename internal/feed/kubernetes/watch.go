@@ -77,6 +77,20 @@ func newWatched(what string, resource dynamic.ResourceInterface, fieldSelector s
 	return w
 }
 
+// notify leaves out the many updates that change nothing that the feed keeps.
+func (w *watched) notify(wake func()) {
+	_, _ = w.AddEventHandler(cache.ResourceEventHandlerFuncs{ // It fails only once the informer has stopped.
+		AddFunc:    func(any) { wake() },
+		DeleteFunc: func(any) { wake() },
+		UpdateFunc: func(before, after any) {
+			a, b := before.(*object), after.(*object)
+			if a.UID != b.UID || a.labels != b.labels || a.unready != b.unready || !a.DeletionTimestamp.Equal(b.DeletionTimestamp) {
+				wake()
+			}
+		},
+	})
+}
+
 func (w *watched) note(err error) {
 	if err != nil {
 		err = fmt.Errorf("reading %s: %w", w.what, withoutURL(err))
