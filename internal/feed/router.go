@@ -18,6 +18,12 @@ type Router interface {
 	Close()
 }
 
+// A Notifier is a Router that hears of changes by itself. Run calls Notify before the first step.
+type Notifier interface {
+	// Notify has wake called, from any goroutine, whenever List or Check may answer otherwise.
+	Notify(wake func())
+}
+
 // ErrPending marks an answer of Check that will soon be replaced.
 var ErrPending = errors.New("the feed is still checking it")
 

@@ -45,6 +45,9 @@ func Run(ctx context.Context, c *client.Client, router Router, o Options) error 
 		default:
 		}
 	}
+	if n, ok := router.(Notifier); ok {
+		n.Notify(wake)
+	}
 	ctx, cancel := context.WithCancel(ctx)
 	l := &loop{Options: o, router: router, prober: newProber(o.Probe, wake), journal: journal{log: o.Log}}
 	l.sender = newSender(o.Probe.APIKey, wake)
