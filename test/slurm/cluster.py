@@ -115,7 +115,7 @@ class Job:
 
     def await_end(self) -> tuple[str, int]:
         """Returns the job's state and exit code."""
-        eventually(lambda: self.field("State") not in ("PENDING", "RUNNING", "COMPLETING"), 240)
+        eventually(lambda: self.field("State") in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"), 240)
         return self.field("State"), int(self.field("exit_code")) >> 8
 
     def drain(self) -> None:
