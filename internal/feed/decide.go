@@ -88,7 +88,7 @@ type Report struct {
 	Fed, Kept int
 	// LeftOut has each ready engine that the feed selects, and that the router neither has nor is being given.
 	LeftOut []Exclusion
-	// Mismatched has the engines that only Warn keeps from being held.
+	// Mismatched has the engines that are fed beside one that they fail with: under Warn, or beside a stray that no feed added.
 	Mismatched []Exclusion
 	Warnings   []string
 }
@@ -243,7 +243,7 @@ func (s *step) finishReport() {
 	if s.Pairing == Label && !s.labelling && hasPairs {
 		s.warn("the router ignores pool labels, so the feed works as with --pairing hold; SMG 1.13 and llm-d obey them")
 	}
-	if len(s.out.Mismatched) > 0 {
+	if len(s.out.Mismatched) > 0 && s.Pairing == Warn {
 		s.warn("the router has engines that fail together, as --pairing is warn")
 	}
 	misnamed := fleet.FindMisnamed(s.Table.Engines)

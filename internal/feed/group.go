@@ -135,6 +135,23 @@ func (g *group) yieldToForeign() {
 			m.held = c
 		}
 	}
+	g.outstayStrays()
+}
+
+// outstayStrays keeps the workers that serve, where giving way to one that was added by hand would leave the router
+// with no pair, or with another model. Only who added that worker can end its wrong pairs.
+func (g *group) outstayStrays() {
+	foreign := filter(g.entries, func(w *member) bool { return w.foreign() && w.phase == Routed })
+	servesOn := sizeOf(slices.Concat(foreign, g.free())).complete()
+	for _, m := range g.members {
+		if c := m.held; c != nil && m.routed() && c.with.owner.Name == "" && (!servesOn || c.with.Model != m.Model) && g.Pairing != Warn {
+			m.held = nil
+			g.warn("the router has %s from someone else, and it fails with engines that serve: remove it there", c.with.URL)
+			if m.mine {
+				g.out.Mismatched = append(g.out.Mismatched, c.exclusion(m))
+			}
+		}
+	}
 }
 
 // divide finds the pools as `kvregistry pools` would. They are worked out again only when the boots change.

@@ -52,10 +52,7 @@ func (s *step) record(m *member) {
 		return
 	}
 	if m.held != nil {
-		e := Exclusion{Engine: m.Name(), URL: m.URL, Kind: Held, Against: m.held.with.Name(), Reason: m.held.reason}
-		if !m.held.with.mine {
-			e.Against += ", which this feed does not manage"
-		}
+		e := m.held.exclusion(m)
 		if !fed {
 			s.leaveOut(m.Worker, e)
 			return

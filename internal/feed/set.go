@@ -42,6 +42,14 @@ type conflict struct {
 	reason string
 }
 
+func (c *conflict) exclusion(m *member) Exclusion {
+	e := Exclusion{Engine: m.Name(), URL: m.URL, Kind: Held, Against: c.with.Name(), Reason: c.reason}
+	if !c.with.mine {
+		e.Against += ", which this feed does not manage"
+	}
+	return e
+}
+
 func conflictOver(with *member, reasons []engine.Mismatch) *conflict {
 	details := make([]string, len(reasons))
 	for i, r := range reasons {

@@ -132,7 +132,7 @@ func (v verifier) advance(m *member) (verification, Exclusion) {
 	}
 	// Passing would not let it in.
 	if c := v.serving.conflict(m); c != nil && !v.labelling && v.Pairing != Warn {
-		return s, Exclusion{Kind: Held, Against: c.with.Name(), Reason: c.reason}
+		return s, c.exclusion(m)
 	}
 	return s, Exclusion{Kind: Waiting, Reason: "a real request is being sent through it"}
 }

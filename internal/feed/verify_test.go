@@ -151,7 +151,8 @@ func TestNoSwitchToAPoolThatCannotTransfer(t *testing.T) {
 	b := verifyingBench("+pA1 +dA1 pB1 pB2 dB1 dB2")
 	b.SwitchAfter = 0
 	b.answerWith("dB1 dB2", works(time.Hour), works(0))
-	if b.after(2); b.last.LeftOut[0].Kind != Held {
+	b.after(2)
+	if b.last.LeftOut[0].Kind != Held {
 		t.Errorf("an engine of another pool is said to wait: %+v", b.last.LeftOut)
 	}
 	if got := b.after(200); got != "dA1 pA1" || b.removals > 0 {
@@ -195,7 +196,8 @@ func TestALargeScaleUpIsBoundedAndNotHeldUp(t *testing.T) {
 	b := verifyingBench(fleet)
 	b.answerWith("", nil, works(time.Hour))
 	for range 11 {
-		if b.step(); len(b.last.Send) > 3*maxTrials {
+		b.step()
+		if len(b.last.Send) > 3*maxTrials {
 			t.Fatalf("%d requests are out", len(b.last.Send))
 		}
 	}

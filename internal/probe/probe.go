@@ -162,7 +162,8 @@ func (r *Request) pair(ctx context.Context, producer, consumer *engine.Summary) 
 	var options plan.TransferOptions
 	if consumer.Connector == engine.AscendLayerwise {
 		var err error
-		if back, err = listenForCallback(ctx, consumer.Endpoint); err != nil {
+		back, err = listenForCallback(ctx, consumer.Endpoint)
+		if err != nil {
 			return decode.unsure("has nowhere to call back: %v", err)
 		}
 		defer back.close()

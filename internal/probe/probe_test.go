@@ -63,7 +63,8 @@ func (s *standIn) complete(w http.ResponseWriter, r *http.Request) {
 	var leg struct {
 		Params struct{ Metaserver string } `json:"kv_transfer_params"`
 	}
-	if _ = json.Unmarshal(body, &leg); leg.Params.Metaserver != "" && s.answer == nil {
+	_ = json.Unmarshal(body, &leg)
+	if leg.Params.Metaserver != "" && s.answer == nil {
 		if resp, err := http.Post(leg.Params.Metaserver, "", bytes.NewBufferString(`{"remote_block_ids": [7]}`)); err == nil {
 			_ = resp.Body.Close()
 		}

@@ -150,7 +150,8 @@ func (w *world) checkVerify(in feed.Input, d feed.Decision) {
 		if !known {
 			since = w.now
 		}
-		if waiting[id] = since; w.now.Sub(since) >= feed.VerifyWithin {
+		waiting[id] = since
+		if w.now.Sub(since) >= feed.VerifyWithin {
 			w.breach(waitsBriefly, "%s has waited since %v", id, since)
 		}
 	}

@@ -78,10 +78,11 @@ type jobReply struct {
 
 // New checks the router's URL.
 func New(o Options) (*Client, error) {
-	var err error
-	if o.URL, err = CleanURL(o.URL); err != nil {
+	clean, err := CleanURL(o.URL)
+	if err != nil {
 		return nil, err
 	}
+	o.URL = clean
 	// No proxy from the environment, as for the registry.
 	client := &http.Client{Timeout: routerTimeout, Transport: &http.Transport{IdleConnTimeout: time.Minute}}
 	c := &Client{Options: o, router: Server{client, o.URL, o.APIKey}, changes: map[string]*change{}}

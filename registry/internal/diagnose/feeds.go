@@ -234,7 +234,8 @@ func ofFeedGroup(r *engine.FeedReport, group []*engine.FeedEngine, boots map[str
 		f.Advice = "Check that the router can reach the engine, and read its log. A router that restarts is refilled."
 	case engine.FeedMismatched:
 		f.Code, f.Detail = wrongPairs, fmt.Sprintf("the router %s has %s, although %s", router, names, first.Why())
-		f.Advice = "Requests through such a pair fail, or are answered wrongly. Run the feed without --pairing warn."
+		f.Advice = "Requests through such a pair fail, or are answered wrongly. " +
+			"Remove from the router what its feed did not add, and run the feed without --pairing warn."
 	case engine.FeedRefused:
 		f.Advice = "Correct the engine, or give the feed a filter that leaves it out."
 	default:
