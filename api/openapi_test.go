@@ -146,6 +146,9 @@ func (w *witness) life() {
 
 	first := w.boot("prefill", 2, 1, jsonObject{
 		"parallel": jsonObject{"tp": 2, "pp_layers": []int{4}, "dp_offset": 1}, "seq": 1, "generation": 1, "features": []string{"unequal_dcp"},
+		"kv_events": []jsonObject{
+			{"dp": 1, "endpoint": "tcp://192.0.2.10:5557", "replay_endpoint": "tcp://192.0.2.10:5657", "topic": "kv", "block_size": 16},
+		},
 		"kv": jsonObject{
 			"dtype": "bf16", "block_size": 16, "layout": "HND", "hash": "9f", "fabric": "ib0", "dtype_setting": "auto", "transfer_backend": "nixl",
 			"engine_version": "0.35.0", "model_path": "/models/m", "model_dtype": "bf16", "attention_backend": "FLASH_ATTN", "draft": "none",

@@ -46,7 +46,10 @@ func (s *Spec) normalize(limits Limits, provisional bool) (err error) {
 			return err
 		}
 	}
-	return firstError(s.checkModel(provisional), s.normalizeParallel(limits), s.normalizeLabels(), s.normalizeFeatures(), s.normalizeExtra())
+	return firstError(
+		s.checkModel(provisional), s.normalizeParallel(limits), s.normalizeLabels(),
+		s.normalizeKVEvents(), s.normalizeFeatures(), s.normalizeExtra(),
+	)
 }
 
 func (s *Spec) checkModel(provisional bool) error {

@@ -55,6 +55,8 @@ type Spec struct {
 	Labels   map[string]string `json:"labels,omitempty" schema:"Labels"`
 	// Bootstrap is the engine's one bootstrap server (SGLang, vLLM's Mooncake).
 	Bootstrap *HostPort `json:"bootstrap,omitzero"`
+	// KVEvents has a source for each DP rank that publishes its cache's events.
+	KVEvents []KVEventSource `json:"kv_events,omitempty" jsonschema:"maxItems=1024"`
 	// Workerless marks an engine that is routable but publishes no ranks.
 	Workerless bool `json:"workerless,omitzero"`
 	// Features name options of the engine that the pairing rules read.

@@ -66,6 +66,11 @@ function buttons(view, engine) {
   ];
 }
 
+function eventSource({ dp, endpoint, replay_endpoint: replay, topic, block_size: blockSize }) {
+  const details = [replay && `replay at ${replay}`, topic && `topic ${topic}`, blockSize && `block size ${blockSize}`].filter(Boolean);
+  return `dp ${dp} at ${endpoint}${details.length > 0 ? ` (${details.join(", ")})` : ""}`;
+}
+
 function facts(view, engine) {
   const given = (object) => Object.entries(object ?? {}).filter(([, value]) => value !== undefined).map(([key, value]) => h("code.chip", `${key}=${value}`));
   const ids = [...new Set(engine.replicas.map((replica) => replica.engine_id).filter(Boolean))];
@@ -77,6 +82,7 @@ function facts(view, engine) {
     Features: engine.features?.join(", "),
     Endpoint: engine.endpoint,
     Bootstrap: engine.bootstrap && `${engine.bootstrap.host}, port ${engine.bootstrap.port}`,
+    "KV events": engine.kv_events && inlineList(view, `events ${engine.name}`, engine.kv_events.map(eventSource), 4),
     Nodes: engine.nodes && inlineList(view, `nodes ${engine.name}`, engine.nodes.map((node) => node.name + (node.lost ? " (lost)" : "")), 8),
     "Engine ids": ids.length > 0 && inlineList(view, `ids ${engine.name}`, ids, 8),
     Labels: given(engine.labels),

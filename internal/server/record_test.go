@@ -186,8 +186,11 @@ func (r *recorder) storeFormat2() {
 
 func (r *recorder) storeFormat3() {
 	r.live("every-field-3", "decode", object{
-		"model":  object{"name": "org/model", "weights": "v1:0123", "context_length": 4096},
-		"kv":     object{"draft_model": "org/draft", "hybrid_manager": false, "sliding_window_dtype": "auto", "transfer_mode": "request"},
+		"model": object{"name": "org/model", "weights": "v1:0123", "context_length": 4096},
+		"kv":    object{"draft_model": "org/draft", "hybrid_manager": false, "sliding_window_dtype": "auto", "transfer_mode": "request"},
+		"kv_events": []object{
+			{"dp": 1, "endpoint": "tcp://192.0.2.1:5557", "replay_endpoint": "tcp://192.0.2.1:5657", "topic": "kv@a@m", "block_size": 16},
+		},
 		"age_ms": 60_000, "node": object{
 			"name": "gpu-1", "rank": 1, "addresses": []string{"192.0.2.1", "2001:db8::2"},
 			"port": 7601, "side_channels": []object{{"host": "192.0.2.1", "port": 5600}},

@@ -282,3 +282,10 @@ def test_a_new_connection_resumes_the_tls_session(tmp_path, monkeypatch):
             client.engines()
             client.close()
     assert resumed == [False, True, True]
+
+
+def test_kv_event_sources_come_back_by_rank(client):
+    first = k.KVEventSource(endpoint="tcp://192.0.2.10:5557", replay_endpoint="tcp://192.0.2.10:6557", block_size=16)
+    second = k.KVEventSource(endpoint="tcp://192.0.2.10:5558", dp=1, topic="kv@e0@m")
+    Boot(client, "e0", role="both", dp=2, workerless=True, kv_events=(second, first))
+    assert client.engine("e0").kv_events == (first, second)

@@ -107,6 +107,14 @@ func (p *Printer) Engine(s *engine.Summary) {
 	if b := s.Bootstrap; b != nil {
 		p.field("Bootstrap", net.JoinHostPort(b.Host, fmt.Sprint(b.Port)))
 	}
+	const mostSources = 32
+	for _, e := range s.KVEvents[:min(len(s.KVEvents), mostSources)] {
+		p.field("KV events", joinNonEmpty(fmt.Sprintf("dp %d at %s", e.DP, e.Endpoint), unlessZero("replay at %s", e.ReplayEndpoint),
+			unlessZero("topic %q", e.Topic), unlessZero("block size %d", e.BlockSize)))
+	}
+	if more := len(s.KVEvents) - mostSources; more > 0 {
+		p.field("KV events", "and "+count(more, "more rank"))
+	}
 	p.field("Hosts", joinFirst(hostsOf(s), 32))
 	for _, n := range s.Nodes[:min(len(s.Nodes), 32)] {
 		p.field("Node", joinNonEmpty(n.Name+either(n.Lost, " (lost)", ""), joinFirst(n.Addresses, 8)))

@@ -15,7 +15,22 @@ from .diagnosis import (
     Restart,
     Rollout,
 )
-from .engine import KV, Cordon, Drain, HostPort, Mismatch, Model, Node, Parallel, Rank, Replica, Spec, Summary, Worker
+from .engine import (
+    KV,
+    Cordon,
+    Drain,
+    HostPort,
+    KVEventSource,
+    Mismatch,
+    Model,
+    Node,
+    Parallel,
+    Rank,
+    Replica,
+    Spec,
+    Summary,
+    Worker,
+)
 from .errors import (
     Down,
     Forbidden,
@@ -96,6 +111,7 @@ __all__ = [
     "Incompatible",
     "Incomplete",
     "Invalid",
+    "KVEventSource",
     "LeaseNotFound",
     "Leg",
     "Link",

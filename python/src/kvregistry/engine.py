@@ -94,6 +94,19 @@ class HostPort:
 
 
 @dataclass(frozen=True, kw_only=True)
+class KVEventSource:
+    """Where one DP rank publishes the blocks that enter and leave its cache."""
+
+    endpoint: str
+    """The ZMQ PUB socket, as tcp://HOST:PORT with a host that others can dial."""
+    dp: int = 0
+    replay_endpoint: str = ""
+    topic: str = ""
+    block_size: int = 0
+    """The tokens in an event's block, which may differ from kv.block_size."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Spec:
     """Describes a boot. It is fixed for the boot's life, and all its processes send the same one."""
 
@@ -105,6 +118,7 @@ class Spec:
     parallel: Parallel = Parallel()
     labels: Mapping[str, str] = field(default_factory=dict)
     bootstrap: HostPort | None = None
+    kv_events: tuple[KVEventSource, ...] = ()
     workerless: bool = False
     features: tuple[str, ...] = ()
     extra: Mapping[str, Any] = field(default_factory=dict)

@@ -63,3 +63,10 @@ def test_a_starting_engine_is_listed_without_a_model_and_its_exit_is_shown(page,
     shows(page, "#panel", "Its spec is provisional")
     namespace.release(body, "crashed&exit_code=137&signal=SIGKILL")
     shows(page, "#panel .boots", "exit code 137, SIGKILL")
+
+
+def test_an_engine_shows_its_kv_event_sources(page, namespace):
+    source = {"dp": 0, "endpoint": "tcp://192.0.2.10:5557", "topic": "<b>kv</b>", "block_size": 16}
+    namespace.put("p0", registration("prefill") | {"kv_events": [source]})
+    visit(page, namespace, "engine=p0")
+    shows(page, "#panel", "dp 0 at tcp://192.0.2.10:5557 (topic <b>kv</b>, block size 16)")
