@@ -33,7 +33,8 @@ Without a command it is a sidecar, and tells a restart from the engine's ports a
 
 It learns the spec from the command line of vLLM or SGLang, the engine's own routes and the
 model's config.json. The engine's plug-in wins over that, and flags and a file win over both.
-An engine that tells no role is taken to register itself under KVREGISTRY_BOOT_ID.`,
+A server with no P/D settings has the role both. Any other engine that tells no role is
+taken to register itself under KVREGISTRY_BOOT_ID.`,
 		Example: `  kvregistry agent -- python -m sglang.launch_server --model-path Qwen/Qwen3-8B \
     --host 0.0.0.0 --disaggregation-mode prefill
 

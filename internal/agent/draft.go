@@ -10,6 +10,7 @@ import (
 	"github.com/kvregistry/kvregistry/internal/agent/facts"
 	"github.com/kvregistry/kvregistry/internal/agent/socket"
 	"github.com/kvregistry/kvregistry/internal/agent/stock"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 )
 
 // accounts are what there is on the engine besides the operator's values.
@@ -56,6 +57,10 @@ func (c *Config) draft(a accounts) (d draft, err error) {
 		maps.Copy(told, facts.Of(engine.Spec{Parallel: a.reading.Parallel, KV: a.reading.KV}, from("the bootstrap server")))
 		d.stockWarnings = report.StockWarnings
 	}
+	if err := c.checkEventSources(told); err != nil { // The engine serves as well without them.
+		delete(told, "kv_events")
+		report.Warn("the KV event sources are left out: %v", err)
+	}
 	given := facts.Of(c.Spec, func(field string) string { return cmp.Or(c.Sources[field], c.Sources[""], "the agent's settings") })
 	told.Redact()
 	given.Redact()
@@ -74,7 +79,7 @@ func (c *Config) draft(a accounts) (d draft, err error) {
 		}
 		maps.Copy(told, given)
 		d.facts = told
-		if err := c.chooseRanks(&d, &a, report.Workers, switched); err != nil {
+		if err := c.chooseRanks(&d, &a, &report, switched); err != nil {
 			return d, err
 		}
 	}
@@ -82,9 +87,19 @@ func (c *Config) draft(a accounts) (d draft, err error) {
 	return d, err
 }
 
+func (c *Config) checkEventSources(told facts.Facts) error {
+	sources, _ := told["kv_events"].Value.([]engine.KVEventSource)
+	if len(sources) == 0 {
+		return nil
+	}
+	_, err := c.registration(engine.Spec{KVEvents: sources}, nil, true)
+	return err
+}
+
 // addPlugin lays a plug-in's spec over what the agent has learned. Its sizes and its bootstrap server are whole.
 func addPlugin(told facts.Facts, spec engine.Spec) {
 	spec.Parallel = spec.Parallel.WithDefaults()
+	told.Drop("features." + fleet.FeatureStandalone)         // A plug-in runs only in a connector.
 	if spec.Role == engine.Both && told.Text("role") != "" { // The plug-in's settings may name a side for kv_both.
 		spec.Role = ""
 	}
@@ -101,10 +116,10 @@ func addPlugin(told facts.Facts, spec engine.Spec) {
 }
 
 // chooseRanks decides whether the engine's ranks are the plug-in's, mirrored, listed or left out.
-func (c *Config) chooseRanks(d *draft, a *accounts, listed []engine.Worker, switched bool) error {
+func (c *Config) chooseRanks(d *draft, a *accounts, report *stock.Report, switched bool) error {
 	f := d.facts
 	role, server := engine.Role(f.Text("role")), c.mirror
-	if server == nil && (a.engine.Known() || a.plugin != nil) {
+	if server == nil && (a.engine.Known() && !report.Standalone || a.plugin != nil) {
 		server = kinds.BootstrapOf(engine.Connector(f.Text("connector")))
 	}
 	switch {
@@ -134,8 +149,8 @@ func (c *Config) chooseRanks(d *draft, a *accounts, listed []engine.Worker, swit
 	case d.mirror != nil:
 		d.workers = a.reading.Workers
 	case c.Spec.Workerless, role == "":
-	case len(listed) > 0:
-		d.workers = listed
+	case len(report.Workers) > 0:
+		d.workers = report.Workers
 	default:
 		f.Set("workerless", true, fmt.Sprintf("this %s engine shows no ranks", role))
 	}

@@ -55,6 +55,9 @@ func (s *server) learn(ctx context.Context, r *round, seen *observation) {
 	}
 }
 
+// awaitsEventSources reports whether the engine must still be asked although it has a plug-in, which does not tell them.
+func (s *server) awaitsEventSources(l *learned) bool { return s.engine.PublishesEvents() && !l.asked }
+
 func (s *server) ask(ctx context.Context, l *learned) {
 	var err error
 	l.engine, err = s.engine.Ask(ctx, s.monitor.Server)

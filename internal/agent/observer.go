@@ -62,8 +62,12 @@ func (s *server) observe(ctx context.Context, r *round) *observation {
 	}
 	seen.health = s.monitor.Check(ctx)
 	seen.port = seen.health.Port
-	if r.plugin == nil && seen.portErr == nil {
+	switch {
+	case seen.portErr != nil:
+	case r.plugin == nil:
 		s.learn(ctx, r, seen)
+	case seen.health.Err == nil && s.awaitsEventSources(&seen.learned):
+		s.ask(ctx, &seen.learned)
 	}
 	if r.load != nil {
 		seen.load, seen.loadErr = r.load.Load(ctx, r.otherEndpoints...)

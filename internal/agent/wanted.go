@@ -95,6 +95,7 @@ func (s *server) finalSpec(now *draft) (spec engine.Spec, final bool) {
 			return nodes.own.Spec, true
 		}
 	case !now.isWhole():
+	case s.plugin != nil && s.awaitsEventSources(l):
 	case s.plugin != nil:
 		final = now.weights != nil || !s.takesWeights(s.plugin)
 	case s.isLiteral() && s.NodeRank > 0 && s.Pod != "": // Only node 0 knows the pod in the spec.

@@ -31,7 +31,7 @@ const (
 var grammar = settings.Grammar{
 	Single: []string{
 		"--model-path --model", "--served-model-name", "--revision", "--json-model-override-args", "--load-format", "--download-dir",
-		"--host", "--port", "--api-key", "--ssl-certfile", "--node-rank",
+		"--host", "--port", "--api-key", "--ssl-certfile", "--node-rank", "--nnodes", stock.EventsFlag,
 		"--tp-size --tensor-parallel-size", "--pp-size --pipeline-parallel-size", "--dp-size --data-parallel-size",
 		"--attn-dp-size --attention-data-parallel-size", "--attn-cp-size --attention-context-parallel-size",
 		"--dcp-size --decode-context-parallel-size",
@@ -98,10 +98,11 @@ func (Kind) Ask(ctx context.Context, at probe.Server, s settings.Settings) error
 		return stock.ErrOtherKind
 	}
 	s.Set(settings.VersionKey, "/server_info")
-	for _, key := range append(grammar.Keys(), settings.VersionKey, "enable_cp_tp_group_sharing") { // The last two have no flag.
+	withoutFlag := []string{settings.VersionKey, stock.EventSourcesKey, "enable_cp_tp_group_sharing"}
+	for _, key := range append(grammar.Keys(), withoutFlag...) {
 		text := string(info[key])
 		if text != "" && text != "null" {
-			_ = json.Unmarshal(info[key], &text) // A number or a truth value stays as it is written.
+			_ = json.Unmarshal(info[key], &text) // Anything but a string stays as it is written.
 			s.Set(key, "/server_info", text)
 		}
 	}
@@ -132,7 +133,7 @@ func (Kind) HasSwitched(ctx context.Context, at probe.Server, s settings.Setting
 }
 
 // Describe implements stock.Kind.
-func (Kind) Describe(e *stock.Engine, _ *engine.Spec, r *stock.Report) {
+func (Kind) Describe(e *stock.Engine, given *engine.Spec, r *stock.Report) {
 	s, f := e.Settings, r.Facts
 	if e.Model.IsA("zaya") { // SGLang counts that model's attention and experts as two layers.
 		delete(f, "model.layers")
@@ -144,7 +145,7 @@ func (Kind) Describe(e *stock.Engine, _ *engine.Spec, r *stock.Report) {
 	}
 	r.Switched = s.Has(modeNowKey) && s.Text(modeNowKey) != s.Text(startModeKey)
 	if f.Text("role") == "" {
-		r.NoRole = "SGLang runs without --disaggregation-mode prefill or decode"
+		r.SetStandalone(given, "the lack of a --disaggregation-mode")
 	}
 	f.Set("connector", engine.SGLang, "the kind of engine")
 	const bootstrap, backend, draft = "disaggregation_bootstrap_port", "disaggregation_transfer_backend", "speculative_algorithm"
@@ -161,6 +162,7 @@ func (Kind) Describe(e *stock.Engine, _ *engine.Spec, r *stock.Report) {
 	}
 	describeSizes(e, f)
 	describeFeatures(e, f)
+	describeEvents(e, given, r)
 }
 
 // describeSizes gives the sizes of attention, which holds the cache. --tp-size counts all of a stage's ranks.

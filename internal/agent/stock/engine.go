@@ -19,6 +19,7 @@ import (
 	"github.com/kvregistry/kvregistry/internal/agent/probe"
 	"github.com/kvregistry/kvregistry/internal/agent/settings"
 	"github.com/kvregistry/kvregistry/internal/agent/weights"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 )
 
 var (
@@ -126,6 +127,8 @@ type Report struct {
 	SideChannels []engine.HostPort
 	// NoRole says why an engine of a known kind has no role among the facts.
 	NoRole string
+	// Standalone says that the engine has no connector to others, and so neither ranks to show nor a bootstrap server.
+	Standalone bool
 	// Switched says that the engine no longer has the role that it started in.
 	Switched bool
 }
@@ -133,6 +136,15 @@ type Report struct {
 // Warn adds a warning.
 func (r *Report) Warn(format string, args ...any) {
 	r.Warnings = append(r.Warnings, fmt.Sprintf(format, args...))
+}
+
+// SetStandalone describes an engine that moves no KV to or from others, unless the operator has given it a side.
+func (r *Report) SetStandalone(given *engine.Spec, source string) {
+	if given.Role == "" || given.Role == engine.Both {
+		r.Standalone = true
+		r.Facts.Set("role", engine.Both, source)
+		r.Facts.AddFeature(fleet.FeatureStandalone, true, source)
+	}
 }
 
 // WarnIfStock adds one of the StockWarnings.

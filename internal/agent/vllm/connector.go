@@ -146,8 +146,8 @@ func (e *instance) describeOurs(given *engine.Spec, f facts.Facts) {
 func (e *instance) describeTransfer(given *engine.Spec, r *stock.Report) {
 	t, s, f, source := &e.transfer, e.Settings, r.Facts, e.Settings.Source(transferKey)
 	switch connector := e.connector(); {
-	case connector == "" && t.Name != "" && given.Role == "":
-		r.Warn("the connector %q moves no KV between engines, so the engine has no role: add one that does, or give --role", t.Name)
+	case connector == "" && e.Recognized:
+		r.SetStandalone(given, "the lack of a connector between engines")
 	case connector == engine.Generic && given.Connector != "":
 	case connector == engine.Generic:
 		r.WarnIfStock("the agent does not know the connector %q, so it is served as generic, with few checks: "+
@@ -161,7 +161,7 @@ func (e *instance) describeTransfer(given *engine.Spec, r *stock.Report) {
 		e.describeOurs(given, f)
 	}
 	if e.Recognized && f.Text("role") == "" {
-		r.NoRole = "vLLM runs without a --kv-transfer-config that has a kv_role and a connector between engines"
+		r.NoRole = "vLLM runs without a kv_role in its --kv-transfer-config"
 	}
 	if s.Has("kv_offloading_size") && t.connector() != "" {
 		r.Warn("--kv-offloading-size makes vLLM replace %s, so no KV reaches other engines: put both connectors into a MultiConnector",

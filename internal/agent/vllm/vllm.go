@@ -37,7 +37,7 @@ var grammar = settings.Grammar{
 		"dp_start: --data-parallel-start-rank -dpr", "dp_backend: --data-parallel-backend -dpb", "--distributed-executor-backend",
 		"--dtype", "--kv-cache-dtype", "--block-size", "--attention-backend", "--attention-config -ac",
 		"--speculative-config -sc", "--spec-method", "--spec-model", "--kv-transfer-config",
-		settings.ContextKey + ": --max-model-len", "--kv-offloading-size",
+		settings.ContextKey + ": --max-model-len", "--kv-offloading-size", stock.EventsFlag,
 	},
 	Lists: []string{"--served-model-name", "--api-key"},
 	Switches: []string{
@@ -124,7 +124,7 @@ func (Kind) Ask(ctx context.Context, at probe.Server, s settings.Settings) error
 		return stock.ErrOtherKind
 	}
 	s.Set(settings.VersionKey, "/version", reply.Version)
-	return errors.Join(stock.Optional(askCache(ctx, at, s)), modelErr)
+	return errors.Join(stock.Optional(askCache(ctx, at, s)), stock.Optional(askEvents(ctx, at, s)), modelErr)
 }
 
 func askModel(ctx context.Context, at probe.Server, s settings.Settings) error {
@@ -204,6 +204,7 @@ func (Kind) Describe(read *stock.Engine, given *engine.Spec, r *stock.Report) {
 	}
 	f.Set("parallel.dp", s.Number("dp_served"), s.Source("dp_served"))
 	e.describeTransfer(given, r)
+	e.describeEvents(given, r)
 }
 
 func (e *instance) describeSizes(f facts.Facts) {

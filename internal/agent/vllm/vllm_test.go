@@ -53,8 +53,8 @@ func TestTheConnectorBetweenEnginesGivesTheRole(t *testing.T) {
 		{"MoRIIOConnector:producer", "connector=generic role=prefill", `"MoRIIOConnector", so it is served as generic`},
 		{"nixlconnector:both", "connector=generic role=both", `"nixlconnector"`},
 		{"OffloadingConnector:both LMCacheMPConnector:both NewConnector:consumer", "connector=generic role=decode", `"NewConnector"`},
-		{"OffloadingConnector:both", "connector= role=", `"OffloadingConnector" moves no KV between engines`},
-		{"DecodeBenchConnector:consumer", "connector= role=", "moves no KV"},
+		{"OffloadingConnector:both", "connector= role=both features.standalone=true", ""},
+		{"DecodeBenchConnector:consumer", "connector= role=both", ""},
 	} {
 		e := stocktest.Read(t, serve+connectors(strings.Fields(c.connectors)...))
 		stocktest.Expect(t, e, c.connectors, c.facts)

@@ -51,6 +51,8 @@ type Options struct {
 	// Recorded, if not nil, makes the stand-in describe itself with a real engine's replies. Its
 	// members replace those of the same name in the replies, the served model, and the labels of vLLM's cache metric.
 	Recorded map[string]any
+	// KVEvents is what a Recorded stand-in says of its KV event sources, in its engine's form. It publishes none.
+	KVEvents json.RawMessage `json:",omitempty"`
 	// Rust takes the recorded replies from vLLM's Rust frontend.
 	Rust bool
 	// HealthTime is how long /health takes, and RequestTime how long a completion does.

@@ -73,7 +73,11 @@ func (e *Engine) withRecorded(rest http.Handler) http.Handler {
 		mux.Handle("/route", e.bootstrap())
 	}
 	if e.Connector == engine.SGLang {
-		reply(mux, "GET /server_info", func(*http.Request) any { return e.recorded("sglang-server_info.json") })
+		reply(mux, "GET /server_info", func(*http.Request) any {
+			info := e.recorded("sglang-server_info.json")
+			info["kv_events"] = e.KVEvents
+			return info
+		})
 		reply(mux, "GET /model_info", func(*http.Request) any {
 			info := e.recorded("sglang-model_info.json")
 			if role := e.switched.Load(); role != nil {
@@ -93,6 +97,7 @@ func (e *Engine) withRecorded(rest http.Handler) http.Handler {
 	}
 	reply(mux, "GET /version", func(*http.Request) any { return e.recorded(frontend + "version.json") })
 	reply(mux, "GET /v1/models", func(*http.Request) any { return e.recordedModels(frontend + "models.json") })
+	reply(mux, "GET /kv_event_sources", func(*http.Request) any { return e.KVEvents })
 	reply(mux, "GET /load", func(*http.Request) any { return object{"server_load": 0} })
 	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, _ *http.Request) {
 		metrics := running.ReplaceAll(recording(frontend+"metrics.txt"), fmt.Appendf(nil, "$1 %d", e.Running.Load()))

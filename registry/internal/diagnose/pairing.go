@@ -20,6 +20,9 @@ func ofPairing(engines []*engine.Summary, pools plan.Pools, boots map[string]*vi
 		serving[pools.Pools[i].Model] = true
 		findings = append(findings, ofPool(&pools.Pools[i], boots)...)
 	}
+	for _, s := range engines {
+		serving[s.Model.Name] = serving[s.Model.Name] || s.State == engine.Ready && fleet.IsStandalone(&s.Spec)
+	}
 	stalled := map[string][]*view.Boot{}
 	for _, s := range engines {
 		if s.Model.Name != "" && !serving[s.Model.Name] {
@@ -46,7 +49,8 @@ func ofPairing(engines []*engine.Summary, pools plan.Pools, boots map[string]*vi
 		}
 		findings = append(findings, f)
 	}
-	return append(findings, ofUnpaired(pools.Unpaired)...)
+	needsNoPartner := func(u plan.Unpaired) bool { return fleet.IsStandalone(&boots[u.Name].Summary.Spec) }
+	return append(findings, ofUnpaired(slices.DeleteFunc(slices.Clone(pools.Unpaired), needsNoPartner))...)
 }
 
 // wanted reports whether a model should be serving: it has a live engine, or its last one died.
@@ -130,6 +134,9 @@ func ofUnpaired(all []plan.Unpaired) (findings []engine.Finding) {
 
 func ofPool(pool *plan.Pool, boots map[string]*view.Boot) (findings []engine.Finding) {
 	names := view.Distinct(slices.Concat(pool.Prefill, pool.Decode))
+	if !slices.ContainsFunc(names, func(name string) bool { return !fleet.IsStandalone(&boots[name].Summary.Spec) }) {
+		return nil // No KV moves between them.
+	}
 	add := func(code string, severity engine.Severity, detail, advice string) {
 		findings = append(findings, engine.Finding{
 			Code: code, Severity: severity, Engines: names, Model: pool.Model, Revision: pool.Revision,
