@@ -14,6 +14,7 @@ import (
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/cli/operate"
 	"github.com/kvregistry/kvregistry/internal/feed"
+	"github.com/kvregistry/kvregistry/internal/feed/dynamo"
 	"github.com/kvregistry/kvregistry/internal/feed/gateway"
 	"github.com/kvregistry/kvregistry/internal/feed/llmd"
 	"github.com/kvregistry/kvregistry/internal/feed/vllmrouter"
@@ -28,7 +29,7 @@ func feedCommand() *cobra.Command {
 		labels                                  []string
 	)
 	cmd := &cobra.Command{
-		Use:   "feed sglang-router|smg|vllm-router URL | llm-d FILE | kubernetes [NAMESPACE,...]",
+		Use:   "feed sglang-router|smg|vllm-router URL | llm-d FILE | dynamo-indexer URL[,URL...] | kubernetes [NAMESPACE,...]",
 		Short: "Keep a stock router's workers equal to the ready engines",
 		Long: `The feed adds each ready engine to the router, and removes it when it drains or ends. It
 replaces a worker whose engine has restarted, refills a router that has restarted, and
@@ -46,16 +47,21 @@ request works on the others, and tries again later. It waits for 10 s at most.
 
 Start sglang-router or SMG with --pd-disaggregation, and vllm-router with --enable-igw.
 For a router that finds pods by label, feed kubernetes sets kvregistry_serving=true on the
-pods that agents name with --pod. Add that label to the router's selector.`,
+pods that agents name with --pod. Add that label to the router's selector.
+
+feed dynamo-indexer gives each replica of Dynamo's KV indexer the engines' KV event sources,
+and takes a boot out when it ends. Drained engines stay, and nothing is paired or verified.`,
 		Example: `  kvregistry feed sglang-router http://127.0.0.1:30000
   kvregistry feed vllm-router http://127.0.0.1:30000 --model qwen3-8b
   kvregistry feed llm-d /etc/llm-d/endpoints.yaml
+  kvregistry feed dynamo-indexer http://127.0.0.1:8090
   kvregistry feed kubernetes llm --follow-cordons`,
 		ValidArgsFunction: func(_ *cobra.Command, args []string, _ string) ([]cobra.Completion, cobra.ShellCompDirective) {
 			if len(args) > 0 {
 				return nil, cobra.ShellCompDirectiveDefault
 			}
-			return []cobra.Completion{"sglang-router", "smg", "vllm-router", "llm-d", "kubernetes"}, cobra.ShellCompDirectiveNoFileComp
+			kinds := []cobra.Completion{"sglang-router", "smg", "vllm-router", "llm-d", "kubernetes", indexerKind}
+			return kinds, cobra.ShellCompDirectiveNoFileComp
 		},
 	}
 	flags := cmd.Flags()
@@ -79,7 +85,7 @@ pods that agents name with --pod. Add that label to the router's selector.`,
 	flags.StringVar(&options.Probe.Path, "health-path", "",
 		"the `path` that probes ask for (default: /health, or SGLang's /ready where it exists)")
 	flags.StringVar(&metricsAddress, "metrics-listen", "", "the `host:port` at which to serve /metrics and /healthz (default: none)")
-	kube := addKubernetesFlags(cmd)
+	kube, events := addKubernetesFlags(cmd), addSourceFlags(cmd)
 	scopeVariables(cmd)
 	conn, openLog := addConnectionFlags(cmd), addLogFlags(cmd)
 
@@ -90,6 +96,9 @@ pods that agents name with --pod. Add that label to the router's selector.`,
 		}
 		if len(args) != 2 {
 			return usageError(cmd, errors.New("want a kind of router, and its URL or file"))
+		}
+		if err := events.check(args[0]); err != nil {
+			return usageError(cmd, err)
 		}
 		if options.Interval <= 0 {
 			return usageError(cmd, fmt.Errorf("--interval is %v: want more than 0", options.Interval))
@@ -123,7 +132,7 @@ pods that agents name with --pod. Add that label to the router's selector.`,
 			return err
 		}
 		defer c.Close()
-		router, err := openRouter(args[0], args[1], c, &options, api, kube)
+		router, err := openRouter(args[0], args[1], c, &options, api, kube, events)
 		if err != nil {
 			return usageError(cmd, err)
 		}
@@ -141,7 +150,9 @@ pods that agents name with --pod. Add that label to the router's selector.`,
 }
 
 // openRouter also completes the owner. Only feeds that take the default name, and share a router's API, need their filter's mark.
-func openRouter(kind, where string, c *client.Client, o *feed.Options, api workerapi.Options, kube *kubernetesFeed) (feed.Router, error) {
+func openRouter(
+	kind, where string, c *client.Client, o *feed.Options, api workerapi.Options, kube *kubernetesFeed, events *sourceFlags,
+) (feed.Router, error) {
 	namespace := c.Namespace()
 	if o.Owner.Name == "" && kind != "llm-d" {
 		o.Owner.Filter = feed.FilterMark(o.Filter)
@@ -154,10 +165,13 @@ func openRouter(kind, where string, c *client.Client, o *feed.Options, api worke
 	case "vllm-router":
 		return vllmrouter.New(api, o.Dials)
 	case "llm-d":
-		return llmd.New(llmd.Options{Path: where, Namespace: namespace, Owner: o.Owner.Name, Log: o.Log})
+		return llmd.New(llmd.Options{Path: where, Namespace: namespace, Owner: o.Owner.Name, SocketPort: events.socketPort, Log: o.Log})
+	case indexerKind:
+		return dynamo.New(dynamo.Options{URLs: where, RoutingGroup: events.routingGroup, Owner: o.Owner, OnFailedCall: api.OnFailedCall})
 	case "kubernetes":
 		return kube.open(where, c, o)
 	default:
-		return nil, fmt.Errorf("the kind of router is %q: want sglang-router, smg, vllm-router, llm-d or kubernetes", kind)
+		return nil, fmt.Errorf("the kind of router is %q: want sglang-router, smg, vllm-router, llm-d or kubernetes, or else %s",
+			kind, indexerKind)
 	}
 }

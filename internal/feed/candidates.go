@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/kvregistry/kvregistry/engine"
+	"github.com/kvregistry/kvregistry/internal/fleet"
 )
 
 // forgetAfter is how long a worker may fail its probes and still return on them alone, unless the registry has it as ready.
@@ -22,6 +23,7 @@ type departure struct {
 
 // candidates returns the workers that could serve, by key: the ready ones, and those fed before that nothing speaks against.
 func (s *step) candidates() (members []*member) {
+	s.Router.PairsBoth = s.Router.PairsBoth && !s.onlyStandalone()
 	ready, known := s.readyWorkers(), s.knownWorkers()
 	all := maps.Clone(ready)
 	for key, old := range known {
@@ -51,9 +53,28 @@ func (s *step) candidates() (members []*member) {
 	return members
 }
 
+// onlyStandalone reports whether the router has nothing to pair, so that its engines need not agree with each other.
+func (s *step) onlyStandalone() (only bool) {
+	for _, e := range s.Table.Engines {
+		if hasItsEndpoint(e) && s.selectsButForRole(&e.Spec) {
+			if !fleet.IsStandalone(&e.Spec) {
+				return false
+			}
+			only = true
+		}
+	}
+	for _, w := range s.listed {
+		if w.Role != engine.Both || w.Spec != nil && !fleet.IsStandalone(w.Spec) {
+			return false
+		}
+		only = only || w.Spec != nil
+	}
+	return only
+}
+
 // knownWorkers are the only ones that may stay without being ready. A new feed has them from the router.
 func (s *step) knownWorkers() map[string]remembered {
-	if s.prev.workers != nil {
+	if s.prev.workers != nil && !s.Router.ListsLate {
 		return s.prev.workers
 	}
 	known := map[string]remembered{}
@@ -62,6 +83,7 @@ func (s *step) knownWorkers() map[string]remembered {
 			known[m.key] = remembered{Worker: m.Worker}
 		}
 	}
+	maps.Copy(known, s.prev.workers)
 	return known
 }
 

@@ -49,6 +49,8 @@ type Traits struct {
 	HandsOver bool
 	// BlamesBothSides says that a dead worker opens the circuit breakers of its partners too.
 	BlamesBothSides bool
+	// ListsLate says that the listing may lack an earlier feed's workers until the registry has named them.
+	ListsLate bool
 	// JobSlots is how many changes the router works on at once, or 0 for any number.
 	JobSlots int
 }

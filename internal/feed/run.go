@@ -48,6 +48,9 @@ func Run(ctx context.Context, c *client.Client, router Router, o Options) error 
 	if n, ok := router.(Notifier); ok {
 		n.Notify(wake)
 	}
+	if _, ok := router.(Index); ok {
+		o.Pairing, o.Verify, o.Report.Kind = Hold, false, ""
+	}
 	ctx, cancel := context.WithCancel(ctx)
 	l := &loop{Options: o, router: router, prober: newProber(o.Probe, wake), journal: journal{log: o.Log}}
 	l.sender = newSender(o.Probe.APIKey, wake)
@@ -84,6 +87,10 @@ func (l *loop) step(ctx context.Context) (recheck time.Duration, problems []stri
 		return 0, []string{err.Error()}
 	}
 	table, tableErr := l.source.read(ctx)
+	if index, ok := l.router.(Index); ok {
+		table = l.forIndex(table)
+		listing.Workers = index.Recognize(table)
+	}
 	selected := slices.DeleteFunc(slices.Clone(table.Engines), func(e *engine.Summary) bool {
 		return e.Endpoint == "" || !l.selectsButForRole(&e.Spec)
 	})

@@ -18,13 +18,14 @@ PROGRAMS = {
     "kvregistry": binary(),
     "epp": Path(os.environ["KVREGISTRY_TEST_LLM_D"]) / "epp",
     "pd-sidecar": Path(os.environ["KVREGISTRY_TEST_LLM_D"]) / "pd-sidecar",
+    "python": ROOT / "test" / "engines" / ".venv" / "bin" / "python",
     "envoy": ROOT / "test" / "engines" / ".venv" / "bin" / "envoy",
 }
 
 
-def from_the_manual(start, replacements):
-    """Returns the one command of docs/routers.md that starts so."""
-    (line,) = re.findall(rf"^{start} .*?(?= *&?$)", (ROOT / "docs" / "routers.md").read_text(), re.MULTILINE)
+def from_the_manual(start, replacements, page="routers.md"):
+    """Returns the one command of a page that starts so."""
+    (line,) = re.findall(rf"^{start} .*?(?= *&?$)", (ROOT / "docs" / page).read_text(), re.MULTILINE)
     for old, new in replacements.items():
         assert old in line
         line = line.replace(old, str(new))

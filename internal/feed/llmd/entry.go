@@ -36,8 +36,11 @@ type entry struct {
 	Address   string            `yaml:"address"`
 	Port      string            `yaml:"port"`
 	Labels    map[string]string `yaml:"labels"`
+	RankIndex int               `yaml:"rankIndex"`
 	// Rest holds the fields of someone else's entry that we do not know.
 	Rest map[string]any `yaml:",inline"`
+	// hasEvents says that llm-d may index the engine's cache. The file does not keep it.
+	hasEvents bool
 }
 
 // identity is what llm-d tells entries apart by.
@@ -46,7 +49,8 @@ func (e entry) identity() string { return cmp.Or(e.Namespace, "default") + "/" +
 func (e entry) hostPort() string { return e.Address + ":" + e.Port }
 
 func (e entry) equal(other entry) bool {
-	return e.identity() == other.identity() && e.hostPort() == other.hostPort() && maps.Equal(e.Labels, other.Labels)
+	return e.identity() == other.identity() && e.hostPort() == other.hostPort() && e.RankIndex == other.RankIndex &&
+		maps.Equal(e.Labels, other.Labels)
 }
 
 func (e entry) owner() string { return feed.Recall(feed.Worker{}, e.Labels).Owner.Name }

@@ -160,6 +160,9 @@ func objects(entries []entry) (all []map[string]any) {
 		if e.Labels != nil {
 			object["labels"] = e.Labels
 		}
+		if e.RankIndex != 0 {
+			object["rankIndex"] = e.RankIndex
+		}
 		maps.Copy(object, e.Rest)
 		all = append(all, object)
 	}

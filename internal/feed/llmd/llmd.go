@@ -23,7 +23,9 @@ type Options struct {
 	Namespace string
 	// Owner marks this feed's entries. Any others are kept.
 	Owner string
-	Log   *slog.Logger
+	// SocketPort is the picker's socketPort. With 0, the engines' KV events are ignored.
+	SocketPort int
+	Log        *slog.Logger
 }
 
 type router struct {
@@ -33,6 +35,9 @@ type router struct {
 	// written has our entries as List last found them, and firstRanks is from the last Check.
 	written    map[boot]entry
 	firstRanks map[server]int
+	// departures is by placesOf.
+	departures map[string]departure
+	wake       func()
 }
 
 // New returns a Router that writes llm-d's discovery file. It refuses a file that holds something else.
@@ -40,7 +45,7 @@ func New(o Options) (feed.Router, error) {
 	if info, err := os.Stat(filepath.Dir(o.Path)); o.Path == "" || err != nil || !info.IsDir() {
 		return nil, fmt.Errorf("the discovery file is %q: want a file in a directory that exists", o.Path)
 	}
-	r := &router{Options: o, file: &file{path: o.Path}, hosts: newHosts(net.DefaultResolver.LookupNetIP)}
+	r := &router{Options: o, file: &file{path: o.Path}, hosts: newHosts(net.DefaultResolver.LookupNetIP), departures: map[string]departure{}}
 	if _, _, err := r.file.read(); err != nil {
 		return nil, err
 	}
@@ -105,7 +110,7 @@ func (r *router) Apply(ctx context.Context, changes feed.Changes) (problems []er
 	}
 	before, others := r.split(entries)
 	wanted, incomplete := r.entries(ctx, slices.Concat(changes.Keep, changes.Relabel, changes.Add))
-	after, leftOut := admit(wanted, before, others)
+	after, leftOut := admit(r.withholdSuccessors(wanted, before), before, others)
 	problems = slices.Concat(problems, incomplete, leftOut)
 	// Only our own entries are compared, or feeds that share the file would undo each other's order for ever.
 	if sound && slices.EqualFunc(before, after, entry.equal) {
@@ -114,6 +119,7 @@ func (r *router) Apply(ctx context.Context, changes feed.Changes) (problems []er
 	if err := r.file.write(slices.Concat(others, after)); err != nil {
 		return append(problems, fmt.Errorf("writing %s: %w", r.Path, err))
 	}
+	r.noteDepartures(before, after)
 	r.Log.Info("wrote the discovery file", "path", r.Path, "endpoints", len(others)+len(after))
 	return problems
 }
@@ -144,7 +150,12 @@ func (r *router) entries(ctx context.Context, workers []feed.Worker) (entries []
 			continue
 		}
 		labels, dropped := labelsOf(w, r.Owner)
-		entries = append(entries, entry{Name: w.Name(), Namespace: r.Namespace, Address: address, Port: port, Labels: labels})
+		rankIndex, missed := r.rankIndex(w, address)
+		problems = append(problems, missed...)
+		entries = append(entries, entry{
+			Name: w.Name(), Namespace: r.Namespace, Address: address, Port: port, Labels: labels,
+			RankIndex: rankIndex, hasEvents: r.followsEvents(w),
+		})
 		if len(dropped) > 0 {
 			const format = "engine %s goes without its labels %q: an entry takes %d bytes of them"
 			problems = append(problems, fmt.Errorf(format, w.Name(), dropped, maxLabelBytes))
