@@ -78,6 +78,7 @@ func TestTheShellExamplesRun(t *testing.T) {
 				cmd := exec.CommandContext(t.Context(), "bash", "-uc", shellPrelude+script+"wait")
 				cmd.Dir = dir
 				cmd.Env = append(newFleet(t, server), "PATH="+filters, "HOME="+dir, "BINARY="+registrytest.Binary(t), "OLD="+server, "NEW="+server)
+				cmd.Env = append(cmd.Env, "REGISTRY_IMAGE=image")
 				if out, err := cmd.CombinedOutput(); err != nil || strings.Contains(string(out), "FAILED") {
 					t.Errorf("%s%v: %s", script, err, out)
 				}
