@@ -7,7 +7,7 @@ export KVREGISTRY_TEST_BINARY ?= $(abspath ../bin/kvregistry)
 TEST_WORKERS ?= 6
 
 .PHONY: test lint format test-transfer test-connectors test-vllm test-vllm-release test-vllm-cpu test-vllm-stack test-sglang \
-	test-mooncake test-ascend test-llm-d test-hosts test-slurm test-upstream test-dist wheel binary
+	test-mooncake test-ascend test-llm-d test-llm-d-on-sglang test-hosts test-slurm test-upstream test-dist wheel binary
 
 test: .venv/ready binary
 	$(TOOLS)/pytest -q -n $(TEST_WORKERS) --maxschedchunk 1 $(PYTEST_FLAGS)
@@ -99,7 +99,10 @@ test-vllm-stack: $(VLLM_CPU)/ready .venv/ready binary
 test-sglang-on-%: .venv-sglang-%/ready .venv/ready binary
 	$(call with_model,$(<D)) $(TOOLS)/pytest -q -s $(PYTEST_FLAGS) ../test/engines/test_sglang*.py
 
-test-llm-d: $(VLLM_CPU)/ready .venv/ready binary
+test-llm-d-on-sglang: .venv-sglang-$(lastword $(SGLANG_VERSIONS))/ready .venv/ready binary
+	$(call with_model,$(<D)) $(TOOLS)/pytest -q -s $(PYTEST_FLAGS) ../test/engines/test_kv_events_sglang.py
+
+test-llm-d: $(VLLM_CPU)/ready .venv/ready binary test-llm-d-on-sglang
 	$(call with_model,$(<D)) $(TOOLS)/pytest -q -s $(PYTEST_FLAGS) ../test/engines/test_llmd*.py
 
 test-hosts: .venv-sglang-$(lastword $(SGLANG_VERSIONS))/ready .venv/ready binary

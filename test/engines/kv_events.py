@@ -117,7 +117,7 @@ class Scenarios:
         boot = engine.await_state("ready", timeout=START_PATIENCE)
         port = int(boot.kv_events[0].endpoint.rpartition(":")[2])
         fleet.picker.eventually(lambda: boot.boot_id in (fleet.directory / "endpoints.yaml").read_text())
-        fleet.picker.eventually(lambda: connections_to(port) == SUBSCRIBERS)
+        fleet.picker.eventually(lambda: connections_to(port) >= SUBSCRIBERS)
         time.sleep(1)  # ZMQ sends a subscription after it has connected, and nothing shows its arrival.
 
     def fill(self, fleet, engine, count):

@@ -1,0 +1,27 @@
+"""The real llm-d and Dynamo's real indexer, before plain servers of real SGLang."""
+
+import re
+
+import pytest
+from kv_events import CacheAware, Scenarios
+from model import MODEL
+from serving import get
+from sglang_recipe import SGLang
+
+
+class TestSGLang(Scenarios):
+    engines, prompts_each = 2, 2
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def fleet(cls, tmp_path_factory):
+        with CacheAware(tmp_path_factory.mktemp("kv-events-sglang")) as fleet:
+            fleet.recipe = SGLang(fleet)
+            yield fleet.start(MODEL, "sglang")
+
+    def launch(self, fleet):
+        return fleet.recipe.launch(None, flags=["--enable-metrics"])
+
+    def served(self, engine):
+        counts = re.findall(r"^sglang:num_requests_total{.*} (\S+)$", get(f"{engine.url}/metrics"), re.MULTILINE)
+        return round(sum(map(float, counts)))
