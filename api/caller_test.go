@@ -96,7 +96,7 @@ type answer struct {
 // do may be called from any goroutine.
 func (c caller) do(method, path string, body any) answer {
 	c.t.Helper()
-	ctx, cancel := context.WithTimeout(c.t.Context(), 3*testkit.Patience)
+	ctx, cancel := context.WithTimeout(c.t.Context(), 3*testkit.WaitTimeout)
 	defer cancel()
 	resp, err := c.open(ctx, method, path, body)
 	if err != nil {
@@ -118,7 +118,7 @@ func (c caller) put(name string, r engine.Registration) answer {
 
 // insist is put for a burst, of which a slow machine turns some away. Those try again, as clients do.
 func (c caller) insist(name string, r engine.Registration) answer {
-	for deadline := time.Now().Add(10 * testkit.Patience); ; time.Sleep(100 * time.Millisecond) {
+	for deadline := time.Now().Add(10 * testkit.WaitTimeout); ; time.Sleep(100 * time.Millisecond) {
 		a := c.put(name, r)
 		busy := a.status == http.StatusTooManyRequests || a.status == http.StatusServiceUnavailable
 		if !busy || time.Now().After(deadline) {
@@ -282,7 +282,7 @@ func (c caller) stream(method, query string, body any) *watched {
 
 func (w *watched) next(into any, bookmarks bool) string {
 	w.t.Helper()
-	for timeout := time.After(testkit.Patience); ; {
+	for timeout := time.After(testkit.WaitTimeout); ; {
 		select {
 		case event, ok := <-w.events:
 			if !ok {
@@ -321,7 +321,7 @@ func (c caller) quiet(w *watched) {
 // end waits for the stream to end, and returns how.
 func (w *watched) end() error {
 	w.t.Helper()
-	for timeout := time.After(testkit.Patience); ; {
+	for timeout := time.After(testkit.WaitTimeout); ; {
 		select {
 		case _, ok := <-w.events:
 			if !ok {

@@ -31,7 +31,7 @@ func (c caller) dial(format string, args ...any) net.Conn {
 		c.t.Fatal(err)
 	}
 	c.t.Cleanup(func() { _ = conn.Close() })
-	_ = conn.SetDeadline(time.Now().Add(testkit.Patience))
+	_ = conn.SetDeadline(time.Now().Add(testkit.WaitTimeout))
 	if _, err := fmt.Fprintf(conn, format, args...); err != nil {
 		c.t.Fatal(err)
 	}
@@ -180,7 +180,7 @@ func TestASlowWatcherIsCutOffAndDelaysNobody(t *testing.T) {
 		boot.Ready = new(i%2 == 0)
 		w.expect(boot, string(c.register("p", boot).State))
 	}
-	_ = stalled.SetDeadline(time.Now().Add(testkit.Patience))
+	_ = stalled.SetDeadline(time.Now().Add(testkit.WaitTimeout))
 	if _, err := io.Copy(io.Discard, stalled); err != nil {
 		t.Errorf("the stalled watcher's connection was left open: %v", err)
 	}

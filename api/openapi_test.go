@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -67,7 +68,7 @@ func (w *witness) send(operation, target string, body []byte) *http.Response {
 		w.t.Fatal(err)
 	}
 	maps.Copy(req.Header, w.header)
-	res, err := (&http.Client{Timeout: testkit.Patience}).Do(req)
+	res, err := (&http.Client{Timeout: testkit.WaitTimeout}).Do(req)
 	if err != nil {
 		w.t.Fatal(err)
 	}
@@ -83,7 +84,7 @@ func (w *witness) try(operation, target string, request jsonObject) (*http.Respo
 	res := w.send(operation, target, sent)
 	defer res.Body.Close()
 	body, err := io.ReadAll(res.Body)
-	err = cmp.Or(err, w.checkReply(operation, res.StatusCode, res.Header, body))
+	err = errors.Join(err, w.checkReply(operation, res.StatusCode, res.Header, body))
 	if err == nil && request != nil && res.StatusCode == http.StatusOK {
 		err = w.checkRequest(operation, sent)
 	}

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"errors"
 	"net/http"
 	"net/http/httptest"
@@ -45,7 +44,10 @@ func TestOnlyRightAnswersCountTowardsARate(t *testing.T) {
 			defer wire.close()
 			field := &contender{callers: []caller{func() error {
 				body, err := wire.ask(request(http.MethodGet, "/", "", nil))
-				return cmp.Or(err, want.check(body, 2))
+				if err != nil {
+					return err
+				}
+				return want.check(body, 2)
 			}}}
 			err := field.turn(t.Context(), 10*time.Millisecond)
 			failed := err != nil && !errors.Is(err, errShed)

@@ -2,7 +2,6 @@ package main
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -89,7 +88,10 @@ func (h *handshakeTimer) timeNewBoot(ctx context.Context, t *template, producer 
 	request := h.handshake(producer)
 	h.times.time(func() error {
 		body, err := h.conn.ask(request)
-		return cmp.Or(err, checkHandshake(body, producer, producerRanks))
+		if err != nil {
+			return err
+		}
+		return checkHandshake(body, producer, producerRanks)
 	})
 }
 

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"fmt"
 	"math/rand/v2"
 	"sync/atomic"
@@ -38,7 +37,10 @@ func (s *lookupSet) lookUpAny(c *conn) error {
 	key := s.anyKey()
 	want := s.current(key)
 	body, err := c.ask(s.requests[key])
-	return cmp.Or(err, want.check(body, 1))
+	if err != nil {
+		return err
+	}
+	return want.check(body, 1)
 }
 
 // fetchSome has fetch get as many random engines as a node uses, and checks each.

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -110,7 +109,8 @@ func squeezedReplicas(ctx context.Context, b *bench) {
 		c, newcomer := b.connect(r.address), boot{engine: b.coldEngines() + i}
 		check(shape{}.templates(b.secret)[0].register(ctx, c, newcomer))
 		body, err := c.askUntilServed(ctx, r.get("/engines/"+newcomer.name()+"/workers"))
-		check(cmp.Or(err, newcomer.check(body, engineWorkers)))
+		check(err)
+		check(newcomer.check(body, engineWorkers))
 	}
 	served := time.Since(released)
 	f.outlastTTL()

@@ -1,8 +1,8 @@
 package main
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"os"
@@ -44,6 +44,6 @@ func (b *bench) profiled(ctx context.Context, name string, r *registry, work fun
 	})
 	err := attempt(work)
 	done()
-	check(cmp.Or(err, group.Wait()))
+	check(errors.Join(err, group.Wait()))
 	check(save("heap?gc=1", filepath.Join(b.profiles, name+".heap")))
 }

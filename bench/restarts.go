@@ -67,7 +67,10 @@ func (b *bench) raceDuringRestarts(ctx context.Context, s setup) {
 		key := theirs.anyKey()
 		want := theirs.current(key)
 		body, err := get(keys[key])
-		return cmp.Or(err, want.check(body, 1))
+		if err != nil {
+			return err
+		}
+		return want.check(body, 1)
 	})
 	direct.meanwhile = theirs.restarter(&rewrites, func(next boot) error {
 		puts := map[string][]byte{}

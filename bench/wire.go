@@ -87,7 +87,10 @@ func (c *conn) close() {
 // ask wants a fresh 200, and returns its body.
 func (c *conn) ask(request []byte) ([]byte, error) {
 	r, err := c.do(request)
-	return r.body, cmp.Or(err, r.failure())
+	if err != nil {
+		return nil, err
+	}
+	return r.body, r.failure()
 }
 
 func (r reply) failure() error {

@@ -99,7 +99,7 @@ func equal[T any](t testing.TB, what string, got, want T) {
 
 // waitContext has a deadline that only a failing test reaches.
 func waitContext(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), 2*testkit.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 2*testkit.WaitTimeout)
 	t.Cleanup(cancel)
 	return ctx
 }

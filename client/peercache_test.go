@@ -43,7 +43,7 @@ func awaitDone(t testing.TB, peer *client.Peer) {
 	t.Helper()
 	select {
 	case <-peer.Done():
-	case <-time.After(testkit.Patience):
+	case <-time.After(testkit.WaitTimeout):
 		t.Fatalf("%s is still cached", peer.Engine.Name)
 	}
 }

@@ -77,7 +77,7 @@ func TestAHangingServerDoesNotDelayAnUnsettledTable(t *testing.T) {
 	hanging.Set(testkit.Hang)
 	_, changes := watchTable(t, connect(t, registry.URL, hanging.URL))
 	testkit.Eventually(t, "the other server is tried", func() bool { return hanging.Count("/engines") > 0 })
-	// At one attempt on the other server for each event, these would outlast the test's patience.
+	// At one attempt on the other server for each event, these would outlast the test's timeout.
 	direct := connect(t, registry.URL)
 	for i := range 50 {
 		publish(t, direct, fmt.Sprint("p", i), newBoot(engine.Prefill, 1, 0))

@@ -1,7 +1,6 @@
 package plan
 
 import (
-	"cmp"
 	"net"
 	"slices"
 	"strconv"
@@ -114,7 +113,10 @@ func (mooncake) link(p *pair) topology {
 }
 
 func (mooncake) route(r *request) error {
-	if err := cmp.Or(r.needEngineID(), r.needBootstrap()); err != nil {
+	if err := r.needEngineID(); err != nil {
+		return err
+	}
+	if err := r.needBootstrap(); err != nil {
 		return err
 	}
 	prefill, decode := r.vllm("xfer-", Concurrent)

@@ -1,7 +1,5 @@
 package plan
 
-import "cmp"
-
 // nixlPush is vLLM's NixlPushConnector. The producer handshakes and writes, so
 // NIXL's checks on its peer apply to the consumer.
 type nixlPush struct{}
@@ -64,7 +62,10 @@ func (nixlPush) link(p *pair) topology {
 }
 
 func (nixlPush) route(r *request) error {
-	if err := cmp.Or(r.needEngineID(), r.needSideChannel()); err != nil {
+	if err := r.needEngineID(); err != nil {
+		return err
+	}
+	if err := r.needSideChannel(); err != nil {
 		return err
 	}
 	prefill, decode := r.vllm("xfer-", Concurrent)

@@ -81,7 +81,7 @@ and takes a boot out when it ends. Drained engines stay, and nothing is paired o
 		"how long another pool must be larger before it replaces one that still has both sides")
 	flags.StringVar(&onExpiry, "on-expiry", "probe",
 		"the `action` on a worker whose leases have lapsed: probe keeps it while it answers, and remove never dials an engine")
-	verify := addChoiceFlag(cmd, "verify", "", "on", "whether to send a real request through each new engine before it is fed", "on", "off")
+	verify := addEnumFlag(cmd, "verify", "", "on", "whether to send a real request through each new engine before it is fed", "on", "off")
 	flags.StringVar(&options.Probe.Path, "health-path", "",
 		"the `path` that probes ask for (default: /health, or SGLang's /ready where it exists)")
 	flags.StringVar(&metricsAddress, "metrics-listen", "", "the `host:port` at which to serve /metrics and /healthz (default: none)")

@@ -16,7 +16,7 @@ import (
 // awaitOutput runs a command until it prints something that fits the pattern.
 func (sh *shell) awaitOutput(pattern string, args ...string) transcript {
 	sh.Helper()
-	for deadline := time.Now().Add(3 * testkit.Patience); ; time.Sleep(200 * time.Millisecond) {
+	for deadline := time.Now().Add(3 * testkit.WaitTimeout); ; time.Sleep(200 * time.Millisecond) {
 		if tr := sh.start("", args...).wait(); regexp.MustCompile(pattern).MatchString(tr.stdout) {
 			return tr
 		} else if time.Now().After(deadline) {

@@ -29,7 +29,7 @@ func lsCommand() *cobra.Command {
 	for _, s := range engine.States() {
 		states = append(states, string(s))
 	}
-	state := addChoiceFlag(cmd, "state", "", "", "only this state (default all but down)", states...)
+	state := addEnumFlag(cmd, "state", "", "", "only this state (default all but down)", states...)
 	cmd.Flags().StringVar(&q.Host, "host", "", "only engines on this `host`")
 	cmd.Flags().StringVar(&q.EngineID, "engine-id", "", "only the engine with this `id`")
 	cmd.Flags().StringVar(&q.PairsWith, "pairs-with", "", "only ready engines that can pair with this `engine`")

@@ -82,27 +82,27 @@ func untilInterrupted(ctx context.Context) (context.Context, context.CancelFunc)
 	return ctx, stop
 }
 
-// choice is a flag with a fixed set of values.
-type choice struct {
+// enumFlag is a flag with a fixed set of values.
+type enumFlag struct {
 	value   string
 	allowed []string
 }
 
-func addChoiceFlag(cmd *cobra.Command, name, shorthand, value, usage string, allowed ...string) *choice {
-	c := &choice{value, allowed}
+func addEnumFlag(cmd *cobra.Command, name, shorthand, value, usage string, allowed ...string) *enumFlag {
+	c := &enumFlag{value, allowed}
 	cmd.Flags().VarP(c, name, shorthand, usage+": "+strings.Join(allowed, ", "))
 	_ = cmd.RegisterFlagCompletionFunc(name, cobra.FixedCompletions(allowed, cobra.ShellCompDirectiveNoFileComp)) // The flag exists.
 	return c
 }
 
-func addOutputFlag(cmd *cobra.Command, more ...string) *choice {
-	return addChoiceFlag(cmd, "output", "o", "text", "the format", append([]string{"text", "json"}, more...)...)
+func addOutputFlag(cmd *cobra.Command, more ...string) *enumFlag {
+	return addEnumFlag(cmd, "output", "o", "text", "the format", append([]string{"text", "json"}, more...)...)
 }
 
-func (c *choice) String() string { return c.value }
-func (c *choice) Type() string   { return "string" }
+func (c *enumFlag) String() string { return c.value }
+func (c *enumFlag) Type() string   { return "string" }
 
-func (c *choice) Set(s string) error {
+func (c *enumFlag) Set(s string) error {
 	s = strings.ToLower(strings.TrimSpace(s))
 	if !slices.Contains(c.allowed, s) {
 		return fmt.Errorf("want one of %s", strings.Join(c.allowed, ", "))

@@ -135,7 +135,7 @@ func (j *job) transcript() transcript {
 // await waits until the job has written text to either stream.
 func (j *job) await(text string) *job {
 	j.t.Helper()
-	for deadline := time.Now().Add(2 * testkit.Patience); ; time.Sleep(20 * time.Millisecond) {
+	for deadline := time.Now().Add(2 * testkit.WaitTimeout); ; time.Sleep(20 * time.Millisecond) {
 		if tr := j.transcript(); strings.Contains(tr.stdout+tr.stderr, text) {
 			return j
 		} else if time.Now().After(deadline) {

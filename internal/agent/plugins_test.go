@@ -44,7 +44,7 @@ func reportTo(t *testing.T, agent *enginetest.Process, r socket.Report) (update 
 func announced(t *testing.T, agent *enginetest.Process, key socket.Key) (boot socket.Boot) {
 	t.Helper()
 	c := sockettest.Dial(agent.Await(socketLine))
-	c.Timeout = testkit.Patience
+	c.Timeout = testkit.WaitTimeout
 	reply, err := c.Get(fmt.Sprintf("http://agent/boot?port_offset=%d&switches=%d", key.PortOffset, key.Switches))
 	testkit.Check(t, err)
 	defer reply.Body.Close()

@@ -82,7 +82,7 @@ func (s *standIn) got() []string {
 	return s.bodies
 }
 
-var patient = Prober{APIKey: "key", Timeout: time.Minute}
+var plain = Prober{APIKey: "key", Timeout: time.Minute}
 
 func TestEveryConnectorGetsItsLegsWithANewPrompt(t *testing.T) {
 	for connector, want := range map[engine.Connector]struct{ prefill, decode string }{
@@ -101,7 +101,7 @@ func TestEveryConnectorGetsItsLegsWithANewPrompt(t *testing.T) {
 			p, d := newStandIn(t, engine.Prefill, connector, nil), newStandIn(t, engine.Decode, connector, nil)
 			var prompts []string
 			for i := range 2 {
-				if r := patient.Pair(t.Context(), &p.summary, &d.summary).Wait(); !r.Worked() {
+				if r := plain.Pair(t.Context(), &p.summary, &d.summary).Wait(); !r.Worked() {
 					t.Fatal(r.Failure)
 				}
 				var first, second struct{ Model, Prompt string }
@@ -173,7 +173,7 @@ func TestNoPrefillIsSentForADecoderThatCannotBeAsked(t *testing.T) {
 	}
 	check(Prober{Timeout: time.Minute}, "the API key is missing or wrong")
 	d.summary.Endpoint = "http://127.0.0.1:1"
-	check(patient, "connection refused")
+	check(plain, "connection refused")
 }
 
 func TestAProbeThatIsCalledOffStillHasItsBlocksPulled(t *testing.T) {
@@ -191,11 +191,11 @@ func TestAProbeThatIsCalledOffStillHasItsBlocksPulled(t *testing.T) {
 
 func TestARouterThatAnswersWithAnotherModelFails(t *testing.T) {
 	router := newStandIn(t, engine.Both, "", nil)
-	if r := patient.Router(t.Context(), router.URL, "m").Wait(); !r.Worked() {
+	if r := plain.Router(t.Context(), router.URL, "m").Wait(); !r.Worked() {
 		t.Error(r.Failure)
 	}
 	const want = `the request to the router was answered by the model "m", and not by "large"`
-	if f := patient.Router(t.Context(), router.URL, "large").Wait().Failure; f == nil || f.Error() != want {
+	if f := plain.Router(t.Context(), router.URL, "large").Wait().Failure; f == nil || f.Error() != want {
 		t.Errorf("got %v", f)
 	}
 }

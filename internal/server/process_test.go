@@ -126,7 +126,7 @@ func TestBadFlagsAreRefusedWithTheWayOut(t *testing.T) {
 		"--etcd-ca a.pem":                               "--etcd-endpoints",
 		"--etcd-quota-bytes 1":                          "--etcd-endpoints.*--quota-bytes",
 	} {
-		ctx, cancel := context.WithTimeout(t.Context(), testkit.Patience)
+		ctx, cancel := context.WithTimeout(t.Context(), testkit.WaitTimeout)
 		cmd := exec.CommandContext(ctx, registrytest.Binary(t), strings.Fields("serve --listen 127.0.0.1:0 "+args)...)
 		cmd.Dir = t.TempDir()
 		out, err := cmd.CombinedOutput()

@@ -54,7 +54,7 @@ func (c *Child) Wait() int {
 	c.t.Helper()
 	select {
 	case <-c.exited:
-	case <-time.After(Patience):
+	case <-time.After(WaitTimeout):
 		c.t.Fatalf("%s has not exited", c.Path)
 	}
 	return c.Cmd.ProcessState.ExitCode()

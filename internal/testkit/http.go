@@ -10,7 +10,7 @@ import (
 )
 
 // direct uses no proxy from the environment.
-var direct = &http.Client{Timeout: Patience, Transport: &http.Transport{MaxIdleConnsPerHost: 8}}
+var direct = &http.Client{Timeout: WaitTimeout, Transport: &http.Transport{MaxIdleConnsPerHost: 8}}
 
 // Send makes one request, with body as JSON unless it is nil. When nothing
 // answers, it returns status 0 and the cause.

@@ -9,16 +9,16 @@ import (
 	"time"
 )
 
-// Patience is how long a test waits for what should happen at once. It allows
+// WaitTimeout is how long a test waits for what should happen at once. It allows
 // for a loaded machine, and asserts no speed.
-const Patience = 30 * time.Second
+const WaitTimeout = 30 * time.Second
 
 const noNamespace = "third-party programs need a loopback-only network namespace, and none can be made here: run as root, or allow user namespaces"
 
 // Eventually fails the test unless the condition comes to hold.
 func Eventually(t testing.TB, what string, condition func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(Patience); !condition(); time.Sleep(10 * time.Millisecond) {
+	for deadline := time.Now().Add(WaitTimeout); !condition(); time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting until %s", what)
 		}

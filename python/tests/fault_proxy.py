@@ -5,7 +5,7 @@ import re
 import socket
 import threading
 
-from registry_process import PATIENCE
+from registry_process import WAIT_TIMEOUT
 
 
 class Gate:
@@ -25,12 +25,12 @@ class Gate:
         self.opened.set()
 
     def await_catch(self):
-        assert self.caught.wait(PATIENCE), f"nothing matched {self.pattern}"
+        assert self.caught.wait(WAIT_TIMEOUT), f"nothing matched {self.pattern}"
 
     def pass_(self, request):
         if re.search(self.pattern, request) and not (self.once and self.caught.is_set()):
             self.caught.set()
-            self.opened.wait(2 * PATIENCE)
+            self.opened.wait(2 * WAIT_TIMEOUT)
 
 
 class FaultProxy:

@@ -15,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples"
 SOURCE = ROOT / "python" / "src"
-PATIENCE = 60
+WAIT_TIMEOUT = 60
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def clean_environment() -> dict[str, str]:
     return {key: value for key, value in os.environ.items() if not key.startswith("KVREGISTRY_")}
 
 
-def eventually(condition, timeout: float = PATIENCE):
+def eventually(condition, timeout: float = WAIT_TIMEOUT):
     """Returns the first true value of condition()."""
     deadline = time.monotonic() + timeout
     while True:
@@ -71,8 +71,8 @@ class Process:
         self.kill()
 
     def line(self) -> str:
-        line = self._lines.get(timeout=PATIENCE)
-        assert line is not None, f"{self.process.args} ended with status {self.process.wait(PATIENCE)}"
+        line = self._lines.get(timeout=WAIT_TIMEOUT)
+        assert line is not None, f"{self.process.args} ended with status {self.process.wait(WAIT_TIMEOUT)}"
         return line
 
     def line_matching(self, pattern: str) -> str:
@@ -88,7 +88,7 @@ class Process:
 
     def kill(self, how: int = signal.SIGKILL) -> None:
         self.process.send_signal(how)
-        self.process.wait(PATIENCE)
+        self.process.wait(WAIT_TIMEOUT)
         self.process.stdin.close()
 
 

@@ -7,7 +7,7 @@ import urllib.error
 import urllib.request
 import uuid
 
-from registry_process import PATIENCE, binary, clean_environment
+from registry_process import WAIT_TIMEOUT, binary, clean_environment
 
 # Engines on one host need ports of their own, or they are flagged for claiming the same.
 _ports = itertools.cycle(range(5600, 65536))
@@ -62,7 +62,7 @@ class Namespace:
             headers={"Authorization": f"Bearer {self.token}"} if self.token else {},
         )
         try:
-            with self._opener.open(request, timeout=PATIENCE) as reply:
+            with self._opener.open(request, timeout=WAIT_TIMEOUT) as reply:
                 return json.loads(reply.read() or "null")
         except urllib.error.HTTPError as error:
             raise AssertionError(error.read().decode()) from error

@@ -113,7 +113,7 @@ func (r *rig) replicaWithKnownWatch(flags ...string) (*testcluster.Replica, *cli
 }
 
 func (r *rig) connect(urls ...string) *client.Client {
-	return enginetest.Connect(r.t, client.Options{Servers: urls, Timeout: 2 * testkit.Patience})
+	return enginetest.Connect(r.t, client.Options{Servers: urls, Timeout: 2 * testkit.WaitTimeout})
 }
 
 func newBoot(ranks, ttl int) *engine.Registration {

@@ -38,8 +38,8 @@ type Config struct {
 	MaxHold time.Duration
 	// Only, if given, names the one fault to inject.
 	Only string
-	// Patience is how long the fleet may take to converge. The default is a minute.
-	Patience time.Duration
+	// ConvergeTimeout is how long the fleet may take to converge. The default is a minute.
+	ConvergeTimeout time.Duration
 	// Progress, if not nil, gets a line after each survey.
 	Progress io.Writer
 	// Evidence, if given, is a directory for the history and the logs of a run that
@@ -154,7 +154,7 @@ func (r *run) enough() bool {
 
 // survey waits for everyone to agree, records the outcome, and reports whether they did.
 func (r *run) survey(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, cmp.Or(r.Patience, time.Minute))
+	ctx, cancel := context.WithTimeout(ctx, cmp.Or(r.ConvergeTimeout, time.Minute))
 	defer cancel()
 	began := time.Now()
 	defer r.traffic.Pause(ctx)()

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fleet import Program, descendants
 from model import MODEL
-from serving import START_PATIENCE, get
+from serving import START_TIMEOUT, get
 
 from registry_process import binary, clean_environment
 
@@ -100,11 +100,11 @@ def check(fleet, recipe, moved, holds_blocks):
         fleet.engine(label, *recipe.launch(role))
         for label, role in (("prefill", "prefill"), ("decode", "decode"), ("new", "prefill"))
     )
-    new.eventually(new.seen, START_PATIENCE)
+    new.eventually(new.seen, START_TIMEOUT)
     name = new.summary().name
     fleet.client.drain(name)
     for engine, state in ((prefill, "ready"), (decode, "ready"), (new, "draining")):
-        engine.await_state(state, timeout=START_PATIENCE)
+        engine.await_state(state, timeout=START_TIMEOUT)
     fleet.await_routed(prefill, decode)
     partner = decode.summary().name
     assert fleet.client.plan(name, partner).verdict == "pairs"

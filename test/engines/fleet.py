@@ -10,7 +10,7 @@ import urllib.request
 from collections import Counter
 from pathlib import Path
 
-from serving import REQUEST_PATIENCE, START_PATIENCE, get, question
+from serving import REQUEST_TIMEOUT, START_TIMEOUT, get, question
 
 import kvregistry
 from fault_proxy import FaultProxy
@@ -34,7 +34,7 @@ _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def send(url, body, headers=None):
     headers = {"Content-Type": "application/json"} | (headers or {})
     request = urllib.request.Request(url, json.dumps(body).encode(), headers)
-    return _http.open(request, timeout=REQUEST_PATIENCE)
+    return _http.open(request, timeout=REQUEST_TIMEOUT)
 
 
 def descendants(pid):
@@ -74,7 +74,7 @@ class Program:
     def log(self):
         return self.log_path.read_text(errors="replace")
 
-    def eventually(self, condition, timeout=REQUEST_PATIENCE):
+    def eventually(self, condition, timeout=REQUEST_TIMEOUT):
         """Waits for a condition, during which the process must live."""
 
         def check():
@@ -85,7 +85,7 @@ class Program:
         return eventually(check, timeout)
 
     def wait(self):
-        return self.process.wait(START_PATIENCE)
+        return self.process.wait(START_TIMEOUT)
 
     def kill(self):
         if self.process.poll() is None:
@@ -116,7 +116,7 @@ class Server(Program):
             time.sleep(0.5)
             return False
 
-        self.eventually(healthy, START_PATIENCE)
+        self.eventually(healthy, START_TIMEOUT)
         return self
 
 
@@ -141,7 +141,7 @@ class Engine(Server):
     def summary(self):
         return self.fleet.client.engine(eventually(self.seen)[0].name)
 
-    def await_state(self, state, reason=None, timeout=REQUEST_PATIENCE):
+    def await_state(self, state, reason=None, timeout=REQUEST_TIMEOUT):
         def reached():
             last = self.seen()[-1:]
             return last and last[0].state == state and reason in (None, last[0].reason) and last[0]

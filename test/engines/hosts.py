@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fleet import ROUTERS, Program, send
 from network import Host, switch
-from serving import START_PATIENCE, get
+from serving import START_TIMEOUT, get
 
 import kvregistry
 from registry_process import ROOT, binary, clean_environment
@@ -97,7 +97,7 @@ class Engine:
                 now = self.site.client.engine(self.name)
                 return now.state == state and now.boot_id != (other_than and other_than.boot_id) and now
 
-        return self.site.feed.eventually(reached, START_PATIENCE)
+        return self.site.feed.eventually(reached, START_TIMEOUT)
 
 
 class Scenarios:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fleet import Fleet, Program, Server, send
 from llmd import PROGRAMS, from_the_manual
-from serving import START_PATIENCE, complete, get
+from serving import START_TIMEOUT, complete, get
 
 from ports import free_port
 from registry_process import ROOT
@@ -114,7 +114,7 @@ class Scenarios:
 
     def await_subscribed(self, fleet, engine):
         """A subscriber misses what was published before it connected."""
-        boot = engine.await_state("ready", timeout=START_PATIENCE)
+        boot = engine.await_state("ready", timeout=START_TIMEOUT)
         port = int(boot.kv_events[0].endpoint.rpartition(":")[2])
         fleet.picker.eventually(lambda: boot.boot_id in (fleet.directory / "endpoints.yaml").read_text())
         fleet.picker.eventually(lambda: connections_to(port) >= SUBSCRIBERS)
@@ -156,7 +156,7 @@ class Scenarios:
         dead.crash()
         dead.wait()
         fleet.engines[0] = engine = dead.again()
-        engine.await_state("ready", timeout=START_PATIENCE)
+        engine.await_state("ready", timeout=START_TIMEOUT)
         meanwhile(old, engine)
         self.await_subscribed(fleet, engine)
         matches = sum(any(fleet.holders(prompt, indexer) for indexer in INDEXERS.values()) for prompt in old)

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from fleet import Fleet, Program, send
-from serving import START_PATIENCE
+from serving import START_TIMEOUT
 
 from ports import free_port
 from registry_process import ROOT, binary
@@ -109,7 +109,7 @@ class Scenarios:
     def add(self, fleet, names):
         fleet.engines |= {name: self.start(fleet, name) for name in names.split()}
         for engine in fleet.engines.values():
-            engine.await_state("ready", timeout=START_PATIENCE)
+            engine.await_state("ready", timeout=START_TIMEOUT)
 
     def shares(self, fleet, requests=None, headers=None):
         """Sends requests, all of which must be answered rightly, and returns how many each engine got."""
@@ -169,7 +169,7 @@ class Scenarios:
         fleet.await_fed("pB dB")
         self.await_serving(fleet, "B")
         fleet.engines["pA"] = dead.again()
-        fleet.engines["pA"].await_state("ready", timeout=START_PATIENCE)
+        fleet.engines["pA"].await_state("ready", timeout=START_TIMEOUT)
         fleet.await_verified("pA")
         self.await_serving(fleet, "A", {"x-llm-d-disagg-revision": pool})
 

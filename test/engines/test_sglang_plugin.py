@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from fleet import CountedEngine, Fleet, Program, send
 from model import MODEL
-from serving import START_PATIENCE, complete, post, question
+from serving import START_TIMEOUT, complete, post, question
 from sglang_recipe import PAGE_SIZE, PYTHON, ROUTER, SGLang, ranks
 
 from installation import SWITCH
@@ -49,7 +49,7 @@ def fleet(tmp_path_factory):
         )
         fleet.misfit = start(fleet, "misfit", "prefill", mismatched=True, flags=SWITCHABLE)
         for engine in (fleet.prefill, fleet.decode, fleet.stock_prefill, fleet.stock_decode, fleet.misfit):
-            engine.await_state("ready", timeout=START_PATIENCE)
+            engine.await_state("ready", timeout=START_TIMEOUT)
         yield fleet
 
 
@@ -123,7 +123,7 @@ def test_a_version_whose_hooks_differ_is_left_as_stock_with_a_warning(fleet):
     """
     env = fleet.sglang.launch(None)[1] | fleet.env | {"KVREGISTRY_PLUGINS": SWITCH, "KVREGISTRY_NAME": "other"}
     other = fleet.own(Program(fleet.directory / "other.log", [PYTHON, "-c", code], env))
-    other.eventually(lambda: "unchanged: True" in other.log(), START_PATIENCE)
+    other.eventually(lambda: "unchanged: True" in other.log(), START_TIMEOUT)
     (warning,) = other.eventually(lambda: [text for s in fleet.seen if s.name == "other" for text in s.warnings][:1])
     assert "runs as stock: MooncakeKVReceiver._setup_bootstrap_infos() is missing" in warning
     assert warning in other.log()
@@ -178,7 +178,7 @@ def test_requests_for_a_dead_prefill_fail_with_the_reason(fleet):
 def test_a_quick_restart_of_a_prefill_hangs_only_the_stock_decoder(fleet):
     fleet.prefill.wait()
     fleet.prefill = fleet.prefill.again()
-    fleet.prefill.await_state("ready", timeout=START_PATIENCE)
+    fleet.prefill.await_state("ready", timeout=START_TIMEOUT)
     assert "apple" in fleet.sglang.ask(fleet.prefill, fleet.decode, question("apple"))
 
     leg = fleet.sglang.leg(fleet.prefill, question("apple"))
@@ -257,7 +257,7 @@ def test_a_switch_of_role_is_a_new_boot_with_new_ranks(fleet):
 def test_a_switched_engine_takes_kv_from_the_dp_rank_that_the_request_names(fleet):
     prefill = start(fleet, "replicas", "prefill", mismatched=True, flags=["--dp-size", "2"])
     switch(fleet.misfit, "decode")
-    name = prefill.await_state("ready", timeout=START_PATIENCE).name
+    name = prefill.await_state("ready", timeout=START_TIMEOUT).name
     assert [worker.rank for worker in fleet.client.lookup(name).workers] == [Rank(dp=0), Rank(dp=1)]
     prefill.eventually(lambda: fleet.sglang.is_connected(prefill, fleet.misfit))
     for dp, word in ((1, "tiger"), (0, "garden")):
@@ -270,7 +270,7 @@ def test_whichever_step_of_start_up_fails_the_engine_is_stock_and_says_so(fleet)
     failing = {"SGLANG_PLUGINS": "probe,failing_steps"}
     prefill, decode = (start(fleet, f"failing-{role}", role, failing) for role in ("prefill", "decode"))
     for engine in (prefill, decode):
-        summary = engine.await_state("ready", timeout=START_PATIENCE)
+        summary = engine.await_state("ready", timeout=START_TIMEOUT)
         changed = json.loads(Path(f"{engine.env['PROBE_PATH']}.steps").read_text())
         assert len(changed) > 10
         assert {step: names for step, names in changed.items() if names} == {}

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fleet import Engine, Fleet
-from serving import START_PATIENCE, question
+from serving import START_TIMEOUT, question
 from sglang_recipe import ROUTER, SGLang
 from traffic import Failed, answer
 
@@ -27,7 +27,7 @@ def start_pool(fleet: Fleet, recipe: SGLang, name: str) -> list[Engine]:
 
 def await_ready(engines: list[Engine]) -> None:
     for engine in engines:
-        engine.await_state("ready", timeout=START_PATIENCE)
+        engine.await_state("ready", timeout=START_TIMEOUT)
 
 
 def test_a_rollout_and_its_way_back_fail_no_request(tmp_path: Path) -> None:

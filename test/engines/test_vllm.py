@@ -14,7 +14,7 @@ import pytest
 import shared_cores
 from fleet import IDLE, CountedEngine, Fleet, send, timed
 from model import MODEL
-from serving import START_PATIENCE, complete, first_leg, get, post, question
+from serving import START_TIMEOUT, complete, first_leg, get, post, question
 from whole_stack import Recipe, Scenarios, Stack
 
 from installation import installed
@@ -81,7 +81,7 @@ def fleet(tmp_path_factory):
         fleet.our_decode = start(fleet, "our-decode", "kv_consumer", ours)
         fleet.engines = [fleet.prefill, fleet.decode, fleet.our_prefill, fleet.our_decode]
         for engine in fleet.engines:
-            engine.await_state("ready", timeout=START_PATIENCE)
+            engine.await_state("ready", timeout=START_TIMEOUT)
         yield fleet
 
 
@@ -174,7 +174,7 @@ def test_dp_ranks_are_one_engine_with_the_operators_values_one_lease_and_one_wat
     command, env = launch(fleet, "kv_both", ["--data-parallel-size", "2"])
     env["PYTHONPATH"] += f":{installed(fleet.directory / 'package')}"
     wide = fleet.own(CountedEngine(fleet, "wide", command, env, ["--role", "decode", "--revision", "v1"]))
-    summary = wide.await_state("ready", timeout=START_PATIENCE)
+    summary = wide.await_state("ready", timeout=START_TIMEOUT)
     assert (summary.role, summary.model.revision, summary.parallel.dp, summary.warnings) == ("decode", "v1", 2, ())
     assert summary.kv.hash
     assert {seen.name for seen in wide.seen()} == {summary.name}

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from fleet import send
-from serving import REQUEST_PATIENCE, question
+from serving import REQUEST_TIMEOUT, question
 
 from registry_process import eventually
 
@@ -89,7 +89,7 @@ class Traffic:
         began = threading.Event()
         stream = self._pool.submit(self._send, "stream", began)
         self._clients.append(stream)
-        eventually(lambda: began.is_set() or stream.done(), 2 * REQUEST_PATIENCE)
+        eventually(lambda: began.is_set() or stream.done(), 2 * REQUEST_TIMEOUT)
 
     def await_more(self, count: int = 6) -> None:
         """Waits for the end of so many short requests that are sent from now on."""
@@ -99,7 +99,7 @@ class Traffic:
             assert not self._clients[0].done(), self._clients[0].exception()
             return sum(outcome.key in SHORT and outcome.sent > now for outcome in self.outcomes) >= count
 
-        eventually(enough, 5 * REQUEST_PATIENCE)
+        eventually(enough, 5 * REQUEST_TIMEOUT)
 
     def _send_short_requests(self) -> None:
         for key in itertools.cycle(SHORT):

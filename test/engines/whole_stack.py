@@ -10,7 +10,7 @@ import statistics
 import time
 
 from fleet import Engine, Fleet, Server
-from serving import START_PATIENCE, complete, question
+from serving import START_TIMEOUT, complete, question
 from traffic import Traffic, answers_of
 
 from installation import outdated
@@ -80,7 +80,7 @@ class Stack:
 
     def await_serving(self) -> None:
         for engine in self.prefills + self.decodes:
-            engine.await_state("ready", timeout=START_PATIENCE)
+            engine.await_state("ready", timeout=START_TIMEOUT)
         self.fleet.await_routed(*self.prefills, *self.decodes)
 
     def traffic(self) -> Traffic:
@@ -151,7 +151,7 @@ class Scenarios:
             misfit = fleet.engine("misfit", *stack.recipe.launch("prefill", mismatched=True))
             stack.add("decode")
             traffic.begin_stream()
-            name = misfit.await_state("ready", timeout=START_PATIENCE).name
+            name = misfit.await_state("ready", timeout=START_TIMEOUT).name
             fleet.await_held_back(misfit)
             stack.await_serving()
             traffic.await_more()

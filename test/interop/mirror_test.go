@@ -38,7 +38,7 @@ func installed(t *testing.T, pattern string) string {
 	return path
 }
 
-// awaitListening is patient, as Python's first imports are slow on a loaded machine.
+// awaitListening waits long, as Python's first imports are slow on a loaded machine.
 func awaitListening(t *testing.T, p *testkit.Child, url string) {
 	t.Helper()
 	for deadline := time.Now().Add(3 * time.Minute); p.Running() && time.Now().Before(deadline); time.Sleep(200 * time.Millisecond) {

@@ -18,7 +18,7 @@ import (
 func (r *realRouter) awaitReport(want string) {
 	r.t.Helper()
 	var got string
-	for deadline := time.Now().Add(testkit.Patience + 2*feed.StuckAfter); got != want; time.Sleep(100 * time.Millisecond) {
+	for deadline := time.Now().Add(testkit.WaitTimeout + 2*feed.StuckAfter); got != want; time.Sleep(100 * time.Millisecond) {
 		feeds, _, err := r.fleet.Feeds(r.t.Context())
 		testkit.Check(r.t, err)
 		found, _, err := r.fleet.Findings(r.t.Context())

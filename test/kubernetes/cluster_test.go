@@ -36,8 +36,8 @@ import (
 
 const (
 	apiPort = "6443"
-	// patience allows for a pod's start on a loaded machine.
-	patience = 3 * time.Minute
+	// podTimeout allows for a pod's start on a loaded machine.
+	podTimeout = 3 * time.Minute
 
 	// restricted holds every namespace to that level of Pod Security.
 	restricted = `---
@@ -147,7 +147,7 @@ func (c *cluster) watch(client *rest.RESTClient, resource string, kind runtime.O
 
 func (c *cluster) eventually(what string, condition func() bool) {
 	c.t.Helper()
-	ctx, cancel := context.WithTimeout(c.t.Context(), patience)
+	ctx, cancel := context.WithTimeout(c.t.Context(), podTimeout)
 	defer cancel()
 	for !condition() {
 		if !retry.Sleep(ctx, tick) {
@@ -158,7 +158,7 @@ func (c *cluster) eventually(what string, condition func() bool) {
 
 // try runs a script as the cluster's administrator.
 func (c *cluster) try(script string) (output string, err error) {
-	ctx, cancel := context.WithTimeout(c.t.Context(), patience)
+	ctx, cancel := context.WithTimeout(c.t.Context(), podTimeout)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, "bash", "-euo", "pipefail", "-c", script)
 	cmd.Dir, cmd.WaitDelay, cmd.Env = c.dir, time.Second, []string{

@@ -73,7 +73,7 @@ func TestTheManualFreesAnEtcdThatWasNeverCompacted(t *testing.T) {
 	recovered := func() {
 		t.Helper()
 		follow(t, "Looking after etcd", t.TempDir(), "KVREGISTRY_SERVER="+s.url, "ETCDCTL_ENDPOINTS="+cluster.Members[0].Addr)
-		s.putPatiently(noisy+"/engines/large", large)
+		s.putWithRetries(noisy+"/engines/large", large)
 	}
 	testkit.Eventually(t, "the namespace has used its share", func() bool {
 		return s.send(s.ctx, http.MethodPut, noisy+"/engines/large", large.Body()).limit() == "quota-bytes" && s.metric("store_bytes") > 24*mib

@@ -138,8 +138,8 @@ func (s *server) put(path string, b noise.Boot) string {
 	return s.succeed(http.MethodPut, path, b.Body())
 }
 
-// putPatiently tries again while it is told to, as the clients do.
-func (s *server) putPatiently(path string, b noise.Boot) reply {
+// putWithRetries tries again while it is told to, as the clients do.
+func (s *server) putWithRetries(path string, b noise.Boot) reply {
 	b.Lease = uuid.NewString()
 	for {
 		r := s.send(s.ctx, http.MethodPut, path, b.Body())

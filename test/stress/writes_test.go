@@ -28,7 +28,7 @@ func TestAWideEngineStartsInLinearBytesAndIsReplaced(t *testing.T) {
 		var total atomic.Int64
 		id := uuid.NewString()
 		each(processes, processes, func(rank int) {
-			total.Add(int64(len(s.putPatiently(noisy+"/engines/wide", noise.Process(id, processes, rank)).body)))
+			total.Add(int64(len(s.putWithRetries(noisy+"/engines/wide", noise.Process(id, processes, rank)).body)))
 		})
 		if summary := s.succeed(http.MethodGet, noisy+"/engines/wide", nil); !strings.Contains(summary, `"state":"ready"`) || !strings.Contains(summary, id) {
 			t.Fatalf("the engine is %.300s", summary)
@@ -48,7 +48,7 @@ func TestALargeEngineThatRestartsFillsTheStoreForNobody(t *testing.T) {
 	defer s.neighbour()()
 	data := payload(20_000_000)
 	for range 32 {
-		s.putPatiently(noisy+"/engines/large", noise.Boot{Payload: data})
+		s.putWithRetries(noisy+"/engines/large", noise.Boot{Payload: data})
 	}
 	if status := s.succeed(http.MethodGet, "/v1/status", nil); strings.Contains(status, "NOSPACE") {
 		t.Errorf("etcd raised its alarm: %s", status)
@@ -70,7 +70,7 @@ func TestACrashLoopKeepsTheDataDirectoryBounded(t *testing.T) {
 	})
 	data := payload(5 * mib)
 	for range 250 {
-		s.putPatiently(noisy+"/engines/large", noise.Boot{Payload: data})
+		s.putWithRetries(noisy+"/engines/large", noise.Boot{Payload: data})
 	}
 	stop()
 	measuring.Wait()

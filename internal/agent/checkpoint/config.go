@@ -34,7 +34,7 @@ var notJSON = regexp.MustCompile(`([:,\[]\s*)(-?Infinity|NaN)\b`)
 func ReadConfig(find func() string, overrides map[string]any) Config {
 	m, err := within(fileTimeout, func() (Config, error) { return readConfig(find()), nil })
 	if m.members == nil {
-		return Config{Path: m.Path, problem: cmp.Or(err, m.problem)}
+		return Config{Path: m.Path, problem: errors.Join(err, m.problem)}
 	}
 	settings.Merged(m.members, overrides)
 	m = m.flattened()

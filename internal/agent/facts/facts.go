@@ -2,7 +2,6 @@
 package facts
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -127,7 +126,10 @@ func (f Facts) Spec() (spec engine.Spec, err error) {
 			value = map[string]any{name: value}
 		}
 		text, err := json.Marshal(map[string]any{key: value})
-		if err := cmp.Or(err, json.Unmarshal(text, &spec)); err != nil {
+		if err == nil {
+			err = json.Unmarshal(text, &spec)
+		}
+		if err != nil {
 			return spec, fmt.Errorf("%s, from %s: %w", field, f[field].Source, err)
 		}
 	}

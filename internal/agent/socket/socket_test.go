@@ -172,7 +172,7 @@ func send(t *testing.T, s *socket.Server, method, path, body string) *http.Respo
 	req, err := http.NewRequestWithContext(t.Context(), method, "http://agent"+path, strings.NewReader(body))
 	testkit.Check(t, err)
 	c := sockettest.Dial(s.Path())
-	c.Timeout = testkit.Patience
+	c.Timeout = testkit.WaitTimeout
 	resp, err := c.Do(req)
 	testkit.Check(t, err)
 	return resp
@@ -293,7 +293,7 @@ func TestTheAgentFollowsItsOwnEngineOnTheSameWatch(t *testing.T) {
 		for e, current := s.Followed(); !current || (e == nil) != (state == "") || e != nil && e.State != state; e, current = s.Followed() {
 			select {
 			case <-s.Changed():
-			case <-time.After(testkit.Patience):
+			case <-time.After(testkit.WaitTimeout):
 				t.Fatalf("the engine is %v, want %q", e, state)
 			}
 		}

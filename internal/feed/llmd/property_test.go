@@ -3,6 +3,7 @@ package llmd
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -35,7 +36,7 @@ func loadAsLLMD(t interface{ Fatalf(string, ...any) }, path string) map[string]l
 	}
 	var file struct{ Endpoints []loadedEntry }
 	converted, err := k8syaml.YAMLToJSON(raw)
-	if err := cmp.Or(err, json.Unmarshal(converted, &file)); err != nil {
+	if err := errors.Join(err, json.Unmarshal(converted, &file)); err != nil {
 		t.Fatalf("%v in\n%.2000s", err, raw)
 	}
 	entries := map[string]loadedEntry{}

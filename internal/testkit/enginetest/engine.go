@@ -270,7 +270,9 @@ func (e *Engine) findProducer(ctx context.Context, l leg) error {
 			EngineID string `json:"engine_id"`
 		}
 		body, err := testkit.Get(ctx, l.Transfer.Bootstrap+"/query")
-		err = cmp.Or(err, json.Unmarshal([]byte(body), &byDP))
+		if err == nil {
+			err = json.Unmarshal([]byte(body), &byDP)
+		}
 		if err == nil && byDP[0].EngineID != l.Transfer.EngineID {
 			err = fmt.Errorf("the engine id %q is not the producer's", l.Transfer.EngineID)
 		}
@@ -289,7 +291,10 @@ func (e *Engine) findProducer(ctx context.Context, l leg) error {
 func (e *Engine) askWeights(ctx context.Context, bootstrap string) error {
 	var weights string
 	body, err := testkit.Get(context.WithoutCancel(ctx), bootstrap+"/weights")
-	if err := cmp.Or(err, json.Unmarshal([]byte(body), &weights)); err != nil {
+	if err != nil {
+		return err
+	}
+	if err := json.Unmarshal([]byte(body), &weights); err != nil {
 		return err
 	}
 	return e.checkWeights(weights)

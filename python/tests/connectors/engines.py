@@ -13,7 +13,7 @@ from shapes import MOVED, Shape, random_cache
 
 from installation import SWITCH
 from ports import free_port
-from registry_process import PATIENCE, eventually
+from registry_process import WAIT_TIMEOUT, eventually
 
 # vllm-ascend needs an older vLLM than the newest, so each has an environment of its own.
 _RANKS, CONNECTORS = (
@@ -52,19 +52,19 @@ class Engine:
     def started(self):
         if self._starting:
             self._starting = False
-            self._answers(5 * PATIENCE)
+            self._answers(5 * WAIT_TIMEOUT)
         return self
 
     def ask(self, command, *args):
         """Returns each rank's answer."""
         for pipe in self.started().pipes:
             pipe.send((command, args))
-        return self._answers(2 * PATIENCE)
+        return self._answers(2 * WAIT_TIMEOUT)
 
-    def _answers(self, patience):
+    def _answers(self, timeout):
         answers = []
         for pipe in self.pipes:
-            assert pipe.poll(patience), f"a rank of {self.name} does not answer: see {self.shape.log}"
+            assert pipe.poll(timeout), f"a rank of {self.name} does not answer: see {self.shape.log}"
             answer, error = pipe.recv()
             assert error is None, f"a rank of {self.name} failed:\n{error}"
             answers.append(answer)
@@ -136,9 +136,9 @@ class Result:
     seconds: float
 
 
-def transfer(one, other, patience=PATIENCE):
+def transfer(one, other, timeout=WAIT_TIMEOUT):
     """Moves one request's KV between a prefill and a decode, given in either order. A dead one is sent nothing."""
-    return finish(*begin(one, other), patience)
+    return finish(*begin(one, other), timeout)
 
 
 def begin(one, other):
@@ -156,8 +156,8 @@ def begin(one, other):
     return prefill, decode, request, began
 
 
-def finish(prefill, decode, request, began, patience=PATIENCE):
-    outcomes, times = zip(*decode.ask("outcome", request, patience), strict=True)
+def finish(prefill, decode, request, began, timeout=WAIT_TIMEOUT):
+    outcomes, times = zip(*decode.ask("outcome", request, timeout), strict=True)
     loaded = np.concatenate(decode.ask("take"), axis=4)
     if set(outcomes) != {"loaded"}:
         return Result("failed" if "failed" in outcomes else "waiting", max(times) - began)

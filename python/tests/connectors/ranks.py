@@ -181,9 +181,9 @@ class Rank:
         self.connector.bind_connector_metadata(metadata)
         self.connector.start_load_kv(None)
 
-    def outcome(self, request, patience):
+    def outcome(self, request, timeout):
         """Steps until the request's load ends, and returns "loaded", "failed" or "waiting", and the time."""
-        deadline, failed = time.monotonic() + patience, False
+        deadline, failed = time.monotonic() + timeout, False
         while time.monotonic() < deadline:
             self.idle()
             results = self.connector.get_transfer_results(set())

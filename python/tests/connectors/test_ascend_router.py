@@ -11,7 +11,7 @@ import pytest
 from engines import finish
 
 from ports import free_port
-from registry_process import PATIENCE, ROOT, Process, binary, eventually
+from registry_process import ROOT, WAIT_TIMEOUT, Process, binary, eventually
 
 pytestmark = pytest.mark.parametrize("connector", ["ascend"])
 QUESTION = {"model": "tiny", "prompt": "hello", "max_tokens": 8}
@@ -57,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
 
 def call(url, body=None):
     request = urllib.request.Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=PATIENCE) as reply:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=WAIT_TIMEOUT) as reply:
         return json.load(reply)
 
 

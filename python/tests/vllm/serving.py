@@ -18,8 +18,8 @@ from installation import SWITCH, installed
 from ports import free_port
 from registry_process import clean_environment, eventually
 
-START_PATIENCE = 900
-REQUEST_PATIENCE = 120
+START_TIMEOUT = 900
+REQUEST_TIMEOUT = 120
 
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -31,7 +31,7 @@ def question(word: str) -> dict:
 
 
 def get(url: str) -> str:
-    with _http.open(url, timeout=REQUEST_PATIENCE) as reply:
+    with _http.open(url, timeout=REQUEST_TIMEOUT) as reply:
         return reply.read().decode()
 
 
@@ -40,7 +40,7 @@ def post(url: str, body: dict, headers=None) -> tuple[int, dict]:
         f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json", **(headers or {})}
     )
     try:
-        with _http.open(request, timeout=REQUEST_PATIENCE) as reply:
+        with _http.open(request, timeout=REQUEST_TIMEOUT) as reply:
             return reply.status, json.load(reply)
     except urllib.error.HTTPError as error:
         with error:
@@ -120,7 +120,7 @@ class Server:
             time.sleep(0.5)
             return False
 
-        eventually(healthy, START_PATIENCE)
+        eventually(healthy, START_TIMEOUT)
         return self
 
     def kill(self):

@@ -6,9 +6,9 @@ from etcd_server import etcd_server, is_settled
 from playwright.sync_api import expect
 from stand_ins import Namespace
 
-from registry_process import PATIENCE, RegistryProcess, eventually
+from registry_process import WAIT_TIMEOUT, RegistryProcess, eventually
 
-expect.set_options(timeout=PATIENCE * 1000)
+expect.set_options(timeout=WAIT_TIMEOUT * 1000)
 
 
 @pytest.fixture(scope="session")
@@ -53,7 +53,7 @@ def device():
 def page(browser, device):
     """Fails the test on a script error, a breach of the page's policy, or a request to another machine."""
     page = browser.new_page(**device)
-    page.set_default_timeout(PATIENCE * 1000)
+    page.set_default_timeout(WAIT_TIMEOUT * 1000)
     page.faults = []
     page.on("pageerror", lambda error: page.faults.append(error.stack))
     # Chromium logs every refused request, and many tests are about those.

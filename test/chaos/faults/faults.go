@@ -2,8 +2,8 @@
 package faults
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -109,7 +109,7 @@ func (in *Injector) heal(ctx context.Context) error {
 		release()
 	}
 	in.releases = nil
-	if err := cmp.Or(ctx.Err(), c.Crashed()); err != nil {
+	if err := errors.Join(ctx.Err(), c.Crashed()); err != nil {
 		return err
 	}
 	c.Heal()

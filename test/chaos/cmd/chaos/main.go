@@ -89,7 +89,7 @@ func catch(ctx context.Context, mutant chaos.Mutant, seed uint64) error {
 	}
 	for try := range uint64(tries) {
 		report, err := chaos.Run(ctx, chaos.Config{
-			Binary: binary, Seed: seed + try, Faults: 6, Only: mutant.Fault, MaxHold: mutant.MaxHold, Patience: 25 * time.Second,
+			Binary: binary, Seed: seed + try, Faults: 6, Only: mutant.Fault, MaxHold: mutant.MaxHold, ConvergeTimeout: 25 * time.Second,
 		})
 		if err != nil {
 			return err
