@@ -78,8 +78,9 @@ func coldRanks(ctx context.Context, b *bench) {
 		shed += must(metric(r.address, "kvregistry_requests_shed_total"))
 	}
 	b.report(row{
-		what: fmt.Sprintf("A cold fleet of %s separate ranks starts on 3 replicas, with one core for the first %v", count(len(f.members)), b.starve),
-		got:  fmt.Sprintf("%s registered by then; %s in all, %s requests shed, %s", count(early), took, count(shed), set.expiries(f)),
+		what: fmt.Sprintf("A cold fleet of %s separate ranks starts on 3 replicas, with one core for the first %v", count(len(f.members)),
+			b.starve),
+		got: fmt.Sprintf("%s registered by then; %s in all, %s requests shed, %s", count(early), took, count(shed), set.expiries(f)),
 	})
 }
 
@@ -115,8 +116,9 @@ func squeezedReplicas(ctx context.Context, b *bench) {
 	served := time.Since(released)
 	f.outlastTTL()
 	b.report(row{
-		what: fmt.Sprintf("The replicas of %s nodes get a third of the %s cores that they use, for %v", count(len(f.members)), digits(need), b.starve),
-		got:  fmt.Sprintf("%s; each registers and looks up again after %s", set.expiries(f), span(served.Seconds())),
+		what: fmt.Sprintf("The replicas of %s nodes get a third of the %s cores that they use, for %v", count(len(f.members)), digits(need),
+			b.starve),
+		got: fmt.Sprintf("%s; each registers and looks up again after %s", set.expiries(f), span(served.Seconds())),
 	})
 }
 

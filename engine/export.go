@@ -65,7 +65,8 @@ func ParseExport(data []byte, limits Limits) (*Export, error) {
 	err := Unmarshal(data, x, limits)
 	// A later format would be refused for its first new field, which says less than its number.
 	if x.Format > ExportFormat {
-		return nil, Errorf(CodeInvalid, "kvregistry_export is %d, and this kvregistry reads only format %d: use a newer one", x.Format, ExportFormat)
+		return nil, Errorf(CodeInvalid, "kvregistry_export is %d, and this kvregistry reads only format %d: use a newer one", x.Format,
+			ExportFormat)
 	}
 	if err == nil {
 		err = x.Normalize(limits)

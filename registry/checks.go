@@ -76,7 +76,8 @@ func (p *pendingRegistration) checkAge(e *view.Entry) error {
 		return nil
 	}
 	if older := b.Record.BornAt.Sub(p.bornAt); older > clockSkew && len(e.OtherLeases(p.lease.ID)) > 0 {
-		return engine.Errorf(engine.CodeRankConflict, "%s is held by the live boot %s, which began %v after boot %s: stop the one that is left over",
+		return engine.Errorf(engine.CodeRankConflict,
+			"%s is held by the live boot %s, which began %v after boot %s: stop the one that is left over",
 			e.Name, b.Summary.BootID, older.Round(100*time.Millisecond), p.reg.BootID)
 	}
 	return nil

@@ -79,7 +79,8 @@ func (r *Registry) importSteps(x *engine.Export) (steps []importStep) {
 		at := store.Ref{Namespace: exported.Namespace, Name: exported.Name}
 		decide := func(s *view.EtcdState, e *view.Entry) (*store.Change, string, error) {
 			if generation := exported.Boots[0].Generation; time.UnixMilli(generation).Sub(store.Now()) >= century {
-				return nil, "", engine.Errorf(engine.CodeInvalid, "the generation of %s is %d, which no registry gave: later boots could not follow it", at, generation)
+				return nil, "", engine.Errorf(engine.CodeInvalid,
+					"the generation of %s is %d, which no registry gave: later boots could not follow it", at, generation)
 			}
 			rec, note := mergedRecord(e.Boot, exported, store.Now().Add(-r.opts.Retention))
 			if rec == nil {

@@ -15,7 +15,9 @@ type Found struct {
 
 // LookupMany is Lookup for each request, behind one barrier. Those that miss the cache are read together.
 // Of the options, only Consistency and Suffix count.
-func (r *Registry) LookupMany(ctx context.Context, namespace string, wanted []engine.LookupRequest, o LookupOptions) ([]Found, Freshness, error) {
+func (r *Registry) LookupMany(
+	ctx context.Context, namespace string, wanted []engine.LookupRequest, o LookupOptions,
+) ([]Found, Freshness, error) {
 	finders, found := make([]finder, len(wanted)), make([]Found, len(wanted))
 	pins := func(i int) LookupOptions {
 		return LookupOptions{Consistency: Cached, BootID: wanted[i].BootID, Version: wanted[i].Version, Suffix: o.Suffix}
@@ -53,5 +55,6 @@ func (r *Registry) LookupMany(ctx context.Context, namespace string, wanted []en
 }
 
 func tooMany(name string) error {
-	return engine.Errorf(engine.CodeTooLarge, "the workers of %s would take the reply over %d bytes: ask for them alone", name, engine.MaxLookupsBytes)
+	return engine.Errorf(engine.CodeTooLarge, "the workers of %s would take the reply over %d bytes: ask for them alone", name,
+		engine.MaxLookupsBytes)
 }

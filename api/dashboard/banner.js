@@ -19,12 +19,15 @@ export function connectionState(session) {
   if (fleet.settled) return session.replies.anyFailing() ? { tone: "warn", label: "Partly live" } : { tone: "good", label: "Live" };
   if (status?.stale_seconds > 0) {
     const lost = duration(Math.ceil(status.stale_seconds) * 1000);
-    return { tone: "warn", label: "Stale", text: `This replica has not reached etcd for ${lost}, and answers from memory. Changes since then are not shown.` };
+    return { tone: "warn", label: "Stale",
+      text: `This replica has not reached etcd for ${lost}, and answers from memory. Changes since then are not shown.` };
   }
   const cause = status?.unsettled_reason ? `: ${status.unsettled_reason}` : "";
-  return { tone: "warn", label: "Unsettled", text: `Live engines may look absent, incomplete or expired${cause}. Those seen before are kept as they were.` };
+  return { tone: "warn", label: "Unsettled",
+    text: `Live engines may look absent, incomplete or expired${cause}. Those seen before are kept as they were.` };
 }
 
 export function banner({ tone, label, text, needsToken }) {
-  return text && h("p.banner", { class: tone }, h("b", label), h("span", text), needsToken && h("button", { onclick: askForToken }, "Enter a token"));
+  return text && h("p.banner", { class: tone }, h("b", label), h("span", text),
+    needsToken && h("button", { onclick: askForToken }, "Enter a token"));
 }

@@ -40,8 +40,10 @@ function notices(view, engine) {
       endedForGood(engine) ? `This boot is over: ${engine.reason}.` : "Its leases expired. The same boot may return."),
     (state === "incomplete" || state === "unready") && notice("warn",
       sentence(engine.missing.length > 4 && !engine.reason ? `${engine.missing.length} ranks are missing` : stateReason(engine, 4))),
-    drain && notice("info", "Drained at ", moment(drain.at), drain.by && ` by ${drain.by}`, drain.sticky && ", across restarts", drain.reason ? [": ", quoted(drain.reason)] : "."),
-    cordon && notice("info", `Its host ${cordon.host} was cordoned at `, moment(cordon.at), cordon.by && ` by ${cordon.by}`, cordon.reason && [" (", quoted(cordon.reason), ")"],
+    drain && notice("info", "Drained at ", moment(drain.at), drain.by && ` by ${drain.by}`, drain.sticky && ", across restarts",
+      drain.reason ? [": ", quoted(drain.reason)] : "."),
+    cordon && notice("info", `Its host ${cordon.host} was cordoned at `, moment(cordon.at), cordon.by && ` by ${cordon.by}`,
+      cordon.reason && [" (", quoted(cordon.reason), ")"],
       ". Nothing there is routed to until it is uncordoned."),
     engine.work && notice("info", engine.work === "busy" ? "It still has work." : "It has no work left."),
     engine.provisional && notice("info", "Its spec is provisional: only what is known so far."),
@@ -50,8 +52,10 @@ function notices(view, engine) {
 
 function partnerPickers(view, engine) {
   return [
-    servesAs(engine, "prefill") && enginePicker(view, { side: "decode", label: "Pair with a decode…", near: engine, linkTo: (name) => pairLink(view.route, engine.name, name) }),
-    servesAs(engine, "decode") && enginePicker(view, { side: "prefill", label: "Pair with a prefill…", near: engine, linkTo: (name) => pairLink(view.route, name, engine.name) }),
+    servesAs(engine, "prefill") && enginePicker(view,
+      { side: "decode", label: "Pair with a decode…", near: engine, linkTo: (name) => pairLink(view.route, engine.name, name) }),
+    servesAs(engine, "decode") && enginePicker(view,
+      { side: "prefill", label: "Pair with a prefill…", near: engine, linkTo: (name) => pairLink(view.route, name, engine.name) }),
   ];
 }
 
@@ -72,7 +76,8 @@ function eventSource({ dp, endpoint, replay_endpoint: replay, topic, block_size:
 }
 
 function facts(view, engine) {
-  const given = (object) => Object.entries(object ?? {}).filter(([, value]) => value !== undefined).map(([key, value]) => h("code.chip", `${key}=${value}`));
+  const given = (object) => Object.entries(object ?? {})
+    .filter(([, value]) => value !== undefined).map(([key, value]) => h("code.chip", `${key}=${value}`));
   const ids = [...new Set(engine.replicas.map((replica) => replica.engine_id).filter(Boolean))];
   const rows = {
     Role: engine.role ? `${engine.role}, by ${engine.connector}` : "not known yet",
@@ -83,7 +88,8 @@ function facts(view, engine) {
     Endpoint: engine.endpoint,
     Bootstrap: engine.bootstrap && `${engine.bootstrap.host}, port ${engine.bootstrap.port}`,
     "KV events": engine.kv_events && inlineList(view, `events ${engine.name}`, engine.kv_events.map(eventSource), 4),
-    Nodes: engine.nodes && inlineList(view, `nodes ${engine.name}`, engine.nodes.map((node) => node.name + (node.lost ? " (lost)" : "")), 8),
+    Nodes: engine.nodes && inlineList(view, `nodes ${engine.name}`,
+      engine.nodes.map((node) => node.name + (node.lost ? " (lost)" : "")), 8),
     "Engine ids": ids.length > 0 && inlineList(view, `ids ${engine.name}`, ids, 8),
     Labels: given(engine.labels),
     Boot: [h("code", engine.boot_id)],

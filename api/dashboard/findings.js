@@ -26,7 +26,8 @@ export function indexFindings(reply = NOTHING) {
   return indexes.get(reply);
 }
 
-export const findingsOf = (view, ...engines) => view.findings.all.filter((finding) => engines.some(({ name }) => finding.engines.includes(name)));
+export const findingsOf = (view, ...engines) =>
+  view.findings.all.filter((finding) => engines.some(({ name }) => finding.engines.includes(name)));
 
 export function findingList(view, key, findings) {
   const [shown, more] = folded(view, key, findings, SHOWN);

@@ -56,7 +56,9 @@ export function stateReason(engine, ranks = 2) {
   if (engine.reason === "starting" && (engine.hosts.length === 0 || engine.missing.length === 0)) return "starting";
   if (engine.state !== "down" && engine.nodes?.some((node) => node.lost)) return engine.reason;
   if (engine.state === "incomplete") return `missing ${shortList(engine.missing, ranks, (rank) => rankName(engine.parallel, rank))}`;
-  if (engine.state === "draining") return [engine.drain?.reason, engine.cordon && cordonNote(engine.cordon), engine.work].filter(Boolean).join("; ");
+  if (engine.state === "draining") {
+    return [engine.drain?.reason, engine.cordon && cordonNote(engine.cordon), engine.work].filter(Boolean).join("; ");
+  }
   if (engine.state !== "unready") return engine.reason ?? "";
   if (engine.reason !== "endpoint_taken") return engine.reason || "it reports not ready";
   return `a later boot${engine.endpoint_holder ? `, of ${engine.endpoint_holder},` : ""} has its endpoint`;

@@ -19,7 +19,8 @@ export function linkDrawing(view, plan, producer, consumer) {
   const height = PITCH * Math.max(left.size, right.size);
   const y = (side, rank) => TOP + ((side.get(rankKey(rank)).row + 0.5) * height) / side.size;
 
-  const describe = (link) => `${left.get(rankKey(link.producer)).name} → ${right.get(rankKey(link.consumer)).name}: ${link.action}, ${layersOf(link)}`;
+  const describe = (link) =>
+    `${left.get(rankKey(link.producer)).name} → ${right.get(rankKey(link.consumer)).name}: ${link.action}, ${layersOf(link)}`;
   const curves = links.map((link) => {
     const [from, to] = [y(left, link.producer), y(right, link.consumer)];
     return h("path", { class: link.action, d: `M${BOX.width} ${from}C${WIDTH / 2} ${from} ${WIDTH / 2} ${to} ${WIDTH - BOX.width} ${to}` },
@@ -38,11 +39,13 @@ export function linkDrawing(view, plan, producer, consumer) {
   return [
     h("svg.links", { viewBox: `-1 0 ${WIDTH + 2} ${TOP + height}`, role: "img", "aria-label": count(plan.links.length, "link") },
       curves, boxes(left, 0, "producer"), boxes(right, WIDTH - BOX.width, "consumer")),
-    h("p.legend", h("span", h("i.line"), count(transfers, "transfer")), notices > 0 && h("span", h("i.line.notify"), `${count(notices, "notification")}, without data`)),
+    h("p.legend", h("span", h("i.line"), count(transfers, "transfer")),
+      notices > 0 && h("span", h("i.line.notify"), `${count(notices, "notification")}, without data`)),
     h("p.quiet",
       Math.max(producer.parallel.dp, consumer.parallel.dp) > 1 && "Any DP rank of one side links to any of the other in this way. ",
       plan.links.some((link) => link.per_request) && "The connector picks one of the replicas for each request. ",
-      links.length < plan.links.length && `The drawing has the first ${MAX_LINKS} of ${plan.truncated ? "over " : ""}${number(plan.links.length)} links.`),
+      links.length < plan.links.length &&
+        `The drawing has the first ${MAX_LINKS} of ${plan.truncated ? "over " : ""}${number(plan.links.length)} links.`),
     foldButton(view, "links", "List the links"),
     view.unfolded.has("links") && h("ul.lines", links.map((link) => h("li", describe(link)))),
   ];
@@ -53,5 +56,6 @@ function column(engine, ranks) {
   const missing = new Set(engine.missing.map((rank) => rankKey({ ...rank, dp: 0 })));
   const sorted = ranks.toSorted((a, b) => a.pp - b.pp || a.tp - b.tp || a.pcp - b.pcp);
   const distinct = new Map(sorted.map((rank) => [rankKey(rank), rank]));
-  return new Map([...distinct].map(([key, rank], row) => [key, { rank, row, name: rankName(engine.parallel, rank, ["pp", "tp", "pcp"]), missing: missing.has(key) }]));
+  return new Map([...distinct].map(([key, rank], row) =>
+    [key, { rank, row, name: rankName(engine.parallel, rank, ["pp", "tp", "pcp"]), missing: missing.has(key) }]));
 }

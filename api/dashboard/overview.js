@@ -87,7 +87,8 @@ function elsewhere(view) {
     .filter(({ name, findings }) => name !== view.session.namespace && (findings?.critical || findings?.warning))
     .sort((a, b) => Boolean(b.findings.critical) - Boolean(a.findings.critical));
   return list(view, "Other namespaces", troubled, ({ name, findings: { critical = 0, warning = 0 } }) =>
-    item(critical > 0 ? "bad" : "warn", name, [h("a", { href: link({}, { ns: name }) }, name), ` has ${count(critical + warning, "finding")}`]));
+    item(critical > 0 ? "bad" : "warn", name,
+      [h("a", { href: link({}, { ns: name }) }, name), ` has ${count(critical + warning, "finding")}`]));
 }
 
 const restarts = (view) => list(view, "Restarts", [...view.findings.restarts.values()], ({ engine, times, last_at, after }) =>

@@ -23,8 +23,10 @@ export function pairPanel(view) {
   const head = [
     panelHead(view, h("h2", `${route.producer} → ${route.consumer}`)),
     h("div.buttons",
-      enginePicker(view, { side: "prefill", label: "Another prefill…", near: consumer, linkTo: (name) => pairLink(route, name, route.consumer) }),
-      enginePicker(view, { side: "decode", label: "Another decode…", near: producer, linkTo: (name) => pairLink(route, route.producer, name) })),
+      enginePicker(view, { side: "prefill", label: "Another prefill…", near: consumer,
+        linkTo: (name) => pairLink(route, name, route.consumer) }),
+      enginePicker(view, { side: "decode", label: "Another decode…", near: producer,
+        linkTo: (name) => pairLink(route, route.producer, name) })),
   ];
   if (!producer || !consumer) return [head, unknownEngine(view, producer ? route.consumer : route.producer)];
   const reply = view.session.plan(producer, consumer);
@@ -37,7 +39,8 @@ export function pairPanel(view) {
 
 function planResult(view, plan, producer, consumer) {
   const unroutable = [...new Set([producer, consumer])].filter((engine) => engine.state !== "ready").map((engine) =>
-    notice("warn", engineAnchor(view, engine), ` is ${engine.state}${stateReason(engine) ? ` (${stateReason(engine, 4)})` : ""}, so nothing is routed to it.`));
+    notice("warn", engineAnchor(view, engine),
+      ` is ${engine.state}${stateReason(engine) ? ` (${stateReason(engine, 4)})` : ""}, so nothing is routed to it.`));
   const caveats = [
     plan.unchecked?.length > 0 && notice("info", h("b", "Unchecked"), `, because a side does not give them: ${plan.unchecked.join(", ")}.`),
     unroutable,
@@ -56,7 +59,8 @@ function planResult(view, plan, producer, consumer) {
 }
 
 function comparison(view, fields, ...engines) {
-  const row = (name, values, differs) => h("tr", { class: differs && "differs" }, h("th", { scope: "row" }, name), values.map((value) => h("td", value || "—")));
+  const row = (name, values, differs) => h("tr", { class: differs && "differs" }, h("th", { scope: "row" }, name),
+    values.map((value) => h("td", value || "—")));
   // The layout has the parallel sizes, in which the two sides may well differ.
   const rows = [
     row("layout", engines.map((engine) => layout(engine.parallel))),

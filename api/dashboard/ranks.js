@@ -17,7 +17,10 @@ const range = (n) => Array.from({ length: n }, (_, i) => i);
 
 export function rankGrid(view, engine) {
   if (engine.workerless) return h("p.quiet", "It is workerless: it can be routed to, and publishes no ranks.");
-  if (engine.state === "down") return h("p.quiet", "None is registered.", engine.hosts.length > 0 && [" They were on ", inlineList(view, `hosts ${engine.name}`, engine.hosts, 4)]);
+  if (engine.state === "down") {
+    const hosts = engine.hosts.length > 0 && [" They were on ", inlineList(view, `hosts ${engine.name}`, engine.hosts, 4)];
+    return h("p.quiet", "None is registered.", hosts);
+  }
   const reply = view.session.ranks(engine);
   if (reply.value?.engine.boot_id !== engine.boot_id) return caveat(reply) || h("p.quiet", "Loading…");
   const { parallel } = engine;
@@ -43,7 +46,8 @@ export function rankGrid(view, engine) {
   return [
     h("div", caveat(reply)),
     h("div.ranks", rows.map(({ name, cells }) => [h("span.quiet", name), h("div", cells.map((rank) => cell(view, rank)))])),
-    kinds.size > 1 && h("p.legend", Object.keys(LEGEND).map((kind) => kinds.has(kind) && h("span", h("i.rank", { class: kind }), LEGEND[kind]))),
+    kinds.size > 1 && h("p.legend",
+      Object.keys(LEGEND).map((kind) => kinds.has(kind) && h("span", h("i.rank", { class: kind }), LEGEND[kind]))),
     h("ul.lines", { key: "lines" }, all.filter(({ id }) => view.unfolded.has(listKey) || id === picked).map(({ label }) => h("li", label))),
     h("div", { key: "list" }, foldButton(view, listKey, "List the ranks")),
     present.size > 0 && hostTable(view, engine, reply),
@@ -63,7 +67,8 @@ const portsOf = (worker) => Object.entries(worker.ports).map(([name, port]) => `
 function hostTable(view, { name, parallel }, { value, error }) {
   const [hosts, more] = folded(view, `hosts ${name}`, [...Map.groupBy(value.ranks, (worker) => worker.host)], MAX_HOSTS);
   const rows = hosts.map(([host, workers]) => {
-    const [lowest] = workers.filter((worker) => worker.remaining_seconds !== undefined).sort((a, b) => a.remaining_seconds - b.remaining_seconds);
+    const [lowest] = workers.filter((worker) => worker.remaining_seconds !== undefined)
+      .sort((a, b) => a.remaining_seconds - b.remaining_seconds);
     const lease = lowest && !error ? `${Math.max(lowest.remaining_seconds, 0)}s of ${lowest.ttl_seconds}s` : "unknown";
     return h("tr", h("td", host), h("td", `${workers.length}, from ${rankName(parallel, workers[0].rank)}`), h("td", lease));
   });

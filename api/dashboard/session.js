@@ -64,7 +64,8 @@ export class Session {
   }
 
   ranks(engine) {
-    return this.replies.read(`${enginePath(engine)}/ranks`, { subject: engine.boot_id, stamp: `${engine.state} ${engine.version}`, maxAge: 2000 });
+    return this.replies.read(`${enginePath(engine)}/ranks`,
+      { subject: engine.boot_id, stamp: `${engine.state} ${engine.version}`, maxAge: 2000 });
   }
 
   plan(producer, consumer) {

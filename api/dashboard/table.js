@@ -80,7 +80,8 @@ function groupHead(view, { model, engines, gone }) {
   const findings = view.findings.byModel.get(model.name) ?? [];
   const stalled = findings.some(({ code }) => code === "model_cannot_serve") && !(gone && engines.every(wasShutDown));
   const names = new Set(engines.map(({ name }) => name));
-  const unpaired = findings.filter(({ code }) => code === "unpaired").flatMap((finding) => finding.engines).filter((name) => names.has(name));
+  const unpaired = findings.filter(({ code }) => code === "unpaired")
+    .flatMap((finding) => finding.engines).filter((name) => names.has(name));
   return [
     h("h2", model.name || UNKNOWN_MODEL,
       model.revision && [" ", h("code", model.revision)], model.weights && [" ", h("code", `weights ${shortWeights(model.weights)}`)]),

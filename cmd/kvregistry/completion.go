@@ -44,7 +44,9 @@ func (conn *connection) completeNamespaces(cmd *cobra.Command, _ []string, _ str
 }
 
 // complete gives up quickly and in silence, since a person is typing.
-func (conn *connection) complete(cmd *cobra.Command, ask func(context.Context, *client.Client) []cobra.Completion) ([]cobra.Completion, cobra.ShellCompDirective) {
+func (conn *connection) complete(
+	cmd *cobra.Command, ask func(context.Context, *client.Client) []cobra.Completion,
+) ([]cobra.Completion, cobra.ShellCompDirective) {
 	c, err := conn.open(nil)
 	if err != nil {
 		return nil, cobra.ShellCompDirectiveNoFileComp

@@ -39,9 +39,11 @@ there unless --yes is given.`,
 			return err
 		}
 		if req.Sticky && targets.Host != "" {
-			op.Remark("note: a sticky drain follows these names to any host. `kvregistry cordon %s` holds the host, whatever starts on it", targets.Host)
+			op.Remark("note: a sticky drain follows these names to any host. `kvregistry cordon %s` holds the host, whatever starts on it",
+				targets.Host)
 		}
-		if err := op.confirmGaps(operate.Gaps(fleet, chosen), *yes || targets.dryRun, len(op.args) > 0, "Drain anyway?", "nothing was drained"); err != nil {
+		gaps := operate.Gaps(fleet, chosen)
+		if err := op.confirmGaps(gaps, *yes || targets.dryRun, len(op.args) > 0, "Drain anyway?", "nothing was drained"); err != nil {
 			return err
 		}
 		err = targets.apply(op, chosen, func(name, bootID string) (*engine.Summary, error) {

@@ -40,7 +40,8 @@ Without it, the export goes to standard output.`,
 			return err
 		}
 		op.Caveat(freshness)
-		data, err := json.Marshal(x, json.Deterministic(true), jsontext.Multiline(true), jsontext.WithIndent("  "), jsontext.PreserveRawStrings(true))
+		data, err := json.Marshal(x, json.Deterministic(true), jsontext.Multiline(true), jsontext.WithIndent("  "),
+			jsontext.PreserveRawStrings(true))
 		if err != nil {
 			return err
 		}

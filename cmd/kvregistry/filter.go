@@ -10,7 +10,8 @@ import (
 
 // addSelectorFlags adds --role, --model, --revision and --label, and returns their reader.
 func addSelectorFlags(cmd *cobra.Command) func() (client.Filter, error) {
-	role := addEnumFlag(cmd, "role", "", "", "only engines that can take this role", string(engine.Prefill), string(engine.Decode), string(engine.Both))
+	role := addEnumFlag(cmd, "role", "", "", "only engines that can take this role",
+		string(engine.Prefill), string(engine.Decode), string(engine.Both))
 	model := cmd.Flags().String("model", "", "only the model of this `name`")
 	revision := cmd.Flags().String("revision", "", "only this `revision` of a model")
 	readLabels := addLabelSelector(cmd)

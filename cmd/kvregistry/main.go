@@ -54,7 +54,8 @@ are, and which of them can pair. It tells everyone when an engine's boot is over
 	root.SetFlagErrorFunc(usageError)
 	addGroup(root, "Run the registry:", serveCommand(), tokenCommand(), certCommand(), exportCommand(), importCommand())
 	addGroup(root, "Connect engines and routers:", registerCommand(), agentCommand(), feedCommand())
-	addGroup(root, "Look:", doctorCommand(), eventsCommand(), lsCommand(), getCommand(), describeCommand(), explainCommand(), probeCommand(), poolsCommand(), feedsCommand(), cordonsCommand(), waitCommand(), watchCommand(), statusCommand())
+	addGroup(root, "Look:", doctorCommand(), eventsCommand(), lsCommand(), getCommand(), describeCommand(), explainCommand(),
+		probeCommand(), poolsCommand(), feedsCommand(), cordonsCommand(), waitCommand(), watchCommand(), statusCommand())
 	addGroup(root, "Act:", drainCommand(), undrainCommand(), cordonCommand(), uncordonCommand(), evictCommand())
 	root.AddCommand(demoCommand(), versionCommand())
 	addCompletion(root)

@@ -43,7 +43,9 @@ func (t *drainTargets) hosts() []string {
 
 // find returns every engine, and the chosen ones. Of those that are not chosen
 // by name, it keeps only the ones for which relevant is true.
-func (t *drainTargets) find(ctx context.Context, op *operator, relevant func(engine.Summary) bool) (all, chosen []engine.Summary, err error) {
+func (t *drainTargets) find(
+	ctx context.Context, op *operator, relevant func(engine.Summary) bool,
+) (all, chosen []engine.Summary, err error) {
 	t.Names = op.args
 	t.Labels, err = t.readLabels()
 	if err != nil {

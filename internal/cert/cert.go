@@ -91,7 +91,8 @@ func Issue(dir string, hosts []string, expires time.Time) (*x509.Certificate, er
 		return nil, fmt.Errorf("%s is not a CA's certificate", filepath.Join(dir, CACert))
 	}
 	if end := ca.certificate.NotAfter; end.Before(expires) {
-		return nil, fmt.Errorf("the CA in %s ends on %s: give an earlier --expires, or another --dir for a new CA", dir, end.Format(time.DateOnly))
+		return nil, fmt.Errorf("the CA in %s ends on %s: give an earlier --expires, or another --dir for a new CA", dir,
+			end.Format(time.DateOnly))
 	}
 	template := &x509.Certificate{
 		Subject: pkix.Name{CommonName: "kvregistry"}, NotAfter: expires,

@@ -144,7 +144,9 @@ func (r *Request) expect(silence *Failure) (answered func()) {
 	}
 }
 
-func (r *Request) call(ctx context.Context, method string, to target, path string, body []byte, headers map[string]string) (int, []byte, error) {
+func (r *Request) call(
+	ctx context.Context, method string, to target, path string, body []byte, headers map[string]string,
+) (int, []byte, error) {
 	req, err := http.NewRequestWithContext(ctx, method, strings.TrimRight(to.url, "/")+path, bytes.NewReader(body))
 	if err != nil {
 		return 0, nil, withoutURL(err)

@@ -44,7 +44,8 @@ func New(c *client.Client) *Server { return newServer(c, time.Hour) }
 
 func newServer(c *client.Client, dialInterval time.Duration) *Server {
 	changed := make(signal, 1)
-	return &Server{reports: newReports(changed), announcements: newAnnouncements(), peers: newPeers(c, changed, dialInterval), changed: changed}
+	return &Server{reports: newReports(changed), announcements: newAnnouncements(), peers: newPeers(c, changed, dialInterval),
+		changed: changed}
 }
 
 // Listen opens the socket and serves it. The registry is not dialled until a plug-in asks for peers, or Follow is called.

@@ -23,7 +23,8 @@ func (p *Printer) Description(d *operate.Description) {
 	if rows := rankRows(d); len(rows) > 0 {
 		p.Line("")
 		p.Line("Ranks:")
-		p.table("  ", []column{{"RANK", whole}, {"STATE", whole}, {"HOST", whole}, {"LEASE LEFT", whole}, {"PORTS", whole}, {"ENGINE ID", optional}}, rows)
+		p.table("  ", []column{{"RANK", whole}, {"STATE", whole}, {"HOST", whole}, {"LEASE LEFT", whole}, {"PORTS", whole},
+			{"ENGINE ID", optional}}, rows)
 	}
 
 	p.Line("")
@@ -31,13 +32,16 @@ func (p *Printer) Description(d *operate.Description) {
 	rows := make([][]string, len(d.Boots))
 	revised := slices.ContainsFunc(d.Boots, func(b engine.Boot) bool { return b.Revision != s.Model.Revision })
 	for i, b := range d.Boots {
-		rows[i] = []string{shortID(b.BootID), ago(b.StartedAt), ago(b.EndedAt), outcome(b), either(revised, b.Revision, ""), joinFirst(b.Hosts, 4)}
+		rows[i] = []string{shortID(b.BootID), ago(b.StartedAt), ago(b.EndedAt), outcome(b), either(revised, b.Revision, ""),
+			joinFirst(b.Hosts, 4)}
 	}
-	p.table("  ", []column{{"BOOT", whole}, {"STARTED", whole}, {"ENDED", optional}, {"OUTCOME", whole}, {"REVISION", optional}, {"HOSTS", cut}}, rows)
+	p.table("  ", []column{{"BOOT", whole}, {"STARTED", whole}, {"ENDED", optional}, {"OUTCOME", whole}, {"REVISION", optional},
+		{"HOSTS", cut}}, rows)
 	if d.SplitBoot() {
 		p.Line("")
 		p.paragraph("", fmt.Sprintf("Boot %s is missing ranks, and it superseded boot %s on %s soon after that one started. "+
-			"If both are processes of one engine, give them all one boot id.", shortID(s.BootID), shortID(d.Boots[1].BootID), joinFirst(d.Boots[1].Hosts, 4)))
+			"If both are processes of one engine, give them all one boot id.", shortID(s.BootID), shortID(d.Boots[1].BootID),
+			joinFirst(d.Boots[1].Hosts, 4)))
 	}
 }
 

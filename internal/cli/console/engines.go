@@ -138,7 +138,8 @@ func (p *Printer) Workers(l *engine.Lookup) {
 		}
 		rows[i] = []string{rankName(l.Engine.Parallel, w.Rank), w.Host, keyValues(w.Ports), addresses, payload, w.EngineID}
 	}
-	p.table("", []column{{"RANK", whole}, {"HOST", whole}, {"PORTS", whole}, {"KV ADDRESSES", whole}, {"PAYLOAD", optional}, {"ENGINE ID", optional}}, rows)
+	p.table("", []column{{"RANK", whole}, {"HOST", whole}, {"PORTS", whole}, {"KV ADDRESSES", whole}, {"PAYLOAD", optional},
+		{"ENGINE ID", optional}}, rows)
 }
 
 // Change writes one line of a watch.
@@ -174,7 +175,8 @@ func (p *Printer) WatchStatus(s client.TableStatus) {
 // Gaps warns of models that would be left with no prefill or decode engine to serve with.
 func (p *Printer) Gaps(gaps []fleet.Gap) {
 	for _, g := range gaps {
-		p.Remark("warning: without %s, %s has no ready %s engine%s", joinFirst(g.Leaving, 4), modelName(engine.Model{Name: g.Model, Revision: g.Revision}), g.Role, either(g.Unpaired, " that pairs", ""))
+		p.Remark("warning: without %s, %s has no ready %s engine%s", joinFirst(g.Leaving, 4),
+			modelName(engine.Model{Name: g.Model, Revision: g.Revision}), g.Role, either(g.Unpaired, " that pairs", ""))
 	}
 }
 

@@ -34,7 +34,8 @@ func (p *Printer) FleetEvent(e NamespacedEvent) {
 		subject, what = e.Router, e.Reason
 	}
 	p.Line("%s  %-10s  %s  %s", clockTime(e.At), e.Kind, p.Name(e.Namespace, subject), joinNonEmpty(
-		what, unlessZero("by %s", e.By), either(e.Sticky, "sticky", ""), either(e.Restart, "a restart", ""), boot, unlessZero("revision %s", e.Revision), hosts))
+		what, unlessZero("by %s", e.By), either(e.Sticky, "sticky", ""), either(e.Restart, "a restart", ""), boot,
+		unlessZero("revision %s", e.Revision), hosts))
 }
 
 // FleetEventJSON is FleetEvent as one line of JSON.

@@ -94,8 +94,8 @@ func (p *Printer) side(title string, m *operate.Match) {
 	if s.State == engine.Draining || s.State == engine.Unready {
 		routed = "so routers skip it"
 	}
-	p.field(title, joinNonEmpty(s.Name, state(s, 2), routed, either(s.Provisional, "its spec is provisional", ""), string(s.Connector), layout(s.Parallel),
-		fmt.Sprintf("boot %s started %s", shortID(s.BootID), ago(s.StartedAt)), strings.Join(s.Warnings, ", "), found))
+	p.field(title, joinNonEmpty(s.Name, state(s, 2), routed, either(s.Provisional, "its spec is provisional", ""), string(s.Connector),
+		layout(s.Parallel), fmt.Sprintf("boot %s started %s", shortID(s.BootID), ago(s.StartedAt)), strings.Join(s.Warnings, ", "), found))
 }
 
 // links draws producer workers down and consumer workers across.
@@ -137,6 +137,7 @@ func (p *Printer) links(e *operate.Explanation) {
 		row(rankName(pl, from), func(to engine.Rank) any { return cmp.Or(marks[[2]engine.Rank{from, to}], ".") })
 	}
 	if rows < pl.Size() || columns < cl.Size() {
-		p.paragraph("", fmt.Sprintf("That is %d of %d producer workers and %d of %d consumer workers; -o json lists the links.", rows, pl.Size(), columns, cl.Size()))
+		p.paragraph("", fmt.Sprintf("That is %d of %d producer workers and %d of %d consumer workers; -o json lists the links.", rows,
+			pl.Size(), columns, cl.Size()))
 	}
 }

@@ -32,7 +32,8 @@ func (p *Printer) Status(s *engine.Status) {
 	p.field("Engines", cmp.Or(joinNonEmpty(engines...), "none"))
 	p.field("Holding", joinNonEmpty(count(s.Workers, "worker"), count(s.Leases, "lease"), count(s.Watchers, "watcher")))
 	c := s.Cache
-	p.field("Cache", fmt.Sprintf("%d of %d entries, %s of %s, %d hits, %d misses", c.Entries, c.MaxEntries, size(c.Bytes), size(c.MaxBytes), c.Hits, c.Misses))
+	p.field("Cache", fmt.Sprintf("%d of %d entries, %s of %s, %d hits, %d misses", c.Entries, c.MaxEntries, size(c.Bytes),
+		size(c.MaxBytes), c.Hits, c.Misses))
 
 	e := s.Etcd
 	p.field("etcd", joinNonEmpty(unlessZero("version %s", e.Version), either(e.Embedded, "embedded", "external"),
@@ -45,7 +46,8 @@ func (p *Printer) Status(s *engine.Status) {
 		p.field("Space", joinNonEmpty(size(e.SizeBytes)+" on disk", size(e.InUseBytes)+" in use", quota))
 	}
 	if e.Revision > 0 {
-		p.field("Revision", joinNonEmpty(fmt.Sprint(e.Revision), cmp.Or(unlessZero("compacted to %d", max(e.CompactedRevision, 0)), "never compacted")))
+		p.field("Revision", joinNonEmpty(fmt.Sprint(e.Revision),
+			cmp.Or(unlessZero("compacted to %d", max(e.CompactedRevision, 0)), "never compacted")))
 	}
 	p.field("Alarms", strings.Join(e.Alarms, ", "))
 	p.field("Error", e.Error)

@@ -101,7 +101,8 @@ func (t *scenario) restart(ctx context.Context, oldBoot string) (err error) {
 	if _, err := t.boot(t.prefill); err != nil {
 		return err
 	}
-	if err := errors.Join(t.awaitState(ctx, t.prefill.name, engine.Down), t.awaitState(ctx, t.prefill.name, engine.Ready), t.awaitDrop(ctx)); err != nil {
+	err = errors.Join(t.awaitState(ctx, t.prefill.name, engine.Down), t.awaitState(ctx, t.prefill.name, engine.Ready), t.awaitDrop(ctx))
+	if err != nil {
 		return err
 	}
 	if _, err := t.handshake(ctx); err != nil {
@@ -117,14 +118,16 @@ func (t *scenario) restart(ctx context.Context, oldBoot string) (err error) {
 
 func (t *scenario) expire(ctx context.Context) error {
 	defer t.endStep()
-	t.printLine("\n3. Kill -9 prefill-0 (pid %d) and leave it dead. This time its lease is %d s.", t.engines[t.prefill.name].pid(), t.prefill.ttl)
+	t.printLine("\n3. Kill -9 prefill-0 (pid %d) and leave it dead. This time its lease is %d s.", t.engines[t.prefill.name].pid(),
+		t.prefill.ttl)
 	t.since = time.Now()
 	t.kill(t.prefill.name)
 	return errors.Join(t.awaitState(ctx, t.prefill.name, engine.Down), t.awaitDrop(ctx))
 }
 
 func (t *scenario) awaitState(ctx context.Context, name string, state engine.State) error {
-	h, err := t.changes.await(ctx, fmt.Sprint(name, " to be ", state), func(s engine.Summary) bool { return s.Name == name && s.State == state })
+	h, err := t.changes.await(ctx, fmt.Sprint(name, " to be ", state),
+		func(s engine.Summary) bool { return s.Name == name && s.State == state })
 	if err != nil {
 		return err
 	}

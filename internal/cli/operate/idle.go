@@ -51,7 +51,8 @@ func isDone(was, now *engine.Summary) (bool, error) {
 	case now.DrainingSince().IsZero():
 		return false, fmt.Errorf("%s was put back into routing meanwhile", now.Name)
 	case now.Work == "":
-		return false, fmt.Errorf("%s is drained, but nobody can tell when it has no work left: that takes an agent beside vLLM or SGLang", now.Name)
+		return false, fmt.Errorf("%s is drained, but nobody can tell when it has no work left: that takes an agent beside vLLM or SGLang",
+			now.Name)
 	default:
 		return false, nil
 	}

@@ -60,7 +60,8 @@ func parseMoment(given string, now, end time.Time) (time.Time, error) {
 		return t, nil
 	}
 	// What `events` prints can be pasted back, as its zone is the reader's own.
-	for _, layout := range []string{"", " 15:04", " 15:04:05", " 15:04Z07:00", " 15:04:05Z07:00", " 15:04:05 -07:00", " 15:04:05 -0700", " 15:04:05 MST"} {
+	for _, layout := range []string{"", " 15:04", " 15:04:05", " 15:04Z07:00", " 15:04:05Z07:00", " 15:04:05 -07:00", " 15:04:05 -0700",
+		" 15:04:05 MST"} {
 		t, err := time.ParseInLocation(time.DateOnly+layout, dateThenSpace(text), now.Location())
 		// Go would read the name of any other zone as UTC.
 		unknownZone := strings.HasSuffix(layout, "MST") && t.Location() != now.Location() && t.Location() != time.UTC
@@ -68,7 +69,8 @@ func parseMoment(given string, now, end time.Time) (time.Time, error) {
 			return t, nil
 		}
 	}
-	return time.Time{}, fmt.Errorf("%q is no time: want how long ago (90m, 2d), a clock time (03:00), a date (2026-01-31, or 2026-01-31 03:00) or RFC 3339", given)
+	return time.Time{}, fmt.Errorf("%q is no time: want how long ago (90m, 2d), a clock time (03:00), "+
+		"a date (2026-01-31, or 2026-01-31 03:00) or RFC 3339", given)
 }
 
 func parseAgo(text string) (ago time.Duration, ok bool) {

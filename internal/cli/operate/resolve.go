@@ -31,9 +31,11 @@ func resolve(ctx context.Context, c *client.Client, text string, fits func(engin
 	case len(found) == 0:
 		return m, engine.Errorf(engine.CodeNotFound, "no engine in namespace %s has the name, id or address %q", c.Namespace(), text)
 	case found[0].By == engine.ByPartOfName:
-		return m, engine.Errorf(engine.CodeNotFound, "no engine in namespace %s has the name, id or address %q: did you mean %s?", c.Namespace(), text, found[0].Name)
+		return m, engine.Errorf(engine.CodeNotFound, "no engine in namespace %s has the name, id or address %q: did you mean %s?",
+			c.Namespace(), text, found[0].Name)
 	case len(found) > 1:
-		return m, engine.Errorf(engine.CodeInvalid, "%s matches %d engines, among them %s and %s: give a name", text, len(found), found[0].Name, found[1].Name)
+		return m, engine.Errorf(engine.CodeInvalid, "%s matches %d engines, among them %s and %s: give a name", text, len(found),
+			found[0].Name, found[1].Name)
 	}
 	s, _, err := c.Get(ctx, found[0].Name)
 	if err != nil {

@@ -38,7 +38,8 @@ func Process(bootID string, processes, rank int) Boot {
 // Body returns the registration as JSON.
 func (b Boot) Body() io.Reader {
 	start := fmt.Sprintf(`{"boot_id":%q,"lease":%q,"ttl_seconds":300,%s,"workers":[{"rank":{%s},"host":%q,"ports":{"rpc":1024},"payload":"`,
-		cmp.Or(b.ID, uuid.NewString()), cmp.Or(b.Lease, uuid.NewString()), cmp.Or(b.Spec, `"role":"prefill","model":{"name":"m"}`), b.Rank, cmp.Or(b.Host, "node.example"))
+		cmp.Or(b.ID, uuid.NewString()), cmp.Or(b.Lease, uuid.NewString()), cmp.Or(b.Spec, `"role":"prefill","model":{"name":"m"}`), b.Rank,
+		cmp.Or(b.Host, "node.example"))
 	if b.Payload == "" {
 		return strings.NewReader(start + `"}]}`)
 	}

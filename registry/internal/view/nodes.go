@@ -21,7 +21,8 @@ func nodesOf(joined, leased []engine.Node) []engine.Node {
 		}
 	}
 	slices.SortFunc(nodes, func(a, b engine.Node) int {
-		return cmp.Or(cmp.Compare(a.Rank, b.Rank), cmp.Compare(a.Name, b.Name), cmp.Compare(a.Port, b.Port), slices.Compare(a.Addresses, b.Addresses))
+		return cmp.Or(cmp.Compare(a.Rank, b.Rank), cmp.Compare(a.Name, b.Name), cmp.Compare(a.Port, b.Port),
+			slices.Compare(a.Addresses, b.Addresses))
 	})
 	return slices.CompactFunc(nodes, engine.Node.Equal)
 }
