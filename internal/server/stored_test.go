@@ -88,6 +88,10 @@ func TestWhatReleasesStoredOpensWhole(t *testing.T) {
 			f := unpack(t, dir)
 			c := f.serve(t)
 			for path, released := range f.Replies {
+				if format >= 3 && strings.Contains(path, "/events") {
+					checkEventsGoOn(c, path, released.(object))
+					continue
+				}
 				checkSame(t, path, released, c.call(http.StatusOK, http.MethodGet, path, nil))
 			}
 			if stored := c.format("stored_format"); stored != today {
@@ -105,6 +109,18 @@ func TestWhatReleasesStoredOpensWhole(t *testing.T) {
 			f.checkImport(t, export)
 		})
 	}
+}
+
+// checkEventsGoOn requires the release's events, and after its cursor only the outage that began when its server stopped.
+func checkEventsGoOn(c caller, path string, released object) {
+	route, _, _ := strings.Cut(path, "?")
+	var later []any
+	testkit.Eventually(c.t, "the outage is stored", func() bool {
+		later = c.call(http.StatusOK, http.MethodGet, fmt.Sprint(route, "?cursor=", released["cursor"]), nil)["events"].([]any)
+		return len(later) > 0
+	})
+	checkSame(c.t, "the events after the cursor", []any{object{"kind": "outage"}}, later)
+	checkSame(c.t, path, slices.Concat(released["events"].([]any), later), c.call(http.StatusOK, http.MethodGet, path, nil)["events"])
 }
 
 func (f *fixture) checkTokens(c caller) {
