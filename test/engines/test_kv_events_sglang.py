@@ -1,11 +1,8 @@
 """The real llm-d and Dynamo's real indexer, before plain servers of real SGLang."""
 
-import re
-
 import pytest
 from kv_events import CacheAware, Scenarios
 from model import MODEL
-from serving import get
 from sglang_recipe import SGLang
 
 
@@ -23,5 +20,4 @@ class TestSGLang(Scenarios):
         return fleet.recipe.launch(None, flags=["--enable-metrics"])
 
     def served(self, engine):
-        counts = re.findall(r"^sglang:num_requests_total{.*} (\S+)$", get(f"{engine.url}/metrics"), re.MULTILINE)
-        return round(sum(map(float, counts)))
+        return engine.log().count('"POST /v1/completions HTTP/1.1" 200')
