@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
 	"github.com/kvregistry/kvregistry/internal/etcd"
@@ -40,7 +41,8 @@ func (s silentStream) Recv() (*pb.WatchResponse, error) {
 	return nil, s.ctx.Err()
 }
 
-func start(t *testing.T, silent bool) *follow.Follower {
+// start lists an etcd that has these keys.
+func start(t *testing.T, silent bool, keys ...string) *follow.Follower {
 	t.Parallel()
 	conn, err := etcd.Embed(t.Context(), etcd.EmbedOptions{Dir: t.TempDir()})
 	testkit.Check(t, err)
@@ -49,6 +51,11 @@ func start(t *testing.T, silent bool) *follow.Follower {
 	}
 	s := store.New(conn, "/k")
 	t.Cleanup(s.Leases.Close)
+	for _, key := range keys {
+		testkit.Check(t, s.ClaimPrefix(t.Context()))
+		_, err := s.KV.Put(t.Context(), s.Keys.Watched()+key, "")
+		testkit.Check(t, err)
+	}
 	f := &follow.Follower{Store: s, View: view.New(view.Options{Keys: s.Keys, Keeper: s.Leases, OnChange: func(*view.Change) {}})}
 	barrier := follow.NewBarrier(f.CatchUp, etcd.ExternalProfile().Timeouts)
 	var running sync.WaitGroup
@@ -86,13 +93,22 @@ func TestAWipedEtcdIsListedAgain(t *testing.T) {
 	})
 }
 
-func TestTheProberReplacesAWatchThatMissesAKey(t *testing.T) {
-	f := start(t, true)
-	// As with a lapse, the head does not move, so only the count of keys shows it.
-	_, err := f.Store.KV.Put(t.Context(), f.Store.Keys.Watched()+"replica/1", "")
-	testkit.Check(t, err)
-	testkit.Eventually(t, "the view has the key", func() (has bool) {
-		f.View.Read(func(s *view.EtcdState) { _, has = s.Replicas[1] })
-		return has
-	})
+// Neither a lapse nor these writes move the head, and together they leave the count of keys as it was.
+func TestTheProberReplacesAWatchThatMissesALapse(t *testing.T) {
+	for name, written := range map[string]string{"alone": "", "and a new replica": "replica/2", "and the first roster": "roster"} {
+		t.Run(name, func(t *testing.T) {
+			f := start(t, true, "replica/1")
+			ops := []clientv3.Op{clientv3.OpDelete(f.Store.Keys.Watched() + "replica/1")}
+			if written != "" {
+				ops = append(ops, clientv3.OpPut(f.Store.Keys.Watched()+written, "{}"))
+			}
+			before, _ := f.View.Status()
+			resp, err := f.Store.KV.Txn(t.Context()).Then(ops...).Commit()
+			testkit.Check(t, err)
+			testkit.Eventually(t, "etcd is listed again", func() bool {
+				at, _ := f.View.Status()
+				return at.Following != before.Following && at.Revision >= resp.Header.Revision
+			})
+		})
+	}
 }

@@ -5,8 +5,6 @@ import (
 	"errors"
 	"time"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
-
 	"github.com/kvregistry/kvregistry/internal/retry"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
@@ -56,20 +54,15 @@ func (p Prober) Run(ctx context.Context) {
 	}
 }
 
-// behind reports whether the view lacks a commit or a lapse. A lapse does not
-// write the head, but it lowers the number of keys.
+// behind reports whether the view lacks a write or a lapse. A lapse only lowers the number of keys.
 func (p Prober) behind(ctx context.Context) (bool, error) {
 	s := p.Follower.Store
 	ctx, cancel := context.WithTimeout(ctx, s.Timeouts.Round)
 	defer cancel()
-	resp, err := s.Do(ctx, "list", s.Timeouts.QuickHedge, clientv3.OpTxn(nil, []clientv3.Op{
-		clientv3.OpGet(s.Keys.Head()),
-		clientv3.OpGet(s.Keys.Watched(), clientv3.WithPrefix(), clientv3.WithCountOnly()),
-	}, nil))
+	written, keys, err := s.Census(ctx)
 	if err != nil {
 		return false, err
 	}
-	head, count := resp.Txn().Responses[0].GetResponseRange().Kvs, resp.Txn().Responses[1].GetResponseRange().Count
 	at, _ := p.Follower.View.Status()
-	return len(head) == 0 || head[0].ModRevision > at.Revision || count != at.KeyCount, nil
+	return written > at.Revision || keys != at.KeyCount, nil
 }

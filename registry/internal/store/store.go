@@ -82,6 +82,27 @@ func (s *Store) PutPresence(ctx context.Context, id lease.ID, value string) erro
 	return err
 }
 
+// Census returns the number of watched keys, and the revision of the last write that can have raised it.
+// Each such write touches the head, the roster or a replica's presence.
+func (s *Store) Census(ctx context.Context) (written, keys int64, err error) {
+	resp, err := s.Do(ctx, "list", s.Timeouts.QuickHedge, clientv3.OpTxn(nil, []clientv3.Op{
+		clientv3.OpGet(s.Keys.Watched(), clientv3.WithPrefix(), clientv3.WithCountOnly()),
+		clientv3.OpGet(s.Keys.Head(), clientv3.WithKeysOnly()),
+		clientv3.OpGet(s.Keys.roster(), clientv3.WithKeysOnly()),
+		clientv3.OpGet(s.Keys.Watched()+KindPresence+"/", clientv3.WithPrefix(), clientv3.WithKeysOnly()),
+	}, nil))
+	if err != nil {
+		return 0, 0, err
+	}
+	ranges := resp.Txn().Responses
+	for _, r := range ranges {
+		for _, kv := range r.GetResponseRange().Kvs {
+			written = max(written, kv.ModRevision)
+		}
+	}
+	return written, ranges[0].GetResponseRange().Count, nil
+}
+
 // Revoke ends a lease, and deletes its keys.
 func (s *Store) Revoke(ctx context.Context, id lease.ID) error {
 	defer s.Time("revoke", time.Now())
