@@ -97,6 +97,6 @@ func TestAnotherModelThatIsAddedByHandIsAFinding(t *testing.T) {
 			t.Fatal(status, reply)
 		}
 	}
-	// The feed gives way to workers that it cannot remove, so the router has both sides, of the wrong model.
-	r.awaitReport("dA2 pA2 dA1:held pA1:held wrong_model")
+	// The feed cannot remove them, and keeps its own, or the router would have only the wrong model.
+	r.awaitReport("dA2 pA2 dA1 pA1 dA1:mismatched pA1:mismatched wrong_model wrong_pairs")
 }
