@@ -71,10 +71,12 @@ func (c *committer) writeUrgently(ctx context.Context, namespace string, at stor
 	return c.commit(ctx, at, decide)
 }
 
+// eventAndKeys is about what a commit takes of etcd beside its record.
+const eventAndKeys = 2 << 10
+
 // charge counts a small change against its namespace's share of etcd. Only a change that takes an
 // engine out of routing is spared that, so no loop of such writes can fill etcd for everyone.
 func (c *committer) charge(namespace string, recordBytes int64) error {
-	const eventAndKeys = 2 << 10
 	written, err := c.space.Take(namespace, 0, recordBytes+eventAndKeys)
 	if err == nil {
 		written()

@@ -92,6 +92,31 @@ func TestAnEtcdThatReportsNoQuotaHasTheDefault(t *testing.T) {
 	}
 }
 
+func TestRestartsAreChargedForTheHistoryThatTheyRewrite(t *testing.T) {
+	const left = 256 << 10
+	r := newRig(t, etcd.EmbedOptions{Upkeep: time.Hour})
+	actual, nearlyFull := r.conn.Maintenance, *r.conn
+	nearlyFull.Maintenance, nearlyFull.Profile = olderEtcd{size: 1920<<20 - left}, etcd.ExternalProfile()
+	r.conn = &nearlyFull
+	r.open(registry.Options{})
+	testkit.Eventually(t, "etcd is measured", func() bool {
+		found, _, _ := r.Findings(t.Context(), "default", registry.Fresh)
+		return strings.Contains(fmt.Sprint(found), "of its quota")
+	})
+	for restarts := 0; ; restarts++ {
+		err := r.try("p", boot(1, 0))
+		if engine.CodeOf(err) == engine.CodeStoreFull && restarts > 0 {
+			return
+		}
+		r.check(err)
+		status, err := actual.Status(t.Context(), &pb.StatusRequest{})
+		r.check(err)
+		if status.DbSizeInUse > 7*left {
+			t.Fatalf("%d restarts have taken %d bytes, which is over the namespace's share", restarts, status.DbSizeInUse)
+		}
+	}
+}
+
 func TestJoiningAnotherTokensBootGivesNoRightToDrainIt(t *testing.T) {
 	r := newRig(t, etcd.EmbedOptions{}).open(registry.Options{})
 	own, stranger := boot(1, 0), registry.Caller{Name: "stranger"}

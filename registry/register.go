@@ -107,11 +107,11 @@ func newPendingRegistration(r *Registry, at store.Ref, reg *engine.Registration,
 
 // submit checks, gets the lease, writes the workers' data and commits.
 func (p *pendingRegistration) submit(ctx context.Context) (*view.Boot, error) {
-	old, live, err := p.precheck(ctx)
+	old, live, history, err := p.precheck(ctx)
 	if err != nil {
 		return nil, err
 	}
-	bytes := p.specBytes + view.LeaseBytes(p.lease)
+	bytes := p.specBytes + view.LeaseBytes(p.lease) + history
 	newData := !p.outdated(old) && !p.sameWorkers(old)
 	if newData {
 		bytes += p.lease.Bytes()
@@ -167,22 +167,26 @@ func (p *pendingRegistration) pointsToBatch() (does bool) {
 
 // precheck keeps a refused registration from leaving a lease or data behind. It returns
 // what the lease holds now and, if the registration adds to it, the namespace's worker data.
-func (p *pendingRegistration) precheck(ctx context.Context) (old *store.LeaseRecord, live int64, err error) {
+// history is what a restart costs in etcd: it rewrites the name's record, and so does its end, which nothing charges.
+func (p *pendingRegistration) precheck(ctx context.Context) (old *store.LeaseRecord, live, history int64, err error) {
 	look := func(s *view.EtcdState) {
 		e := s.Entry(p.lease.Ref())
 		old, err = p.check(s, e)
 		if e.Space != nil && p.growth(e, old, (*store.LeaseRecord).Bytes) > 0 {
 			live = e.Space.Bytes
 		}
+		if e.Boot != nil && e.Boot.Summary.BootID != p.reg.BootID {
+			history = 2 * (e.Boot.Record.Size + eventAndKeys)
+		}
 	}
 	p.view.Read(look)
 	if err != nil {
 		if err := p.barrier.Sync(ctx); err != nil {
-			return nil, 0, err
+			return nil, 0, 0, err
 		}
 		p.view.Read(look)
 	}
-	return old, live, err
+	return old, live, history, err
 }
 
 // grant never brings back a lease that the view still shows. A takeover may
