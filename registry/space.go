@@ -36,12 +36,18 @@ func (m *usageMonitor) run(ctx context.Context) {
 func (m *usageMonitor) measure(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, m.store.Timeouts.Step)
 	defer cancel()
-	var usage admission.StoreUsage
+	usage := admission.StoreUsage{Compacted: m.store.SizeCompacted()}
 	if free, known := m.store.DiskFree(); known {
 		usage.Disk, usage.OnDisk = free-m.minFree, true
 	}
+	holdings := map[string]admission.Holding{}
 	m.view.Read(func(s *view.EtcdState) {
-		for _, n := range s.Namespaces {
+		for namespace, log := range s.Events {
+			holdings[namespace] = admission.Holding{Events: log.Bytes}
+			usage.Live += log.Bytes
+		}
+		for namespace, n := range s.Namespaces {
+			holdings[namespace] = admission.Holding{Data: n.Bytes, Events: holdings[namespace].Events}
 			usage.Live += n.Bytes
 		}
 	})
@@ -56,7 +62,9 @@ func (m *usageMonitor) measure(ctx context.Context) {
 	case errors.Is(rpctypes.Error(err), rpctypes.ErrPermissionDenied): // etcd 3.6.0 to 3.6.10 tell only root.
 		usage.Quota, usage.InUse, usage.Estimated = cmp.Or(m.store.StatedQuota, store.DefaultQuota), usage.Live, true
 	}
-	if m.space.Measured(usage) {
+	refused := m.space.Measured(usage, holdings)
+	m.store.Crowded(refused || usage.LowOnDisk())
+	if refused {
 		_ = m.store.Recount(ctx) // The next refusal asks again.
 	}
 }

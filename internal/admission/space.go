@@ -11,15 +11,17 @@ const (
 	quotaReserve = 16
 	// etcd's log takes the disk in steps of 64 MB, which would swallow what a namespace has
 	// left to the others. So one that holds heavyBytes or more also leaves logSteps.
-	heavyBytes = 8 << 20
+	heavyBytes = 16 << 20
 	logSteps   = 128 << 20
 )
 
 // StoreUsage is a measurement of the store. With no Quota, nothing is known and nothing is refused.
 type StoreUsage struct {
 	Quota, InUse int64
-	// Live is the part of InUse that engines hold now. Most of the rest goes when etcd compacts.
+	// Live is the part of InUse that engines and events hold now. Most of the rest goes when etcd compacts.
 	Live int64
+	// Compacted is what etcd's last compaction left in use, or 0 if that is not known.
+	Compacted int64
 	// Disk is the free disk beyond what must stay free. It counts only if OnDisk is set.
 	Disk   int64
 	OnDisk bool
@@ -32,6 +34,12 @@ type StoreUsage struct {
 // QuotaLeft is what registrations may still use of the quota.
 func (r StoreUsage) QuotaLeft() int64 { return r.Quota - r.Quota/quotaReserve - r.InUse }
 
+// LowOnDisk reports whether a step or two of etcd's log would make namespaces' old revisions a reason to refuse them.
+func (r StoreUsage) LowOnDisk() bool { return r.OnDisk && r.Disk < 2*logSteps }
+
+// Holding is what a namespace has in the store that outlasts compaction. Events are what a flood of restarts leaves behind.
+type Holding struct{ Data, Events int64 }
+
 // Space shares the store among namespaces. It refuses a namespace's writes before etcd's
 // quota or its disk is full, when etcd would refuse everyone's.
 type Space struct {
@@ -42,8 +50,9 @@ type Space struct {
 	writing    int64
 	unmeasured [2]int64
 	// churn is what each namespace has written, as far as etcd has not compacted it away.
-	churn   tally
-	refused bool
+	churn    tally
+	holdings map[string]Holding
+	refused  bool
 }
 
 // NewSpace returns a Space that admits everything until it has a measurement.
@@ -54,12 +63,15 @@ func NewSpace() *Space { return &Space{churn: tally{}} }
 func (s *Space) Take(namespace string, live, bytes int64) (written func(), err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	held := live + s.churn[namespace]
+	holding := s.holdings[namespace]
+	held := live + holding.Events + s.churn[namespace]
+	// A write that adds no data still adds to the log.
+	weight := min(held+max(holding.Data-live, 0)+bytes, heavyBytes)
 	// What was written before the last measurement may count twice, which must not shut out a namespace that holds little.
 	unseen := s.writing + s.unmeasured[0] + min(s.unmeasured[1], tenantsAtOnce*held)
 	switch r := s.usage; {
 	case r.Quota == 0:
-	case r.OnDisk && !Fits(held, bytes, r.Disk-unseen-min(held+bytes, heavyBytes)*(logSteps/heavyBytes)):
+	case r.OnDisk && !Fits(held, bytes, r.Disk-unseen-weight*(logSteps/heavyBytes)):
 		err = engine.OverLimit(engine.CodeStoreFull, engine.LimitFreeDisk, "the disk of the registry's data directory is nearly full, "+
 			"so namespace %s cannot store %d more bytes; reads, renewals, releases and drains go on. Free some of the disk, "+
 			"or lower the reserve", namespace, bytes)
@@ -84,16 +96,16 @@ func (s *Space) Take(namespace string, live, bytes int64) (written func(), err e
 }
 
 // Measured takes a new measurement, and reports whether the last one has refused a write.
-func (s *Space) Measured(r StoreUsage) (refused bool) {
+func (s *Space) Measured(r StoreUsage, holdings map[string]Holding) (refused bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.usage, s.unmeasured = r, [2]int64{0, s.unmeasured[0]}
+	s.usage, s.holdings, s.unmeasured = r, holdings, [2]int64{0, s.unmeasured[0]}
 	var total int64
 	for _, bytes := range s.churn {
 		total += bytes
 	}
 	// etcd does not say whose old revisions it still has, so all shrink alike.
-	if kept := max(r.InUse+s.unmeasured[1]-r.Live, 0); total > kept {
+	if kept := max(r.InUse+s.unmeasured[1]-max(r.Live, r.Compacted), 0); total > kept {
 		for namespace, bytes := range s.churn {
 			s.churn.add(namespace, int64(float64(bytes)*float64(kept)/float64(total))-bytes)
 		}

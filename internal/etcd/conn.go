@@ -44,6 +44,21 @@ func (c *Conn) Followed(revision int64) {
 	}
 }
 
+// Crowded says whether room is short. The embedded etcd then compacts as often as it can afford to.
+func (c *Conn) Crowded(crowded bool) {
+	if c.upkeep != nil {
+		c.upkeep.crowded.Store(crowded)
+	}
+}
+
+// SizeCompacted returns what the embedded etcd's last compaction left in use. It is 0 for an external one.
+func (c *Conn) SizeCompacted() int64 {
+	if c.upkeep == nil {
+		return 0
+	}
+	return c.upkeep.compacted.Load()
+}
+
 // DiskFree returns what is free on the embedded etcd's disk.
 func (c *Conn) DiskFree() (bytes int64, known bool) {
 	if c.upkeep == nil {

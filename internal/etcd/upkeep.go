@@ -33,16 +33,18 @@ type upkeep struct {
 	log     zerolog.Logger
 	// followed is a revision that the registry's watch has passed.
 	followed atomic.Int64
+	// crowded is set while the registry is short of room.
+	crowded atomic.Bool
+	// compacted is the space in use after the last compaction.
+	compacted atomic.Int64
 
-	// compacted is the space in use after the last compaction. A store that is
-	// filling is compacted again from backoffUntil on, whether or not it has grown.
-	compacted    int64
+	// A store that is filling is compacted again from backoffUntil on, whether or not it has grown.
 	backoffUntil time.Time
 }
 
 func (u *upkeep) run(ctx context.Context) {
 	previous, due := u.server.KV().Rev(), time.Now().Add(u.period)
-	u.compacted = u.server.Backend().SizeInUse()
+	u.compacted.Store(u.server.Backend().SizeInUse())
 	for retry.Sleep(ctx, upkeepInterval) {
 		var err error
 		switch {
@@ -62,7 +64,8 @@ func (u *upkeep) run(ctx context.Context) {
 // underPressure reports whether old revisions may take too much space to wait for the period's end.
 func (u *upkeep) underPressure() bool {
 	used, quota := u.server.Backend().SizeInUse(), u.server.Cfg.QuotaBackendBytes
-	return used-u.compacted > min(max(u.compacted/4, minGrowth), quota/16) || used > quota/2 && time.Now().After(u.backoffUntil)
+	compacted, filling := u.compacted.Load(), used > quota/2 || u.crowded.Load()
+	return used-compacted > min(max(compacted/4, minGrowth), quota/16) || filling && time.Now().After(u.backoffUntil)
 }
 
 func (u *upkeep) compact(ctx context.Context, revision int64) error {
@@ -76,7 +79,8 @@ func (u *upkeep) compact(ctx context.Context, revision int64) error {
 	s.Backend().ForceCommit()
 	_ = u.recount(ctx) // A full etcd refuses it, and is defragmented instead.
 	s.Backend().ForceCommit()
-	u.compacted, u.backoffUntil = s.Backend().SizeInUse(), time.Now().Add(max(10*time.Since(began), time.Second))
+	u.compacted.Store(s.Backend().SizeInUse())
+	u.backoffUntil = time.Now().Add(max(10*time.Since(began), time.Second))
 	return nil
 }
 
@@ -93,10 +97,10 @@ func (u *upkeep) reclaim(ctx context.Context) error {
 	size, used := s.Backend().Size(), s.Backend().SizeInUse()
 	roomy := quota / 10 * 8
 	wasteful := size > 16<<20 && used < size/2 && used < quickDefragBytes
-	crowded := (full != nil || size > roomy) && used < size/10*9
+	filling := (full != nil || size > roomy) && used < size/10*9
 	// Defragmenting makes a copy first, which must not be what fills the disk.
 	free, known := diskFree(u.dir)
-	if (wasteful || crowded) && (!known || free > used+ballastBytes) {
+	if (wasteful || filling) && (!known || free > used+ballastBytes) {
 		if err := s.Defragment(); err != nil {
 			return fmt.Errorf("defragmenting: %w", err)
 		}
