@@ -107,16 +107,16 @@ func newPendingRegistration(r *Registry, at store.Ref, reg *engine.Registration,
 
 // submit checks, gets the lease, writes the workers' data and commits.
 func (p *pendingRegistration) submit(ctx context.Context) (*view.Boot, error) {
-	old, live, history, err := p.precheck(ctx)
+	before, err := p.precheck(ctx)
 	if err != nil {
 		return nil, err
 	}
-	bytes := p.specBytes + view.LeaseBytes(p.lease) + history
+	old, bytes := before.lease, p.specBytes+view.LeaseBytes(p.lease)+before.history
 	newData := !p.outdated(old) && !p.sameWorkers(old)
 	if newData {
 		bytes += p.lease.Bytes()
 	}
-	written, err := p.space.Take(p.lease.Namespace, live, bytes)
+	written, err := p.space.Take(p.lease.Namespace, before.live, bytes)
 	if err != nil {
 		return nil, err
 	}
@@ -165,28 +165,36 @@ func (p *pendingRegistration) pointsToBatch() (does bool) {
 	return does
 }
 
-// precheck keeps a refused registration from leaving a lease or data behind. It returns
-// what the lease holds now and, if the registration adds to it, the namespace's worker data.
-// history is what a restart costs in etcd: it rewrites the name's record, and so does its end, which nothing charges.
-func (p *pendingRegistration) precheck(ctx context.Context) (old *store.LeaseRecord, live, history int64, err error) {
+// holdings are what a registration finds in the store.
+type holdings struct {
+	// lease is what its lease holds now, if anything.
+	lease *store.LeaseRecord
+	// live is the namespace's worker data, if the registration adds to it.
+	live int64
+	// history is what a restart costs in etcd: it rewrites the name's record, and so does its end, which nothing charges.
+	history int64
+}
+
+// precheck keeps a refused registration from leaving a lease or data behind.
+func (p *pendingRegistration) precheck(ctx context.Context) (found holdings, err error) {
 	look := func(s *view.EtcdState) {
 		e := s.Entry(p.lease.Ref())
-		old, err = p.check(s, e)
-		if e.Space != nil && p.growth(e, old, (*store.LeaseRecord).Bytes) > 0 {
-			live = e.Space.Bytes
+		found.lease, err = p.check(s, e)
+		if e.Space != nil && p.growth(e, found.lease, (*store.LeaseRecord).Bytes) > 0 {
+			found.live = e.Space.Bytes
 		}
 		if e.Boot != nil && e.Boot.Summary.BootID != p.reg.BootID {
-			history = 2 * (e.Boot.Record.Size + eventAndKeys)
+			found.history = 2 * (e.Boot.Record.Size + eventAndKeys)
 		}
 	}
 	p.view.Read(look)
 	if err != nil {
 		if err := p.barrier.Sync(ctx); err != nil {
-			return nil, 0, 0, err
+			return holdings{}, err
 		}
 		p.view.Read(look)
 	}
-	return old, live, history, err
+	return found, err
 }
 
 // grant never brings back a lease that the view still shows. A takeover may

@@ -23,7 +23,6 @@ type departure struct {
 
 // candidates returns the workers that could serve, by key: the ready ones, and those fed before that nothing speaks against.
 func (s *step) candidates() (members []*member) {
-	s.Router.PairsBoth = s.Router.PairsBoth && !s.onlyStandalone()
 	ready, known := s.readyWorkers(), s.knownWorkers()
 	all := maps.Clone(ready)
 	for key, old := range known {

@@ -186,6 +186,7 @@ func Decide(in Input, memory Memory) (Decision, Memory) {
 		s.recallVerifications()
 	}
 	s.readRouter()
+	s.Router.PairsBoth = in.Router.PairsBoth && !s.onlyStandalone()
 	groups := s.group(s.candidates())
 	for _, g := range groups {
 		g.choose()

@@ -62,8 +62,8 @@ func New(o Options) (feed.Index, error) {
 		if err != nil {
 			return nil, err
 		}
-		if !slices.ContainsFunc(x.replicas, func(r *replica) bool { return r.url == url }) {
-			x.replicas = append(x.replicas, &replica{url: url, client: x.client, onFailedCall: o.OnFailedCall})
+		if !slices.ContainsFunc(x.replicas, func(r *replica) bool { return r.server.URL == url }) {
+			x.replicas = append(x.replicas, &replica{server: workerapi.Server{Client: x.client, URL: url}, onFailedCall: o.OnFailedCall})
 		}
 	}
 	return x, nil

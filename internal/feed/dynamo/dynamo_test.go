@@ -185,7 +185,7 @@ func TestEachReplicaIsRefilledAndCatchesUp(t *testing.T) {
 	first.expect(t, "+1")
 	second.expect(t, "+1")
 	first.broken.Store(true)
-	feed.Await("answered 503")
+	feed.Await("503 Service Unavailable")
 	r.boot("a", e, nil, 1)
 	second.expect(t, "+1 -1")
 	first.broken.Store(false)

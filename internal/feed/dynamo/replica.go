@@ -1,18 +1,13 @@
 package dynamo
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
-	"errors"
 	"fmt"
-	"io"
-	"net"
 	"net/http"
 	"slices"
-)
 
-const maxReplyBytes = 64 << 20
+	"github.com/kvregistry/kvregistry/internal/feed/workerapi"
+)
 
 // instance is an entry of GET /workers.
 type instance struct {
@@ -33,13 +28,9 @@ type registration struct {
 	BlockSize int    `json:"block_size"`
 }
 
-// errNoReply ends a step's calls to a replica, each of which could take the whole timeout.
-var errNoReply = errors.New("gives no reply")
-
 // replica is one indexer. Replicas share no registrations.
 type replica struct {
-	url          string
-	client       *http.Client
+	server       workerapi.Server
 	onFailedCall func(method string)
 	// instances are the feed's own as last listed, or err is why they could not be.
 	instances []instance
@@ -48,9 +39,9 @@ type replica struct {
 
 func (r *replica) list(ctx context.Context, isOurs func(id uint64) bool) {
 	var all []instance
-	reply, err := r.call(ctx, http.MethodGet, "/workers", nil, http.StatusOK)
-	if err == nil && json.Unmarshal(reply, &all) != nil {
-		err = fmt.Errorf("%s does not answer /workers as Dynamo's indexer does", r.url)
+	status, err := r.call(ctx, http.MethodGet, "/workers", nil, &all)
+	if err != nil && status == http.StatusOK {
+		err = fmt.Errorf("%s does not answer /workers as Dynamo's indexer does: %w", r.server.URL, err)
 	}
 	r.instances, r.err = slices.DeleteFunc(all, func(i instance) bool { return !isOurs(i.ID) }), err
 }
@@ -60,55 +51,41 @@ func (r *replica) sync(ctx context.Context, wanted []registration, mustLeave fun
 	if r.err != nil {
 		return []error{r.err}
 	}
-	post := func(path string, body any, fine ...int) (replied bool) {
-		_, err := r.call(ctx, http.MethodPost, path, body, fine...)
+	// A call with no reply ends the step, as each further one could take the whole timeout.
+	post := func(path string, body any) (replied bool) {
+		status, err := r.call(ctx, http.MethodPost, path, body, nil)
 		if err != nil {
 			problems = append(problems, err)
 		}
-		return !errors.Is(err, errNoReply)
+		return status != 0
 	}
 	has := map[uint64]map[int]string{}
 	for _, i := range r.instances {
 		has[i.ID] = i.Endpoints
 		body := map[string]any{"instance_id": i.ID, "model_name": i.Model}
-		if mustLeave(i) && !post("/unregister", body, http.StatusOK, http.StatusNotFound) {
+		if mustLeave(i) && !post("/unregister", body) {
 			return problems
 		}
 	}
 	for _, w := range wanted {
-		if has[w.ID][w.DP] == "" && !post("/register", w, http.StatusCreated) {
+		if has[w.ID][w.DP] == "" && !post("/register", w) {
 			return problems
 		}
 	}
 	return problems
 }
 
-func (r *replica) call(ctx context.Context, method, path string, body any, fine ...int) (reply []byte, err error) {
-	var text []byte
-	if body != nil {
-		text, _ = json.Marshal(body) // It has only texts and numbers.
+// call takes a 404 for a removal as done. The status is 0 if there was no answer.
+func (r *replica) call(ctx context.Context, method, path string, in, out any) (status int, err error) {
+	status, err = r.server.Send(ctx, method, path, in, out)
+	if err == nil || status == http.StatusNotFound && path == "/unregister" {
+		return status, nil
 	}
-	req, err := http.NewRequestWithContext(ctx, method, r.url+path, bytes.NewReader(text))
-	if err != nil {
-		return nil, err
-	}
-	req.Header.Set("Content-Type", "application/json")
-	resp, err := r.client.Do(req)
-	if err == nil {
-		defer resp.Body.Close()
-		reply, err = io.ReadAll(io.LimitReader(resp.Body, maxReplyBytes))
-	}
-	if op, ok := errors.AsType[*net.OpError](err); ok {
-		err = op.Err // Without the local port, for which it would be logged anew at each try.
-	}
-	switch {
-	case err != nil:
-		err = fmt.Errorf("the indexer %s %w: %w", r.url, errNoReply, err)
-	case !slices.Contains(fine, resp.StatusCode):
-		err = fmt.Errorf("the indexer %s answered %d to %s %s: %.300s", r.url, resp.StatusCode, path, text, reply)
-	}
-	if err != nil && r.onFailedCall != nil {
+	if r.onFailedCall != nil {
 		r.onFailedCall(method)
 	}
-	return reply, err
+	if status != 0 && in != nil {
+		err = fmt.Errorf("%w, for %+v", err, in)
+	}
+	return status, err
 }

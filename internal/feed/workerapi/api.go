@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/url"
 	"regexp"
@@ -214,7 +215,7 @@ type Server struct {
 	URL, APIKey string
 }
 
-// Send makes one request. The status is 0 if there was no answer.
+// Send makes one request, and decodes the reply into out unless that is nil. The status is 0 if there was no answer.
 func (s Server) Send(ctx context.Context, method, path string, in, out any) (status int, err error) {
 	var body []byte
 	if in != nil {
@@ -232,8 +233,11 @@ func (s Server) Send(ctx context.Context, method, path string, in, out any) (sta
 		req.Header.Set("Authorization", "Bearer "+s.APIKey)
 	}
 	resp, err := s.Client.Do(req)
+	if op, ok := errors.AsType[*net.OpError](err); ok {
+		err = op.Err // Without the local port, for which it would be logged anew at each try.
+	}
 	if err != nil {
-		return 0, fmt.Errorf("the router does not answer: %w", err)
+		return 0, fmt.Errorf("%s does not answer: %w", s.URL, err)
 	}
 	defer resp.Body.Close()
 	body, err = io.ReadAll(io.LimitReader(resp.Body, maxReplyBytes))
@@ -242,7 +246,7 @@ func (s Server) Send(ctx context.Context, method, path string, in, out any) (sta
 		err = fmt.Errorf("%s: check the router's API key", resp.Status)
 	case resp.StatusCode/100 != 2:
 		err = &RefusalError{resp.Status, body}
-	case err == nil:
+	case err == nil && out != nil:
 		err = json.Unmarshal(body, out)
 	}
 	if err != nil {
