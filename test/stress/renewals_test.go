@@ -77,8 +77,10 @@ func (f *liveFleet) expectNoLapse() {
 func TestAReplicaWithAThirdOfItsCPULosesNoLease(t *testing.T) {
 	s := serve(t)
 	fleet := startLiveFleet(t, s.url, 700)
-	const sample = 6 * time.Second
-	time.Sleep(sample) // The registrations' garbage is collected meanwhile.
+	time.Sleep(6 * time.Second) // The registrations' garbage is collected meanwhile.
+	// One renewal in each TTL takes 27% of the need, so the sample must not be much too low. It spans several of
+	// the fleet's waves of renewals, and a garbage collection.
+	const sample = 18 * time.Second
 	before := s.CPUTime()
 	time.Sleep(sample)
 	need := float64(s.CPUTime()-before) / float64(sample)
