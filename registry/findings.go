@@ -154,7 +154,7 @@ func (r *Registry) ownFindings(stale time.Duration) []engine.Finding {
 	r.view.Read(func(s *view.EtcdState) {
 		replicas, roster = max(len(s.Replicas), 1), s.Roster
 		for _, said := range s.Replicas {
-			if store.Sheds(said) {
+			if said.Sheds() {
 				overloaded++
 			}
 		}

@@ -39,15 +39,20 @@ type presence struct {
 	self     lease.ID
 	// newReplica asks this replica to confirm that the registry is settled.
 	newReplica chan struct{}
+	// lapse asks it to say what it knows of one.
+	lapse chan struct{}
 }
 
 func newPresence(s *store.Store, v *view.View, capacity *admission.Capacity, self lease.ID) *presence {
-	return &presence{store: s, view: v, capacity: capacity, self: self, newReplica: make(chan struct{}, 1)}
+	return &presence{store: s, view: v, capacity: capacity, self: self, newReplica: make(chan struct{}, 1), lapse: make(chan struct{}, 1)}
 }
 
 func (p *presence) onChange(c *view.Change) {
 	if c.NewReplica {
 		signal(p.newReplica)
+	}
+	if c.Lapse {
+		signal(p.lapse)
 	}
 }
 
@@ -65,6 +70,8 @@ func (p *presence) run(ctx context.Context) {
 			return
 		case <-p.newReplica:
 			confirmSettled = true
+		case <-p.lapse:
+			confirmSettled = false
 		case <-time.After(presenceInterval):
 			confirmSettled = false
 		}
@@ -80,12 +87,14 @@ func (p *presence) refresh(ctx context.Context, confirmSettled bool) error {
 	ctx, cancel := context.WithTimeout(ctx, p.store.Timeouts.Step)
 	defer cancel()
 	var (
-		said    string
+		said    store.Presence
+		witness store.Witness
 		present bool
 	)
 	p.view.Read(func(s *view.EtcdState) {
 		said, present = s.Replicas[p.self]
-		confirmSettled = confirmSettled && s.Health.Settled()
+		witness = s.Witness
+		confirmSettled = confirmSettled && s.Health.Settled() && !s.Lapsing()
 	})
 	_, err := p.store.Leases.Renew(ctx, p.self, engine.MinTTL)
 	if errors.Is(err, lease.ErrNotFound) {
@@ -96,9 +105,9 @@ func (p *presence) refresh(ctx context.Context, confirmSettled bool) error {
 	case err != nil:
 		return err
 	case sheds == "" && confirmSettled:
-		return p.store.PutPresence(ctx, p.self, store.PresenceSettled)
-	case !present || sheds != said && (sheds != "" || store.Sheds(said)):
-		return p.store.PutPresence(ctx, p.self, sheds)
+		return p.store.PutPresence(ctx, p.self, store.Presence{State: store.PresenceSettled, Witness: witness})
+	case !present || witness != said.Witness || sheds != said.State && (sheds != "" || said.Sheds()):
+		return p.store.PutPresence(ctx, p.self, store.Presence{State: sheds, Witness: witness})
 	}
 	return nil
 }
@@ -107,7 +116,7 @@ func (p *presence) refresh(ctx context.Context, confirmSettled bool) error {
 func (p *presence) leave(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, p.store.Timeouts.Round)
 	defer cancel()
-	_ = p.store.PutPresence(ctx, p.self, store.PresenceLeaving)
+	_ = p.store.PutPresence(ctx, p.self, store.Presence{State: store.PresenceLeaving})
 }
 
 // signal wakes the reader of a channel with a buffer of one, and never waits.

@@ -123,7 +123,7 @@ func (k *rosterKeeper) interruption(s *view.EtcdState, now time.Time) (since tim
 
 // rollCall marks the replicas that are not present as lost. One that joins takes the place of a lost one, and
 // at any time that of an earlier one with its name, whose presence key may have outlasted it.
-func rollCall(roster []store.Replica, present map[lease.ID]string, self store.Replica, now time.Time) (next []store.Replica) {
+func rollCall(roster []store.Replica, present map[lease.ID]store.Presence, self store.Replica, now time.Time) (next []store.Replica) {
 	joins := !slices.ContainsFunc(roster, func(r store.Replica) bool { return r.ID == self.ID })
 	namesakes := func(r store.Replica) func(store.Replica) bool {
 		return func(other store.Replica) bool { return r.Name != "" && other.Name == r.Name }

@@ -28,9 +28,9 @@ func TestALostReplicaStaysInTheRosterUntilItIsReplacedOrADayHasPassed(t *testing
 		"a restart replaces its own": {[]store.Replica{lost(c, 0), lost(b, 0)}, []store.Replica{secondB}, "3lost 4 "},
 		"its key outlasted it":       {[]store.Replica{a, b, secondB}, []store.Replica{a, secondB}, "1 4 "},
 	} {
-		present, got := map[lease.ID]string{}, ""
+		present, got := map[lease.ID]store.Presence{}, ""
 		for _, r := range tc.present {
-			present[r.ID] = ""
+			present[r.ID] = store.Presence{}
 		}
 		for _, r := range rollCall(tc.roster, present, tc.present[0], now) {
 			got += fmt.Sprint(int64(r.ID), map[bool]string{false: "lost"}[r.LostAt.IsZero()], " ")

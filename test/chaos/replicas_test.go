@@ -9,10 +9,13 @@ import (
 	"testing"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
+
 	"github.com/kvregistry/kvregistry/client"
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/testkit"
 	"github.com/kvregistry/kvregistry/internal/testkit/testcluster"
+	"github.com/kvregistry/kvregistry/lease"
 )
 
 func TestRegistrationWhoseReplyIsLostIsRepeatedHarmlessly(t *testing.T) {
@@ -111,6 +114,36 @@ func TestSilentWatchIsNoticedWhenOnlyLeasesLapse(t *testing.T) {
 	eventually(t, "the router hears of the lapse", func() bool { return slices.Contains(table.states("p"), engine.Down) })
 	// gRPC's own keep-alive would also end the watch, but ten seconds later.
 	r.awaitLog(replica, "the watch fell silent")
+}
+
+func TestALapseIsBelievedOnlyIfNoReplicaWasRenewingItsLease(t *testing.T) {
+	r := newRig(t, testcluster.Options{Members: 1})
+	renewer, viaRenewer := r.replica()
+	r.awaitLog(renewer, `"settled"`)
+	_, c := r.replica("--settle", "1h")
+	eventually(t, "the newcomer is settled", func() bool { return r.status(c).Settled })
+	believed := func(name string) (settled bool) {
+		eventually(t, name+" is down", func() bool {
+			_, freshness, err := c.Lookup(r.ctx, client.LookupQuery{Name: name})
+			settled = freshness.Settled
+			return engine.CodeOf(err) == engine.CodeDown
+		})
+		return settled
+	}
+	r.publish(viaRenewer, "dead", newBoot(1, engine.MinTTL))
+	if !believed("dead") {
+		t.Fatal("a dead engine's lapse unsettled the registry")
+	}
+
+	// A frozen leader that wakes can revoke a few live leases, and no replica's own.
+	live := newBoot(1, longTTL)
+	r.publish(viaRenewer, "live", live)
+	renewer.Links[0].Slow(300 * time.Millisecond)
+	_, err := r.etcd().Revoke(r.ctx, clientv3.LeaseID(lease.Derive("default", live.Lease)))
+	r.must(err)
+	if believed("live") {
+		t.Error("a live engine's lapse was shown as settled")
+	}
 }
 
 func TestReplicaThatJoinsASettledRegistrySkipsItsSettlingTime(t *testing.T) {

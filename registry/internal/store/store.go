@@ -60,28 +60,6 @@ func (s *Store) Do(ctx context.Context, name string, delay time.Duration, op cli
 	return retry.Hedge(ctx, delay, func(ctx context.Context) (clientv3.OpResponse, error) { return s.KV.Do(ctx, op) })
 }
 
-// The values of a presence key that has something to say.
-const (
-	// PresenceSettled says that the registry is settled.
-	PresenceSettled = "settled"
-	// PresenceShedding says that the replica has lately refused requests for lack of CPU.
-	PresenceShedding = "shedding"
-	// PresenceSheddingWrites says that it is refusing registrations too, so that live engines may be missing.
-	PresenceSheddingWrites = "shedding writes"
-	// PresenceLeaving says that the replica stops on purpose, so that the end of its key is no fault.
-	PresenceLeaving = "leaving"
-)
-
-// Sheds reports whether a replica that says this is overloaded.
-func Sheds(said string) bool { return said == PresenceShedding || said == PresenceSheddingWrites }
-
-// PutPresence writes the key by which other replicas see this one.
-func (s *Store) PutPresence(ctx context.Context, id lease.ID, value string) error {
-	_, err := s.Do(ctx, "commit", s.Timeouts.SlowHedge,
-		clientv3.OpPut(s.Keys.presence(id), value, clientv3.WithLease(clientv3.LeaseID(id))))
-	return err
-}
-
 // Census returns the number of watched keys, and the revision of the last write that can have raised it.
 // Each such write touches the head, the roster or a replica's presence.
 func (s *Store) Census(ctx context.Context) (written, keys int64, err error) {

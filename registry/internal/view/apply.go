@@ -11,18 +11,8 @@ import (
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 )
 
-// expiryGrace delays the news of a lapsed lease. When etcd drops every lease at
-// once, watchers must hear that the registry is unsettled before they hear of
-// engines that only look dead.
-const expiryGrace = 200 * time.Millisecond
-
 // ErrHeadChanged is a reason to list etcd again.
 var ErrHeadChanged = errors.New("etcd was wiped, or its data was upgraded")
-
-type lapse struct {
-	lease *leaseState
-	due   time.Time
-}
 
 // Install replaces the state with a new listing.
 func (v *View) Install(listed *EtcdState) {
@@ -40,12 +30,15 @@ func (v *View) Install(listed *EtcdState) {
 		}
 	}, func(now time.Time) {
 		first := v.state.Revision == 0
-		listed.Health = &v.health
+		listed.Health, listed.Witness = &v.health, listed.Replicas[v.opts.Self].Witness
+		if first { // It has renewed nothing. After a break it cannot speak for the lapses that it missed.
+			listed.Witness.Seen = listed.Revision
+		}
 		if _, present := listed.Replicas[v.opts.Self]; present {
 			v.health.presenceLost = false
 		}
 		v.health.term = 0 // A restored etcd counts from the start.
-		v.state, v.lapses, v.pending.Relisted = listed, nil, true
+		v.state, v.pending.Relisted = listed, true
 		v.markReachable(now)
 		if first {
 			v.markUnsettled(reasonStarted, now)
@@ -106,14 +99,6 @@ func (v *View) applyWrite(w write, now time.Time) {
 	s.store(w)
 }
 
-func (v *View) startGrace(l *leaseState, now time.Time) {
-	if v.opts.Keeper.Owed(l.ID) {
-		v.markUnsettled(reasonLeasesDropped, now)
-	}
-	l.lapsed = true
-	v.lapses = append(v.lapses, lapse{l, now.Add(expiryGrace)})
-}
-
 // Run does what falls due without an event, until ctx ends: expiries and settling.
 func (v *View) Run(ctx context.Context) {
 	for retry.Sleep(ctx, 50*time.Millisecond) {
@@ -123,19 +108,6 @@ func (v *View) Run(ctx context.Context) {
 			v.settleIfDue(now)
 		})
 	}
-}
-
-// expire removes the lapsed leases whose grace is over.
-func (v *View) expire(now time.Time) {
-	for len(v.lapses) > 0 && !v.lapses[0].due.After(now) {
-		if l := v.lapses[0].lease; v.state.leases[l.ID] == l {
-			v.state.setLease(l.ID, nil)
-			v.expiries++
-		}
-		v.lapses[0] = lapse{}
-		v.lapses = v.lapses[1:]
-	}
-	v.rebuild()
 }
 
 // rebuild brings the engines that were written to up to date.

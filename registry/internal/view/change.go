@@ -24,6 +24,8 @@ type Change struct {
 	Outdated []*cache.Group
 	// NewReplica means that another replica has started, and waits to hear that the registry is settled.
 	NewReplica bool
+	// Lapse means that a lease has lapsed, and the other replicas wait for this one's Witness.
+	Lapse bool
 }
 
 // Event is an engine's new summary or, without a Boot, a change of Settled.
@@ -60,7 +62,7 @@ func (p *pendingChange) outdate(old, next *Boot) {
 
 // finish turns the steps into events. The change is nil if nothing happened.
 func (p *pendingChange) finish(seq uint64, now time.Time) (*Change, []func(*zerolog.Logger)) {
-	if len(p.steps) == 0 && !p.Relisted && !p.NewReplica {
+	if len(p.steps) == 0 && !p.Relisted && !p.NewReplica && !p.Lapse {
 		return nil, p.logs
 	}
 	for _, s := range p.steps {

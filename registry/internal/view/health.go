@@ -1,8 +1,6 @@
 package view
 
 import (
-	"maps"
-	"slices"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -16,6 +14,7 @@ const (
 	reasonUnreachable   = "etcd is unreachable"
 	reasonBack          = "etcd has just come back"
 	reasonLeasesDropped = "etcd dropped leases that were being renewed"
+	reasonNoWitness     = "a lease has lapsed, and another replica has not said whether it was renewing it"
 	reasonBehind        = "this replica is behind with its renewals at etcd"
 	reasonReplicaLost   = "a replica has stopped renewing, so the leases that it held may have lapsed"
 	reasonShedding      = "a replica is short of CPU, and refuses registrations"
@@ -111,7 +110,12 @@ func (v *View) checkKeeping(now time.Time) {
 }
 
 func (v *View) anyShedsWrites() bool {
-	return slices.Contains(slices.Collect(maps.Values(v.state.Replicas)), store.PresenceSheddingWrites)
+	for _, p := range v.state.Replicas {
+		if p.State == store.PresenceSheddingWrites {
+			return true
+		}
+	}
+	return false
 }
 
 func (v *View) settleIfDue(now time.Time) {
@@ -132,18 +136,22 @@ func (v *View) settleIfDue(now time.Time) {
 // each new key by writing its own again.
 func (v *View) notePresence(w write, now time.Time) {
 	own := w.Lease == v.opts.Self
+	before, known := v.state.Replicas[w.Lease]
 	if own {
 		v.health.presenceLost = w.deleted
 	}
 	switch {
-	case w.deleted && v.state.Replicas[w.Lease] == store.PresenceLeaving:
+	case w.deleted && before.State == store.PresenceLeaving:
 	case w.deleted && own:
 		v.markUnsettled(reasonLeasesDropped, now)
 	case w.deleted:
 		v.markUnsettled(reasonReplicaLost, now)
-	case own || string(w.kv.Value) == store.PresenceLeaving:
-	case string(w.kv.Value) != store.PresenceSettled:
-		v.pending.NewReplica = v.pending.NewReplica || v.health.Settled()
+	case own:
+	case w.presence.Dropped > before.Dropped:
+		v.markUnsettled(reasonLeasesDropped, now)
+	case w.presence.State == store.PresenceLeaving:
+	case w.presence.State != store.PresenceSettled:
+		v.pending.NewReplica = v.pending.NewReplica || !known && v.health.Settled()
 	case v.health.UnsettledReason == reasonStarted:
 		v.health.settlesAt = time.Time{}
 	}

@@ -48,7 +48,7 @@ type Entry struct {
 
 type leaseState struct {
 	*store.LeaseRecord
-	// lapsed means gone from etcd, but in the view until expiryGrace has passed.
+	// lapsed means gone from etcd, but in the view until its grace is over.
 	lapsed bool
 }
 
@@ -150,7 +150,7 @@ func (e *Entry) isCurrent(l *leaseState) bool {
 }
 
 // CurrentLeases yields the leases of the current boot, unless that has ended.
-// It includes those that lapsed less than expiryGrace ago.
+// It includes those that have lapsed and are in their grace.
 func (e *Entry) CurrentLeases(yield func(*store.LeaseRecord) bool) {
 	for _, l := range e.leases {
 		if e.isCurrent(l) && !yield(l.LeaseRecord) {

@@ -40,7 +40,7 @@ func BuildRankSet(spec *engine.Spec, leases iter.Seq[*store.LeaseRecord]) RankSe
 			if !spec.Parallel.Contains(w.Rank) {
 				continue
 			}
-			// A rank has two leases only during the older one's expiryGrace.
+			// A rank has two leases only during the older one's grace.
 			if slot := &slots[spec.Parallel.Index(w.Rank)]; *slot == nil || (*slot).Lease.Revision < l.Revision {
 				*slot = w
 			}

@@ -41,7 +41,9 @@ type EtcdState struct {
 	Health     *Health
 	Namespaces map[string]*Namespace
 	// Replicas has the value of each replica's presence key, by its lease.
-	Replicas map[lease.ID]string
+	Replicas map[lease.ID]store.Presence
+	// Witness is what this replica's key should say.
+	Witness store.Witness
 	// Cordons are by namespace and host.
 	Cordons map[string]map[string]*engine.Cordon
 	// Events are by namespace, with the registry's under store.OwnEvents.
@@ -56,6 +58,8 @@ type EtcdState struct {
 	headRevision int64
 	cordonFence  int64
 	leases       map[lease.ID]*leaseState
+	// lapses are in the order of their revisions.
+	lapses []lapse
 	// dirty lists the entries whose Boot is out of date.
 	dirty []*Entry
 	// dropped has the ids of the deleted batches that are still in Events, by namespace.
@@ -65,7 +69,7 @@ type EtcdState struct {
 // NewEtcdState returns an empty state, to be filled by Load.
 func NewEtcdState(ctx context.Context, keys store.Keys) *EtcdState {
 	s := &EtcdState{
-		Namespaces: map[string]*Namespace{}, Replicas: map[lease.ID]string{}, Cordons: map[string]map[string]*engine.Cordon{},
+		Namespaces: map[string]*Namespace{}, Replicas: map[lease.ID]store.Presence{}, Cordons: map[string]map[string]*engine.Cordon{},
 		Events: map[string]EventLog{}, keys: keys, leases: map[lease.ID]*leaseState{}, dropped: map[string]map[string]bool{},
 		Feeds: map[string]Feeds{},
 	}
@@ -90,6 +94,7 @@ type write struct {
 	events      *store.EventBatch
 	gaps        store.EventGaps
 	roster      store.Roster
+	presence    store.Presence
 }
 
 func decode(keys store.Keys, event *mvccpb.Event, log *zerolog.Logger) write {
@@ -113,6 +118,8 @@ func decode(keys store.Keys, event *mvccpb.Event, log *zerolog.Logger) write {
 		err = store.Unpack(w.kv.Value, w.events)
 	case w.Kind == store.KindEventGaps:
 		err = store.Unpack(w.kv.Value, &w.gaps)
+	case w.Kind == store.KindPresence:
+		w.presence = store.UnpackPresence(w.kv.Value)
 	case w.Kind == store.KindRoster:
 		err = store.Unpack(w.kv.Value, &w.roster)
 		w.roster.Revision = w.kv.ModRevision
@@ -142,7 +149,7 @@ func (s *EtcdState) store(w write) {
 	case w.Kind == store.KindPresence && w.deleted:
 		delete(s.Replicas, w.Lease)
 	case w.Kind == store.KindPresence:
-		s.Replicas[w.Lease] = string(w.kv.Value)
+		s.Replicas[w.Lease] = w.presence
 	case w.Kind == store.KindCordonFence && w.deleted:
 		s.cordonFence = 0
 	case w.Kind == store.KindCordonFence:

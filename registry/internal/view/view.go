@@ -44,7 +44,6 @@ type View struct {
 	// has returned. Its holder may read all fields without mu. Readers never take it.
 	updating sync.Mutex
 	pending  pendingChange
-	lapses   []lapse
 
 	mu     sync.RWMutex
 	state  *EtcdState

@@ -96,6 +96,10 @@ func put(key, value string) *mvccpb.Event {
 	return &mvccpb.Event{Kv: &mvccpb.KeyValue{Key: []byte("/k/view/" + key), Value: []byte(value)}}
 }
 
+func says(replica string, p store.Presence) *mvccpb.Event {
+	return put("replica/"+replica, string(store.Marshal(p)))
+}
+
 func deleted(key string) *mvccpb.Event {
 	e := put(key, "")
 	e.Type = mvccpb.Event_DELETE
@@ -208,6 +212,32 @@ func TestALeaseThatEndsEarlyUnsettlesBeforeItsEngineGoes(t *testing.T) {
 	})
 }
 
+func TestALapseWaitsForTheOtherReplicasWord(t *testing.T) {
+	const lapse = 4 // Its revision.
+	for name, c := range map[string]struct {
+		word store.Presence
+		want string
+	}{
+		"it was not renewing the lease": {store.Presence{Witness: store.Witness{Seen: lapse}}, "outdated, 1 down expired"},
+		"it was":                        {store.Presence{Witness: store.Witness{Seen: lapse, Dropped: lapse}}, "unsettled, outdated, 1 down expired"},
+		"it has not seen the lapse":     {store.Presence{Witness: store.Witness{Seen: lapse - 1}}, "outdated, unsettled, 1 down expired"},
+		"it stops":                      {store.Presence{State: store.PresenceLeaving}, "outdated, 1 down expired"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			run(t, func(r *rig) {
+				r.apply(says("b", store.Presence{}))
+				r.register("p", "1", "")
+				r.apply(deleted("lease/1"))
+				r.wait(2 * time.Second)
+				r.want("new replica, 1 ready")
+				r.apply(says("b", c.word))
+				r.wait(2 * time.Second)
+				r.want(c.want)
+			})
+		})
+	}
+}
+
 func TestItSettlesOnlyOnceEtcdHasBeenBackForTheWholeTime(t *testing.T) {
 	run(t, func(r *rig) {
 		_, before := r.Status()
@@ -224,17 +254,17 @@ func TestItSettlesOnlyOnceEtcdHasBeenBackForTheWholeTime(t *testing.T) {
 
 func TestPresenceKeys(t *testing.T) {
 	run(t, func(r *rig) {
-		r.apply(put("replica/a", ""))
-		r.apply(put("replica/b", ""))
-		r.apply(put("replica/b", store.PresenceLeaving))
+		r.apply(says("a", store.Presence{}))
+		r.apply(says("b", store.Presence{}))
+		r.apply(says("b", store.Presence{State: store.PresenceLeaving}))
 		r.apply(deleted("replica/b"))
 		r.want("new replica")
 		// After a fault of its own, a replica does not take another's word.
 		r.apply(deleted("replica/a"))
-		r.apply(put("replica/c", store.PresenceSettled))
+		r.apply(says("c", store.Presence{State: store.PresenceSettled}))
 		r.wait(time.Hour)
 		r.want("unsettled")
-		r.apply(put("replica/a", ""))
+		r.apply(says("a", store.Presence{}))
 		r.wait(settle)
 		r.want("settled")
 
@@ -247,10 +277,10 @@ func TestPresenceKeys(t *testing.T) {
 
 func TestEveryReplicaIsUnsettledWhileOneShedsRegistrations(t *testing.T) {
 	run(t, func(r *rig) {
-		r.apply(put("replica/b", store.PresenceSheddingWrites))
+		r.apply(says("b", store.Presence{State: store.PresenceSheddingWrites}))
 		r.wait(time.Minute)
 		r.want("new replica, unsettled")
-		r.apply(put("replica/b", store.PresenceShedding))
+		r.apply(says("b", store.Presence{State: store.PresenceShedding}))
 		r.wait(settle + time.Second)
 		r.want("settled")
 	})
