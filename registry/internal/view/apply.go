@@ -31,7 +31,8 @@ func (v *View) Install(listed *EtcdState) {
 	}, func(now time.Time) {
 		first := v.state.Revision == 0
 		listed.Health, listed.Witness = &v.health, listed.Replicas[v.opts.Self].Witness
-		if first { // It has renewed nothing. After a break it cannot speak for the lapses that it missed.
+		// A new replica has renewed nothing, and an old one cannot speak for the lapses that it missed. A restore lowers the revision.
+		if first || listed.Witness.Seen > listed.Revision {
 			listed.Witness.Seen = listed.Revision
 		}
 		if _, present := listed.Replicas[v.opts.Self]; present {

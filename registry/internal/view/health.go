@@ -147,7 +147,7 @@ func (v *View) notePresence(w write, now time.Time) {
 	case w.deleted:
 		v.markUnsettled(reasonReplicaLost, now)
 	case own:
-	case w.presence.Dropped > before.Dropped:
+	case w.presence.Dropped != 0 && w.presence.Dropped != before.Dropped: // It is lower after a restore.
 		v.markUnsettled(reasonLeasesDropped, now)
 	case w.presence.State == store.PresenceLeaving:
 	case w.presence.State != store.PresenceSettled:

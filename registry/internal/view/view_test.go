@@ -225,11 +225,12 @@ func TestALapseWaitsForTheOtherReplicasWord(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			run(t, func(r *rig) {
-				r.apply(says("b", store.Presence{}))
+				r.apply(says("b", store.Presence{Witness: store.Witness{Dropped: 1000}})) // That was before a restore.
 				r.register("p", "1", "")
+				r.wait(settle + time.Second)
 				r.apply(deleted("lease/1"))
 				r.wait(2 * time.Second)
-				r.want("new replica, 1 ready")
+				r.want("unsettled, 1 ready, settled")
 				r.apply(says("b", c.word))
 				r.wait(2 * time.Second)
 				r.want(c.want)
