@@ -6,9 +6,12 @@ import (
 	"testing"
 	"time"
 
+	"github.com/google/uuid"
+
 	"github.com/kvregistry/kvregistry/engine"
 	"github.com/kvregistry/kvregistry/internal/etcd"
 	"github.com/kvregistry/kvregistry/internal/testkit"
+	"github.com/kvregistry/kvregistry/lease"
 	"github.com/kvregistry/kvregistry/registry/internal/store"
 	"github.com/kvregistry/kvregistry/registry/internal/view"
 )
@@ -106,6 +109,52 @@ func TestAReplicaThatJoinsASettledRegistryIsToldSo(t *testing.T) {
 			return s.Settled && s.Replicas == replicas+1
 		})
 	}
+}
+
+func TestNoNewcomerIsToldSoWhileALapseIsInDoubt(t *testing.T) {
+	t.Parallel()
+	ctx := t.Context()
+	conn, err := etcd.Embed(ctx, etcd.EmbedOptions{Dir: t.TempDir()})
+	testkit.Check(t, err)
+	defer conn.Close()
+	r, err := OpenOn(ctx, conn, Options{})
+	testkit.Check(t, err)
+	defer r.Close()
+	// These two keys stand in for replicas that never say what they know of a lapse.
+	const silent, newcomer = 1, 2
+	join := func(id lease.ID) {
+		_, err := r.store.Leases.Grant(ctx, id, engine.MaxTTL)
+		testkit.Check(t, err)
+		testkit.Check(t, r.store.PutPresence(ctx, id, store.Presence{}))
+	}
+	await := func(what string, holds func(s *view.EtcdState, own store.Presence) bool) {
+		testkit.Eventually(t, what, func() (ok bool) {
+			r.view.Read(func(s *view.EtcdState) {
+				for id, p := range s.Replicas {
+					ok = ok || id != silent && id != newcomer && holds(s, p)
+				}
+			})
+			return ok
+		})
+	}
+	join(silent)
+	reg := &engine.Registration{
+		BootID: uuid.NewString(), Lease: uuid.NewString(), TTLSeconds: engine.MinTTL,
+		Spec: engine.Spec{Role: engine.Prefill, Model: engine.Model{Name: "m"}},
+	}
+	testkit.Check(t, reg.Normalize(engine.Limits{}))
+	_, _, err = r.Register(ctx, "default", "p", reg, Caller{})
+	testkit.Check(t, err)
+	var registered int64
+	r.view.Read(func(s *view.EtcdState) { registered = s.Revision })
+	await("the replica has judged the lapse", func(_ *view.EtcdState, own store.Presence) bool { return own.Seen > registered })
+	join(newcomer)
+	await("the lapse is shown", func(s *view.EtcdState, own store.Presence) bool {
+		if own.State == store.PresenceSettled {
+			t.Error("the replica says that the registry is settled")
+		}
+		return !s.Lapsing()
+	})
 }
 
 func TestTheDefaultBudgetsFitTheMemory(t *testing.T) {

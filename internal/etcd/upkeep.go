@@ -97,10 +97,10 @@ func (u *upkeep) reclaim(ctx context.Context) error {
 	size, used := s.Backend().Size(), s.Backend().SizeInUse()
 	roomy := quota / 10 * 8
 	wasteful := size > 16<<20 && used < size/2 && used < quickDefragBytes
-	filling := (full != nil || size > roomy) && used < size/10*9
+	nearQuota := (full != nil || size > roomy) && used < size/10*9
 	// Defragmenting makes a copy first, which must not be what fills the disk.
 	free, known := diskFree(u.dir)
-	if (wasteful || filling) && (!known || free > used+ballastBytes) {
+	if (wasteful || nearQuota) && (!known || free > used+ballastBytes) {
 		if err := s.Defragment(); err != nil {
 			return fmt.Errorf("defragmenting: %w", err)
 		}
