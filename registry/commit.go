@@ -77,7 +77,7 @@ const eventAndKeys = 2 << 10
 // charge counts a small change against its namespace's share of etcd. Only a change that takes an
 // engine out of routing is spared that, so no loop of such writes can fill etcd for everyone.
 func (c *committer) charge(namespace string, recordBytes int64) error {
-	written, err := c.space.Take(namespace, 0, recordBytes+eventAndKeys)
+	written, err := c.space.Take(namespace, recordBytes+eventAndKeys, false)
 	if err == nil {
 		written()
 	}

@@ -101,7 +101,7 @@ func (r *Registry) importSteps(x *engine.Export) (steps []importStep) {
 }
 
 func (r *Registry) writeImported(ctx context.Context, step importStep) error {
-	written, err := r.space.Take(step.namespace, 0, step.bytes)
+	written, err := r.space.Take(step.namespace, step.bytes, false)
 	if err != nil {
 		return err
 	}

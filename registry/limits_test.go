@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -113,6 +114,39 @@ func TestRestartsAreChargedForTheHistoryThatTheyRewrite(t *testing.T) {
 		r.check(err)
 		if status.DbSizeInUse > 7*left {
 			t.Fatalf("%d restarts have taken %d bytes, which is over the namespace's share", restarts, status.DbSizeInUse)
+		}
+	}
+}
+
+// unevenEtcd stands in for the status of a cluster in which one member has a large file, and of one too busy to answer.
+type unevenEtcd struct {
+	pb.MaintenanceClient
+	asked  atomic.Int64
+	silent atomic.Bool
+}
+
+func (e *unevenEtcd) Status(context.Context, *pb.StatusRequest, ...grpc.CallOption) (*pb.StatusResponse, error) {
+	status := &pb.StatusResponse{Header: &pb.ResponseHeader{Revision: 2}, DbSize: 1 << 20, DbSizeInUse: 1 << 20}
+	if e.asked.Add(1)%3 == 1 {
+		status.DbSize = 2000 << 20
+	}
+	if e.silent.Load() {
+		return nil, rpctypes.ErrGRPCTimeout
+	}
+	return status, nil
+}
+
+func TestTheLargestFileCountsWhicheverMemberAnswersOrNone(t *testing.T) {
+	r, members := newRig(t, etcd.EmbedOptions{Upkeep: time.Hour}), new(unevenEtcd)
+	external := *r.conn
+	external.Maintenance, external.Profile = members, etcd.ExternalProfile()
+	r.conn = &external
+	r.open(registry.Options{})
+	for asked := int64(2); asked < 14; asked++ {
+		testkit.Eventually(t, "etcd is asked again", func() bool { return members.asked.Load() >= asked })
+		members.silent.Store(asked > 5)
+		if found, _, err := r.Findings(t.Context(), "default", registry.Fresh); !strings.Contains(fmt.Sprint(found), "file has grown to 97%") {
+			t.Fatalf("at question %d, the findings are %v, %v", asked, found, err)
 		}
 	}
 }

@@ -116,7 +116,7 @@ func (p *pendingRegistration) submit(ctx context.Context) (*view.Boot, error) {
 	if newData {
 		bytes += p.lease.Bytes()
 	}
-	written, err := p.space.Take(p.lease.Namespace, before.live, bytes)
+	written, err := p.space.Take(p.lease.Namespace, bytes, before.grows)
 	if err != nil {
 		return nil, err
 	}
@@ -165,24 +165,22 @@ func (p *pendingRegistration) pointsToBatch() (does bool) {
 	return does
 }
 
-// holdings are what a registration finds in the store.
-type holdings struct {
+// prior is what a registration finds in the store.
+type prior struct {
 	// lease is what its lease holds now, if anything.
 	lease *store.LeaseRecord
-	// live is the namespace's worker data, if the registration adds to it.
-	live int64
+	// grows says that it adds to the namespace's worker data.
+	grows bool
 	// history is what a restart costs in etcd: it rewrites the name's record, and so does its end, which nothing charges.
 	history int64
 }
 
 // precheck keeps a refused registration from leaving a lease or data behind.
-func (p *pendingRegistration) precheck(ctx context.Context) (found holdings, err error) {
+func (p *pendingRegistration) precheck(ctx context.Context) (found prior, err error) {
 	look := func(s *view.EtcdState) {
 		e := s.Entry(p.lease.Ref())
 		found.lease, err = p.check(s, e)
-		if e.Space != nil && p.growth(e, found.lease, (*store.LeaseRecord).Bytes) > 0 {
-			found.live = e.Space.Bytes
-		}
+		found.grows = p.growth(e, found.lease, (*store.LeaseRecord).Bytes) > 0
 		if e.Boot != nil && e.Boot.Summary.BootID != p.reg.BootID {
 			found.history = 2 * (e.Boot.Record.Size + eventAndKeys)
 		}
@@ -190,7 +188,7 @@ func (p *pendingRegistration) precheck(ctx context.Context) (found holdings, err
 	p.view.Read(look)
 	if err != nil {
 		if err := p.barrier.Sync(ctx); err != nil {
-			return holdings{}, err
+			return prior{}, err
 		}
 		p.view.Read(look)
 	}

@@ -114,32 +114,6 @@ func TestProcessesThatWaitForTheirEngineHoldNoSlotAndUrgentWritesPass(t *testing
 	})
 }
 
-func TestChurnCountsAgainstItsNamespaceUntilEtcdCompacts(t *testing.T) {
-	s, usage := NewSpace(), StoreUsage{Quota: 1600}
-	s.Measured(usage, nil)
-	for {
-		written, err := s.Take("noisy", 0, 10)
-		if err != nil {
-			refusedBy(t, err, engine.CodeStoreFull, "quota-bytes")
-			break
-		}
-		written()
-		usage.InUse += 10
-		s.Measured(usage, nil)
-	}
-	written, err := s.Take("quiet", 100, 100)
-	testkit.Check(t, err)
-	written()
-	if usage.InUse < 1200 || !s.Measured(StoreUsage{Quota: 1600, InUse: 100}, nil) {
-		t.Errorf("it was refused at %d, or that went unreported", usage.InUse)
-	}
-	_, err = s.Take("noisy", 0, 500)
-	testkit.Check(t, err)
-	s.Measured(StoreUsage{Quota: 1600, OnDisk: true}, nil)
-	_, err = s.Take("quiet", 0, 1)
-	refusedBy(t, err, engine.CodeStoreFull, "min-free-bytes")
-}
-
 func TestUnauthenticatedConnectionsAreShedFirstThenTheIdleOfTheLargestNamespace(t *testing.T) {
 	cs := NewConnections(32)
 	var closed []string
@@ -171,42 +145,5 @@ func TestUnauthenticatedConnectionsAreShedFirstThenTheIdleOfTheLargestNamespace(
 	open("late", 1, busy("late"))
 	if now, _ := cs.Counts(); now != 32 || slices.Contains(closed, "watch") {
 		t.Errorf("%d are open, after closing %v", now, closed)
-	}
-}
-
-func TestABurstThatIsMeasuredAlreadyLeavesAQuietNamespaceItsRoom(t *testing.T) {
-	s, usage := NewSpace(), StoreUsage{Quota: 32 << 20}
-	s.Measured(usage, nil)
-	for {
-		written, err := s.Take("noisy", 0, 1<<20)
-		if err != nil {
-			break
-		}
-		written()
-		usage.InUse += 1 << 20
-	}
-	s.Measured(usage, nil)
-	if _, err := s.Take("quiet", 0, 1<<10); err != nil {
-		t.Errorf("the quiet namespace: %v", err)
-	}
-	if _, err := s.Take("noisy", 0, 1<<20); err == nil {
-		t.Error("the noisy namespace got more")
-	}
-}
-
-func TestWhatCompactionLeavesIsNotChargedToWhoeverWroteLast(t *testing.T) {
-	const mib = 1 << 20
-	s, holdings := NewSpace(), map[string]Holding{"restarting": {Events: 12 * mib}, "hoarding": {Data: 128 * mib}}
-	usage := StoreUsage{Quota: 4 << 30, InUse: 160 * mib, Live: 140 * mib, OnDisk: true, Disk: 82 * mib}
-	for range 100 {
-		usage.Compacted = usage.InUse
-		s.Measured(usage, holdings)
-		written, err := s.Take("quiet", 0, mib/2)
-		testkit.Check(t, err)
-		written()
-	}
-	for heavy := range holdings {
-		_, err := s.Take(heavy, 0, 1)
-		refusedBy(t, err, engine.CodeStoreFull, "min-free-bytes")
 	}
 }

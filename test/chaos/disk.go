@@ -51,7 +51,7 @@ func onSmallDisk(ctx context.Context, binary string, length time.Duration) (repo
 	}
 	// The mount is seen only through the process that has it.
 	filler := fmt.Sprintf("/proc/%d/root%s/filler", server.Cmd.Process.Pid, disk)
-	err = report.play(ctx, binary, []string{url}, length, func(q *quietTenant) error { return q.outlastFullDisk(ctx, server, filler) })
+	err = report.play(ctx, binary, []string{url}, allNoise, length, func(q *quietTenant) error { return q.outlastFullDisk(ctx, server, filler) })
 	return report, errors.Join(err, server.Crashed())
 }
 

@@ -35,39 +35,52 @@ func (r TenantReport) String() string {
 	return out.String()
 }
 
-// TenantScenes returns the scenes. Each makes noise for the given time, and returns an error if the harness fails.
-func TenantScenes() []func(ctx context.Context, binary string, length time.Duration) (TenantReport, error) {
-	return []func(context.Context, string, time.Duration) (TenantReport, error){onCluster, onSmallDisk}
+// TenantScene makes noise for the given time, and returns an error if the harness fails.
+type TenantScene func(ctx context.Context, binary string, length time.Duration) (TenantReport, error)
+
+var allNoise = noise.Load{Flood: 128, Crashing: 2, Hoarded: 200, SlowReaders: 64, Wide: 512}
+
+// TenantScenes returns the scenes.
+func TenantScenes() []TenantScene {
+	return []TenantScene{
+		onCluster("all kinds of noise", allNoise),
+		// Alone, each of these gets much further than it does beside the others.
+		onCluster("a hoard", noise.Load{Hoarded: 200}),
+		onCluster("a flood of restarts", noise.Load{Flood: 128, Crashing: 2}),
+		onSmallDisk,
+	}
 }
 
 // fastClock is the server with a clock that is two hours ahead.
 var fastClock = Mutant{Name: "fast-clock", file: "registry/internal/store/clock.go", from: "time.Now()", to: "time.Now().Add(2 * time.Hour)"}
 
-func onCluster(ctx context.Context, binary string, length time.Duration) (report TenantReport, err error) {
-	report.Scene = "three replicas, one with a clock two hours fast"
-	fast, err := fastClock.Build()
-	if _, unbuilt := testkit.EtcdBinary(); errors.Join(err, unbuilt) != nil {
-		return report, errors.Join(err, unbuilt)
-	}
-	ctx, cancel := context.WithTimeout(ctx, stepTime+length)
-	defer cancel()
-	quota := fmt.Sprint(256 << 20)
-	cluster, err := testcluster.Start(ctx, testcluster.Options{Direct: true, Flags: []string{"--quota-backend-bytes", quota, "--auto-compaction-retention", "5s"}})
-	if err != nil {
-		return report, err
-	}
-	defer cluster.Close()
-	for _, binary := range []string{fast, binary, binary} {
-		if _, err := cluster.StartReplica(ctx, binary, "--settle", "0s", "--max-in-flight-bytes", "256MiB", "--etcd-quota-bytes", quota); err != nil {
+func onCluster(name string, load noise.Load) TenantScene {
+	return func(ctx context.Context, binary string, length time.Duration) (report TenantReport, err error) {
+		report.Scene = name + " on three replicas, one with a clock two hours fast"
+		fast, err := fastClock.Build()
+		if _, unbuilt := testkit.EtcdBinary(); errors.Join(err, unbuilt) != nil {
+			return report, errors.Join(err, unbuilt)
+		}
+		ctx, cancel := context.WithTimeout(ctx, stepTime+length)
+		defer cancel()
+		quota := fmt.Sprint(256 << 20)
+		cluster, err := testcluster.Start(ctx, testcluster.Options{Direct: true, Flags: []string{"--quota-backend-bytes", quota, "--auto-compaction-retention", "5s"}})
+		if err != nil {
 			return report, err
 		}
+		defer cluster.Close()
+		for _, binary := range []string{fast, binary, binary} {
+			if _, err := cluster.StartReplica(ctx, binary, "--settle", "0s", "--max-in-flight-bytes", "256MiB", "--etcd-quota-bytes", quota); err != nil {
+				return report, err
+			}
+		}
+		err = report.play(ctx, binary, cluster.URLs(), load, length, func(*quietTenant) error { return nil })
+		return report, errors.Join(err, cluster.Crashed())
 	}
-	err = report.play(ctx, binary, cluster.URLs(), length, func(*quietTenant) error { return nil })
-	return report, errors.Join(err, cluster.Crashed())
 }
 
 // play lets the quiet tenant work during the noise, and then calls after, with the fed fleet still watched.
-func (r *TenantReport) play(ctx context.Context, binary string, urls []string, length time.Duration, after func(*quietTenant) error) (err error) {
+func (r *TenantReport) play(ctx context.Context, binary string, urls []string, load noise.Load, length time.Duration, after func(*quietTenant) error) (err error) {
 	dir, err := os.MkdirTemp("", "tenants-")
 	if err != nil {
 		return err
@@ -95,9 +108,7 @@ func (r *TenantReport) play(ctx context.Context, binary string, urls []string, l
 	tenant := &noise.Tenant{URLs: urls}
 	noisy, stop := context.WithCancel(ctx)
 	var running sync.WaitGroup
-	running.Go(func() {
-		tenant.Run(noisy, noise.Load{Flood: 128, Crashing: 2, Hoarded: 200, SlowReaders: 64, Wide: 512})
-	})
+	running.Go(func() { tenant.Run(noisy, load) })
 	quiet.work(ctx, length)
 	stop()
 	running.Wait()

@@ -161,6 +161,8 @@ func TestALostReplicaStaysAWarningWhileOnlyOneIsLeft(t *testing.T) {
 func TestFindingsOfTheReplica(t *testing.T) {
 	for usage, want := range map[admission.StoreUsage]string{
 		{}: "", {Quota: 1600, InUse: 1199}: "", {Quota: 1600, InUse: 1200}: "warning store_filling[]",
+		{Quota: 1600, InUse: 600, Live: 599}: "", {Quota: 1600, InUse: 600, Live: 600}: "warning store_filling[]",
+		{Quota: 1600, InUse: 100, File: 1439}: "", {Quota: 1600, InUse: 100, File: 1440}: "warning store_filling[]",
 		{Quota: 1600, InUse: 1500}:    "critical store_filling[]",
 		{OnDisk: true, Disk: lowDisk}: "", {OnDisk: true, Disk: 1}: "warning store_filling[]",
 		{OnDisk: true, Disk: -1}: "critical store_filling[]",

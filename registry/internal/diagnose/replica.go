@@ -20,9 +20,17 @@ func Replica(usage admission.StoreUsage, stale time.Duration) (findings []engine
 		}
 		findings = append(findings, f)
 	}
-	if usage.Quota > 0 && usage.InUse >= usage.Quota/4*3 {
+	switch {
+	case usage.Quota == 0:
+	case usage.InUse >= usage.Quota/4*3:
 		filling(usage.QuotaLeft() <= 0, fmt.Sprintf("etcd uses %d%% of its quota", 100*usage.InUse/usage.Quota),
 			"Raise the quota, or compact and defragment an external etcd.")
+	case usage.InUse+usage.Copies() >= usage.Quota/4*3:
+		filling(false, fmt.Sprintf("etcd uses %d%% of its quota, and may need %d%% more to compact",
+			100*usage.InUse/usage.Quota, 100*usage.Copies()/usage.Quota), "Raise the quota to three times the worker data or more.")
+	case usage.File >= usage.Quota/10*9:
+		filling(false, fmt.Sprintf("etcd's file has grown to %d%% of its quota, which leaves busy namespaces less room", 100*usage.File/usage.Quota),
+			"Raise the quota, or defragment an external etcd.")
 	}
 	if usage.Uncompacted {
 		filling(false, "etcd has never been compacted, so it will fill its quota", "Run etcd with `--auto-compaction-retention=10m`.")
